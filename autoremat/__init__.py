@@ -1,0 +1,47 @@
+"""Train PyTorch models within a memory budget, recomputing as little as possible."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autoremat.api import optimize, report, restore
+    from autoremat.budgets import Budget, BudgetError
+    from autoremat.passes.errors import CaptureError
+    from autoremat.reports import PlanReport
+    from autoremat.verification import verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "Budget",
+    "BudgetError",
+    "CaptureError",
+    "PlanReport",
+    "optimize",
+    "report",
+    "restore",
+    "verify",
+]
+
+# Loaded on first use, so that importing `autoremat.planner` does not import torch.
+_HOMES = {
+    "Budget": "budgets",
+    "BudgetError": "budgets",
+    "CaptureError": "passes.errors",
+    "PlanReport": "reports",
+    "optimize": "api",
+    "report": "api",
+    "restore": "api",
+    "verify": "verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autoremat' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"autoremat.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,84 @@
+"""`optimize`, `report` and `restore`."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from autoremat import budgets, patch
+from autoremat.budgets import BudgetLike
+from autoremat.options import (
+    DEFAULT_TIME_LIMIT,
+    Inputs,
+    Options,
+    Outputs,
+    check_model,
+    output_names,
+    split_inputs,
+)
+from autoremat.reports import PlanReport
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def optimize(
+    model: Model,
+    memory_budget: BudgetLike,
+    *,
+    example_inputs: Inputs | None = None,
+    exact: bool = False,
+    compile: bool = False,
+    outputs: Outputs = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> Model:
+    """Make `model`'s forward and backward pass fit in `memory_budget`, and return the same model.
+
+    Args:
+        memory_budget: Bytes (`6e9`, `"6GiB"`), a share of the unplanned peak (`0.4`, `"40%"`),
+            `"min"`, `"auto"` or `Budget(total="24GiB")`.
+        example_inputs: A tuple of arguments or a dict of keywords to plan for at once. Without
+            it, planning happens at the first call that needs gradients.
+        exact: Allow only plans whose results are bit-identical to plain PyTorch's.
+        compile: Run the light operators through Inductor. Results are equal to rounding.
+        outputs: The names or positions of the outputs needed. The others come back as None.
+        optimizer: Counted by the `"auto"` and total budgets. It is never stepped or changed.
+        time_limit: Seconds for each solve.
+
+    Raises:
+        BudgetError: No plan fits. Its `minimum` is a budget that does.
+    """
+    check_model(model)
+    options = Options(
+        limit=budgets.parse(memory_budget),
+        exact=exact,
+        compile=compile,
+        outputs=output_names(outputs),
+        optimizer=optimizer,
+        time_limit=time_limit,
+    )
+    planned = patch.prepare(model, options)
+    if example_inputs is not None:
+        with torch.enable_grad():
+            planned.engine.prepare(*split_inputs(example_inputs))
+    patch.install(planned)
+    return model
+
+
+def report(model_or_step: nn.Module) -> PlanReport:
+    """The plan that the model's latest call used. Print it for a summary by layer."""
+    found = patch.require(model_or_step).engine.report()
+    if found is None:
+        raise RuntimeError(
+            "There is no plan yet. Run one training step first, or pass example_inputs to optimize."
+        )
+    return found
+
+
+def restore(model: Model) -> Model:
+    """Undo `optimize`, and return the model. A model that is not optimized stays as it is."""
+    check_model(model)
+    patch.uninstall(model)
+    return model

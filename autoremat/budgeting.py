@@ -1,0 +1,71 @@
+"""Turns the user's budget into bytes for a given graph, and solves for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from autoremat import pipeline, resident, shortfall
+from autoremat.options import Options
+from autoremat.passes.costed import CostedGraph
+from autoremat.planner.solve import InfeasibleError, Solution
+from autoremat.progress import Progress
+
+
+@dataclass(frozen=True)
+class Allowance:
+    step: int | None
+    """Bytes for the step; None for the least possible."""
+    resident: int = 0
+    """What was taken off a total budget to leave `step`."""
+
+
+class Budgeter:
+    def __init__(self, model: nn.Module, options: Options, progress: Progress) -> None:
+        self._model, self._options, self._progress = model, options, progress
+        self.solves = 0
+        self._declared: int | None = None
+
+    def declare_largest(self, budget: int) -> None:
+        """From now on a share means `budget`, that share of the example's peak."""
+        self._declared = budget
+
+    def situation(self, device: torch.device) -> int:
+        """Plans made in different situations have different allowances."""
+        counts_gradients = self._options.limit.kind in ("total", "auto")
+        return resident.gradient_bytes(self._model, device) if counts_gradients else 0
+
+    def allowance(self, graph: CostedGraph, device: torch.device) -> Allowance:
+        limit, optimizer = self._options.limit, self._options.optimizer
+        if limit.kind == "min":
+            return Allowance(None)
+        if limit.kind == "share":
+            return Allowance(self._declared or int(limit.amount * graph.unplanned.peak))
+        if limit.kind == "auto":
+            return Allowance(resident.free_bytes(optimizer, device))
+        if limit.kind == "total":
+            held = resident.total_bytes(self._model, optimizer, device)
+            return Allowance(int(limit.amount) - held, held)
+        return Allowance(int(limit.amount))
+
+    def for_resuming(self, budget: int, graph: CostedGraph) -> Allowance:
+        """The allowance for an unexpected backward pass of a step that was given `budget`."""
+        limit = self._options.limit
+        if limit.kind == "min":
+            return Allowance(None)
+        if limit.kind == "share" and self._declared is None:
+            return Allowance(int(limit.amount * graph.unplanned.peak))
+        return Allowance(budget)
+
+    def solve(self, graph: CostedGraph, allowance: Allowance) -> Solution:
+        self.solves += 1
+        tick = self._progress.stage("solving")
+        try:
+            return pipeline.cached_solve(
+                graph.problem, allowance.step, self._options.time_limit, tick
+            )
+        except InfeasibleError as failure:
+            step = allowance.step or 0
+            raise shortfall.budget_error(graph, step, failure, allowance.resident) from None

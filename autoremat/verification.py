@@ -1,0 +1,133 @@
+"""`verify`: one planned step against one plain step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from autoremat import patch
+from autoremat.budgets import format_bytes
+from autoremat.options import Inputs, split_inputs
+from autoremat.passes import allocator
+from autoremat.passes.capture import Request
+from autoremat.region import device_of
+from autoremat.rehearsal import Rehearsal
+from autoremat.reports import printable
+
+_ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+"""The relative error that counts as rounding, by the least precise type in the step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What `verify` found. It is true if the results agree and the measured peak fits."""
+
+    identical: bool
+    """Whether outputs, gradients, buffers and generator state agree bit for bit."""
+    max_error: float
+    """The largest difference in any tensor, relative to that tensor's scale."""
+    mismatches: tuple[str, ...]
+    """What differs by more than the options allow."""
+    measured_peak: int
+    predicted_peak: int
+    budget: int
+
+    @property
+    def ok(self) -> bool:
+        return not self.mismatches and self.measured_peak <= self.budget
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        results = f"equal to rounding (largest relative error {self.max_error:.1e})"
+        if self.identical:
+            results = "bit-identical"
+        if self.mismatches:
+            more = f" and {len(self.mismatches) - 5} more" if len(self.mismatches) > 5 else ""
+            results = f"DIFFERENT in {', '.join(self.mismatches[:5])}{more}"
+        return printable(
+            f"{'ok' if self.ok else 'FAILED'}: results are {results}; measured peak "
+            f"{format_bytes(self.measured_peak)}, predicted {format_bytes(self.predicted_peak)}, "
+            f"budget {format_bytes(self.budget)}"
+        )
+
+
+def verify(model: nn.Module, inputs: Inputs) -> Verification:
+    """Run one planned and one plain step on `inputs`, compare them, and leave no trace.
+
+    The plain step needs the unplanned peak, so use a batch that plain PyTorch can hold.
+    """
+    planned = patch.require(model)
+    model, options = planned.__self__, planned.options
+    args, kwargs = split_inputs(inputs)
+    device = device_of(model, args, kwargs)
+    with planned.suspended():
+        rehearsal = Rehearsal(Request(model, model, args, kwargs, options.outputs), device)
+
+    def results() -> dict[str, torch.Tensor | None]:
+        with rehearsal.undone():
+            found = rehearsal.step(model) | rehearsal.state()
+            return {
+                k: t if t is None else t.detach().to("cpu", copy=True) for k, t in found.items()
+            }
+
+    ours = results()
+    with rehearsal.undone():
+        peak = allocator.measure_peak(lambda: rehearsal.step(model), device)
+    report = planned.engine.report()
+    if report is None:
+        raise ValueError("No output of the model needs a gradient, so there is nothing to verify.")
+    with planned.suspended():
+        plain = results()
+    errors = _errors(ours, plain)
+    tolerance = 0.0 if options.exact else _tolerance(model, device)
+    return Verification(
+        identical=not any(errors.values()),
+        max_error=max(errors.values()),
+        mismatches=tuple(name for name, error in errors.items() if error > tolerance),
+        measured_peak=peak,
+        predicted_peak=report.predicted_peak,
+        budget=report.budget,
+    )
+
+
+def _tolerance(model: nn.Module, device: torch.device) -> float:
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    if torch.is_autocast_enabled(device.type):
+        dtypes.add(torch.get_autocast_dtype(device.type))
+    return max((_ROUNDING.get(dtype, 0.0) for dtype in dtypes), default=_ROUNDING[torch.float32])
+
+
+def _errors(
+    ours: Mapping[str, torch.Tensor | None], plain: Mapping[str, torch.Tensor | None]
+) -> dict[str, float]:
+    gradients = [t for name, t in plain.items() if t is not None and name.startswith("gradient")]
+    # A gradient that is zero in exact arithmetic is all rounding, and has no scale of its own.
+    floor = 1e-2 * max(map(_scale, gradients), default=0.0)
+    return {
+        name: _error(ours.get(name), plain.get(name), floor if name.startswith("gradient") else 0.0)
+        for name in {**plain, **ours}
+    }
+
+
+def _error(ours: torch.Tensor | None, plain: torch.Tensor | None, floor: float) -> float:
+    if ours is None or plain is None:
+        return 0.0 if ours is plain else math.inf
+    if ours.shape != plain.shape or ours.dtype != plain.dtype:
+        return math.inf
+    differs = (ours != plain) & ~(ours.isnan() & plain.isnan())
+    if not differs.any():
+        return 0.0
+    if not (ours.is_floating_point() or ours.is_complex()):
+        return math.inf
+    error = float((ours[differs] - plain[differs]).abs().max()) / (max(_scale(plain), floor) or 1.0)
+    return math.inf if math.isnan(error) else error
+
+
+def _scale(tensor: torch.Tensor) -> float:
+    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0

@@ -1,0 +1,242 @@
+"""Every private torch API that the project uses. Each goes when torch has a public equal."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.utils.checkpoint
+from torch._compile import _disable_dynamo
+from torch._ops import OpOverload
+from torch.nn.modules import module as _module
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+GLOBAL_MODULE_HOOKS = (
+    _module._global_forward_pre_hooks,
+    _module._global_forward_hooks,
+    _module._global_backward_pre_hooks,
+    _module._global_backward_hooks,
+)
+
+DATA_PARALLEL_HOOK = "_replicate_for_data_parallel"
+
+# Attributes that capture replaces while it runs, as (owner, name).
+MODULE_CALL = (torch.nn.Module, "_call_impl")
+FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+CHECKPOINT_STEPS = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """As `torch.compiler.disable`, without importing Dynamo until the first call."""
+    return cast(F, _disable_dynamo(function))
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def overloads(name: str) -> list[OpOverload]:
+    packet = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def generator_id(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
+    """What `FUNCTION_APPLY` does when it has not been replaced."""
+    return super(FUNCTION_APPLY[0], function).apply(*args, **kwargs)  # type: ignore[arg-type,misc]
+
+
+def tensor_without_data(cls: type, shape: Sequence[int], **layout: Any) -> Any:
+    tensor = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
+    # A raw kernel that asks for the pointer must get an error, not a null to write through.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    torch._C._set_conj(tensor, conj)
+    torch._C._set_neg(tensor, neg)
+
+
+def set_geometry(
+    tensor: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int
+) -> None:
+    """Change the shape of a tensor that has no data, in place."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._IncludeDispatchKeyGuard(torch.DispatchKey.Meta),
+    ):
+        extent = tensor.untyped_storage().nbytes()
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            tensor, torch.UntypedStorage(extent, device="meta"), offset, shape, stride
+        )
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Run operators for real from inside a mode's handler."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), no_autocast():
+        yield
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes()
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    return _get_current_dispatch_mode_stack()
+
+
+def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
+def no_torch_function() -> contextlib.AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+def no_autocast() -> contextlib.AbstractContextManager[None]:
+    return torch._C._DisableAutocast()
+
+
+def last_sequence_number() -> int:
+    """The number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_sequence_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def in_functorch_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def profiler_is_running() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+@contextlib.contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """Fill the list, on exit, with the CPU allocator's events: bytes taken, or minus bytes freed.
+
+    The legacy profiler belongs to one thread, starts in microseconds and prints nothing. The
+    public one has none of these properties.
+    """
+    changes: list[int] = []
+    native: Any = torch._C._profiler
+    config = native.ProfilerConfig(
+        native.ProfilerState.CPU, False, True, False, False, False, native._ExperimentalConfig()
+    )
+    torch._C._autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads = torch._C._autograd._disable_profiler_legacy()
+    changes.extend(e.cpu_memory_usage() for t in threads for e in t if e.kind() == "memory_alloc")
+
+
+def kernel_settings() -> tuple[object, ...]:
+    """The process-wide switches that decide which kernel an operator runs."""
+    native: Any = torch._C
+    precisions = [
+        native._get_fp32_precision_getter(backend, op)
+        for backend, op in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+    ]
+    return (
+        *precisions,
+        native._get_cudnn_enabled(),
+        native._get_cudnn_benchmark(),
+        native._get_cudnn_deterministic(),
+        native._get_mkldnn_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_num_threads(),
+        str(torch.get_default_dtype()),
+    )
+
+
+def attention_settings() -> tuple[object, ...]:
+    native: Any = torch._C
+    return (
+        native._get_flash_sdp_enabled(),
+        native._get_mem_efficient_sdp_enabled(),
+        native._get_math_sdp_enabled(),
+        native._get_cudnn_sdp_enabled(),
+        native._get_math_sdp_allow_fp16_bf16_reduction(),
+        tuple(native._get_sdp_priority_order()),
+    )
+
+
+SETTING_CHANGERS = frozenset(
+    {
+        "_cuda_setStream",
+        "_set_cublas_allow_tf32",
+        "_set_cudnn_allow_tf32",
+        "_set_cudnn_benchmark",
+        "_set_cudnn_deterministic",
+        "_set_cudnn_enabled",
+        "_set_deterministic_algorithms",
+        "_set_float32_matmul_precision",
+        "_set_fp32_precision_setter",
+        "_set_mkldnn_enabled",
+    }
+)
+"""Native functions that change how later kernels run."""
+
+
+def compile_with_inductor(
+    module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]
+) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    """Compile a graph that has no effects. The result takes its inputs as one list."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    fakes = [mode.from_tensor(example) for example in examples]
+    # Padded strides would not be the layouts, or the sizes, that the plan was made for.
+    options = {"comprehensive_padding": False, "emulate_precision_casts": True}
+    with config.patch(options), torch._guards.tracing(torch._guards.TracingContext(mode)):
+        with mode:
+            traced = make_fx(module, decomposition_table=select_decomp_table())(*fakes)
+        output = traced.graph.output_node()
+        output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))
+        output.meta["original_output_strides"] = [n.meta["val"].stride() for n in output.args[0]]
+        return cast(Any, compile_fx_inner(traced, fakes, is_inference=True))
+
+
+def fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()

@@ -1,0 +1,57 @@
+"""The joint graph: forward and backward as ATen operators, in the order that they ran."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from autoremat.passes.errors import Origin
+from autoremat.passes.spec import Outcome, Spec
+
+
+@dataclass(frozen=True)
+class Value:
+    """What is known about a node that is a tensor."""
+
+    spec: Spec
+    root: fx.Node
+    """The node that owns its storage: itself, unless it is a view."""
+    nbytes: int
+    """The size of that storage."""
+
+
+@dataclass(frozen=True)
+class Computation:
+    """What is known about a node that runs a kernel."""
+
+    outcome: Outcome
+    results: tuple[fx.Node, ...]
+    """The roots that it allocates."""
+    writes: tuple[fx.Node, ...]
+    """The roots that it changes in place. Later nodes that use them see the change."""
+    generator: torch.Generator | None
+    """What it draws from, if it is random."""
+    grad_mode: bool
+
+
+@dataclass(frozen=True)
+class JointGraph:
+    """One forward pass, and one backward pass for a given set of output gradients."""
+
+    device: torch.device
+    inputs: tuple[fx.Node, ...]
+    forward: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+    tangents: Mapping[int, fx.Node]
+    """The placeholder for the gradient of each output that gets one."""
+    backward: tuple[fx.Node, ...]
+    gradients: Mapping[int, fx.Node]
+    """The gradient of each input that gets one."""
+    values: Mapping[fx.Node, Value]
+    computations: Mapping[fx.Node, Computation]
+    origins: Mapping[fx.Node, Origin]
+    generators: Mapping[str, torch.Generator]
+    """The user's own generators, by the name of their placeholder."""

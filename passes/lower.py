@@ -1,0 +1,147 @@
+"""From a joint graph to the costed graph that the planner takes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import fx
+
+from autoremat.passes import aliasing, allocator, operators, randomness
+from autoremat.passes.aliasing import Access, Dataflow
+from autoremat.passes.costed import CostedGraph
+from autoremat.passes.errors import Origin
+from autoremat.passes.graph import JointGraph
+from autoremat.passes.spec import leaves
+from autoremat.planner.problem import Op, Problem, Storage
+
+_LOOSE_SCALARS = 8
+"""Room for the scalars that a training loop makes from the loss, such as `loss / steps`."""
+_OUTSIDE_LOSS_COPIES = 3
+"""Room for a loss computed outside the model, in copies of each output besides its gradient.
+Cross-entropy needs two, and `output.pow(2).mean()` three."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A problem, and what its operators and storages stand for."""
+
+    joint: JointGraph
+    flow: Dataflow
+    problem: Problem
+    accesses: tuple[Access, ...]
+    """By operator number."""
+    names: tuple[str, ...]
+    """By storage number."""
+
+    @cached_property
+    def graph(self) -> CostedGraph:
+        ops = tuple(
+            op if self._in_place_in_eager(number) else dataclasses.replace(op, reuses=())
+            for number, op in enumerate(self.problem.ops)
+        )
+        storages = tuple(Storage(storage.size, storage.held) for storage in self.problem.storages)
+        numbers = {name: number for number, name in enumerate(self.names)}
+        return CostedGraph(
+            self.problem,
+            Problem(ops, storages, self.problem.boundary),
+            tuple(self.joint.origins[a.node] if a.node else Origin() for a in self.accesses),
+            outputs=frozenset(numbers[name] for name in self.flow.outputs.values()),
+            gradients=frozenset(numbers[name] for name in self.flow.gradients.values()),
+        )
+
+    def resuming_from(self, kept: Collection[str]) -> Lowered:
+        """The problem when a forward pass has already run and left only `kept`."""
+        problem = self.problem
+        storages = tuple(
+            dataclasses.replace(storage, dropped=name not in kept)
+            if op < problem.boundary and problem.ops[op].recomputable and not storage.held
+            else storage
+            for storage, name, op in zip(
+                problem.storages, self.names, problem.producer, strict=True
+            )
+        )
+        return dataclasses.replace(self, problem=dataclasses.replace(problem, storages=storages))
+
+    def _in_place_in_eager(self, op: int) -> bool:
+        """Plain PyTorch writes in place only where told to, and to add up gradients."""
+        node = self.accesses[op].node
+        if node is None or self.joint.computations[node].writes:
+            return True
+        return op > self.problem.boundary and node.target is torch.ops.aten.add.Tensor
+
+
+def lower(joint: JointGraph) -> Lowered:
+    flow = aliasing.analyse(joint)
+    roots = {name: root for access in flow.accesses for root, name in access.makes.items()}
+    numbers = {name: number for number, name in enumerate(roots)}
+    held = {*flow.outputs.values(), *flow.gradients.values(), *flow.irreplaceable}
+    storages = [Storage(size_of(joint, root), name in held) for name, root in roots.items()]
+    # One more storage, which has no tensor, stands for what the training loop adds.
+    storages.append(Storage(_LOOSE_SCALARS * allocator.footprint(4, joint.device.type), held=True))
+    ops = tuple(
+        _boundary(joint, access, numbers) if access.node is None else _op(joint, access, numbers)
+        for access in flow.accesses
+    )
+    problem = Problem(ops, tuple(storages), flow.boundary)
+    return Lowered(joint, flow, problem, flow.accesses, (*roots, "loop"))
+
+
+def size_of(joint: JointGraph, root: fx.Node) -> int:
+    value = joint.values[root]
+    on_device = value.spec.device == joint.device
+    return allocator.footprint(value.nbytes, joint.device.type) if on_device else 0
+
+
+def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
+    """The arguments that the kernel's result can be written over, by their versions."""
+    assert access.node is not None
+    computation = joint.computations[access.node]
+    nodes = leaves((access.node.args, access.node.kwargs), fx.Node)
+    arguments = [node for node in nodes if node in joint.values]
+    values = [joint.values[node] for node in arguments]
+    found = {}
+    for index in computation.outcome.reusable:
+        value = values[index]
+        whole = value.nbytes == joint.values[access.node].nbytes and not value.spec.offset
+        alone = all(other.root is not value.root or other.spec == value.spec for other in values)
+        # A placeholder's memory belongs to the caller.
+        if whole and alone and value.root.op != "placeholder":
+            found[access.reads[value.root]] = arguments[index]
+    return found
+
+
+def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int]) -> Op:
+    assert access.node is not None and not isinstance(access.node.target, str)
+    computation = joint.computations[access.node]
+    overwritten = [access.reads[root] for root in access.makes if root in access.reads]
+    workspace = computation.outcome.workspace
+    if computation.generator is not None and joint.device.type == "cpu":
+        workspace += randomness.CPU_STATE_BYTES
+    return Op(
+        name=operators.name(access.node.target),
+        cost=computation.outcome.seconds,
+        reads=tuple(numbers[name] for name in access.reads.values()),
+        makes=tuple(numbers[name] for name in access.makes.values()),
+        workspace=workspace,
+        recomputable=access.recomputable,
+        reuses=tuple(
+            numbers[name] for name in overwritten[:1] or reusable_arguments(joint, access)
+        ),
+        ordered=access.ordered,
+    )
+
+
+def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int]) -> Op:
+    tensors = (tangent for tangent in access.makes if joint.values[tangent].spec.shape)
+    return Op(
+        name="output gradients",
+        cost=0.0,
+        makes=(*(numbers[name] for name in access.makes.values()), len(numbers)),
+        workspace=_OUTSIDE_LOSS_COPIES * sum(size_of(joint, tangent) for tangent in tensors),
+        recomputable=False,
+        ordered=True,
+    )

@@ -1,0 +1,157 @@
+"""Watches the Python side of a forward pass: what it can read, and what no graph could repeat."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dis
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from autoremat.passes import compat, sources
+from autoremat.passes.errors import CaptureError, Origin
+from autoremat.passes.state import Reads, Snapshot
+
+_IMPURE_MODULES = frozenset({"time", "posix", "nt", "_io", "io"})
+_GENERATOR_METHODS = frozenset({"get_state", "manual_seed", "seed", "set_offset", "set_state"})
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    original = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+class Observer:
+    """Extends `snapshot` to each thing just before the running code first gets to see it."""
+
+    def __init__(self, reads: Reads, snapshot: Snapshot, strict: bool = True) -> None:
+        self._strict = strict
+        self.reads, self.snapshot = reads, snapshot
+        self.modules: list[str] = [""]
+        """The names of the modules whose forward is running, outermost first."""
+        self.failure: CaptureError | None = None
+        """The first refusal, in case the model catches it."""
+        self._seen: set[types.CodeType] = set()
+        self._thread: int | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def origin(self) -> Origin:
+        frame: types.FrameType | None = sys._getframe(1)
+        innermost = ""
+        while frame is not None and frame.f_code is not Observer.run.__code__:
+            if sources.package(frame) != "autoremat":
+                place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                if not sources.is_framework(frame):
+                    return Origin(self.modules[-1], place)
+                if not innermost and frame.f_code.co_name == "forward":
+                    innermost = place
+            frame = frame.f_back
+        return Origin(self.modules[-1], innermost)
+
+    def refuse(self, reason: str, fix: str) -> NoReturn:
+        self.failure = self.failure or CaptureError(reason, fix, self.origin())
+        raise self.failure
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        with (
+            patched(builtins, "getattr", self._naming(getattr)),
+            patched(builtins, "hasattr", self._naming(hasattr)),
+            self._switched(on=True),
+        ):
+            result = work()
+        if self.failure is not None:
+            raise self.failure
+        return result
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return self._switched(on=False) if self.is_active else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _switched(self, on: bool) -> Iterator[None]:
+        profile, thread = sys.getprofile(), self._thread
+        sys.setprofile(self._on_event if on else None)
+        self._thread = threading.get_ident() if on else None
+        try:
+            yield
+        finally:
+            self._thread = thread
+            if profile is None or callable(profile):
+                sys.setprofile(profile)
+            else:
+                profile.enable()  # cProfile, up to Python 3.11
+
+    def _naming(self, lookup: Callable[..., Any]) -> Callable[..., Any]:
+        def look_up(owner: Any, name: str, /, *default: Any) -> Any:
+            if self.is_active and name not in self.reads.names:
+                with self.paused():
+                    self._mention([name])
+            return lookup(owner, name, *default)
+
+        return look_up
+
+    def _mention(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.reads.names:
+                self.reads.names.add(name)
+                self.snapshot.reveal(name)
+
+    def _on_event(self, frame: types.FrameType, event: str, native: Any) -> None:
+        if event == "call" and frame.f_code not in self._seen:
+            self._seen.add(frame.f_code)
+            thread, self._thread = self._thread, None
+            try:
+                if sources.package(frame) != "autoremat":
+                    self._on_new_code(frame)
+            finally:
+                self._thread = thread
+        elif event == "c_call" and self._strict:
+            self._on_native_call(frame, native)
+
+    def _on_new_code(self, frame: types.FrameType) -> None:
+        names, variables = _names_in(frame.f_code)
+        self._mention(names)
+        if sources.is_framework(frame):
+            return
+        if sources.is_users(frame) and not {"vars", "__dict__"}.isdisjoint(names):
+            for local in frame.f_locals.values():
+                self._mention(list(getattr(local, "__dict__", ())))
+        for name in variables:
+            if (id(frame.f_globals), name) not in self.reads.variables:
+                self.reads.variables[id(frame.f_globals), name] = frame.f_globals
+                self.snapshot.add_variable(frame.f_globals, name)
+
+    def _on_native_call(self, frame: types.FrameType, native: Any) -> None:
+        name, owner = native.__name__, native.__self__
+        if name in _GENERATOR_METHODS and isinstance(owner, torch.Generator):
+            if sources.package(frame) != "autoremat":
+                self.refuse("seeds or saves a random generator", "Do that outside the forward.")
+        elif name in compat.SETTING_CHANGERS:
+            self.refuse("switches a backend setting or stream", "Do that outside the forward.")
+        elif native is print or (native.__module__ or type(owner).__module__) in _IMPURE_MODULES:
+            if sources.is_users(frame):
+                self.refuse(f"calls {name}(), which a graph would not repeat", "Remove the call.")
+
+
+@functools.lru_cache(maxsize=8192)
+def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names that `code` may look up on objects, and the globals that it uses."""
+    texts = (constant for constant in code.co_consts if isinstance(constant, str))
+    variables = (i.argval for i in dis.get_instructions(code) if i.opname.endswith("_GLOBAL"))
+    return (*code.co_names, *texts), tuple(dict.fromkeys(variables))

@@ -1,0 +1,61 @@
+"""Objects whose state is not made of Python objects: arrays, generators and iterators."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+_UNKNOWABLE = itertools.count()
+
+
+class Watch:
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        self._read, self._write = read, write
+        self._saved = read()
+        self.digest = _digest(self._saved)
+
+    def is_same(self) -> bool:
+        return _digest(self._read()) == self.digest
+
+    def put_back(self) -> None:
+        if not self.is_same():
+            self._write(self._saved)
+
+
+def watch(target: Any) -> Watch | None:
+    """None if `target` is not such an object."""
+    if isinstance(target, np.ndarray) and not target.dtype.hasobject:
+        return Watch(target.copy, lambda saved: np.copyto(target, saved))
+    if isinstance(target, random.Random) and not isinstance(target, random.SystemRandom):
+        return Watch(target.getstate, target.setstate)
+    if isinstance(target, np.random.Generator):
+        bits = target.bit_generator
+        return Watch(lambda: bits.state, lambda saved: setattr(bits, "state", saved))
+    if isinstance(target, np.random.RandomState):
+        return Watch(target.get_state, target.set_state)
+    if isinstance(target, random.SystemRandom) or _is_native_iterator(target):
+        # Its state cannot be read, so it never counts as unchanged.
+        return Watch(_UNKNOWABLE.__next__, contextlib.nullcontext)
+    return None
+
+
+def global_generators() -> list[Watch]:
+    return [
+        Watch(random.getstate, random.setstate),
+        Watch(np.random.get_state, np.random.set_state),
+    ]
+
+
+def _is_native_iterator(target: Any) -> bool:
+    return isinstance(target, Iterator) and not hasattr(target, "__dict__")
+
+
+def _digest(state: Any) -> bytes:
+    return hashlib.sha1(pickle.dumps(state), usedforsecurity=False).digest()

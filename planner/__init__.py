@@ -1,0 +1,1 @@
+"""From a costed graph to a schedule. Imports no torch."""

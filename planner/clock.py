@@ -1,0 +1,43 @@
+"""A deadline for the search, and solver calls that Ctrl-C can stop."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Clock:
+    """Counts down from `seconds`, calling `tick` whenever it is looked at."""
+
+    def __init__(self, seconds: float, tick: Callable[[], None] | None = None) -> None:
+        self._deadline = time.monotonic() + seconds
+        self._tick = tick
+
+    def left(self) -> float:
+        if self._tick is not None:
+            self._tick()
+        return max(self._deadline - time.monotonic(), 0.0)
+
+    def expired(self) -> bool:
+        return self.left() == 0
+
+    def share(self, fraction: float) -> Clock:
+        """A clock that runs out after `fraction` of the time left."""
+        return Clock(self.left() * fraction, self._tick)
+
+    def run(self, work: Callable[[], T], stop: Callable[[], object]) -> T:
+        """Do native `work` on another thread, where it cannot hold up a signal or the deadline."""
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(work)
+            try:
+                while not wait([future], 0.05).done and not self.expired():
+                    pass
+            finally:
+                while not future.done():
+                    stop()
+                    wait([future], 0.01)
+            return future.result()

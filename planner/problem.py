@@ -1,0 +1,134 @@
+"""The costed graph: all that the planner knows about a training step."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import networkx as nx
+
+MAX_OPS = 500_000
+"""The largest graph accepted. A 126-layer, 405B-parameter Llama has about 13,000 operators."""
+
+Schedule = tuple[int, ...]
+"""Operator numbers in the order they run. A number that comes again is a recomputation."""
+
+
+class GraphError(ValueError):
+    """The costed graph is not one that can be planned."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """One version of one allocation. What is resident before the step is not a storage."""
+
+    size: int
+    held: bool = False
+    """Resident from its first run to the end of the step, as outputs and gradients are."""
+    dropped: bool = False
+    """Must not be resident at the boundary, so the backward pass has to recompute it."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operator that allocates or computes. Views are free and do not appear."""
+
+    name: str
+    cost: float
+    """Seconds for one run."""
+    reads: tuple[int, ...] = ()
+    makes: tuple[int, ...] = ()
+    workspace: int = 0
+    recomputable: bool = True
+    reuses: tuple[int, ...] = ()
+    """Inputs the size of `makes[0]`. It takes over the memory of one that is not read again."""
+    ordered: bool = False
+    """Has an effect outside the graph, so it keeps its place among others that do."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Operators in the order of their first run, and the storages they pass to each other."""
+
+    ops: tuple[Op, ...]
+    storages: tuple[Storage, ...]
+    boundary: int = 0
+    """The operator that starts the backward pass."""
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.ops) <= MAX_OPS:
+            raise GraphError(
+                f"the graph has {len(self.ops):,} operators; the planner takes 1 to {MAX_OPS:,}"
+            )
+        if any(storage.size < 0 for storage in self.storages):
+            raise GraphError("a storage has a negative size")
+        for number, op in enumerate(self.ops):
+            self._check_op(number, op)
+        self._check_order()
+        if not 0 <= self.boundary < len(self.ops):
+            raise GraphError(f"the boundary, {self.boundary}, is not an operator")
+        for storage, number in zip(self.storages, self.producer, strict=True):
+            op = self.ops[number]
+            if storage.dropped and (storage.held or not op.recomputable or number >= self.boundary):
+                raise GraphError(f"an output of {op.name!r} is dropped but cannot be recomputed")
+
+    @cached_property
+    def producer(self) -> tuple[int, ...]:
+        """For each storage, the operator that makes it."""
+        makers: dict[int, int] = {}
+        for number, op in enumerate(self.ops):
+            for storage in op.makes:
+                if storage in makers:
+                    raise GraphError(f"storage {storage} is made twice, once by {op.name!r}")
+                makers[storage] = number
+        for storage in range(len(self.storages)):
+            if storage not in makers:
+                raise GraphError(f"no operator makes storage {storage}")
+        return tuple(makers[storage] for storage in range(len(self.storages)))
+
+    @cached_property
+    def step_cost(self) -> float:
+        """Seconds for the step with nothing recomputed."""
+        return math.fsum(op.cost for op in self.ops)
+
+    def dependencies(self) -> nx.DiGraph[int]:
+        """The operators, with an edge from each producer to each of its readers."""
+        graph: nx.DiGraph[int] = nx.DiGraph()
+        graph.add_nodes_from(range(len(self.ops)))
+        graph.add_edges_from(
+            (self.producer[storage], number)
+            for number, op in enumerate(self.ops)
+            for storage in op.reads
+        )
+        return graph
+
+    def _check_op(self, number: int, op: Op) -> None:
+        place = f"operator {number} ({op.name!r})"
+        if not 0 <= op.cost < math.inf or op.workspace < 0:
+            raise GraphError(f"{place} needs a finite cost and a workspace of zero or more")
+        for storage in (*op.reads, *op.makes):
+            if not 0 <= storage < len(self.storages):
+                raise GraphError(f"{place} names storage {storage}, which does not exist")
+        if len(set(op.reads)) != len(op.reads):
+            raise GraphError(f"{place} lists an input twice")
+        for storage in op.reuses:
+            fits = storage in op.reads and op.makes
+            if not fits or self.storages[storage].size != self.storages[op.makes[0]].size:
+                raise GraphError(f"{place} can only reuse an input as large as its first output")
+
+    def _check_order(self) -> None:
+        producer = self.producer
+        for number, op in enumerate(self.ops):
+            late = [storage for storage in op.reads if producer[storage] >= number]
+            if not late:
+                continue
+            try:
+                cycle = nx.find_cycle(self.dependencies())
+            except nx.NetworkXNoCycle:
+                raise GraphError(
+                    f"operator {number} ({op.name!r}) reads storage {late[0]} before it is made; "
+                    "list the operators in the order they run"
+                ) from None
+            names = " -> ".join(repr(self.ops[edge[0]].name) for edge in (*cycle[:8], cycle[0]))
+            raise GraphError(f"the graph has a cycle: {names}")

@@ -1,0 +1,144 @@
+"""The search's view of a schedule: lifetimes and bytes as arrays, quick to rebuild."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autoremat.planner.problem import Problem, Schedule
+
+Ints = NDArray[np.int64]
+
+
+class Tables:
+    """A problem in flat form. Held storages are left out of `reads` and `makes`."""
+
+    def __init__(self, problem: Problem, costs: Sequence[float] | None = None) -> None:
+        ops, storages = problem.ops, problem.storages
+        self.problem = problem
+        self.cost = [op.cost for op in ops] if costs is None else list(costs)
+        self.size = [storage.size for storage in storages]
+        self.producer = problem.producer
+        self.reads = [tuple(s for s in op.reads if not storages[s].held) for op in ops]
+        self.makes = [tuple(s for s in op.makes if not storages[s].held) for op in ops]
+        self.reuses = [tuple(s for s in op.reuses if not storages[s].held) for op in ops]
+        self.evictable = [ops[number].recomputable for number in self.producer]
+        self.dropped = {number for number, storage in enumerate(storages) if storage.dropped}
+        self.readers: list[list[int]] = [[] for _ in storages]
+        for number, reads in enumerate(self.reads):
+            for storage in reads:
+                self.readers[storage].append(number)
+
+        self.costs = np.array(self.cost)
+        self.sizes = _ints(self.size)
+        self.workspaces = _ints([op.workspace for op in ops])
+        self.held_made = _ints(
+            [sum(self.size[s] for s in op.makes if storages[s].held) for op in ops]
+        )
+        touches = [
+            (storage, storage in self.makes[number], storage in self.reuses[number])
+            for number in range(len(ops))
+            for storage in (*self.reads[number], *self.makes[number])
+        ]
+        self.touches = np.array(touches, dtype=np.int64).reshape(-1, 3).T.copy()
+        self.touch_count = _ints(
+            [len(r) + len(m) for r, m in zip(self.reads, self.makes, strict=True)]
+        )
+        self.touch_start = np.cumsum(self.touch_count) - self.touch_count
+
+    @cached_property
+    def floors(self) -> Ints:
+        """For each operator, the bytes that its first run needs under any schedule."""
+        change = np.zeros(len(self.cost) + 1, dtype=np.int64)
+        for storage, readers in enumerate(self.readers):
+            if readers and not self.evictable[storage]:
+                change[self.producer[storage] + 1] += self.size[storage]
+                change[readers[-1] + 1] -= self.size[storage]
+        own = [
+            sum(self.size[s] for s in self.makes[number])
+            + sum(self.size[s] for s in reads if self.evictable[s])
+            - max(
+                (
+                    self.size[s]
+                    for s in self.reuses[number]
+                    if self.evictable[s] or self.readers[s][-1] == number
+                ),
+                default=0,
+            )
+            for number, reads in enumerate(self.reads)
+        ]
+        return np.cumsum(change[:-1] + self.held_made) + self.workspaces + _ints(own)
+
+
+class Timeline:
+    """A schedule whose first runs are in order. A lifetime is one making of a storage."""
+
+    def __init__(self, tables: Tables, runs: Sequence[int] | Ints) -> None:
+        self.tables = tables
+        self.runs = runs = np.asarray(runs, dtype=np.int64)
+        count = len(runs)
+        self.stage = np.maximum.accumulate(runs)
+        """For each run, the latest operator to have had its first run."""
+        self.again = np.diff(self.stage, prepend=-1) == 0
+
+        counts = tables.touch_count[runs]
+        offsets = tables.touch_start[runs] - (np.cumsum(counts) - counts)
+        index = np.repeat(offsets, counts) + np.arange(counts.sum())
+        order = np.argsort(tables.touches[0][index], kind="stable")
+        self.touched, self.made, reusable = tables.touches[:, index[order]]
+        self.position = np.repeat(np.arange(count), counts)[order]
+
+        starts = np.flatnonzero(self.made)
+        ends = np.append(starts[1:], len(order))[: len(starts)] - 1
+        self.storage = self.touched[starts]
+        self.born, self.last = self.position[starts], self.position[ends]
+        sizes = tables.sizes[self.storage]
+        change = np.bincount(self.born, sizes, count + 1)
+        change -= np.bincount(self.last + 1, sizes, count + 1)
+        held = tables.held_made[runs]
+        self.memory: Ints = np.cumsum(change[:-1].astype(np.int64) + held * ~self.again)
+        self.memory += tables.workspaces[runs] + held * self.again
+        taken = np.flatnonzero(reusable[ends])
+        saved = np.zeros(count, dtype=np.int64)
+        saved[self.last[taken]] = sizes[taken]
+        self.memory -= saved
+
+        self.peak = int(self.memory.max())
+        self.cost = float(tables.costs[runs[self.again]].sum())
+
+    @property
+    def schedule(self) -> Schedule:
+        return tuple(self.runs.tolist())
+
+    @cached_property
+    def boundary(self) -> int:
+        """The position at which the backward pass starts."""
+        return int(np.searchsorted(self.stage, self.tables.problem.boundary))
+
+    @cached_property
+    def touch_bounds(self) -> list[int]:
+        """Storage `s` owns entries `bounds[s]:bounds[s + 1]` of `position` and `made`."""
+        return np.searchsorted(self.touched, np.arange(len(self.tables.size) + 1)).tolist()
+
+    def pruned(self) -> Timeline:
+        """Without the recomputations whose results nothing reads."""
+        useful = ~self.again
+        useful[self.born[self.last > self.born]] = True
+        if useful.all():
+            return self
+        wanted: set[int] = set()
+        runs = []
+        for op, again in zip(self.runs[::-1].tolist(), self.again[::-1].tolist(), strict=True):
+            if again and wanted.isdisjoint(self.tables.makes[op]):
+                continue
+            wanted.difference_update(self.tables.makes[op])
+            wanted.update(self.tables.reads[op])
+            runs.append(op)
+        return Timeline(self.tables, runs[::-1])
+
+
+def _ints(values: Sequence[int]) -> Ints:
+    return np.array(values, dtype=np.int64)
