@@ -1,0 +1,17 @@
+"""The `autoremat` command. Commands import torch when they run, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import click
+
+from autoremat import __version__
+from autoremat.cli.checkpoint import checkpoint
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="autoremat")
+def main() -> None:
+    """Train PyTorch models within a memory budget."""
+
+
+main.add_command(checkpoint)

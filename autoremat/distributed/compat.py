@@ -1,0 +1,50 @@
+"""Every private detail of torch that checkpoints rely on."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, cast
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.utils import _create_file_view
+
+# Retired when schedulers say which parts of their state follow the parameter groups.
+PER_GROUP_SCHEDULER_KEYS = frozenset(
+    ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+)
+INNER_SCHEDULERS_KEY = "_schedulers"
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def unwrapped_name(name: str) -> str:
+    """Without what `torch.compile` and `checkpoint_wrapper` add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return dict(module.named_children()).get("_orig_mod", module)
+
+
+def shard_file(folder: Path, metadata: Metadata, key: str, offsets: Sequence[int]) -> Path:
+    return folder / metadata.storage_data[MetadataIndex(key, offsets)].relative_path
+
+
+def read_shard(folder: Path, metadata: Metadata, key: str, offsets: Sequence[int]) -> torch.Tensor:
+    """Retired when `FileSystemReader` can hand over a shard without making a second copy."""
+    place = metadata.storage_data[MetadataIndex(key, offsets)]
+    with (folder / place.relative_path).open("rb") as file:
+        view = cast(IO[bytes], _create_file_view(file, place.offset, place.length))
+        return torch.load(view, map_location="cpu", weights_only=True)
+
+
+@contextlib.contextmanager
+def alone_on_purpose() -> Iterator[None]:
+    """Retired when `no_dist=True` stops warning that there is no process group."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield
