@@ -9,6 +9,11 @@ if TYPE_CHECKING:
     from autoremat.api import optimize, report, restore
     from autoremat.budgets import Budget, BudgetError
     from autoremat.passes.errors import CaptureError
+    from autoremat.passes.hardware import Hardware
+    from autoremat.planning import frontier
+    from autoremat.stored import load_plan
+    from autoremat.planning import max_batch_size
+    from autoremat.planning import plan
     from autoremat.reports import PlanReport
     from autoremat.verification import verify
 
@@ -18,6 +23,11 @@ __all__ = [
     "BudgetError",
     "CaptureError",
     "PlanReport",
+    "Hardware",
+    "frontier",
+    "load_plan",
+    "max_batch_size",
+    "plan",
     "optimize",
     "report",
     "restore",
@@ -30,6 +40,11 @@ _HOMES = {
     "BudgetError": "budgets",
     "CaptureError": "passes.errors",
     "PlanReport": "reports",
+    "Hardware": "passes.hardware",
+    "frontier": "planning",
+    "load_plan": "stored",
+    "max_batch_size": "planning",
+    "plan": "planning",
     "optimize": "api",
     "report": "api",
     "restore": "api",

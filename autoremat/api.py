@@ -19,6 +19,8 @@ from autoremat.options import (
     split_inputs,
 )
 from autoremat.reports import PlanReport
+from autoremat.planner.files import PathLike
+from autoremat.stored import load_plan
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,6 +35,7 @@ def optimize(
     outputs: Outputs = None,
     optimizer: torch.optim.Optimizer | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    plan: PlanReport | PathLike | None = None,
 ) -> Model:
     """Make `model`'s forward and backward pass fit in `memory_budget`, and return the same model.
 
@@ -46,6 +49,7 @@ def optimize(
         outputs: The names or positions of the outputs needed. The others come back as None.
         optimizer: Counted by the `"auto"` and total budgets. It is never stepped or changed.
         time_limit: Seconds for each solve.
+        plan: A saved plan, or its file, to use for the first call in place of a solve.
 
     Raises:
         BudgetError: No plan fits. Its `minimum` is a budget that does.
@@ -58,6 +62,7 @@ def optimize(
         outputs=output_names(outputs),
         optimizer=optimizer,
         time_limit=time_limit,
+        plan=plan if plan is None or isinstance(plan, PlanReport) else load_plan(plan),
     )
     planned = patch.prepare(model, options)
     if example_inputs is not None:

@@ -10,7 +10,8 @@ from torch import nn
 from autoremat import pipeline, resident, shortfall
 from autoremat.options import Options
 from autoremat.passes.costed import CostedGraph
-from autoremat.planner.solve import InfeasibleError, Solution
+from autoremat.planner.problem import Schedule
+from autoremat.planner.solver import InfeasibleError, Solution
 from autoremat.progress import Progress
 
 
@@ -43,11 +44,15 @@ class Budgeter:
             return Allowance(None)
         if limit.kind == "share":
             return Allowance(self._declared or int(limit.amount * graph.unplanned.peak))
-        if limit.kind == "auto":
+        hardware = self._options.hardware
+        if limit.kind == "auto" and hardware is None:
             return Allowance(resident.free_bytes(optimizer, device))
-        if limit.kind == "total":
+        if limit.kind in ("auto", "total"):
             held = resident.total_bytes(self._model, optimizer, device)
-            return Allowance(int(limit.amount) - held, held)
+            total = (
+                resident.usable_bytes(hardware) if hardware and not limit.amount else limit.amount
+            )
+            return Allowance(int(total) - held, held if limit.amount else 0)
         return Allowance(int(limit.amount))
 
     def for_resuming(self, budget: int, graph: CostedGraph) -> Allowance:
@@ -59,12 +64,19 @@ class Budgeter:
             return Allowance(int(limit.amount * graph.unplanned.peak))
         return Allowance(budget)
 
-    def solve(self, graph: CostedGraph, allowance: Allowance) -> Solution:
+    def solve(
+        self, graph: CostedGraph, allowance: Allowance, start: Schedule = (), gap: float = 0.01
+    ) -> Solution:
+        """`start` is a schedule to improve on, if there is one."""
         self.solves += 1
-        tick = self._progress.stage("solving")
         try:
             return pipeline.cached_solve(
-                graph.problem, allowance.step, self._options.time_limit, tick
+                graph.problem,
+                allowance.step,
+                self._progress.stage("solving"),
+                time_limit=self._options.time_limit,
+                gap=gap,
+                start=start,
             )
         except InfeasibleError as failure:
             step = allowance.step or 0

@@ -14,6 +14,8 @@ import torch
 
 from autoremat import cache
 from autoremat.passes import compat
+from autoremat.passes.estimate import estimate
+from autoremat.passes.hardware import Hardware
 from autoremat.passes.measure import measure
 from autoremat.passes.spec import Call, Outcome, Probe, Result, Spec, substitute
 
@@ -36,6 +38,20 @@ def measuring(device: torch.device, tick: Callable[[], None]) -> Probe:
             known[key] = measure(call, device) if stored is None else _decode(stored)
             if stored is None and is_stable:
                 cache.store("costs", key, _encode(known[key]))
+        return known[key]
+
+    return probe
+
+
+def estimating(hardware: Hardware, device: torch.device, tick: Callable[[], None]) -> Probe:
+    """A probe that runs nothing, and estimates each call for `hardware`."""
+    known: dict[str, Outcome] = {}
+
+    def probe(call: Call) -> Outcome:
+        tick()
+        key = call.signature
+        if key not in known:
+            known[key] = estimate(call, hardware, device)
         return known[key]
 
     return probe
@@ -84,7 +100,7 @@ def _decode(stored: dict[str, Any]) -> Outcome:
             dtype=getattr(torch, str(spec.dtype)),
             device=torch.device(spec.device),
         )
-        return Result(**item | {"spec": spec})
+        return dataclasses.replace(Result(**item), spec=spec)
 
     is_tuple = stored.pop("tuple")
     outcome = Outcome(**stored)

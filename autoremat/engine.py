@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from autoremat import costs, pipeline
+from autoremat import costs, pipeline, stored
 from autoremat.budgeting import Budgeter
 from autoremat.options import Options
 from autoremat.passes.capture import Capture, Seeds
@@ -61,7 +61,7 @@ class Engine:
 
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Match, Plan | None]:
         match = self._region.find(args, kwargs)
-        plan = match and self._plans.get(match.capture, {}).get(self._key(match.capture))
+        plan = self._plans.get(match.capture, {}).get(self._key(match.capture)) if match else None
         if match is None or plan is None:
             with self._progress.shown():
                 match = match or self._capture(args, kwargs)
@@ -84,7 +84,10 @@ class Engine:
             return None
         lowered = lower(capture.joint(capture.seeds))
         allowance = self._budgeter.allowance(lowered.graph, capture.device)
-        solution = self._budgeter.solve(lowered.graph, allowance)
+        if self._options.plan is not None and self._latest is None:
+            solution = stored.solution_for(self._options.plan, lowered.problem, allowance.step)
+        else:
+            solution = self._budgeter.solve(lowered.graph, allowance)
         plan = pipeline.build(lowered, solution, self._options.compile, self._progress)
         self._plans.setdefault(capture, {})[self._key(capture)] = plan
         return plan

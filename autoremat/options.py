@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from autoremat.budgets import Limit
+from autoremat.passes.hardware import Hardware
+from autoremat.reports import PlanReport
 
 DEFAULT_TIME_LIMIT = 10.0
 
@@ -27,6 +29,8 @@ class Options:
     outputs: tuple[str | int, ...] | None = None
     optimizer: torch.optim.Optimizer | None = None
     time_limit: float = DEFAULT_TIME_LIMIT
+    hardware: Hardware | None = None
+    plan: PlanReport | None = None
 
     def __post_init__(self) -> None:
         if self.exact and self.compile:

@@ -6,14 +6,15 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from autoremat import cache, reports
 from autoremat.passes import inductor
 from autoremat.passes.lower import Lowered
 from autoremat.passes.rewrite import Program, rewrite
 from autoremat.planner.problem import Problem
-from autoremat.planner.simulate import ScheduleError, simulate
-from autoremat.planner.solve import Solution, solve
+from autoremat.planner.simulator import ScheduleError, simulate
+from autoremat.planner.solver import Solution, solve
 from autoremat.progress import Progress
 from autoremat.reports import PlanReport
 
@@ -25,17 +26,17 @@ class Plan:
 
 
 def cached_solve(
-    problem: Problem, budget: int | None, time_limit: float, tick: Callable[[], None]
+    problem: Problem, budget: int | None, tick: Callable[[], None], **settings: Any
 ) -> Solution:
     """`solve`, or its stored answer once the simulator has passed it again."""
-    key = repr((problem, budget, time_limit))
+    key = repr((problem, budget, settings))
     stored = cache.load("plans", key)
     if stored is not None:
         with contextlib.suppress(ScheduleError, TypeError):
             solution = Solution(**stored | {"schedule": tuple(stored["schedule"])})
             if simulate(problem, solution.schedule).peak <= (budget or solution.budget):
                 return solution
-    solution = solve(problem, budget, time_limit=time_limit, tick=tick)
+    solution = solve(problem, budget, tick=tick, **settings)
     cache.store("plans", key, vars(solution))
     return solution
 

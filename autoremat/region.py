@@ -79,18 +79,20 @@ class Region:
         return (_ambient_state(), snapshot.key, self._model_key), snapshot
 
 
-def device_of(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
+def device_of(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], meta_ok: bool = False
+) -> torch.device:
     """The device that the budget is for."""
     given = leaves((args, kwargs), torch.Tensor)
     devices = {t.device for t in itertools.chain(model.parameters(), model.buffers(), given)}
-    accelerators = sorted(devices - {torch.device("cpu")}, key=str)
+    if torch.device("meta") in devices and not meta_ok:
+        raise ValueError(
+            "The model or its inputs are on the meta device, where nothing can be run or measured. "
+            'Load the weights, or ask for an estimate: autoremat.plan(..., hardware="h100").'
+        )
+    accelerators = sorted(devices - {torch.device("cpu"), torch.device("meta")}, key=str)
     if not accelerators:
         return torch.device("cpu")
-    if torch.device("meta") in accelerators:
-        raise ValueError(
-            "The model or its inputs are on the meta device, where nothing can run. "
-            "Load the weights, or use autoremat.plan(..., hardware=...) for an estimate."
-        )
     if len(accelerators) > 1 or accelerators[0].type != "cuda":
         raise ValueError(
             f"A budget covers the CPU or one CUDA device, but this call uses "

@@ -10,9 +10,13 @@ from dataclasses import dataclass
 
 from autoremat.budgets import format_bytes
 from autoremat.passes.costed import CostedGraph
-from autoremat.planner.simulate import Simulation, simulate
-from autoremat.planner.solve import Solution
+from autoremat.planner import files
+from autoremat.planner.files import PathLike
+from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.simulator import Simulation, simulate
+from autoremat.planner.solver import Solution
 
+_ESTIMATE = " (an estimate: nothing was measured on this device)"
 _OPERATORS_SHOWN = 4
 _PARTS_OF_A_LAYER = 6
 
@@ -31,7 +35,7 @@ class LayerReport:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PlanReport:
-    """Sizes are in bytes. `overhead` and `lower_bound` are fractions of the unplanned step's time."""
+    """Sizes are bytes. `overhead` and `lower_bound` are shares of the unplanned step's time."""
 
     budget: int
     predicted_peak: int
@@ -42,7 +46,22 @@ class PlanReport:
     solves: int
     device: str
     layers: tuple[LayerReport, ...]
+    estimated: bool = False
+    """Whether the figures come from a model of the device, and not from the device itself."""
+    opaque: tuple[tuple[str, str], ...] = ()
+    """The name of each module that runs as plain Python, and why it could not be traced."""
     notes: tuple[str, ...] = ()
+    _problem: Problem
+    _schedule: Schedule
+
+    def save(self, path: PathLike) -> None:
+        """Write the plan as JSON, for `load_plan` and for `optimize(plan=)`."""
+        fields = {name.lstrip("_"): value for name, value in files.encode(self).items()}
+        files.write_document(path, "plan", fields)
+
+    def save_graph(self, path: PathLike) -> None:
+        """Write the costed graph as JSON, for `autoremat.planner.load_graph`."""
+        files.save_graph(self._problem, path)
 
     def __repr__(self) -> str:
         return str(self)
@@ -62,7 +81,12 @@ class PlanReport:
         rows.append(
             ("total", format_bytes(kept), format_bytes(dropped), f"{self.overhead:.1%}", "")
         )
-        parts = [f"autoremat plan for {self.device}", *_table(summary), "", *_table(rows)]
+        parts = [
+            f"autoremat plan for {self.device}{_ESTIMATE if self.estimated else ''}",
+            *_table(summary),
+            "",
+            *_table(rows),
+        ]
         return "\n".join(map(printable, (*parts, *([""] if self.notes else []), *self.notes)))
 
 
@@ -84,6 +108,8 @@ def describe(graph: CostedGraph, solution: Solution, device: str) -> PlanReport:
         solves=1,
         device=device,
         layers=_by_layer(graph, planned),
+        _problem=graph.problem,
+        _schedule=solution.schedule,
     )
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from autoremat.passes import allocator, randomness
+from autoremat.passes.hardware import Hardware
 from autoremat.passes.spec import leaves
 
 _MARGIN = 0.1
@@ -54,6 +55,12 @@ def free_bytes(optimizer: torch.optim.Optimizer | None, device: torch.device) ->
             with contextlib.suppress(OSError, ValueError):
                 free = min(free, _cgroup(limit) - _cgroup(used))
     return int(free * (1 - _MARGIN)) - _future_state(optimizer, device)
+
+
+def usable_bytes(hardware: Hardware) -> int:
+    if hardware.memory is None:
+        raise ValueError('The budget "auto" needs to know the memory: pass Hardware(memory=...).')
+    return int(hardware.memory * (1 - _MARGIN))
 
 
 def _cgroup(name: str) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from autoremat.budgets import LEAST_BARE_BYTES, BudgetError, format_bytes
 from autoremat.passes.costed import CostedGraph
-from autoremat.planner.simulate import simulate
-from autoremat.planner.solve import InfeasibleError
+from autoremat.planner.simulator import simulate
+from autoremat.planner.solver import InfeasibleError
 from autoremat.reports import printable
 
 _NOTABLE = 0.1

@@ -70,7 +70,7 @@ def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
 
 
 def tensor_without_data(cls: type, shape: Sequence[int], **layout: Any) -> Any:
-    tensor = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
+    tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
     # A raw kernel that asks for the pointer must get an error, not a null to write through.
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
@@ -85,14 +85,8 @@ def set_geometry(
     tensor: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int
 ) -> None:
     """Change the shape of a tensor that has no data, in place."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C._IncludeDispatchKeyGuard(torch.DispatchKey.Meta),
-    ):
-        extent = tensor.untyped_storage().nbytes()
-        torch.ops.aten.set_.source_Storage_storage_offset(
-            tensor, torch.UntypedStorage(extent, device="meta"), offset, shape, stride
-        )
+    with torch._C._DisableTorchDispatch():
+        torch.ops.aten.as_strided_.default(tensor, shape, stride, offset)
 
 
 @contextlib.contextmanager
@@ -230,13 +224,13 @@ def compile_with_inductor(
     with config.patch(options), torch._guards.tracing(torch._guards.TracingContext(mode)):
         with mode:
             traced = make_fx(module, decomposition_table=select_decomp_table())(*fakes)
-        output = traced.graph.output_node()
+        output: Any = traced.graph.output_node()
         output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))
         output.meta["original_output_strides"] = [n.meta["val"].stride() for n in output.args[0]]
         return cast(Any, compile_fx_inner(traced, fakes, is_inference=True))
 
 
-def fake_mode() -> Any:
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    return FakeTensorMode()
+def allows_tf32(op: str) -> bool:
+    """Whether CUDA may use tensor cores for an fp32 "matmul" or "conv"."""
+    native: Any = torch._C
+    return bool(native._get_fp32_precision_getter("cuda", op) == "tf32")

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from autoremat.passes.errors import Origin
 from autoremat.planner.problem import Problem
-from autoremat.planner.simulate import Simulation, simulate
+from autoremat.planner.simulator import Simulation, simulate
 
 
 @dataclass(frozen=True)

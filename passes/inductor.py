@@ -19,12 +19,33 @@ from autoremat.passes import compat, measure, operators, rewrite
 from autoremat.passes.lower import Lowered
 from autoremat.passes.rewrite import Fused, Views
 from autoremat.passes.spec import Operand, Spec
-from autoremat.planner.simulate import Run, Simulation
+from autoremat.planner.simulator import Run, Simulation
 
 _WORTH_COMPILING = 0.002
 """The least share of the step's time for which a distinct stretch earns its seconds of compiling."""
 _FUSIBLE = frozenset(
-    ["_log_softmax", "_log_softmax_backward_data", "_safe_softmax", "_softmax", "_softmax_backward_data", "_to_copy", "amax", "cat", "clone", "mean", "native_batch_norm", "native_batch_norm_backward", "native_layer_norm", "native_layer_norm_backward", "native_dropout_backward", "select_backward", "slice_backward", "sum", "_fused_rms_norm", "_fused_rms_norm_backward"]
+    [
+        "_log_softmax",
+        "_log_softmax_backward_data",
+        "_safe_softmax",
+        "_softmax",
+        "_softmax_backward_data",
+        "_to_copy",
+        "amax",
+        "cat",
+        "clone",
+        "mean",
+        "native_batch_norm",
+        "native_batch_norm_backward",
+        "native_layer_norm",
+        "native_layer_norm_backward",
+        "native_dropout_backward",
+        "select_backward",
+        "slice_backward",
+        "sum",
+        "_fused_rms_norm",
+        "_fused_rms_norm_backward",
+    ]
 )
 
 

@@ -74,26 +74,30 @@ class Lowered:
         return op > self.problem.boundary and node.target is torch.ops.aten.add.Tensor
 
 
-def lower(joint: JointGraph) -> Lowered:
+def lower(joint: JointGraph, allocator_type: str | None = None) -> Lowered:
+    """`allocator_type` is the kind of device to count bytes for, if not the traced one."""
+    kind = allocator_type or joint.device.type
     flow = aliasing.analyse(joint)
     roots = {name: root for access in flow.accesses for root, name in access.makes.items()}
     numbers = {name: number for number, name in enumerate(roots)}
     held = {*flow.outputs.values(), *flow.gradients.values(), *flow.irreplaceable}
-    storages = [Storage(size_of(joint, root), name in held) for name, root in roots.items()]
+    storages = [Storage(_size(joint, root, kind), name in held) for name, root in roots.items()]
     # One more storage, which has no tensor, stands for what the training loop adds.
-    storages.append(Storage(_LOOSE_SCALARS * allocator.footprint(4, joint.device.type), held=True))
+    storages.append(Storage(_LOOSE_SCALARS * allocator.footprint(4, kind), held=True))
     ops = tuple(
-        _boundary(joint, access, numbers) if access.node is None else _op(joint, access, numbers)
+        _boundary(joint, access, numbers, kind)
+        if access.node is None
+        else _op(joint, access, numbers, kind)
         for access in flow.accesses
     )
     problem = Problem(ops, tuple(storages), flow.boundary)
     return Lowered(joint, flow, problem, flow.accesses, (*roots, "loop"))
 
 
-def size_of(joint: JointGraph, root: fx.Node) -> int:
+def _size(joint: JointGraph, root: fx.Node, kind: str) -> int:
     value = joint.values[root]
     on_device = value.spec.device == joint.device
-    return allocator.footprint(value.nbytes, joint.device.type) if on_device else 0
+    return allocator.footprint(value.nbytes, kind) if on_device else 0
 
 
 def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
@@ -114,12 +118,12 @@ def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
     return found
 
 
-def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int]) -> Op:
+def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], kind: str) -> Op:
     assert access.node is not None and not isinstance(access.node.target, str)
     computation = joint.computations[access.node]
     overwritten = [access.reads[root] for root in access.makes if root in access.reads]
     workspace = computation.outcome.workspace
-    if computation.generator is not None and joint.device.type == "cpu":
+    if computation.generator is not None and kind == "cpu":
         workspace += randomness.CPU_STATE_BYTES
     return Op(
         name=operators.name(access.node.target),
@@ -135,13 +139,13 @@ def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int]) -> Op:
     )
 
 
-def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int]) -> Op:
+def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int], kind: str) -> Op:
     tensors = (tangent for tangent in access.makes if joint.values[tangent].spec.shape)
     return Op(
         name="output gradients",
         cost=0.0,
         makes=(*(numbers[name] for name in access.makes.values()), len(numbers)),
-        workspace=_OUTSIDE_LOSS_COPIES * sum(size_of(joint, tangent) for tangent in tensors),
+        workspace=_OUTSIDE_LOSS_COPIES * sum(_size(joint, tangent, kind) for tangent in tensors),
         recomputable=False,
         ordered=True,
     )

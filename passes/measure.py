@@ -10,7 +10,6 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -46,14 +45,14 @@ def _measure(
     run = functools.partial(call.op, *args, **kwargs)
     state = randomness.fingerprint(generator)
     returns = describe_results(run(), tensors)
-    random = state != randomness.fingerprint(generator)
+    random = operators.may_draw(call) or state != randomness.fingerprint(generator)
     fresh = [r for r in leaves(returns, Result) if r.operand is None and r.sibling is None]
     made = sum(allocator.footprint(r.nbytes, device.type) for r in fresh if r.spec.device == device)
     seconds, peak = time_and_peak(run, device)
     workspace = max(peak - made, 0)
 
     reusable = []
-    for index in _overwritable(call, returns):
+    for index in operators.overwritable(call, returns):
         assert isinstance(call.op, OpOverload)
         if call.operands[index].value is not None:
             tensors[index] = tensors[index].clone()
@@ -94,19 +93,6 @@ def _time(run: Callable[[], object], device: torch.device) -> float:
         run()
     torch.cuda.synchronize(device)
     return (time.perf_counter() - start) / repeats
-
-
-def _overwritable(call: Call, returns: Any) -> list[int]:
-    if not isinstance(returns, Result) or returns.operand is not None:
-        return []
-    if not operators.has_tag(call.op, torch.Tag.pointwise) or not returns.spec.numel:
-        return []
-    return [
-        index
-        for index, operand in enumerate(call.operands)
-        if operand.spec._replace(offset=0) == returns.spec
-        and all(o.storage != operand.storage or o.spec == operand.spec for o in call.operands)
-    ]
 
 
 def stand_ins(operands: Sequence[Operand], integers: int = 0) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ import torch
 
 from autoremat.passes import compat
 from autoremat.passes.compat import OpOverload
-from autoremat.passes.spec import named_arguments
+from autoremat.passes.spec import Call, Result, named_arguments
 
 aten = torch.ops.aten
 
@@ -42,6 +42,17 @@ def is_view(op: Callable[..., Any]) -> bool:
 def needs_grad_mode(op: Callable[..., Any]) -> bool:
     """Whether the kernel itself looks at grad mode, to decide what to save for its backward."""
     return name(op) == "mkldnn_rnn_layer"
+
+
+def may_draw(call: Call) -> bool:
+    """Whether the call can use a generator. Watching it run cannot tell: `rrelu` draws only for
+    negative inputs, and a custom operator may do anything."""
+    assert isinstance(call.op, OpOverload)
+    if call.op.namespace != "aten":
+        return True
+    if "attention" in name(call.op):
+        return bool(named_arguments(call.op, call.args, call.kwargs).get("dropout_p"))
+    return has_tag(call.op, torch.Tag.nondeterministic_seeded)
 
 
 def only_checks(op: OpOverload) -> bool:
@@ -85,6 +96,20 @@ def without_statistics(
     if name(op) == "_native_batch_norm_legit":
         op = aten.native_batch_norm.default
     return op, tuple(None if argument in skip else value for argument, value in given.items())
+
+
+def overwritable(call: Call, returns: Any) -> list[int]:
+    """The operands that an elementwise call could write its result over."""
+    if not isinstance(returns, Result) or returns.operand is not None:
+        return []
+    if not has_tag(call.op, torch.Tag.pointwise) or not returns.spec.numel:
+        return []
+    return [
+        index
+        for index, operand in enumerate(call.operands)
+        if operand.spec._replace(offset=0) == returns.spec
+        and all(o.storage != operand.storage or o.spec == operand.spec for o in call.operands)
+    ]
 
 
 def overwriting(

@@ -18,7 +18,7 @@ from torch import fx
 from autoremat.passes import lower, operators, randomness
 from autoremat.passes.graph import JointGraph
 from autoremat.passes.lower import Lowered
-from autoremat.planner.simulate import Run, Simulation
+from autoremat.planner.simulator import Run, Simulation
 
 _HANDOVERS = 32
 """About how often the backward stops to hand gradients to autograd, each stop costing a call."""

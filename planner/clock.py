@@ -16,6 +16,12 @@ class Clock:
     def __init__(self, seconds: float, tick: Callable[[], None] | None = None) -> None:
         self._deadline = time.monotonic() + seconds
         self._tick = tick
+        self._expiries: list[bool] = []
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether this clock, or a share of it, has been found expired."""
+        return bool(self._expiries)
 
     def left(self) -> float:
         if self._tick is not None:
@@ -23,11 +29,16 @@ class Clock:
         return max(self._deadline - time.monotonic(), 0.0)
 
     def expired(self) -> bool:
-        return self.left() == 0
+        if self.left():
+            return False
+        self._expiries[:] = [True]
+        return True
 
     def share(self, fraction: float) -> Clock:
         """A clock that runs out after `fraction` of the time left."""
-        return Clock(self.left() * fraction, self._tick)
+        share = Clock(self.left() * fraction, self._tick)
+        share._expiries = self._expiries
+        return share
 
     def run(self, work: Callable[[], T], stop: Callable[[], object]) -> T:
         """Do native `work` on another thread, where it cannot hold up a signal or the deadline."""

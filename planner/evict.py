@@ -11,13 +11,16 @@ from __future__ import annotations
 import heapq
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from autoremat.planner.timeline import Timeline
 
+_MOST_TRIES = 3
+"""Evictions of one storage at one stage. Two evictions can undo each other without end."""
 _BYTE_COST = 1e-18
 """Keeps the ratios of operators that cost nothing in order of size."""
 
@@ -41,7 +44,14 @@ class Evictor:
     """
 
     def __init__(
-        self, timeline: Timeline, peak: int, barriers: Sequence[int], budget: int, reach: float
+        self,
+        timeline: Timeline,
+        peak: int,
+        barriers: Sequence[int],
+        budget: int,
+        reach: float,
+        tries: Counter[tuple[int, int]],
+        spared: Collection[int],
     ) -> None:
         self._timeline, self._tables = timeline, timeline.tables
         self._span = len(self._tables.cost) + 1
@@ -49,7 +59,8 @@ class Evictor:
         barriers = [*barriers, timeline.boundary] if self._tables.dropped else barriers
         self._barriers = sorted({peak, *(p for p in barriers if p > peak), len(timeline.runs)})
         self._excess = int(timeline.memory[peak]) - budget
-        self._reach = reach
+        self._spared = spared
+        self._reach, self._tries, self._stage = reach, tries, int(timeline.stage[peak])
         self._over = np.cumsum(np.maximum(timeline.memory - budget, 0))
         self._all_events = ((timeline.position + 1) * self._span - 1) * 2 + timeline.made
         self._events: dict[int, list[int]] = {}
@@ -72,10 +83,13 @@ class Evictor:
                 heapq.heappush(heap, (eviction.ratio, -eviction.before, storage))
                 continue
             self._apply(eviction)
+            self._tries[self._stage, storage] += 1
             # What is now rerun or held makes its other readers cheaper to evict.
             near = {s for op in eviction.runs for s in (*tables.reads[op], *tables.makes[op])}
             readers = {op for s in near for op in tables.readers[s][:8]}
             for other in sorted(near.union(*(tables.makes[op] for op in readers))):
+                if self._excess <= 0:
+                    break
                 self._offer(heap, other)
         return self._edited() if self._added else None
 
@@ -105,8 +119,12 @@ class Evictor:
 
     def _best_eviction(self, storage: int) -> _Eviction | None:
         tables = self._tables
-        idle = self._idle(storage) if tables.evictable[storage] else None
-        if idle is None:
+        idle = (
+            self._idle(storage)
+            if tables.evictable[storage] and storage not in self._spared
+            else None
+        )
+        if idle is None or self._tries[self._stage, storage] >= _MOST_TRIES:
             return None
         since, before = idle
         gain = 0

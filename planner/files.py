@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import json
 import os
 import uuid
@@ -75,7 +73,9 @@ def read_document(path: PathLike, kind: str) -> dict[str, Any]:
 def decode(kind: type[T], body: Any, path: PathLike) -> T:
     """The dataclass `kind` from its JSON form, with every field checked against its type."""
     try:
-        return _adapter(kind).validate_json(json.dumps(body), strict=True)
+        return pydantic.TypeAdapter(kind).validate_json(
+            json.dumps(body), strict=True, extra="forbid"
+        )
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
@@ -84,7 +84,7 @@ def decode(kind: type[T], body: Any, path: PathLike) -> T:
 
 
 def encode(value: Any) -> dict[str, Any]:
-    return _adapter(type(value)).dump_python(value, mode="json")
+    return pydantic.TypeAdapter(type(value)).dump_python(value, mode="json")
 
 
 def save_graph(problem: Problem, path: PathLike) -> None:
@@ -100,14 +100,3 @@ def load_graph(path: PathLike) -> Problem:
     if isinstance(body.get("ops"), list) and len(body["ops"]) > MAX_OPS:
         raise FileError(path, f"has {len(body['ops']):,} operators; the planner takes {MAX_OPS:,}")
     return decode(Problem, body, path)
-
-
-def structure_digest(problem: Problem) -> str:
-    """Equal for graphs with the same operators and data flow, whatever their sizes and costs."""
-    structure = [(op.name, op.reads, op.makes, op.recomputable) for op in problem.ops]
-    return hashlib.sha256(repr(structure).encode()).hexdigest()[:32]
-
-
-@functools.cache
-def _adapter(kind: type[T]) -> pydantic.TypeAdapter[T]:
-    return pydantic.TypeAdapter(kind)

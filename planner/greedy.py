@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from autoremat.planner.timeline import Tables, Timeline
 
 _MAX_GROWTH = 8
 """A schedule may be this many times as long as the graph; nesting has no other limit."""
-_PATIENCE = 40
+_PATIENCE = 60
 """Rounds of eviction without less overflow, after which the budget counts as out of reach."""
 
 
@@ -25,25 +27,38 @@ def start(tables: Tables) -> Timeline:
     return from_residents(tables, {boundary: made - tables.dropped})
 
 
-def fit(timeline: Timeline, budget: int, clock: Clock, reach: float = 0.0) -> Timeline:
-    """Evict until `budget` is met, and return the lowest schedule seen.
+@dataclass(frozen=True)
+class Style:
+    """No one way to weigh evictions is best on every graph, so the search tries a few."""
 
-    `reach`, from 0 to 1, is how much to favour evictions that also relieve other peaks.
-    """
+    reach: float
+    """From 0 to 1: how much to favour evictions that also relieve other peaks."""
+    wary: bool
+    """Whether to expect a peak in every layer. If so, reruns that two layers need count twice."""
+
+
+PLAIN, WARY, FARSIGHTED = Style(0.0, False), Style(0.0, True), Style(0.5, True)
+
+
+def fit(
+    timeline: Timeline, budget: int, clock: Clock, style: Style, spared: Collection[int] = ()
+) -> Timeline:
+    """Evict until `budget` is met, sparing some storages, and return the lowest schedule seen."""
     longest = _MAX_GROWTH * len(timeline.tables.cost) + 64
     lowest = timeline
-    stages: set[int] = set()
+    tries: Counter[tuple[int, int]] = Counter()
+    stages = set(timeline.tables.heavy if style.wary else ())
     least_overflow, stalled = None, 0
     while timeline.peak > budget and stalled < _PATIENCE and not clock.expired():
         peak = int(timeline.memory.argmax())
         barriers = np.flatnonzero(~timeline.again)[sorted(stages)].tolist()
-        lowered = Evictor(timeline, peak, barriers, budget, reach).lower()
+        lowered = Evictor(timeline, peak, barriers, budget, style.reach, tries, spared).lower()
         if lowered is None or len(lowered.runs) > longest:
             break
         stages.add(int(timeline.stage[peak]))
         timeline = lowered
         lowest = timeline if timeline.peak < lowest.peak else lowest
-        overflow = (timeline.peak, int((timeline.memory == timeline.peak).sum()))
+        overflow = int(np.maximum(timeline.memory - budget, 0).sum())
         if least_overflow is None or overflow < least_overflow:
             least_overflow, stalled = overflow, 0
         else:

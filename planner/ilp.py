@@ -1,4 +1,4 @@
-"""The integer program over a few points of the step, and the lower bound that it proves.
+"""The integer program over some points of the step, and the lower bound that it proves.
 
 Points p1 < ... < pJ are first runs. S[j,v] says that storage v is resident at point j, and R[j,o]
 that operator o reruns between points j and j+1. U[j,v] says that pj writes its result over v.
@@ -13,10 +13,19 @@ With A[j,v] = S[j,v] - U[j,v] + R[j,producer(v)], "v is available after point j"
 
 Every schedule with these first runs satisfies the rows, so the optimum is a lower bound. It
 ignores memory between the points, so a solution is only a proposal until it has been simulated.
+
+As it stands, each new point weakens the linear relaxation: a tenth of an input, rerun in ten
+intervals, adds up to a whole output. So P[j,o], "o reruns somewhere after point j", repeats the
+argument for all the intervals at once:
+
+      P[j,o] <= R[j,o] + P[j+1,o]        P[j,o] >= R[j,o]        P[j,o] >= P[j+1,o]
+      S[j,v] + P[j,producer(v)] >= 1            v is read after pj
+      S[j,v] + P[j,producer(v)] >= P[j,u]       v is an input of u
 """
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -30,14 +39,26 @@ from autoremat.planner.timeline import Tables
 _TOLERANCE = 1e-6
 """The solvers' own relative tolerance, taken off the bound."""
 
+_SCIP_SETTINGS = """
+misc/catchctrlc = FALSE
+branching/pscost/priority = 100000
+presolving/maxrestarts = 0
+propagating/probing/maxprerounds = 0
+separating/maxroundsroot = 3
+"""
+"""Strong branching, restarts, probing and long rounds of cuts take seconds here and gain little."""
+
 Terms = list[tuple[Any, float]]
 
 
 @dataclass(frozen=True)
 class Proposal:
     bound: float
+    """Zero from a program of limited depth, whose optimum proves nothing."""
     residents: dict[int, dict[int, float]]
     """For each point, S by storage: between 0 and 1, and whole if the program was."""
+    prices: dict[int, float]
+    """For each point of a linear program, what more memory there would save."""
 
     def rounded(self, threshold: float) -> dict[int, set[int]]:
         return {
@@ -47,22 +68,35 @@ class Proposal:
 
 
 class PointProgram:
-    """The program for one set of points: linear with GLOP, or integral with SCIP."""
+    """The program for one set of points: linear with GLOP, or integral with SCIP.
+
+    With `depth`, an operator may rerun only for a reader at most that many operators after it.
+    The program then grows with the graph, and not with the graph times the points.
+    """
 
     def __init__(
-        self, tables: Tables, budget: int, points: Collection[int], *, integral: bool
+        self,
+        tables: Tables,
+        budget: int,
+        points: Collection[int],
+        *,
+        integral: bool,
+        depth: int | None = None,
     ) -> None:
-        self._tables, self._integral = tables, integral
+        self._tables, self._budget, self._integral, self._depth = tables, budget, integral, depth
         self._solver = pywraplp.Solver.CreateSolver("SCIP" if integral else "GLOP")
         self._unit = max(max(tables.cost), 1e-12)
         self._held = np.cumsum(tables.held_made)
         self._resident: dict[int, dict[int, Any]] = {}
+        self._limits: dict[int, Any] = {}
+        self._pending: dict[int, Any] = {}
+        """P at the earliest point added so far."""
         ordered = sorted({*points, tables.problem.boundary} if tables.dropped else points)
         for point, end in reversed([*zip(ordered, [*ordered[1:], len(tables.cost)], strict=True)]):
-            self._add_interval(point, end, budget)
+            self._add_interval(point, end)
 
     @property
-    def variables(self) -> int:
+    def size(self) -> int:
         return int(self._solver.NumVariables())
 
     def solve(self, clock: Clock, gap: float, nodes: int) -> Proposal | None:
@@ -74,8 +108,7 @@ class PointProgram:
         if self._integral:
             options.SetDoubleParam(options.RELATIVE_MIP_GAP, gap)
             solver.SetSolverSpecificParametersAsString(
-                f"misc/catchctrlc = FALSE\nlimits/totalnodes = {nodes}\n"
-                "separating/maxroundsroot = 5\npresolving/maxrestarts = 0\n"
+                f"{_SCIP_SETTINGS}limits/totalnodes = {nodes}"
             )
         else:
             solver.SetSolverSpecificParametersAsString("use_dual_simplex: true")
@@ -88,75 +121,112 @@ class PointProgram:
             point: {storage: variable.solution_value() for storage, variable in variables.items()}
             for point, variables in self._resident.items()
         }
-        return Proposal(max(bound * (1 - _TOLERANCE) * self._unit, 0.0), residents)
+        proved = max(bound * (1 - _TOLERANCE) * self._unit, 0.0)
+        prices = {} if self._integral else {p: row.dual_value() for p, row in self._limits.items()}
+        return Proposal(proved if self._depth is None else 0.0, residents, prices)
 
-    def _add_interval(self, point: int, end: int, budget: int) -> None:
+    def _add_interval(self, point: int, end: int) -> None:
         tables = self._tables
-        read = {
-            storage
-            for op in range(point + 1, end)
-            for storage in tables.reads[op]
-            if tables.producer[storage] < point
-        }
-        later = {s: v for s, v in self._resident.get(end, {}).items() if tables.producer[s] < point}
-        reruns = {op: self._flag() for op in self._ancestors([*read, *later])}
+        producer = tables.producer
+        read = {s for op in range(point + 1, end) for s in tables.reads[op] if producer[s] < point}
+        later = {s: v for s, v in self._resident.get(end, {}).items() if producer[s] < point}
+        soon = (
+            later
+            if self._depth is None
+            else later.keys() & set().union(*tables.reads[end : end + 1])
+        )
+        reruns = {op: self._share() for op in self._ancestors([*read, *soon])}
         inputs = tables.reads[point]
-        storages = sorted({*inputs, *read, *later}.union(*(tables.reads[op] for op in reruns)))
-        resident = self._resident[point] = {s: self._flag(s in inputs) for s in storages}
+        used = {*inputs, *read}.union(*(tables.reads[op] for op in reruns))
+        touched = used.union(*(tables.makes[op] for op in reruns))
+        # What nothing touches between two points is resident at both or at neither.
+        resident = self._resident[point] = {
+            storage: self._flag(storage in inputs) if storage in touched else later[storage]
+            for storage in sorted({*used, *later})
+        }
         reused = {storage: self._flag() for storage in tables.reuses[point]}
         if point == tables.problem.boundary:
             for storage in tables.dropped.intersection(resident):
                 resident[storage].SetUb(0)
 
-        def available(storage: int) -> Terms:
+        def available(storage: int, reruns: dict[int, Any]) -> Terms:
             terms: Terms = [(resident[storage], 1)]
-            if storage in reused:
-                terms.append((reused[storage], -1))
-            if tables.producer[storage] in reruns:
-                terms.append((reruns[tables.producer[storage]], 1))
-            return terms
+            terms += [(reused[storage], -1)] if storage in reused else []
+            return terms + ([(reruns[producer[storage]], 1)] if producer[storage] in reruns else [])
 
-        self._limit_memory(point, resident, reused, budget)
+        self._limit_memory(point, resident, reused)
         for storage in sorted(read):
-            self._at_least(1, available(storage))
+            self._at_least(1, available(storage, reruns))
         for op, rerun in reruns.items():
             self._solver.Objective().SetCoefficient(rerun, tables.cost[op] / self._unit)
             for storage in tables.reads[op]:
                 if storage not in read:
-                    self._at_least(0, [*available(storage), (rerun, -1)])
+                    self._at_least(0, [*available(storage, reruns), (rerun, -1)])
         for storage, kept in later.items():
-            if storage not in read:
-                self._at_least(0, [*available(storage), (kept, -1)])
+            if storage in touched and storage not in read:
+                self._at_least(0, [*available(storage, reruns), (kept, -1)])
 
-    def _limit_memory(
-        self, point: int, resident: dict[int, Any], reused: dict[int, Any], budget: int
-    ) -> None:
+        repeated = [op for op in reruns if op in self._pending]
+        self._extend_pending(reruns)
+        for op in repeated:
+            for storage in tables.reads[op]:
+                if storage not in read:
+                    self._at_least(0, [*available(storage, self._pending), (self._pending[op], -1)])
+            for storage in tables.makes[op]:
+                if storage in later and storage not in read:
+                    self._require_later(storage, point, available(storage, self._pending))
+
+    def _extend_pending(self, reruns: dict[int, Any]) -> None:
+        for op, rerun in reruns.items():
+            after = self._pending.get(op)
+            pending = self._pending[op] = rerun if after is None else self._share()
+            if after is not None:
+                self._at_least(0, [(rerun, 1), (after, 1), (pending, -1)])
+                self._at_least(0, [(pending, 1), (rerun, -1)])
+                self._at_least(0, [(pending, 1), (after, -1)])
+
+    def _require_later(self, storage: int, point: int, available: Terms) -> None:
+        readers = self._tables.readers[storage]
+        if readers[-1] > point:
+            self._at_least(1, available)
+
+    def _limit_memory(self, point: int, resident: dict[int, Any], reused: dict[int, Any]) -> None:
         tables = self._tables
         made = sum(tables.size[storage] for storage in tables.makes[point])
-        room = budget - made - int(tables.workspaces[point] + self._held[point])
-        unit = max(budget, 1) / 100
+        room = self._budget - made - int(tables.workspaces[point] + self._held[point])
+        unit = max(self._budget, 1) / 100
         terms = [(flag, -tables.size[storage] / unit) for storage, flag in resident.items()]
         terms += [(flag, tables.size[storage] / unit) for storage, flag in reused.items()]
-        self._at_least(-room / unit, terms)
+        self._limits[point] = self._at_least(-room / unit, terms)
         if len(reused) > 1:
             self._at_least(-1, [(flag, -1) for flag in reused.values()])
 
     def _ancestors(self, storages: Iterable[int]) -> list[int]:
-        """The recomputable operators that could help to make `storages` again."""
+        """The operators that may rerun in order to make `storages` again."""
         tables = self._tables
-        ops: set[int] = set()
-        todo = list(storages)
+        depth = len(tables.cost) if self._depth is None else self._depth
+        makers = (tables.producer[storage] for storage in storages if tables.evictable[storage])
+        earliest = {op: op - depth for op in makers}
+        todo = sorted(-op for op in earliest)
         while todo:
-            storage = todo.pop()
-            if tables.evictable[storage] and tables.producer[storage] not in ops:
-                ops.add(tables.producer[storage])
-                todo.extend(tables.reads[tables.producer[storage]])
-        return sorted(ops)
+            op = -heapq.heappop(todo)
+            for storage in tables.reads[op]:
+                source = tables.producer[storage]
+                if tables.evictable[storage] and source >= earliest[op]:
+                    if source not in earliest:
+                        heapq.heappush(todo, -source)
+                    earliest[source] = min(earliest.get(source, source), earliest[op])
+        return sorted(earliest)
 
     def _flag(self, forced: bool = False) -> Any:
         return self._solver.Var(int(forced), 1, self._integral, "")
 
-    def _at_least(self, least: float, terms: Terms) -> None:
+    def _share(self) -> Any:
+        """A variable that comes out whole once the flags are."""
+        return self._solver.NumVar(0, 1, "")
+
+    def _at_least(self, least: float, terms: Terms) -> Any:
         row = self._solver.Constraint(least, self._solver.infinity())
         for variable, coefficient in terms:
             row.SetCoefficient(variable, coefficient)
+        return row

@@ -11,7 +11,7 @@ from autoremat.planner.clock import Clock
 from autoremat.planner.problem import Problem
 from autoremat.planner.timeline import Tables, Timeline
 
-_RESOLUTION = 0.002
+_RESOLUTION = 0.005
 """The search stops when it could gain less than this share of the peak."""
 
 
@@ -26,8 +26,8 @@ def lowest(problem: Problem, clock: Clock, enough: int = 0) -> Timeline:
     floor = int(tables.floors.max())
     out_of_reach, target = floor - 1, floor
     while best.peak > max(enough, out_of_reach + 1) and not clock.expired():
-        for origin, reach in ((start, 0.5), (best, 0.0), (start, 0.0)):
-            found = greedy.fit(origin, target, clock, reach)
+        for origin, style in ((start, greedy.FARSIGHTED), (best, greedy.WARY)):
+            found = greedy.fit(origin, target, clock, style)
             if found.peak < best.peak:
                 best = greedy.relax(found, found.peak)
             if best.peak <= max(target, enough):

@@ -9,7 +9,9 @@ from functools import cached_property
 import networkx as nx
 
 MAX_OPS = 500_000
-"""The largest graph accepted. A 126-layer, 405B-parameter Llama has about 13,000 operators."""
+"""The largest graph accepted. A 126-layer, 405B-parameter Llama has about 14,000 operators."""
+
+_MOST_BYTES = 1 << 50
 
 Schedule = tuple[int, ...]
 """Operator numbers in the order they run. A number that comes again is a recomputation."""
@@ -61,8 +63,8 @@ class Problem:
             raise GraphError(
                 f"the graph has {len(self.ops):,} operators; the planner takes 1 to {MAX_OPS:,}"
             )
-        if any(storage.size < 0 for storage in self.storages):
-            raise GraphError("a storage has a negative size")
+        if any(not 0 <= storage.size < _MOST_BYTES for storage in self.storages):
+            raise GraphError("a storage's size is negative or absurdly large")
         for number, op in enumerate(self.ops):
             self._check_op(number, op)
         self._check_order()
@@ -72,6 +74,8 @@ class Problem:
             op = self.ops[number]
             if storage.dropped and (storage.held or not op.recomputable or number >= self.boundary):
                 raise GraphError(f"an output of {op.name!r} is dropped but cannot be recomputed")
+        if any(self.storages[storage].dropped for storage in self.ops[self.boundary].reads):
+            raise GraphError("the boundary reads a storage that is dropped")
 
     @cached_property
     def producer(self) -> tuple[int, ...]:
@@ -105,7 +109,7 @@ class Problem:
 
     def _check_op(self, number: int, op: Op) -> None:
         place = f"operator {number} ({op.name!r})"
-        if not 0 <= op.cost < math.inf or op.workspace < 0:
+        if not 0 <= op.cost < math.inf or not 0 <= op.workspace < _MOST_BYTES:
             raise GraphError(f"{place} needs a finite cost and a workspace of zero or more")
         for storage in (*op.reads, *op.makes):
             if not 0 <= storage < len(self.storages):

@@ -12,6 +12,8 @@ from autoremat.planner.problem import Problem, Schedule
 
 Ints = NDArray[np.int64]
 
+_NEIGHBOURS = 12
+
 
 class Tables:
     """A problem in flat form. Held storages are left out of `reads` and `makes`."""
@@ -71,6 +73,11 @@ class Tables:
             for number, reads in enumerate(self.reads)
         ]
         return np.cumsum(change[:-1] + self.held_made) + self.workspaces + _ints(own)
+
+    @cached_property
+    def heavy(self) -> list[int]:
+        """The backward's operators that need the most among their neighbours: one or two a layer."""
+        return [op for op in summits(self.floors, _NEIGHBOURS) if op > self.problem.boundary]
 
 
 class Timeline:
@@ -138,6 +145,13 @@ class Timeline:
             wanted.update(self.tables.reads[op])
             runs.append(op)
         return Timeline(self.tables, runs[::-1])
+
+
+def summits(profile: Ints, radius: int) -> list[int]:
+    """The first highest position of each neighbourhood."""
+    padded = np.pad(profile, radius, constant_values=-1)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, 2 * radius + 1)
+    return np.flatnonzero(windows.argmax(axis=1) == radius).tolist()
 
 
 def _ints(values: Sequence[int]) -> Ints:

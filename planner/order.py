@@ -1,0 +1,49 @@
+"""Another order for the backward's first runs, which often has a lower peak at no cost.
+
+Autograd computes a layer's input gradient before its weight gradient, and so holds the layer's
+input and that input's gradient at once. The other way round, the input is gone first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+import networkx as nx
+
+from autoremat.planner.problem import Problem, Schedule
+
+_LOOKAHEAD = 8
+"""How far an operator may move up. Further would stretch the lives of what it reads or makes."""
+
+
+def freeing_first(problem: Problem) -> Schedule:
+    """First runs in their order, except that one which frees more than it makes goes early."""
+    graph = problem.dependencies()
+    nx.add_path(graph, [number for number, op in enumerate(problem.ops) if op.ordered])
+    start = problem.boundary + 1
+    waiting = {n: sum(p >= start for p in graph.pred[n]) for n in range(start, len(problem.ops))}
+    readers = Counter(storage for op in problem.ops[start:] for storage in op.reads)
+
+    def growth(number: int) -> int:
+        op, storages = problem.ops[number], problem.storages
+        freed = (s for s in op.reads if readers[s] == 1 and not storages[s].held)
+        return sum(storages[s].size for s in op.makes) - sum(storages[s].size for s in freed)
+
+    order = list(range(start))
+    upcoming = list(reversed(waiting))
+    while upcoming:
+        ready = [number for number in upcoming[: -_LOOKAHEAD - 1 : -1] if not waiting[number]]
+        chosen = next((number for number in ready if growth(number) <= 0), ready[0])
+        del upcoming[upcoming.index(chosen, max(len(upcoming) - _LOOKAHEAD, 0))]
+        order.append(chosen)
+        readers.subtract(problem.ops[chosen].reads)
+        for successor in graph.succ[chosen]:
+            waiting[successor] -= 1
+    return tuple(order)
+
+
+def reordered(problem: Problem, order: Schedule) -> Problem:
+    """`problem` with operator `order[i]` as its operator i."""
+    ops = tuple(problem.ops[number] for number in order)
+    return dataclasses.replace(problem, ops=ops, boundary=order.index(problem.boundary))

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

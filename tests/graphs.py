@@ -1,0 +1,70 @@
+"""Costed graphs built by hand or at random, and a brute-force search over them."""
+
+import heapq
+import random
+
+from autoremat.planner import Op, Problem, Storage
+
+
+def chain(layers, size=100, cost=1.0):
+    """Layer i makes storage i from i - 1, and its backward reads that again."""
+    ops = [Op(f"f{i}", cost, (i - 1,) if i else (), (i,)) for i in range(layers)]
+    ops.append(Op("seed", 0.0, (), (layers,), recomputable=False))
+    for step, i in enumerate(reversed(range(layers))):
+        grad = layers + step
+        ops.append(Op(f"b{i}", cost, (i, grad), (grad + 1,), recomputable=False))
+    return Problem(tuple(ops), (Storage(size),) * (2 * layers + 1), layers)
+
+
+def random_problem(seed, forward=5, backward=4):
+    """With workspaces, several outputs, reuse, held storages and operators that cannot rerun."""
+    rng = random.Random(seed)
+    ops, storages = [], []
+    for number in range(forward + backward):
+        is_forward = number < forward
+        pool = range(len(storages))
+        reads = {*pool[-1:], *rng.sample(pool, min(len(pool), rng.randint(0, 2 - is_forward)))}
+        if not is_forward:
+            reads.add(ops[forward + backward - 1 - number].makes[0] if number >= backward else 0)
+        reads = tuple(sorted(reads))
+        reuses = reads[:1] if rng.random() < 0.25 else ()
+        sizes = [storages[reuses[0]].size if reuses else rng.randint(1, 20)]
+        sizes += [rng.randint(1, 5)] * (rng.random() < 0.2)
+        makes = tuple(range(len(storages), len(storages) + len(sizes)))
+        storages += [Storage(size, held=rng.random() < 0.1) for size in sizes]
+        workspace = rng.choice([0, 0, rng.randint(1, 15)])
+        recomputable = is_forward and rng.random() < 0.9
+        cost = float(rng.randint(1, 9))
+        ops.append(Op(f"op{number}", cost, reads, makes, workspace, recomputable, reuses))
+    return Problem(tuple(ops), tuple(storages), forward)
+
+
+def brute_force(problem, budget, staged=False):
+    """The least added cost with first runs in order, by Dijkstra over what is resident.
+
+    With `staged`, the reruns between two first runs must be in graph order. None if nothing fits.
+    """
+    size = [storage.size for storage in problem.storages]
+    held = {number for number, storage in enumerate(problem.storages) if storage.held}
+    queue, seen = [(0.0, 0, -1, ())], set()
+    while queue:
+        cost, done, latest, resident = heapq.heappop(queue)
+        if done == len(problem.ops):
+            return cost
+        if (done, latest, resident) in seen:
+            continue
+        seen.add((done, latest, resident))
+        present = set(resident)
+        for storage in present - held:
+            heapq.heappush(queue, (cost, done, latest, tuple(sorted(present - {storage}))))
+        for number in range(latest + 1, done + 1):
+            op, again = problem.ops[number], number < done
+            if (again and not op.recomputable) or not present.issuperset(op.reads):
+                continue
+            need = sum(size[s] for s in (*present, *op.makes)) + op.workspace
+            for reused in (None, *(s for s in op.reuses if s not in held)):
+                if need - (0 if reused is None else size[reused]) <= budget:
+                    after = tuple(sorted(present.union(op.makes) - {reused}))
+                    rank = number if again and staged else -1
+                    heapq.heappush(queue, (cost + again * op.cost, done + (not again), rank, after))
+    return None

@@ -1,0 +1,77 @@
+"""Runs a model beside a plain twin. Peaks come from the outside meter, never from the planner."""
+
+import copy
+
+import torch
+
+import autoremat
+
+import meter
+
+QUICK = 0.4
+"""A time limit for tests that need a valid plan and not the best one."""
+
+
+def call(model, inputs):
+    return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+def loss_of(output):
+    if isinstance(output, dict) and "loss" in output:
+        return output["loss"]
+    output = output if isinstance(output, torch.Tensor) else output[0]
+    return output.float().pow(2).mean() if output.dim() else output
+
+
+def train_step(model, inputs):
+    loss = loss_of(call(model, inputs))
+    loss.backward()
+    return loss.detach()
+
+
+def outcome(model, step, seed=1):
+    """Everything that one step decides, by name. The gradients are cleared afterwards."""
+    torch.manual_seed(seed)
+    found = {"result": step(model), "generator": torch.get_rng_state()}
+    found |= {f"grad {name}": p.grad for name, p in model.named_parameters()}
+    found |= {f"buffer {name}": b.clone() for name, b in model.named_buffers()}
+    model.zero_grad()
+    return found
+
+
+def assert_same(ours, plain, **tolerance):
+    assert ours.keys() == plain.keys()
+    tolerance = tolerance or {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(ours, plain, equal_nan=True, **tolerance)
+
+
+def peak(model, step):
+    model.zero_grad()
+    device = next(model.parameters()).device.type
+    return meter.peak(lambda: (step(model), model.zero_grad()), device)
+
+
+def twins(model, budget, **options):
+    """`model` optimized, and a plain copy of it."""
+    plain = copy.deepcopy(model)
+    options = {"exact": not options.get("compile"), "time_limit": QUICK} | options
+    return autoremat.optimize(model, budget, **options), plain
+
+
+def assert_trains_alike(model, plain, step, steps=2):
+    """Bit-identical steps, within the budget and the predicted peak. Returns the measured peak."""
+    for seed in range(steps):
+        assert_same(outcome(model, step, seed), outcome(plain, step, seed))
+    measured = peak(model, step)
+    step(plain)
+    plain.zero_grad()
+    report = autoremat.report(model)
+    assert measured <= report.predicted_peak <= report.budget
+    return measured
+
+
+def check(model, inputs, budget, **options):
+    """Optimize `model`, and hold it to a plain twin. Returns the report and the measured peak."""
+    model, plain = twins(model, budget, **options)
+    measured = assert_trains_alike(model, plain, lambda m: train_step(m, inputs))
+    return autoremat.report(model), measured

@@ -1,0 +1,137 @@
+import dataclasses
+import math
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from autoremat.planner import InfeasibleError, Op, Problem, Storage, simulate, solve
+from autoremat.planner.clock import Clock
+from autoremat.planner.ilp import PointProgram
+from autoremat.planner.solver import peak_floor
+from autoremat.planner.timeline import Tables
+
+from graphs import brute_force, chain, random_problem
+
+
+def budgets(problem):
+    low, high = peak_floor(problem), simulate(problem, range(len(problem.ops))).peak
+    return sorted({low + (high - low) * k // 3 for k in range(3)})
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_matches_brute_force_and_never_beats_its_bound(seed):
+    problem = random_problem(seed)
+    assert brute_force(problem, peak_floor(problem) - 1) is None
+    for budget in budgets(problem):
+        best, staged = brute_force(problem, budget), brute_force(problem, budget, staged=True)
+        try:
+            solution = solve(problem, budget, gap=0, reorder=False, time_limit=60)
+        except InfeasibleError:
+            assert staged is None
+            continue
+        assert solution.peak == simulate(problem, solution.schedule).peak <= budget
+        assert solution.lower_bound <= best <= solution.added_cost <= (staged or math.inf)
+        assert solution.added_cost == best or staged != best
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_program_over_every_point_is_a_relaxation(seed):
+    problem = random_problem(seed)
+    for budget in budgets(problem):
+        best = brute_force(problem, budget)
+        program = PointProgram(Tables(problem), budget, range(len(problem.ops)), integral=True)
+        proposal = program.solve(Clock(60), 0, 1000)
+        assert best is None or proposal.bound <= best
+
+
+def test_a_budget_at_the_unplanned_peak_recomputes_nothing():
+    solution = solve(chain(20), 2200)
+    assert solution.schedule == tuple(range(41))
+    assert solution.added_cost == solution.lower_bound == 0
+
+
+def test_nests_recomputation_below_one_rerun_each():
+    solution = solve(chain(12), None)
+    assert solution.peak == 300
+    assert max(solution.schedule.count(op) for op in range(12)) > 2
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_the_reported_minimum_works_with_other_costs(seed):
+    problem = random_problem(seed, 30, 25)
+    with pytest.raises(InfeasibleError) as failure:
+        solve(problem, 1)
+    ops = tuple(dataclasses.replace(op, cost=10 - op.cost) for op in problem.ops)
+    minimum = failure.value.minimum
+    assert solve(dataclasses.replace(problem, ops=ops), minimum, gap=math.inf).peak <= minimum
+
+
+def test_reorders_first_runs_where_that_is_free():
+    ops = (
+        Op("activation", 1, (), (0,), recomputable=False),
+        Op("seed", 0, (), (1,), recomputable=False),
+        Op("input gradient", 1, (1,), (2,), recomputable=False),
+        Op("weight gradient", 1, (0, 1), (3,), recomputable=False),
+        Op("earlier layer", 1, (2,), recomputable=False),
+    )
+    problem = Problem(ops, (Storage(100), Storage(10), Storage(100), Storage(1, held=True)), 1)
+    assert solve(problem, None, reorder=False).peak == 211
+    assert solve(problem, None).schedule == (0, 1, 3, 2, 4)
+    assert solve(problem, None).peak == 111
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_dropped_storages_are_not_kept(seed):
+    problem = random_problem(seed, 14, 12)
+    droppable = {s for op in problem.ops if op.recomputable for s in op.makes}
+    droppable -= set(problem.ops[problem.boundary].reads)
+    storages = tuple(
+        dataclasses.replace(storage, dropped=number in droppable and not storage.held)
+        for number, storage in enumerate(problem.storages)
+    )
+    solution = solve(dataclasses.replace(problem, storages=storages), None, time_limit=0.3)
+    assert not any(storages[kept].dropped for kept in simulate(problem, solution.schedule).kept)
+
+
+def test_the_same_costs_give_the_same_plan():
+    problem = random_problem(3, 30, 25)
+    first, second = (solve(problem, budgets(problem)[1], time_limit=100) for _ in range(2))
+    assert first.finished and first.added_cost > 0
+    assert first == second
+
+
+def test_an_expired_search_returns_the_plan_that_it_has():
+    problem = chain(60)
+    start = solve(problem, 2000, gap=math.inf).schedule
+    solution = solve(problem, 2000, time_limit=1e-9, start=start)
+    assert not solution.finished
+    assert simulate(problem, solution.schedule).peak <= 2000
+
+
+def test_ctrl_c_stops_native_work():
+    stopped = threading.Event()
+
+    def work():
+        signal.raise_signal(signal.SIGINT)
+        stopped.wait(60)
+
+    with pytest.raises(KeyboardInterrupt):
+        Clock(60).run(work, stopped.set)
+    assert stopped.is_set()
+
+
+def test_runs_on_a_file_without_torch_and_prints_nothing(tmp_path):
+    from autoremat.planner import save_graph
+
+    save_graph(chain(12), tmp_path / "graph.json")
+    program = (
+        "import sys; sys.modules['torch'] = None\n"
+        "from autoremat.planner import load_graph, solve\n"
+        "print(solve(load_graph(sys.argv[1]), 500).peak)"
+    )
+    command = [sys.executable, "-c", program, tmp_path / "graph.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("500\n", "")
