@@ -23,14 +23,14 @@ def _boundaries(text: str) -> tuple[int, ...]:
     try:
         return tuple(int(part) for part in text.split(","))
     except ValueError:
-        raise ValueError(f"{text!r} is not a list of boundaries such as 0,3,7,12") from None
+        raise click.BadParameter(f"{text!r} is not a list of boundaries such as 0,3,7,12") from None
 
 
 def _method(text: str) -> str | tuple[int, ...]:
     if text in ("uniform", "layer"):
         return text
     if "," not in text:
-        raise ValueError(f"{text!r} is not uniform, layer or boundaries such as 0,3,7,12")
+        raise click.BadParameter(f"{text!r} is not uniform, layer or boundaries such as 0,3,7,12")
     return _boundaries(text)
 
 
@@ -38,7 +38,7 @@ def _blocks(text: str) -> range:
     try:
         start, stop = map(int, text.split(":"))
     except ValueError:
-        raise ValueError(f"{text!r} is not a range such as 1:11") from None
+        raise click.BadParameter(f"{text!r} is not a range such as 1:11") from None
     return range(start, stop)
 
 

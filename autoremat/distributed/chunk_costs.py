@@ -20,8 +20,8 @@ from torch import nn
 from autoremat import costs
 from autoremat.passes.lower import lower
 from autoremat.planner.problem import Problem
-from autoremat.planner.simulate import simulate
-from autoremat.planner.solve import InfeasibleError, solve
+from autoremat.planner.simulator import simulate
+from autoremat.planner.solver import InfeasibleError, solve
 from autoremat.region import Region, device_of
 
 Arguments = tuple[Any, ...]

@@ -58,7 +58,7 @@ class OptimizerLoad:
             for option, value in ((saved and saved.options) or {}).items():
                 now = live.get(option)
                 if isinstance(now, torch.Tensor) and isinstance(value, torch.Tensor):
-                    value = value.to(now.device)
+                    value = value.to(now.device, copy=True)
                 group[option] = value
             for parameter, number in zip(live["params"], group["params"], strict=True):
                 if parameter in self._state:

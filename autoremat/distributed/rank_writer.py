@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoremat.distributed import groups, manifest, naming
 from autoremat.distributed.contents import MASTER, MODEL, Contents, Key, generator_state
@@ -14,6 +15,18 @@ from autoremat.distributed.values import fetch, size_of, write_file
 
 Advance = Callable[[int], object]
 Read = Callable[[Key], Any]
+
+
+class _Slot(NamedTuple):
+    """A tensor of one chunk. Tied names share a slot within a chunk, but not across chunks."""
+
+    name: str
+    stored: str
+    is_repeat: bool
+
+    def own(self, value: Any) -> Any:
+        # An optimizer keeps the tensors that it loads, and would step a shared one twice.
+        return copy.deepcopy(value) if self.is_repeat else value
 
 
 def write(folder: Path, contents: Contents, advance: Advance) -> None:
@@ -47,23 +60,26 @@ def _reader(contents: Contents, advance: Advance, counted: set[Key]) -> Read:
 def _rank(contents: Contents, rank: int, read: Read) -> dict[str, Any]:
     structure, is_list = contents.structure, contents.layout.vpp > 1
     chunks: list[dict[str, Any]] = []
-    qualified: dict[str, str] = {}
+    slots: list[_Slot] = []
     for position, layers in enumerate(contents.layout.chunks(rank)):
         chunks.append({})
+        earlier, own = {slot.stored for slot in slots}, dict[str, _Slot]()
         for name in structure.names_in(layers):
             local = naming.shifted(name, structure.prefix, -layers.start)
             stored = structure.stored_name(name)
             chunks[-1][local] = read(Key(MODEL, stored))
-            qualified.setdefault(stored, f"{position}.{local}" if is_list else local)
+            qualified = f"{position}.{local}" if is_list else local
+            own.setdefault(stored, _Slot(qualified, stored, stored in earlier))
+        slots += own.values()
     saved: dict[str, Any] = {"model": chunks if is_list else chunks[0]}
     masters = {
-        name: read(Key(MASTER, stored))
-        for stored, name in qualified.items()
-        if Key(MASTER, stored) in contents.items
+        slot.name: slot.own(read(Key(MASTER, slot.stored)))
+        for slot in slots
+        if Key(MASTER, slot.stored) in contents.items
     }
     if masters:
         saved["master"] = masters
-    saved |= _optimizer(contents, qualified, read)
+    saved |= _optimizer(contents, slots, read)
     if contents.step is not None:
         saved["step"] = contents.step
     if contents.generators:
@@ -73,22 +89,22 @@ def _rank(contents: Contents, rank: int, read: Read) -> dict[str, Any]:
     return saved
 
 
-def _optimizer(contents: Contents, qualified: dict[str, str], read: Read) -> dict[str, Any]:
+def _optimizer(contents: Contents, slots: list[_Slot], read: Read) -> dict[str, Any]:
     """The optimizer's and scheduler's state dicts, with parameters in the model's order."""
     keys = contents.optimizer_keys()
     state, param_groups, schedulers = {}, [], []
     count = 0
     for index, group in enumerate(contents.groups):
-        members = [name for name in qualified if contents.group_of.get(name) == index]
+        members = [slot for slot in slots if contents.group_of.get(slot.stored) == index]
         if not members and group.options is not None and not contents.structure.keeps_empty_groups:
             continue
         numbers = list(range(count, count + len(members)))
         count += len(members)
-        for number, name in zip(numbers, members, strict=True):
-            if name in keys:
-                state[number] = {key.field: read(key) for key in keys[name]}
+        for number, slot in zip(numbers, members, strict=True):
+            if slot.stored in keys:
+                state[number] = {key.field: slot.own(read(key)) for key in keys[slot.stored]}
         if group.options is not None:
-            names = [qualified[name] for name in members]
+            names = [slot.name for slot in members]
             param_groups.append(group.options | {"params": numbers, "param_names": names})
         if group.scheduler is not None:
             schedulers.append(group.scheduler)

@@ -18,7 +18,7 @@ from autoremat.distributed.groups import Group
 from autoremat.distributed.values import Stored, fetch, read_file, unreadable, write_file
 
 _STATE = "state.pt"
-_FILE_BYTES = 256 << 20
+_FILE_BYTES = 64 << 20
 """torch's writer holds a whole file in memory, so a conversion starts a new one at this size."""
 
 
@@ -76,7 +76,7 @@ def write(folder: Path, contents: Contents, advance: Callable[[int], object]) ->
 
 def finish(folder: Path, contents: Contents) -> None:
     """Add all that is not a tensor to a folder that has the tensors."""
-    items = [(tuple(key), value) for key, value in contents.items.items()]
+    items = [(tuple(key), value) for key, value in sorted(contents.items.items())]
     state = {
         "tensors": [key for key, value in items if isinstance(value, Stored)],
         "values": [(key, value) for key, value in items if not isinstance(value, Stored)],
