@@ -62,7 +62,11 @@ def read_foreign(path: Path, hints: Hints) -> Contents:
     prefix = hints.layer_prefix
     if prefix is None:
         found = [naming.prefixes_in(names) for _, names in chunks if names]
-        prefix = naming.choose_prefix(found or [()], "--layer-prefix")
+        if not any(found):
+            raise CheckpointError(
+                f"{quoted(path)} has no numbered layers to split, such as 'layers.0.weight'."
+            )
+        prefix = naming.choose_prefix(found, "--layer-prefix")
     edges = hints.boundaries or [0, *itertools.accumulate(_length(*c, prefix) for c in chunks)]
     layout = PipelineLayout(layers=edges[-1], pp=len(files), vpp=vpp, method=edges)
     return _merged(files, layout, prefix, hints.tied)

@@ -128,8 +128,7 @@ class Rank:
                     facts[f"{owner} {name}"] = [tensor, stepped, state]
         return bits(facts)
 
-    def differences(self, whole):
-        expected = whole.facts()
+    def differences(self, expected):
         return [name for name, value in self.facts().items() if value != expected[name]]
 
 

@@ -27,7 +27,7 @@ def saved(tmp_path, whole):
 def load(path, whole):
     rank = Rank(whole.layout, seed=5)
     step = load_checkpoint(path, rank.whole, rank.layout, **rank.state)
-    assert rank.differences(whole) == []
+    assert rank.differences(whole.facts()) == []
     return step
 
 

@@ -4,6 +4,7 @@ import datetime
 import json
 import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
 
@@ -28,6 +29,11 @@ def loaded(path, layout, rank, **options):
     return stage
 
 
+def original(folder):
+    """The facts that were saved. Training again on fewer threads would round differently."""
+    return pickle.loads((folder / "facts.pickle").read_bytes())
+
+
 def tensor_parallel(mesh):
     def shard(chunk):
         for block in chunk.layers:
@@ -41,7 +47,7 @@ def tensor_parallel(mesh):
 
 def resharding(folder, rank):
     """One process -> pp 2 x tensor 2 -> 4-way FSDP -> pp 2 x FSDP 2 -> pp 4."""
-    whole, mesh = Rank.trained(LAYERS), init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "x"))
+    whole, mesh = original(folder), init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "x"))
     source, wrong = folder / "whole", []
     for name, layout, place, shard in [
         ("tensor", INTERLEAVED, rank // 2, tensor_parallel(mesh["x"])),
@@ -71,7 +77,7 @@ def replicas(folder, rank):
     wrapped = torch.nn.parallel.DistributedDataParallel(stage.whole)
     stage.whole.layers[0].count += rank
     save_checkpoint(folder / "ddp", wrapped, ONE, step=2, **stage.state)
-    return loaded(folder / "ddp", ONE, 0).differences(Rank.trained(LAYERS))
+    return loaded(folder / "ddp", ONE, 0).differences(original(folder))
 
 
 def failing(change):
@@ -143,7 +149,9 @@ def run_rank(rank, folder):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
-    Rank.trained(LAYERS).save(folder / "whole")
+    whole = Rank.trained(LAYERS)
+    whole.save(folder / "whole")
+    (folder / "facts.pickle").write_bytes(pickle.dumps(whole.facts()))
     multiprocessing.set_forkserver_preload(["torch.distributed.fsdp", "torch._dynamo"])
     torch.multiprocessing.start_processes(run_rank, (folder,), 4, start_method="forkserver")
     return folder
@@ -162,7 +170,7 @@ def test_sharded_checkpoints_convert_offline(folder, tmp_path, name):
     convert(folder / name, tmp_path / "out", "--pp", 1, "--format", "ranks")
     rank = Rank(ONE, seed=5)
     rank.take(tmp_path / "out" / "rank_0.pt")
-    assert rank.differences(Rank.trained(LAYERS)) == []
+    assert rank.differences(original(folder)) == []
 
 
 def test_each_process_gets_its_own_generator_back(folder):

@@ -35,7 +35,7 @@ def test_the_layout_is_read_from_the_local_numbers(tmp_path, whole, foreign):
     for index in range(3):
         rank = Rank(PipelineLayout(layers=10, pp=3), index, seed=5)
         rank.take(tmp_path / "out" / f"rank_{index}.pt")
-        assert rank.differences(whole) == []
+        assert rank.differences(whole.facts()) == []
 
 
 @pytest.mark.parametrize("dropped", [["scheduler"], ["optimizer"], ["optimizer", "scheduler"]])
@@ -86,6 +86,11 @@ def test_one_state_dict_splits(tmp_path, whole):
     assert list(last) == ["model"]
     assert torch.equal(last["model"]["layers.0.up.bias"], whole.whole.layers[5].up.bias)
     assert torch.equal(last["model"]["head.weight"], whole.whole.embed.weight)
+
+
+def test_a_state_dict_without_layers_is_refused(tmp_path):
+    torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "model.pt")
+    assert "model.pt' has no numbered layers" in refusal("inspect", tmp_path / "model.pt")
 
 
 def test_groups_that_only_some_ranks_have_stay_in_the_models_order(tmp_path):

@@ -43,7 +43,7 @@ def test_optimized_and_plain_models_load_each_other(tmp_path):
     assert planned.train(2) == plain.train(2)
     other = Rank(ONE, seed=6)
     load_checkpoint(planned.save(tmp_path / "b"), other.whole, ONE, **other.state)
-    assert other.differences(plain) == []
+    assert other.differences(plain.facts()) == []
 
 
 def test_saving_before_the_first_step_adds_no_optimizer_state(tmp_path):

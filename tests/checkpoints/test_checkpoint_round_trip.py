@@ -45,7 +45,7 @@ def check_every_rank(folder, layout, format, whole):
             assert rank.take(folder / f"rank_{index}.pt") == 2
         else:
             assert load_checkpoint(folder, rank.chunks, layout, **rank.state) == 2
-        assert rank.differences(whole) == []
+        assert rank.differences(whole.facts()) == []
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,16 @@ def language_model(vocabulary, blocks):
     return layers, (tokens,), lambda logits: nn.functional.cross_entropy(logits, tokens)
 
 
+@pytest.fixture
+def one_thread():
+    """On a loaded machine threads wait for each other, and small operators time like large ones."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("one_thread")
 def test_a_large_head_gets_a_stage_to_itself_and_the_model_is_untouched():
     layers, inputs, loss_fn = language_model(16000, 4)
     layers[1].extend([nn.BatchNorm1d(WIDTH), nn.Dropout()])
