@@ -10,11 +10,9 @@ if TYPE_CHECKING:
     from autoremat.budgets import Budget, BudgetError
     from autoremat.passes.errors import CaptureError
     from autoremat.passes.hardware import Hardware
-    from autoremat.planning import frontier
-    from autoremat.stored import load_plan
-    from autoremat.planning import max_batch_size
-    from autoremat.planning import plan
+    from autoremat.planning import frontier, max_batch_size, plan
     from autoremat.reports import PlanReport
+    from autoremat.stored import load_plan
     from autoremat.verification import verify
 
 __version__ = "0.1.0"
@@ -22,13 +20,13 @@ __all__ = [
     "Budget",
     "BudgetError",
     "CaptureError",
-    "PlanReport",
     "Hardware",
+    "PlanReport",
     "frontier",
     "load_plan",
     "max_batch_size",
-    "plan",
     "optimize",
+    "plan",
     "report",
     "restore",
     "verify",

@@ -18,8 +18,8 @@ from autoremat.options import (
     output_names,
     split_inputs,
 )
-from autoremat.reports import PlanReport
 from autoremat.planner.files import PathLike
+from autoremat.reports import PlanReport
 from autoremat.stored import load_plan
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -64,11 +64,9 @@ def optimize(
         time_limit=time_limit,
         plan=plan if plan is None or isinstance(plan, PlanReport) else load_plan(plan),
     )
-    planned = patch.prepare(model, options)
-    if example_inputs is not None:
-        with torch.enable_grad():
+    with patch.installing(model, options) as planned, torch.enable_grad():
+        if example_inputs is not None:
             planned.engine.prepare(*split_inputs(example_inputs))
-    patch.install(planned)
     return model
 
 

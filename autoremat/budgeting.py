@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from autoremat import pipeline, resident, shortfall
+from autoremat import resident, shortfall, solves
+from autoremat.budgets import BudgetError
 from autoremat.options import Options
 from autoremat.passes.costed import CostedGraph
 from autoremat.planner.problem import Schedule
@@ -28,6 +29,7 @@ class Budgeter:
         self._model, self._options, self._progress = model, options, progress
         self.solves = 0
         self._declared: int | None = None
+        self._largest_share = 0
 
     def declare_largest(self, budget: int) -> None:
         """From now on a share means `budget`, that share of the example's peak."""
@@ -43,7 +45,9 @@ class Budgeter:
         if limit.kind == "min":
             return Allowance(None)
         if limit.kind == "share":
-            return Allowance(self._declared or int(limit.amount * graph.unplanned.peak))
+            share = self._declared or int(limit.amount * graph.unplanned.peak)
+            self._largest_share = max(self._largest_share, share)
+            return Allowance(share)
         hardware = self._options.hardware
         if limit.kind == "auto" and hardware is None:
             return Allowance(resident.free_bytes(optimizer, device))
@@ -64,19 +68,42 @@ class Budgeter:
             return Allowance(int(limit.amount * graph.unplanned.peak))
         return Allowance(budget)
 
-    def solve(
-        self, graph: CostedGraph, allowance: Allowance, start: Schedule = (), gap: float = 0.01
+    def fallback(self, budget: int | None) -> int | None:
+        """More bytes for a share that a small batch cannot meet, as its gradients do not shrink:
+        the same share of the largest batch so far."""
+        return self._largest_share if budget is not None and budget < self._largest_share else None
+
+    def solve_or_fall_back(
+        self, graph: CostedGraph, allowance: Allowance, reorder: bool = True
     ) -> Solution:
-        """`start` is a schedule to improve on, if there is one."""
-        self.solves += 1
         try:
-            return pipeline.cached_solve(
+            return self.solve(graph, allowance, reorder=reorder)
+        except BudgetError:
+            if self.fallback(allowance.step) is None:
+                raise
+        return self.solve(graph, Allowance(self.fallback(allowance.step)), reorder=reorder)
+
+    def solve(
+        self,
+        graph: CostedGraph,
+        allowance: Allowance,
+        start: Schedule = (),
+        *,
+        gap: float = 0.01,
+        reorder: bool = True,
+        counted: bool = True,
+    ) -> Solution:
+        """`start` is a schedule to improve on. A provisional solve is not `counted`."""
+        self.solves += counted
+        try:
+            return solves.cached_solve(
                 graph.problem,
                 allowance.step,
                 self._progress.stage("solving"),
+                start,
                 time_limit=self._options.time_limit,
                 gap=gap,
-                start=start,
+                reorder=reorder,
             )
         except InfeasibleError as failure:
             step = allowance.step or 0

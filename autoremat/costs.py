@@ -16,10 +16,11 @@ from autoremat import cache
 from autoremat.passes import compat
 from autoremat.passes.estimate import estimate
 from autoremat.passes.hardware import Hardware
-from autoremat.passes.measure import measure
+from autoremat.passes.measure import measure, workspace
 from autoremat.passes.spec import Call, Outcome, Probe, Result, Spec, substitute
 
 _OUTCOMES: dict[str, Outcome] = {}
+_WORKSPACES: dict[str, int] = {}
 
 
 def measuring(device: torch.device, tick: Callable[[], None]) -> Probe:
@@ -39,6 +40,19 @@ def measuring(device: torch.device, tick: Callable[[], None]) -> Probe:
             if stored is None and is_stable:
                 cache.store("costs", key, _encode(known[key]))
         return known[key]
+
+    return probe
+
+
+def workspaces(device: torch.device) -> Callable[[Call], int]:
+    """As `measuring`, for when only the workspace is wanted."""
+    context = machine(device)
+
+    def probe(call: Call) -> int:
+        key = context + call.signature
+        if key not in _WORKSPACES:
+            _WORKSPACES[key] = workspace(call, device)
+        return _WORKSPACES[key]
 
     return probe
 

@@ -1,109 +1,102 @@
-"""Decides, call by call, which plan runs, and captures and solves when there is none."""
+"""Decides how each call runs: as one graph if the model can be traced whole, and else in parts."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import weakref
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
-from autoremat import costs, pipeline, stored
-from autoremat.budgeting import Budgeter
-from autoremat.options import Options
-from autoremat.passes.capture import Capture, Seeds
-from autoremat.passes.lower import lower
-from autoremat.passes.rewrite import Program
-from autoremat.pipeline import Plan
-from autoremat.progress import Progress
+from autoremat.context import Context
+from autoremat.cover import Cover
+from autoremat.loose import LooseCalls
+from autoremat.passes.errors import CaptureError
+from autoremat.passes.request import Request
 from autoremat.region import Match, Region, device_of
-from autoremat.reports import PlanReport
-from autoremat.runtime import Step
+from autoremat.rehearsal import Rehearsal
+from autoremat.reports import PlanReport, printable
+from autoremat.whole import WholeGraph
 
 
 class Engine:
-    def __init__(self, model: nn.Module, forward: Callable[..., Any], options: Options) -> None:
-        self._model, self._options = model, options
-        self._region = Region(model, forward, options.outputs)
-        self._progress = Progress()
-        self._budgeter = Budgeter(model, options, self._progress)
-        self._plans: weakref.WeakKeyDictionary[Capture, dict[object, Plan]]
-        self._plans = weakref.WeakKeyDictionary()
-        self._captures = 0
-        self._latest: Plan | None = None
+    def __init__(self, context: Context, forward: Callable[..., Any]) -> None:
+        self._context = context
+        self._region = Region(context.model, forward, context.options.outputs)
+        self._whole = WholeGraph(context.options, context.budgeter, context.progress)
+        self._cover = Cover(context)
+        self._loose: LooseCalls | None = LooseCalls(context, self._cover)
+        """None once the model's own forward has been called."""
+        self._is_whole = True
 
     def report(self) -> PlanReport | None:
-        if self._latest is None:
-            return None
-        counts = {"captures": self._captures, "solves": self._budgeter.solves}
-        return dataclasses.replace(self._latest.report, **counts)  # type: ignore[arg-type]
+        if self._loose is not None:
+            self._loose.settle()
+        if self._is_whole and self._loose is None:
+            report = self._whole.latest.report() if self._whole.latest else None
+        else:
+            report = self._cover.latest.report if self._cover.latest else None
+        captures, solves = self._context.captures, self._context.budgeter.solves
+        return report and dataclasses.replace(report, captures=captures, solves=solves)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plan for an example call without running it."""
-        _, plan = self._plan(args, kwargs)
-        if plan is None:
+        match = self._match(args, kwargs)
+        if match is None:
+            budget = self._cover.plan(self._request(args, kwargs)).report.budget
+        elif any(match.capture.differentiable_outputs):
+            budget = self._whole.plan(match).budget
+        else:
             raise ValueError(
                 "No output of the model needs a gradient for example_inputs, so there is no "
                 "backward pass to plan. Unfreeze some parameters."
             )
-        self._budgeter.declare_largest(plan.report.budget)
+        self._context.budgeter.declare_largest(budget)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        match, plan = self._plan(args, kwargs)
-        if plan is None:
+        match = self._match(args, kwargs)
+        if match is None:
+            return self._cover.run(self._request(args, kwargs))
+        if any(match.capture.differentiable_outputs):
+            return self._whole.run(match)
+        with self._context.suspended():
             return self._region.forward(*args, **kwargs)
-        capture = match.capture
-        step = Step(plan.program, capture.seeds, functools.partial(self._replan, capture, plan))
-        outputs = step.run(match.inputs, capture.differentiable_outputs, capture.device)
-        return capture.result(match.inputs, outputs, match.snapshot)
 
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Match, Plan | None]:
-        match = self._region.find(args, kwargs)
-        plan = self._plans.get(match.capture, {}).get(self._key(match.capture)) if match else None
-        if match is None or plan is None:
-            with self._progress.shown():
-                match = match or self._capture(args, kwargs)
-                plan = self._new_plan(match.capture)
-        self._latest = plan or self._latest
-        return match, plan
+    def run_part(self, request: Request) -> Any:
+        """A call of one of the model's modules."""
+        parts = self._cover.parts
+        if parts.current is not None:
+            return parts.call(request.model, request.forward, request.args, request.kwargs)
+        if self._loose is not None and not parts.is_busy:
+            return self._loose.call(request)
+        if not parts.is_busy and next(request.model.children(), None) is not None:
+            warnings.warn(
+                printable(f"{request.name!r} was called outside the optimized model's forward, ")
+                + "so that call is not part of the plan or the budget.",
+                stacklevel=1,
+            )
+        return request.run()
 
-    def _key(self, capture: Capture) -> object:
-        return capture.seeds, self._budgeter.situation(capture.device)
-
-    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match:
-        device = device_of(self._model, args, kwargs)
-        probe = costs.measuring(device, self._progress.stage("tracing and measuring"))
-        match = self._region.capture(args, kwargs, probe, device)
-        self._captures += 1
-        return match
-
-    def _new_plan(self, capture: Capture) -> Plan | None:
-        if not any(capture.differentiable_outputs):
+    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | None:
+        self._loose = None
+        if not self._is_whole:
             return None
-        lowered = lower(capture.joint(capture.seeds))
-        allowance = self._budgeter.allowance(lowered.graph, capture.device)
-        if self._options.plan is not None and self._latest is None:
-            solution = stored.solution_for(self._options.plan, lowered.problem, allowance.step)
-        else:
-            solution = self._budgeter.solve(lowered.graph, allowance)
-        plan = pipeline.build(lowered, solution, self._options.compile, self._progress)
-        self._plans.setdefault(capture, {})[self._key(capture)] = plan
-        return plan
+        try:
+            return self._context.match(self._region, args, kwargs)
+        except CaptureError as error:
+            failure = error
+        # Raises whatever is wrong with the call itself, in which case nothing has been learnt.
+        with self._context.suspended():
+            Rehearsal(self._request(args, kwargs), device_of(self._context.model, args, kwargs))
+        if self._context.options.plan is not None:
+            raise failure
+        self._is_whole = False
+        self._cover.parts.note_failure(failure)
+        warnings.warn(
+            printable(f"{failure} That part runs as Python, and the rest is planned around it."),
+            stacklevel=1,
+        )
+        return None
 
-    def _replan(self, capture: Capture, plan: Plan, seeds: Seeds, kept: frozenset[str]) -> Program:
-        """A backward pass other than the one that `plan` expected, within the same budget."""
-        if kept == plan.program.kept:
-            capture.seeds = seeds
-        plans = self._plans.setdefault(capture, {})
-        key = seeds, kept, plan.report.budget
-        if key not in plans:
-            with self._progress.shown():
-                lowered = lower(capture.joint(seeds)).resuming_from(kept)
-                solution = self._budgeter.solve(
-                    lowered.graph, self._budgeter.for_resuming(plan.report.budget, lowered.graph)
-                )
-                plans[key] = pipeline.build(lowered, solution, False, self._progress)
-        self._latest = plans[key] if kept == plan.program.kept else self._latest
-        return plans[key].program
+    def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+        context = self._context
+        return Request(context.model, self._region.forward, args, kwargs, context.options.outputs)

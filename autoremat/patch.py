@@ -1,4 +1,4 @@
-"""The object that takes the place of a model's `forward`."""
+"""The objects that take the place of `forward` in a model and in its modules."""
 
 from __future__ import annotations
 
@@ -11,48 +11,98 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoremat.context import Context
 from autoremat.engine import Engine
-from autoremat.options import Options, refuse_data_parallel
+from autoremat.options import Options, check_unsharded, refuse_data_parallel
 from autoremat.passes import compat
 from autoremat.passes.capture import is_tracing
+from autoremat.passes.request import Request
 
 _ATTRIBUTE = "_autoremat"
 
 
-class PlannedForward:
+class _Forward:
     """Looks like a bound method, but unlike one it survives pickling.
 
-    It has no `__wrapped__`, because accelerate strips whatever does. Copies and pickles keep the
-    options and plan again, since a plan refers to the very objects that it was captured from.
+    It has no `__wrapped__`, because accelerate strips whatever does.
     """
 
-    def __init__(
-        self, model: nn.Module, options: Options, inner: Callable[..., Any] | None
-    ) -> None:
-        self.__self__, self.options, self.inner = model, options, inner
-        self.is_active = True
-
     __name__ = "forward"
+    _TRANSIENT: tuple[str, ...] = ()
 
-    @functools.cached_property
-    def engine(self) -> Engine:
-        return Engine(self.__self__, self.original, self.options)
+    def __init__(self, module: nn.Module, inner: Callable[..., Any] | None) -> None:
+        """`inner` is the `forward` that the instance had, if it had its own."""
+        self.__self__, self.inner = module, inner
 
     @functools.cached_property
     def original(self) -> Callable[..., Any]:
-        return self.inner or type(self.__self__).forward.__get__(self.__self__)
+        return self.inner or _class_forward(self.__self__)
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.original)
+
+    def put_in(self) -> None:
+        vars(self.__self__)["forward"] = self
+
+    def take_out(self) -> None:
+        attributes = vars(self.__self__)
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+            attributes.update({"forward": self.inner} if self.inner else {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {k: v for k, v in vars(self).items() if k not in ("original", *self._TRANSIENT)}
+        return object.__new__, (type(self),), state
+
+
+class PartForward(_Forward):
+    """In a module inside the model. Copied without the model, it does nothing but pass calls on."""
+
+    _TRANSIENT = ("owner",)
+    owner: PlannedForward | None = None
+
+    def __init__(self, module: nn.Module, name: str, owner: PlannedForward) -> None:
+        super().__init__(module, vars(module).get("forward"))
+        self.name, self.owner = name, owner
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.owner is None or not self.owner.is_planning():
+            return self.original(*args, **kwargs)
+        return self.owner.run_part(
+            Request(self.__self__, self.original, args, kwargs, name=self.name)
+        )
+
+
+class PlannedForward(_Forward):
+    """In the model. Copies keep the options and plan again, as a plan is tied to its objects."""
+
+    _TRANSIENT = ("engine", "_deeper")
+
+    def __init__(
+        self, model: nn.Module, options: Options, inner: Callable[..., Any] | None
+    ) -> None:
+        super().__init__(model, inner)
+        self.options, self.is_active = options, True
+        self.children: list[PartForward] = []
+        """Patched for good, because a training step may call them and not the model."""
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        check_unsharded(self.__self__)
+        context = Context(self.__self__, self.options, self.suspended, self._redirected)
+        return Engine(context, self.original)
+
+    @functools.cached_property
+    def _deeper(self) -> dict[nn.Module, PartForward]:
+        return {}
 
     @property
     def __func__(self) -> Callable[..., Any]:
         """For libraries that unbind `forward` in order to wrap it."""
 
         def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            patch = find(model)
-            return (patch or type(model).forward.__get__(model))(*args, **kwargs)
+            return (find(model) or _class_forward(model))(*args, **kwargs)
 
         signature = self.__signature__
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
@@ -60,10 +110,16 @@ class PlannedForward:
         forward.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         return forward
 
-    @compat.hidden_from_dynamo
+    def is_planning(self) -> bool:
+        return self.is_active and torch.is_grad_enabled() and not _in_a_tracer()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self.is_active and torch.is_grad_enabled()) or is_tracing():
+        if not self.is_planning():
             return self.original(*args, **kwargs)
+        return self._run(args, kwargs)
+
+    @compat.hidden_from_dynamo
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if compat.in_functorch_transform():
             raise RuntimeError(
                 "autoremat does not work inside torch.func transforms such as grad and vmap. "
@@ -71,17 +127,36 @@ class PlannedForward:
             )
         return self.engine.run(args, kwargs)
 
+    @compat.hidden_from_dynamo
+    def run_part(self, request: Request) -> Any:
+        return self.engine.run_part(request)
+
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        self.is_active = False
+        was_active, self.is_active = self.is_active, False
         try:
             yield
         finally:
-            self.is_active = True
+            self.is_active = was_active
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = {k: v for k, v in vars(self).items() if k not in ("engine", "original")}
-        return object.__new__, (type(self),), state
+    @contextlib.contextmanager
+    def _redirected(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name, module in self.__self__.named_modules():
+                inner = vars(module).get("forward")
+                if not name or (isinstance(inner, PartForward) and inner.owner is self):
+                    continue
+                # The same object each time, since guards compare it by identity.
+                if module not in self._deeper or self._deeper[module].inner is not inner:
+                    self._deeper[module] = PartForward(module, name, self)
+                self._deeper[module].put_in()
+                stack.callback(self._deeper[module].take_out)
+            yield
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for child in self.children:
+            child.owner = self
 
 
 def find(model: nn.Module) -> PlannedForward | None:
@@ -94,38 +169,57 @@ def require(model: object) -> PlannedForward:
         raise TypeError(f"expected an optimized torch.nn.Module, not a {type(model).__name__}")
     patch = next(filter(None, map(find, model.modules())), None)
     if patch is None:
-        raise ValueError(
-            "This model is not optimized. Call autoremat.optimize(model, budget) first."
-        )
+        raise ValueError("This model is not optimized. Call autoremat.optimize on it first.")
     return patch
 
 
-def prepare(model: nn.Module, options: Options) -> PlannedForward:
-    """A patch for `model`, in place of any that it has. The model is not changed."""
-    old = find(model)
-    return PlannedForward(model, options, old.inner if old else vars(model).get("forward"))
-
-
-def install(patch: PlannedForward) -> None:
-    model = patch.__self__
-    old = find(model)
-    if old is not None and vars(model).get("forward") is not old:
-        # A library has wrapped the old patch, so that one has to stay in place.
-        vars(old).clear()
-        vars(old).update(vars(patch))
-        return
-    vars(model).update({_ATTRIBUTE: patch, "forward": patch})
-    vars(model)[compat.DATA_PARALLEL_HOOK] = refuse_data_parallel
+@contextlib.contextmanager
+def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
+    """Patch `model` in place of any patch that it has. If the block fails, nothing has changed."""
+    patch = find(model)
+    if patch is not None:
+        # A library may have wrapped it since, so the object stays and its contents change.
+        before = dict(vars(patch))
+        patch.options = options
+        vars(patch).pop("engine", None)
+    else:
+        before = {}
+        patch = PlannedForward(model, options, vars(model).get("forward"))
+        patch.children = [PartForward(m, name, patch) for name, m in _callable_children(model, "")]
+        for forward in (patch, *patch.children):
+            forward.put_in()
+        vars(model).update({_ATTRIBUTE: patch, compat.DATA_PARALLEL_HOOK: refuse_data_parallel})
+    try:
+        yield patch
+    except BaseException:
+        vars(patch).pop("engine", None)
+        vars(patch).update(before)
+        if not before:
+            uninstall(model)
+        raise
 
 
 def uninstall(model: nn.Module) -> None:
     patch = vars(model).pop(_ATTRIBUTE, None)
-    if patch is None:
-        return
-    patch.is_active = False
-    vars(patch).pop("engine", None)
-    vars(model).pop(compat.DATA_PARALLEL_HOOK, None)
-    if vars(model).get("forward") is patch:
-        del model.forward
-        if patch.inner is not None:
-            model.forward = patch.inner
+    if patch is not None:
+        patch.is_active = False
+        vars(patch).pop("engine", None)
+        del vars(model)[compat.DATA_PARALLEL_HOOK]
+        for forward in (patch, *reversed(patch.children)):
+            forward.take_out()
+
+
+def _callable_children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _callable_children(child, f"{prefix}{name}.")
+        elif not isinstance(child, torch.jit.ScriptModule):
+            yield prefix + name, child
+
+
+def _class_forward(module: nn.Module) -> Callable[..., Any]:
+    return inspect.getattr_static(type(module), "forward").__get__(module, type(module))
+
+
+def _in_a_tracer() -> bool:
+    return not torch.compiler.is_compiling() and is_tracing()

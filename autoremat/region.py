@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Collection
+import logging
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +13,39 @@ import torch
 from torch import nn
 
 from autoremat.passes import compat
-from autoremat.passes.capture import Capture, Request, autocast_state
+from autoremat.passes.capture import Capture
 from autoremat.passes.errors import CaptureError, Origin
+from autoremat.passes.request import Request
+from autoremat.passes.seeds import autocast_state
+from autoremat.passes.signature import Binding
 from autoremat.passes.spec import Probe, leaves
 from autoremat.passes.state import Reads, Snapshot
+from autoremat.passes.symbols import Varying
+
+_log = logging.getLogger("autoremat")
 
 _MOST_CAPTURES = 64
 """Kept for one module. The one used longest ago goes first."""
+_MOST_MISSES = 6
+_MOST_MISSES_WITH_EFFECTS = 3
+"""Calls in a row that may each need a capture for a reason other than their shapes."""
+
+Geometry = tuple[tuple[int, ...], ...]
+"""The sizes and then the strides of each tensor argument."""
 
 
 @dataclass(frozen=True)
 class Match:
     capture: Capture
-    inputs: list[torch.Tensor]
-    snapshot: Snapshot
+    binding: Binding
+
+
+@dataclass
+class _Entry:
+    key: object
+    geometry: Geometry
+    numbers: Sequence[int] | None = None
+    """Today's number for each object of the snapshot that the capture was made from."""
 
 
 class Region:
@@ -34,49 +54,127 @@ class Region:
         module: nn.Module,
         forward: Callable[..., Any],
         outputs: Collection[str | int] | None = None,
+        name: str = "",
     ) -> None:
-        self.module, self.forward, self._outputs = module, forward, outputs
+        self.module, self.forward, self._outputs, self.name = module, forward, outputs, name
+        self.fixed_shapes: str | None = None
+        """Why one graph cannot serve different sizes, once that has been tried."""
         self._reads = Reads()
-        self._captures: collections.OrderedDict[Capture, object] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[Capture, _Entry] = collections.OrderedDict()
         self._model_snapshot: Snapshot | None = None
         self._model_key: tuple[object, ...] = ()
+        self._misses = 0
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | None:
         """A capture whose every guard holds for this call."""
         key, snapshot = self._key(self._request(args, kwargs))
-        for capture, captured_key in reversed(self._captures.items()):
-            inputs = capture.inputs(snapshot) if captured_key == key else None
-            if inputs is not None:
-                self._captures.move_to_end(capture)
-                return Match(capture, inputs, snapshot)
+        # One made for exactly these shapes has the better plan.
+        for capture in sorted([*self._entries][::-1], key=lambda capture: capture.is_symbolic):
+            entry = self._entries[capture]
+            if entry.key == key:
+                binding = capture.signature.bind(snapshot.renumbered(entry.numbers))
+                if binding is not None:
+                    self._entries.move_to_end(capture)
+                    self._misses = 0
+                    return Match(capture, binding)
         return None
 
     def capture(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], probe: Probe, device: torch.device
     ) -> Match:
+        """Trace this call, with symbols for the sizes that earlier calls have shown to vary."""
         request = self._request(args, kwargs)
+        old_key, old = self._key(request)
+        tensors = [thing for thing in old.objects if isinstance(thing, torch.Tensor)]
+        geometry = tuple(
+            (*t.shape, *(t.stride() if t.layout == torch.strided else ())) for t in tensors
+        )
+        alike = {c: entry for c, entry in self._entries.items() if entry.key == old_key}
+        varying = _varying(tensors, [geometry, *(entry.geometry for entry in alike.values())])
+        is_new_shape = bool(varying) and all(entry.geometry != geometry for entry in alike.values())
+        if not is_new_shape or any(capture.is_symbolic for capture in alike):
+            self._count_miss(request, probe, device)
+        try:
+            capture = Capture(request, self._reads, probe, device)
+            if varying and self.fixed_shapes is None:
+                capture = self._generalised(capture, request, probe, varying)
+        finally:
+            key, snapshot = self._rekey(request, old, alike.values())
+        binding = capture.signature.bind(snapshot.renumbered(None))
+        if binding is None:
+            raise CaptureError("reads values that differ between two runs", "", Origin(self.name))
+        self._entries[capture] = _Entry(key, geometry)
+        if len(self._entries) > _MOST_CAPTURES:
+            self._entries.popitem(last=False)
+        return Match(capture, binding)
+
+    def _generalised(
+        self, concrete: Capture, request: Request, probe: Probe, varying: Varying
+    ) -> Capture:
+        """The same call traced with symbolic sizes, if that runs the very same kernels."""
+        try:
+            symbolic = Capture(request, self._reads, probe, concrete.device, varying)
+        except Exception as error:
+            _log.debug("tracing with symbolic sizes failed", exc_info=True)
+            self.fixed_shapes = str(error).partition("\n")[0]
+            return concrete
+        if not symbolic.is_symbolic:
+            return concrete
+        if symbolic.symbols.is_pinned():
+            self.fixed_shapes = "it uses the size as a plain number, as range() and int() do"
+        elif symbolic.kernels() != concrete.kernels():
+            self.fixed_shapes = "it runs other operators when its sizes are symbols"
+        return concrete if self.fixed_shapes else symbolic
+
+    def _count_miss(self, request: Request, probe: Probe, device: torch.device) -> None:
+        latest = next(reversed(self._entries), None)
+        self._misses += latest is not None
+        has_effects = latest is not None and latest.has_effects
+        if self._misses < (_MOST_MISSES_WITH_EFFECTS if has_effects else _MOST_MISSES):
+            return
+        if has_effects:
+            Capture(request, self._reads, probe, device, must_be_pure=True)
+        raise CaptureError(
+            "depends on Python state or input values that change at every step",
+            "Keep them in tensors.",
+            Origin(self.name),
+        )
+
+    def _rekey(
+        self, request: Request, old: Snapshot, entries: Collection[_Entry]
+    ) -> tuple[object, Snapshot]:
+        """A trace finds more names to follow, and so changes the key of the very same state."""
         self._model_snapshot = None
-        capture = Capture(request, self._reads, probe, device)
         key, snapshot = self._key(request)
-        inputs = capture.inputs(snapshot)
-        if inputs is None:
-            raise CaptureError("reads values that differ between two runs", "", Origin())
-        self._captures[capture] = key
-        if len(self._captures) > _MOST_CAPTURES:
-            self._captures.popitem(last=False)
-        return Match(capture, inputs, snapshot)
+        numbers = [snapshot.number(thing) or 0 for thing in old.all_objects()]
+        for entry in entries:
+            entry.key = key
+            entry.numbers = [numbers[n] for n in entry.numbers] if entry.numbers else numbers
+        return key, snapshot
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        return Request(self.module, self.forward, args, kwargs, self._outputs)
+        return Request(self.module, self.forward, args, kwargs, self._outputs, self.name)
 
     def _key(self, request: Request) -> tuple[object, Snapshot]:
         if self._model_snapshot is None or not self._model_snapshot.is_current():
             self._model_snapshot = request.model_snapshot(self._reads)
             key = tuple(self._model_snapshot.key)
             # Reusing an equal key makes later comparisons a test of identity.
-            self._model_key = self._model_key if key == self._model_key else key
+            known = (entry.key[-1] for entry in self._entries.values())  # type: ignore[index]
+            self._model_key = next((other for other in known if other == key), key)
         snapshot = request.snapshot(self._reads, self._model_snapshot)
-        return (_ambient_state(), snapshot.key, self._model_key), snapshot
+        return (ambient_state(), snapshot.key, self._model_key), snapshot
+
+
+def _varying(tensors: Sequence[torch.Tensor], history: Sequence[Geometry]) -> Varying:
+    """Sizes that have always been equal get the same label, and those that never changed none."""
+    varying = {}
+    for tensor, seen in zip(tensors, zip(*history, strict=True), strict=True):
+        same_rank = [geometry for geometry in seen if len(geometry) == len(seen[0])]
+        labels = [past if len(set(past)) > 1 else None for past in zip(*same_rank, strict=True)]
+        if any(labels[: tensor.dim()]):
+            varying[id(tensor)] = labels
+    return varying
 
 
 def device_of(
@@ -101,7 +199,8 @@ def device_of(
     return accelerators[0]
 
 
-def _ambient_state() -> tuple[object, ...]:
+def ambient_state() -> tuple[object, ...]:
+    """The settings outside the model that decide which operators a call runs."""
     return (
         autocast_state(),
         torch.is_autocast_cache_enabled(),

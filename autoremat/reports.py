@@ -87,7 +87,9 @@ class PlanReport:
             "",
             *_table(rows),
         ]
-        return "\n".join(map(printable, (*parts, *([""] if self.notes else []), *self.notes)))
+        remarks = [f"not traced: {name or '(model)'}, because {why}" for name, why in self.opaque]
+        remarks += self.notes
+        return "\n".join(map(printable, (*parts, *([""] if remarks else []), *remarks)))
 
 
 def printable(text: str) -> str:

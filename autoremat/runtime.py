@@ -13,21 +13,57 @@ from typing import Any
 import torch
 
 from autoremat.passes import compat
-from autoremat.passes.capture import Seeds, autocast_state
+from autoremat.passes.capture import Capture
 from autoremat.passes.intercept import modified_error
 from autoremat.passes.rewrite import Program, Segment
-from autoremat.passes.spec import Spec
+from autoremat.passes.seeds import Seeds
+from autoremat.passes.signature import Binding
+from autoremat.passes.spec import Layout, Spec
+from autoremat.passes.symbols import Sizes
 
 Gradient = torch.Tensor | None
 Replan = Callable[[Seeds, frozenset[str]], Program]
 """Gives a program whose backward starts from these seeds and needs only these storages."""
 
 
-class Step:
+def _ignore(event: str) -> None:
+    pass
+
+
+def run(
+    capture: Capture,
+    binding: Binding,
+    program: Program,
+    replan: Replan,
+    mark: Callable[[str], None] = _ignore,
+) -> Any:
+    """Do what the captured forward does. `mark` hears when the backward starts and ends."""
+    step = _Step(capture, binding.sizes, program, replan, mark)
+    groups = [sorted(segment.gradients) for segment in program.backward]
+    # A slot that the expected backward does not reach may be reached by another.
+    earlier = {slot for group in groups[:-1] for slot in group}
+    groups[-1] = [slot for slot in range(len(program.slot_inputs)) if slot not in earlier]
+    token = torch.empty(0, device=capture.device)
+    for group in reversed(groups):
+        inputs = (binding.tensors[program.slot_inputs[slot]] for slot in group)
+        token = _Link.apply(step, group, group is groups[-1], token, *inputs)
+    outputs = _Head.apply(step, list(binding.tensors), capture.differentiable_outputs, token)
+    return capture.result(binding, outputs)
+
+
+class _Step:
     """One forward pass, and the backward passes that follow from it."""
 
-    def __init__(self, program: Program, seeds: Seeds, replan: Replan) -> None:
-        self._program, self._seeds, self._replan = program, seeds, replan
+    def __init__(
+        self,
+        capture: Capture,
+        sizes: Sizes,
+        program: Program,
+        replan: Replan,
+        mark: Callable[[str], None],
+    ) -> None:
+        self._symbols, self._sizes = capture.symbols, sizes
+        self._program, self._replan, self._mark = program, replan, mark
         self._state: dict[str, Any] = {}
         self._versions: dict[str, int] = {}
         self._base: frozenset[str] = frozenset()
@@ -37,24 +73,11 @@ class Step:
         self._pending: set[int] = set()
         self._ready: dict[int, torch.Tensor] = {}
 
-    def run(
-        self, inputs: Sequence[torch.Tensor], differentiable: Sequence[bool], device: torch.device
-    ) -> tuple[torch.Tensor, ...]:
-        groups = [segment.gradients for segment in self._program.backward]
-        # An input that the expected backward does not reach may be reached by another.
-        planned = {position for group in groups for position in group}
-        groups[-1] += tuple(p for p, x in enumerate(inputs) if x.requires_grad and p not in planned)
-        token = torch.empty(0, device=device)
-        for group in reversed(groups):
-            last = group is groups[-1]
-            token = _Link.apply(self, group, last, token, *(inputs[p] for p in group))
-        return _Head.apply(self, list(inputs), differentiable, token)
-
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         program = self._program
         state = dict(zip(program.inputs, (x.detach() for x in inputs), strict=True))
         self._versions = {name: compat.version(tensor) for name, tensor in state.items()}
-        self._state = {**state, **program.generators}
+        self._state = {**state, **program.generators, **self._symbols.arguments(self._sizes)}
         with compat.no_autocast():
             outputs = program.forward.module.forward(self._state)
         for name in program.lasting | program.written:
@@ -74,13 +97,15 @@ class Step:
                 "Trying to backward through the graph a second time, after its saved tensors have "
                 "been freed. Specify retain_graph=True in the earlier call."
             )
-        seeds = Seeds(tuple(None if g is None else Spec.of(g) for g in gradients), autocast_state())
-        program = self._program
-        if self._passes or not seeds.matches(self._seeds):
+        self._mark("backward")
+        if self._symbols.specs:
+            gradients = [_without_gaps(gradient) for gradient in gradients]
+        seeds, program = Seeds.of(gradients), self._program
+        if self._passes or seeds != program.seeds:
             program = self._replan(seeds, program.lasting if self._passes else program.kept)
             wanted = self._base | program.kept
             self._state = {name: held for name, held in self._state.items() if name in wanted}
-            self._state.update(program.generators)
+            self._state.update(dict(program.generators) | self._symbols.arguments(self._sizes))
         for name in program.watched:
             if compat.version(self._state[name]) != self._versions[name]:
                 raise modified_error(self._state[name], self._versions[name])
@@ -103,7 +128,15 @@ class Step:
                 del made
         if last and not compat.backward_retains_graph():
             self._state = {}
-        return [self._ready.pop(position, None) for position in group]
+        if last:
+            self._mark("done")
+        return [self._ready.pop(slot, None) for slot in group]
+
+
+def _without_gaps(gradient: Gradient) -> Gradient:
+    """The gaps in a slice of a larger gradient would differ at every size, so they are closed."""
+    has_gaps = gradient is not None and Layout.of(Spec.of(gradient)).strides is not None
+    return gradient.clone() if gradient is not None and has_gaps else gradient
 
 
 class _Link(torch.autograd.Function):
@@ -112,7 +145,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        step: Step,
+        step: _Step,
         group: Sequence[int],
         last: bool,
         token: torch.Tensor,
@@ -132,7 +165,7 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        step: Step,
+        step: _Step,
         inputs: list[torch.Tensor],
         differentiable: Sequence[bool],
         token: torch.Tensor,

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 from typing import NoReturn
 
 from autoremat.budgets import format_bytes
 from autoremat.planner import files
 from autoremat.planner.files import FileError, PathLike
-from autoremat.planner.problem import Op, Problem
+from autoremat.planner.problem import Problem
 from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import Solution
 from autoremat.reports import PlanReport
@@ -29,31 +29,23 @@ def load_plan(path: PathLike) -> PlanReport:
 def solution_for(stored: PlanReport, problem: Problem, budget: int | None) -> Solution:
     """The stored schedule, simulated against the graph that is about to run."""
     old = stored._problem
-    for number, (theirs, ours) in enumerate(itertools.zip_longest(old.ops, problem.ops)):
-        if _outline(theirs) != _outline(ours):
-            _refuse(
-                f"is for another model: it has {len(old.ops)} operators and this one has "
-                f"{len(problem.ops)}, and they first differ at number {number}"
-            )
+    if old.outline != problem.outline:
+        _refuse(
+            f"is for another model: its {len(old.ops)} operators are not this one's "
+            f"{len(problem.ops)}"
+        )
     if old.storages != problem.storages:
         _refuse("is for another model or batch: the operators agree, but their sizes do not")
-    simulation = simulate(problem, stored._schedule)
-    budget = simulation.peak if budget is None else budget
-    if simulation.peak > budget:
+    solution = Solution.of(problem, stored._schedule, budget)
+    if solution.peak > solution.budget:
         _refuse(
-            f"peaks at {format_bytes(simulation.peak)} here ({simulation.peak} bytes), above the "
-            f"budget of {format_bytes(budget)}"
+            f"peaks at {format_bytes(solution.peak)} here ({solution.peak} bytes), above the "
+            f"budget of {format_bytes(solution.budget)}"
         )
     # The bound was proved for the stored costs and budget, and holds for no others.
-    bound = (
-        stored.lower_bound * old.step_cost if old == problem and budget <= stored.budget else 0.0
-    )
-    cost = simulation.added_cost
-    return Solution(stored._schedule, budget, simulation.peak, cost, bound, cost, finished=True)
-
-
-def _outline(op: Op | None) -> object:
-    return op and (op.name, op.reads, op.makes, op.recomputable, op.ordered)
+    if old == problem and solution.budget <= stored.budget:
+        return dataclasses.replace(solution, lower_bound=stored.lower_bound * old.step_cost)
+    return solution
 
 
 def _refuse(cause: str) -> NoReturn:

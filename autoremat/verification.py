@@ -13,7 +13,7 @@ from autoremat import patch
 from autoremat.budgets import format_bytes
 from autoremat.options import Inputs, split_inputs
 from autoremat.passes import allocator
-from autoremat.passes.capture import Request
+from autoremat.passes.request import Request
 from autoremat.region import device_of
 from autoremat.rehearsal import Rehearsal
 from autoremat.reports import printable
@@ -66,19 +66,20 @@ def verify(model: nn.Module, inputs: Inputs) -> Verification:
     model, options = planned.__self__, planned.options
     args, kwargs = split_inputs(inputs)
     device = device_of(model, args, kwargs)
+    request = Request(model, model, args, kwargs, options.outputs)
     with planned.suspended():
-        rehearsal = Rehearsal(Request(model, model, args, kwargs, options.outputs), device)
+        rehearsal = Rehearsal(request, device)
 
     def results() -> dict[str, torch.Tensor | None]:
         with rehearsal.undone():
-            found = rehearsal.step(model) | rehearsal.state()
+            found = rehearsal.step(request.run) | rehearsal.state()
             return {
                 k: t if t is None else t.detach().to("cpu", copy=True) for k, t in found.items()
             }
 
     ours = results()
     with rehearsal.undone():
-        peak = allocator.measure_peak(lambda: rehearsal.step(model), device)
+        peak = allocator.measure_peak(lambda: rehearsal.step(request.run), device)
     report = planned.engine.report()
     if report is None:
         raise ValueError("No output of the model needs a gradient, so there is nothing to verify.")

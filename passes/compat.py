@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
+import torch._dispatch.python
 import torch.utils.checkpoint
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
@@ -29,6 +31,8 @@ GLOBAL_MODULE_HOOKS = (
     _module._global_backward_pre_hooks,
     _module._global_backward_hooks,
 )
+
+_MARK = "autoremat.mark"
 
 DATA_PARALLEL_HOOK = "_replicate_for_data_parallel"
 
@@ -54,6 +58,11 @@ def overloads(name: str) -> list[OpOverload]:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def unversioned(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that can be written to without autograd noticing."""
+    return tensor.data
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -121,9 +130,13 @@ def last_sequence_number() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 
 
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def running_sequence_number() -> int | None:
     node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None else sequence_number(node)
 
 
 def backward_retains_graph() -> bool:
@@ -139,13 +152,13 @@ def profiler_is_running() -> bool:
 
 
 @contextlib.contextmanager
-def cpu_allocations() -> Iterator[list[int]]:
+def cpu_allocations() -> Iterator[list[int | None]]:
     """Fill the list, on exit, with the CPU allocator's events: bytes taken, or minus bytes freed.
 
-    The legacy profiler belongs to one thread, starts in microseconds and prints nothing. The
-    public one has none of these properties.
+    None stands where `mark_allocations` was called. The legacy profiler belongs to one thread,
+    starts in microseconds and prints nothing. The public one has none of these properties.
     """
-    changes: list[int] = []
+    changes: list[int | None] = []
     native: Any = torch._C._profiler
     config = native.ProfilerConfig(
         native.ProfilerState.CPU, False, True, False, False, False, native._ExperimentalConfig()
@@ -155,7 +168,16 @@ def cpu_allocations() -> Iterator[list[int]]:
         yield changes
     finally:
         threads = torch._C._autograd._disable_profiler_legacy()
-    changes.extend(e.cpu_memory_usage() for t in threads for e in t if e.kind() == "memory_alloc")
+    for event in (event for thread in threads for event in thread):
+        if event.kind() == "memory_alloc":
+            changes.append(event.cpu_memory_usage())
+        elif event.kind() == "push" and event.name() == _MARK:
+            changes.append(None)
+
+
+def mark_allocations() -> None:
+    with torch.autograd.profiler.record_function(_MARK):
+        pass
 
 
 def kernel_settings() -> tuple[object, ...]:
@@ -234,3 +256,57 @@ def allows_tf32(op: str) -> bool:
     """Whether CUDA may use tensor cores for an fp32 "matmul" or "conv"."""
     native: Any = torch._C
     return bool(native._get_fp32_precision_getter("cuda", op) == "tf32")
+
+
+def expression(size: Any) -> Any:
+    """The SymPy expression of a symbolic number, as it was made."""
+    return size.node._expr
+
+
+class SizeEnvironment:
+    """torch's machinery for symbolic sizes, which is loaded only if sizes do vary."""
+
+    @functools.cached_property
+    def _mode(self) -> Any:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        return FakeTensorMode(shape_env=ShapeEnv(allow_scalar_outputs=False), static_shapes=False)
+
+    def symbol(self, name: str, value: int) -> torch.SymInt:
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        env, source = self._mode.shape_env, ConstantSource(name)
+        symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
+        return cast(torch.SymInt, env.create_symintnode(symbol, hint=value, source=source))
+
+    def guards(self) -> list[Any]:
+        if "_mode" not in vars(self):
+            return []
+        env = self._mode.shape_env
+        asserted = [
+            check.expr for checks in env.deferred_runtime_asserts.values() for check in checks
+        ]
+        return [guard.expr for guard in env.guards] + asserted
+
+    def is_constant(self, size: torch.SymInt) -> bool:
+        return bool(size.node.expr.is_number)
+
+    @contextlib.contextmanager
+    def fake_tensors(self) -> Iterator[None]:
+        with (
+            real_tensors(),
+            torch.no_grad(),
+            self._mode,
+            torch._dispatch.python.enable_python_dispatcher(),
+        ):
+            yield
+
+    def fake(self, spec: Any) -> torch.Tensor:
+        from torch._subclasses.fake_tensor import FakeTensor
+
+        with _disable_current_modes():
+            meta = torch.empty(1 << 50, dtype=spec.dtype, device="meta")
+            meta = torch.ops.aten.as_strided.default(meta, spec.shape, spec.stride, spec.offset)
+            return FakeTensor(self._mode, meta, spec.device)

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from autoremat.passes.errors import Origin
+from autoremat.passes.seeds import Seeds
 from autoremat.passes.spec import Outcome, Spec
 
 
@@ -27,6 +28,7 @@ class Value:
 class Computation:
     """What is known about a node that runs a kernel."""
 
+    signature: str
     outcome: Outcome
     results: tuple[fx.Node, ...]
     """The roots that it allocates."""
@@ -45,11 +47,16 @@ class JointGraph:
     inputs: tuple[fx.Node, ...]
     forward: tuple[fx.Node, ...]
     outputs: tuple[fx.Node, ...]
+    seeds: Seeds
     tangents: Mapping[int, fx.Node]
     """The placeholder for the gradient of each output that gets one."""
     backward: tuple[fx.Node, ...]
     gradients: Mapping[int, fx.Node]
-    """The gradient of each input that gets one."""
+    """The gradient for each slot that gets one."""
+    slot_inputs: tuple[int, ...]
+    """For each slot, the position of the input whose gradient it is, or is part of."""
+    split: frozenset[int]
+    """The slots that stand for one use of an input, and that autograd adds up."""
     values: Mapping[fx.Node, Value]
     computations: Mapping[fx.Node, Computation]
     origins: Mapping[fx.Node, Origin]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -41,18 +41,17 @@ class Slicer:
         self.writers: dict[fx.Node, list[fx.Node]] = {}
         """For each root, the nodes that change it in place."""
 
-    def evaluate(self, node: fx.Node, inputs: Mapping[fx.Node, torch.Tensor]) -> Any:
+    def evaluate(self, node: fx.Node, arguments: Mapping[str, Any]) -> Any:
         """The value that `node` has at the present end of the graph."""
         graph, sources, copies = self._cut([node])
         graph.output(copies[node])
         with compat.real_tensors(), torch.no_grad():
             interpreter = fx.Interpreter(torch.nn.Module(), graph=graph)
             interpreter.extra_traceback = False
-            return interpreter.run(*(inputs[source].detach() for source in sources))
+            given = [arguments[source.name] for source in sources]
+            return interpreter.run(*substitute(given, torch.Tensor, torch.Tensor.detach))
 
-    def checker(
-        self, expected: Mapping[fx.Node, Any], inputs: Sequence[fx.Node]
-    ) -> Callable[[Sequence[torch.Tensor]], bool]:
+    def checker(self, expected: Mapping[fx.Node, Any]) -> Callable[[Mapping[str, Any]], bool]:
         """A test of whether given inputs make each node take its expected value."""
         if not expected:
             return lambda _: True
@@ -63,12 +62,11 @@ class Slicer:
                 graph.call_function(_expect, (copies[node], repr(value)))
         graph.output(None)
         module = fx.GraphModule(torch.nn.Module(), graph)
-        positions = [inputs.index(source) for source in sources]
 
-        def holds(tensors: Sequence[torch.Tensor]) -> bool:
+        def holds(arguments: Mapping[str, Any]) -> bool:
             try:
                 with torch.no_grad(), compat.no_autocast():
-                    module.forward(*(tensors[position] for position in positions))
+                    module.forward(*(arguments[source.name] for source in sources))
             except _Tripped:
                 return False
             return True
@@ -79,7 +77,7 @@ class Slicer:
         self, targets: Iterable[fx.Node]
     ) -> tuple[fx.Graph, list[fx.Node], dict[fx.Node, fx.Node]]:
         needed: set[fx.Node] = set()
-        todo = [(target, None) for target in targets]  # type: list[tuple[fx.Node, fx.Node | None]]
+        todo: list[tuple[fx.Node, fx.Node | None]] = [(target, None) for target in targets]
         while todo:
             node, reader = todo.pop()
             if node in self._values:

@@ -143,7 +143,7 @@ def _is_pointwise(op: compat.OpOverload) -> bool:
 def _stretch(lowered: Lowered, start: int, runs: Sequence[Run]) -> _Stretch:
     joint = lowered.joint
     graph = fx.Graph()
-    views = Views(joint, graph)
+    views = Views(joint, graph, lambda size: size)
     holders: dict[str, fx.Node] = {}
     takes: dict[str, Spec] = {}
     gives: dict[str, Spec] = {}

@@ -7,16 +7,14 @@ each torch function and each custom autograd function.
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
-from autoremat.passes import compat
+from autoremat.passes import checkpointing, compat
 from autoremat.passes.ghost import Ghost
 from autoremat.passes.observer import patched
 from autoremat.passes.spec import leaves, substitute
@@ -31,16 +29,15 @@ _OUTSIDE_A_GRAPH = frozenset({"retain_grad", "backward", "grad", "storage", "unt
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, tracer: Tracer, names: Mapping[nn.Module, str]) -> None:
+    def __init__(self, tracer: Tracer, names: Mapping[nn.Module, str], must_be_pure: bool) -> None:
         super().__init__()
-        self._tracer, self._names = tracer, names
+        self._tracer, self._names, self._must_be_pure = tracer, names, must_be_pure
         self.holders: list[Any] = []
         """Parts of the autograd graph that may hold ghosts without that being a leak."""
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         call_module = getattr(*compat.MODULE_CALL)
-        checkpoint_steps = getattr(*compat.CHECKPOINT_STEPS)
         observer = self._tracer.observer
 
         def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -48,8 +45,8 @@ class Interceptor(TorchFunctionMode):
                 return call_module(module, *args, **kwargs)
             observer.modules.append(self._names.get(module, observer.modules[-1]))
             try:
-                return call_module(module, *args, **kwargs)
-            except (RuntimeError, TypeError) as error:
+                return self._call_module(lambda: call_module(module, *args, **kwargs))
+            except Exception as error:
                 self._explain(error)
                 raise
             finally:
@@ -60,16 +57,10 @@ class Interceptor(TorchFunctionMode):
                 return compat.apply_function(function, *args, **kwargs)
             return self._apply(function, *self._lifted((args, kwargs)))
 
-        def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
-            if not observer.is_active:
-                return checkpoint_steps(*args, **kwargs)
-            self._note_takeover()
-            return (None for _ in range(1))
-
         with (
             patched(*compat.MODULE_CALL, call),
             patched(*compat.FUNCTION_APPLY, classmethod(apply)),
-            patched(*compat.CHECKPOINT_STEPS, steps),
+            checkpointing.taken_over(lambda: observer.is_active),
             torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack),
             self,
         ):
@@ -98,30 +89,28 @@ class Interceptor(TorchFunctionMode):
             args = (*args[:-1], substitute(args[-1], Ghost, Ghost.tolist))
         return func(*args, **kwargs)
 
+    def _call_module(self, call: Callable[[], Any]) -> Any:
+        if not self._must_be_pure:
+            return call()
+        tracer = self._tracer
+        with tracer.paused():
+            is_unchanged = tracer.observer.snapshot.checkpoint()
+        returned = call()
+        with tracer.paused():
+            if not is_unchanged() or tracer.observer.snapshot.drifted():
+                tracer.refuse("changes Python state at every step", "Keep that state in a buffer.")
+        return returned
+
     def _lifted(self, tree: Any) -> Any:
         if all(isinstance(tensor, Ghost) for tensor in leaves(tree, torch.Tensor)):
             return tree
         return substitute(tree, torch.Tensor, self._tracer.lift)
 
     def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if function is CheckpointFunction:
-            self._note_takeover()
-            run, _, *inputs = args
-            needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
-            with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
-                return run(*inputs)
         result = compat.apply_function(function, *args, **kwargs)
         contexts = (ghost.grad_fn for ghost in leaves(result, Ghost))
         self.holders.extend(getattr(context, "__dict__", None) for context in contexts)
         return result
-
-    def _note_takeover(self) -> None:
-        with self._tracer.paused():
-            warnings.warn(
-                "The model uses activation checkpointing. autoremat takes it over and decides "
-                "what to recompute, so it can be switched off.",
-                stacklevel=1,
-            )
 
     def _pack(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         with self._tracer.paused(), compat.no_torch_function():
@@ -130,6 +119,8 @@ class Interceptor(TorchFunctionMode):
             return alias, compat.version(alias)
 
     def _explain(self, error: Exception) -> None:
+        """Note the innermost module that `error` passed through."""
+        vars(error).setdefault("autoremat_origin", self._tracer.observer.origin_of(error))
         signs = ("data pointer", "data is not allocated", "tensor subclasses")
         if any(sign in str(error) for sign in signs):
             self._tracer.refuse(

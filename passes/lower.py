@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,7 @@ from autoremat.planner.problem import Op, Problem, Storage
 
 _LOOSE_SCALARS = 8
 """Room for the scalars that a training loop makes from the loss, such as `loss / steps`."""
-_OUTSIDE_LOSS_COPIES = 3
+OUTSIDE_LOSS_COPIES = 3
 """Room for a loss computed outside the model, in copies of each output besides its gradient.
 Cross-entropy needs two, and `output.pow(2).mean()` three."""
 
@@ -83,15 +84,19 @@ def lower(joint: JointGraph, allocator_type: str | None = None) -> Lowered:
     held = {*flow.outputs.values(), *flow.gradients.values(), *flow.irreplaceable}
     storages = [Storage(_size(joint, root, kind), name in held) for name, root in roots.items()]
     # One more storage, which has no tensor, stands for what the training loop adds.
-    storages.append(Storage(_LOOSE_SCALARS * allocator.footprint(4, kind), held=True))
+    storages.append(Storage(loop_scalars(kind), held=True))
     ops = tuple(
         _boundary(joint, access, numbers, kind)
         if access.node is None
         else _op(joint, access, numbers, kind)
         for access in flow.accesses
     )
-    problem = Problem(ops, tuple(storages), flow.boundary)
+    problem = Problem((*ops[:-1], _with_sums(ops[-1], joint, kind)), tuple(storages), flow.boundary)
     return Lowered(joint, flow, problem, flow.accesses, (*roots, "loop"))
+
+
+def loop_scalars(kind: str) -> int:
+    return _LOOSE_SCALARS * allocator.footprint(4, kind)
 
 
 def _size(joint: JointGraph, root: fx.Node, kind: str) -> int:
@@ -139,13 +144,21 @@ def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], kind: str
     )
 
 
+def _with_sums(last: Op, joint: JointGraph, kind: str) -> Op:
+    """Leave room at the end for autograd to add up the parts of an input's gradient."""
+    counts = Counter(joint.slot_inputs[slot] for slot in joint.gradients)
+    summed = (joint.values[joint.inputs[p]].spec.nbytes for p, count in counts.items() if count > 1)
+    room = sum(allocator.footprint(nbytes, kind) for nbytes in summed)
+    return dataclasses.replace(last, workspace=last.workspace + room)
+
+
 def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int], kind: str) -> Op:
     tensors = (tangent for tangent in access.makes if joint.values[tangent].spec.shape)
     return Op(
         name="output gradients",
         cost=0.0,
         makes=(*(numbers[name] for name in access.makes.values()), len(numbers)),
-        workspace=_OUTSIDE_LOSS_COPIES * sum(_size(joint, tangent, kind) for tangent in tensors),
+        workspace=OUTSIDE_LOSS_COPIES * sum(_size(joint, tangent, kind) for tangent in tensors),
         recomputable=False,
         ordered=True,
     )

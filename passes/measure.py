@@ -10,6 +10,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -37,6 +38,31 @@ def measure(call: Call, device: torch.device) -> Outcome:
         return _measure(call, device, generator, integers=1)
 
 
+def workspace(call: Call, device: torch.device) -> int:
+    """Only the workspace, which on the CPU takes a single run."""
+    with (
+        compat.real_tensors(),
+        torch.set_grad_enabled(call.grad_mode),
+        randomness.kept(randomness.generator_of(call)),
+    ):
+        divides = operators.has_tag(call.op, torch.Tag.pointwise)
+        tensors = stand_ins(call.operands, integers=int(divides))
+        args, kwargs = call.bind(tensors)
+        returns = []
+
+        def run() -> None:
+            returns.append(describe_results(call.op(*args, **kwargs), tensors))
+
+        if device.type == "cuda":
+            run()
+        return max(allocator.worst_peak(run, device) - _made(returns[0], device), 0)
+
+
+def _made(returns: Any, device: torch.device) -> int:
+    fresh = [r for r in leaves(returns, Result) if r.operand is None and r.sibling is None]
+    return sum(allocator.footprint(r.nbytes, device.type) for r in fresh if r.spec.device == device)
+
+
 def _measure(
     call: Call, device: torch.device, generator: torch.Generator, integers: int
 ) -> Outcome:
@@ -46,10 +72,9 @@ def _measure(
     state = randomness.fingerprint(generator)
     returns = describe_results(run(), tensors)
     random = operators.may_draw(call) or state != randomness.fingerprint(generator)
-    fresh = [r for r in leaves(returns, Result) if r.operand is None and r.sibling is None]
-    made = sum(allocator.footprint(r.nbytes, device.type) for r in fresh if r.spec.device == device)
+    made = _made(returns, device)
     seconds, peak = time_and_peak(run, device)
-    workspace = max(peak - made, 0)
+    extra = max(peak - made, 0)
 
     reusable = []
     for index in operators.overwritable(call, returns):
@@ -64,12 +89,12 @@ def _measure(
         in_place = functools.partial(variant[0], *args, **variant[1])
         if not torch.equal(run(), in_place()):
             continue
-        extra = allocator.worst_peak(in_place, device)
+        needed = allocator.worst_peak(in_place, device)
         # Some variants only compute the result as usual and then copy it.
-        if extra < made:
+        if needed < made:
             reusable.append(index)
-            workspace = max(workspace, extra)
-    return Outcome(returns, seconds, workspace, random, tuple(reusable))
+            extra = max(extra, needed)
+    return Outcome(returns, seconds, extra, random, tuple(reusable))
 
 
 def time_and_peak(run: Callable[[], object], device: torch.device) -> tuple[float, int]:

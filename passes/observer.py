@@ -8,6 +8,7 @@ import dis
 import functools
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from autoremat.passes import compat, sources
 from autoremat.passes.errors import CaptureError, Origin
 from autoremat.passes.state import Reads, Snapshot
 
+_OUR_OWN_WORK = frozenset({"autoremat", "mpmath", "sympy"})
 _IMPURE_MODULES = frozenset({"time", "posix", "nt", "_io", "io"})
 _GENERATOR_METHODS = frozenset({"get_state", "manual_seed", "seed", "set_offset", "set_state"})
 
@@ -38,10 +40,12 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 class Observer:
     """Extends `snapshot` to each thing just before the running code first gets to see it."""
 
-    def __init__(self, reads: Reads, snapshot: Snapshot, strict: bool = True) -> None:
-        self._strict = strict
+    def __init__(self, reads: Reads, snapshot: Snapshot, name: str, *, strict: bool = True) -> None:
+        """`name` is the observed module's. Unless `strict`, impure calls are noted, not refused."""
+        self._strict, self.root = strict, Origin(name)
+        self.is_repeatable = True
         self.reads, self.snapshot = reads, snapshot
-        self.modules: list[str] = [""]
+        self.modules: list[str] = [name]
         """The names of the modules whose forward is running, outermost first."""
         self.failure: CaptureError | None = None
         """The first refusal, in case the model catches it."""
@@ -64,6 +68,13 @@ class Observer:
                     innermost = place
             frame = frame.f_back
         return Origin(self.modules[-1], innermost)
+
+    def origin_of(self, error: BaseException) -> Origin:
+        frames = traceback.walk_tb(error.__traceback__)
+        own = [
+            f"{f.f_code.co_filename}:{line}" for f, line in frames if not sources.is_framework(f)
+        ]
+        return Origin(self.modules[-1], own[-1] if own else "")
 
     def refuse(self, reason: str, fix: str) -> NoReturn:
         self.failure = self.failure or CaptureError(reason, fix, self.origin())
@@ -117,11 +128,11 @@ class Observer:
             self._seen.add(frame.f_code)
             thread, self._thread = self._thread, None
             try:
-                if sources.package(frame) != "autoremat":
+                if sources.package(frame) not in _OUR_OWN_WORK:
                     self._on_new_code(frame)
             finally:
                 self._thread = thread
-        elif event == "c_call" and self._strict:
+        elif event == "c_call":
             self._on_native_call(frame, native)
 
     def _on_new_code(self, frame: types.FrameType) -> None:
@@ -138,15 +149,21 @@ class Observer:
                 self.snapshot.add_variable(frame.f_globals, name)
 
     def _on_native_call(self, frame: types.FrameType, native: Any) -> None:
-        name, owner = native.__name__, native.__self__
-        if name in _GENERATOR_METHODS and isinstance(owner, torch.Generator):
-            if sources.package(frame) != "autoremat":
-                self.refuse("seeds or saves a random generator", "Do that outside the forward.")
-        elif name in compat.SETTING_CHANGERS:
-            self.refuse("switches a backend setting or stream", "Do that outside the forward.")
-        elif native is print or (native.__module__ or type(owner).__module__) in _IMPURE_MODULES:
-            if sources.is_users(frame):
-                self.refuse(f"calls {name}(), which a graph would not repeat", "Remove the call.")
+        reason = _impurity(frame, native)
+        if reason is not None:
+            self.is_repeatable = False
+            if self._strict:
+                self.refuse(reason, "Do that outside the forward.")
+
+
+def _impurity(frame: types.FrameType, native: Any) -> str | None:
+    name, owner = native.__name__, native.__self__
+    if name in _GENERATOR_METHODS and isinstance(owner, torch.Generator):
+        return None if sources.package(frame) == "autoremat" else "seeds or saves a generator"
+    if name in compat.SETTING_CHANGERS:
+        return "switches a backend setting or stream"
+    is_impure = native is print or (native.__module__ or type(owner).__module__) in _IMPURE_MODULES
+    return f"calls {name}()" if is_impure and sources.is_users(frame) else None
 
 
 @functools.lru_cache(maxsize=8192)

@@ -10,7 +10,7 @@ import torch
 
 from autoremat.passes import compat
 from autoremat.passes.compat import OpOverload
-from autoremat.passes.spec import Call, Result, named_arguments
+from autoremat.passes.spec import Call, Outcome, Result, named_arguments
 
 aten = torch.ops.aten
 
@@ -18,11 +18,13 @@ _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_wit
 _BATCH_NORMS = frozenset(
     {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit"}
 )
+_WITHOUT_WORKSPACE = frozenset({"addmm", "bmm", "cat", "mm", "slice_backward"})
+_SCALAR_BYTES = 32
+"""The workspace of an operator that only wraps its Python numbers in tensors."""
 _STATISTICS = ("running_mean", "running_var")
 
 METADATA_QUERIES = frozenset(
     {
-        "is_same_size",
         "_fused_sdp_choice",
         "_has_compatible_shallow_copy_type",
         "_use_cudnn_ctc_loss",
@@ -55,9 +57,19 @@ def may_draw(call: Call) -> bool:
     return has_tag(call.op, torch.Tag.nondeterministic_seeded)
 
 
+def may_use_workspace(op: Callable[..., Any], outcome: Outcome) -> bool:
+    """Whether the workspace, which was `outcome`'s at one size, could be more at another."""
+    is_simple = has_tag(op, torch.Tag.pointwise) or name(op) in _WITHOUT_WORKSPACE
+    return outcome.returns is not None and (not is_simple or outcome.workspace > _SCALAR_BYTES)
+
+
 def only_checks(op: OpOverload) -> bool:
     """Whether the operator returns nothing and writes nothing, as an assertion does."""
     return not compat.schema(op).returns and not _declared_writes(op)
+
+
+def is_collective(op: OpOverload) -> bool:
+    return "c10d" in op.namespace
 
 
 def has_tag(op: Callable[..., Any], tag: torch.Tag) -> bool:

@@ -18,6 +18,7 @@ from torch import fx
 from autoremat.passes import lower, operators, randomness
 from autoremat.passes.graph import JointGraph
 from autoremat.passes.lower import Lowered
+from autoremat.passes.seeds import Seeds
 from autoremat.planner.simulator import Run, Simulation
 
 _HANDOVERS = 32
@@ -46,7 +47,9 @@ class Program:
     forward: Segment
     backward: tuple[Segment, ...]
     inputs: tuple[str, ...]
+    seeds: Seeds
     tangents: Mapping[int, str]
+    slot_inputs: tuple[int, ...]
     generators: Mapping[str, torch.Generator]
     kept: frozenset[str]
     """The storages that the forward leaves for the backward."""
@@ -83,7 +86,9 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
         forward,
         tuple(backward),
         inputs=tuple(node.name for node in joint.inputs),
+        seeds=joint.seeds,
         tangents={index: node.name for index, node in joint.tangents.items()},
+        slot_inputs=joint.slot_inputs,
         generators={**joint.generators, **_sources(lowered)},
         kept=frozenset(lowered.names[storage] for storage in simulation.kept),
         lasting=flow.irreplaceable.union(flow.outputs.values()),
@@ -101,9 +106,15 @@ def handovers(lowered: Lowered, runs: Sequence[Run]) -> dict[int, list[int]]:
     for position, run in enumerate(runs):
         access = lowered.accesses[run.op]
         touched.update(dict.fromkeys((*access.reads.values(), *access.makes.values()), position))
+    late = {
+        joint.values[node].root for slot, node in joint.gradients.items() if slot in joint.split
+    }
     ready: dict[int, list[int]] = {}
     for index, node in joint.gradients.items():
-        ready.setdefault(touched[flow.gradients[joint.values[node].root]] + 1, []).append(index)
+        position = touched[flow.gradients[joint.values[node].root]] + 1
+        # The parts of one sum must reach autograd in their order, so they go together.
+        is_late = joint.values[node].root in late
+        ready.setdefault(len(runs) if is_late else position, []).append(index)
     sizes = {index: joint.values[node].nbytes for index, node in joint.gradients.items()}
     enough = sum(sizes.values()) / _HANDOVERS
 
@@ -144,8 +155,9 @@ def _sources(lowered: Lowered) -> dict[str, torch.Generator]:
 class Views:
     """Takes views of a storage anew wherever they are needed, since they cost nothing."""
 
-    def __init__(self, joint: JointGraph, graph: fx.Graph) -> None:
-        self._joint, self._graph = joint, graph
+    def __init__(self, joint: JointGraph, graph: fx.Graph, size: Callable[[fx.Node], Any]) -> None:
+        """`size` gives the argument to pass for a size's placeholder."""
+        self._joint, self._graph, self._size = joint, graph, size
         self._taken: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
 
     def of(self, root: fx.Node, node: fx.Node) -> fx.Node:
@@ -156,10 +168,9 @@ class Views:
         if (root, node) not in self._taken:
             base, *rest = node.args
             assert isinstance(base, fx.Node) and callable(node.target)
+            rest, kwargs = fx.map_arg((rest, node.kwargs), self._size)
             args = (self.of(root, base), *rest)
-            self._taken[root, node] = self._graph.call_function(
-                node.target, args, dict(node.kwargs)
-            )
+            self._taken[root, node] = self._graph.call_function(node.target, args, kwargs)
         return self._taken[root, node]
 
 
@@ -170,7 +181,7 @@ class _Writer:
         self._lowered, self._joint = lowered, lowered.joint
         self._graph = fx.Graph()
         self._state = self._graph.placeholder("state")
-        self._views = Views(lowered.joint, self._graph)
+        self._views = Views(lowered.joint, self._graph, lambda size: self._look_up(size.name))
         self._local: dict[str, fx.Node] = {}
         self._shared: dict[str, fx.Node] = {}
         self._constants = torch.nn.Module()

@@ -31,7 +31,9 @@ def package(frame: types.FrameType) -> str:
 
 
 def is_framework(frame: types.FrameType) -> bool:
-    return package(frame) == "autoremat" or _is_framework_file(frame.f_code.co_filename)
+    return package(frame) in ("autoremat", "mpmath", "sympy") or _is_framework_file(
+        frame.f_code.co_filename
+    )
 
 
 def is_users(frame: types.FrameType) -> bool:

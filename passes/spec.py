@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import UnionType
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +78,34 @@ class Spec(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Layout:
+    """How a tensor's dimensions lie in memory, whatever their sizes."""
+
+    order: tuple[int, ...]
+    """The dimensions that take up memory, innermost first."""
+    expanded: frozenset[int]
+    strides: tuple[int, ...] | None
+    """Given only if there are gaps or overlaps, which an order cannot express."""
+    full_order: tuple[int, ...] = field(compare=False)
+    """As `order`, with the dimensions of size one, whose strides do not matter."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> Layout:
+        dims = range(len(spec.shape))
+        expanded = frozenset(d for d in dims if not spec.stride[d] and spec.shape[d] > 1)
+        full = sorted(set(dims) - expanded, key=lambda d: (spec.stride[d], spec.shape[d] != 1, -d))
+        compact = spec._replace(shape=tuple(1 if d in expanded else spec.shape[d] for d in dims))
+        order = tuple(d for d in full if spec.shape[d] != 1)
+        return cls(order, expanded, None if compact.is_dense else spec.stride, tuple(full))
+
+    def strides_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        strides, filled = [0] * len(shape), 1
+        for dim in self.full_order:
+            strides[dim], filled = filled, filled * shape[dim]
+        return self.strides or tuple(strides)
+
+
+@dataclass(frozen=True)
 class Operand:
     """A tensor argument of a call."""
 
@@ -98,11 +128,11 @@ class Call:
     shapes: Any = None
     """The shapes of the results, where they depend on the operands' data."""
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Operand]:
         return list(leaves((self.args, self.kwargs), Operand))
 
-    @property
+    @functools.cached_property
     def signature(self) -> str:
         """Equal for calls that behave alike."""
         arguments = substitute((self.args, self.kwargs), object, _describe)
@@ -144,12 +174,14 @@ Probe = Callable[[Call], Outcome]
 def describe_results(returned: Any, operands: Sequence[torch.Tensor]) -> Any:
     """`returned` with a `Result` in place of each tensor."""
     owners = {id(tensor.untyped_storage()): index for index, tensor in enumerate(operands)}
+    owners |= {id(tensor): index for index, tensor in enumerate(operands)}
     siblings: dict[int, int] = {}
-    count = iter(range(1 << 30))
+    count = itertools.count()
 
     def describe(tensor: torch.Tensor) -> Result:
         spec, storage = Spec.of(tensor, int(tensor.storage_offset())), tensor.untyped_storage()
-        result = Result(spec, storage.nbytes(), owners.get(id(storage)), siblings.get(id(storage)))
+        owner = owners.get(id(tensor), owners.get(id(storage)))
+        result = Result(spec, storage.nbytes(), owner, siblings.get(id(storage)))
         siblings.setdefault(id(storage), next(count))
         return result
 
@@ -168,7 +200,7 @@ def view_specs(
     )
 
 
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
+def leaves(tree: Any, kind: type | UnionType) -> Iterator[Any]:
     """The instances of `kind` in nested lists, tuples and dicts, in order."""
     if isinstance(tree, kind):
         yield tree
@@ -177,7 +209,7 @@ def leaves(tree: Any, kind: type) -> Iterator[Any]:
             yield from leaves(branch, kind)
 
 
-def substitute(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def substitute(tree: Any, kind: type | UnionType, change: Callable[[Any], Any]) -> Any:
     """A copy of nested plain lists, tuples and dicts, with `change` applied to each `kind`."""
     if isinstance(tree, list):
         return [substitute(branch, kind, change) for branch in tree]

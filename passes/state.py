@@ -16,7 +16,7 @@ import logging
 import operator
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,12 +37,22 @@ _PLAIN = (
     type(...),
     torch.dtype,
     torch.device,
-    torch.Size,
 )
 _BY_TEXT = (float, complex, np.generic, slice, torch.layout, torch.memory_format)
-_BY_IDENTITY = (enum.Enum, logging.Logger, types.CodeType, types.BuiltinFunctionType)
+_BY_IDENTITY = (
+    torch.SymInt,
+    torch.SymFloat,
+    torch.SymBool,
+    enum.Enum,
+    logging.Logger,
+    types.CodeType,
+    types.BuiltinFunctionType,
+)
 _SEQUENCES = (list, set, collections.deque, bytearray)
 _MISSING = object()
+
+Lookup = Callable[[int], Any]
+"""Gives a snapshot's object by its number."""
 
 
 @dataclass
@@ -135,6 +145,10 @@ class Snapshot:
             return self._base[number]
         return self.objects[number - self._first]
 
+    def renumbered(self, numbers: Sequence[int] | None) -> Lookup:
+        """The objects by the numbers of an earlier snapshot, which `numbers` translates."""
+        return self.__getitem__ if numbers is None else lambda number: self[numbers[number]]
+
     def all_objects(self) -> list[Any]:
         return [*(self._base.all_objects() if self._base else ()), *self.objects]
 
@@ -186,19 +200,29 @@ class Snapshot:
         now = [(owner, _now(owner)) for owner, _ in self._saved]
         return lambda: all(_same(*entry) for entry in (*now, *self._saved[count:]))
 
+    def watch_generators(self) -> None:
+        """From now on the global generators of Python and NumPy count as part of the state."""
+        self._global_generators = volatile.global_generators()
+
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """Put everything back on exit, the global generators of Python and NumPy included."""
-        self._global_generators = volatile.global_generators()
+        """Put everything back on exit."""
+        self.watch_generators()
         try:
             yield
         finally:
-            for owner, saved in self._saved:
-                if not _same(owner, saved):
-                    change = _difference(owner, _now(owner), saved)
-                    assign(change.owner, change.new, change.removed)
-            for watch in (*self._volatile, *self._global_generators):
-                watch.put_back()
+            _put_back(self._saved, (*self._volatile, *self._global_generators))
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Go back to the state that was recorded, and on exit return to the present one."""
+        watches = (*self._volatile, *self._global_generators)
+        present = [(owner, _now(owner)) for owner, _ in self._saved], [w.again() for w in watches]
+        try:
+            _put_back(self._saved, watches)
+            yield
+        finally:
+            _put_back(*present)
 
     def _visit(self, target: Any, queue: collections.deque[Any]) -> object:
         kind = type(target)
@@ -206,7 +230,7 @@ class Snapshot:
             return kind, target
         if isinstance(target, _BY_TEXT):
             return kind, repr(target)
-        if kind is tuple:
+        if kind in (tuple, torch.Size):
             queue.extend(target)
             return kind, len(target)
         number = self.number(target)
@@ -316,6 +340,15 @@ def _same(owner: Any, saved: Any) -> bool:
     if len(held) != len(saved) or not all(map(operator.is_, held, saved)):
         return False
     return isinstance(saved, list) or all(map(operator.is_, held.values(), saved.values()))
+
+
+def _put_back(saved: Iterable[tuple[Any, Any]], watches: Iterable[volatile.Watch]) -> None:
+    for owner, contents in saved:
+        if not _same(owner, contents):
+            change = _difference(owner, _now(owner), contents)
+            assign(change.owner, change.new, change.removed)
+    for watch in watches:
+        watch.put_back()
 
 
 def _difference(owner: Any, old: Any, new: Any) -> Change:

@@ -13,7 +13,8 @@ from autoremat.passes import state
 from autoremat.passes.errors import CaptureError
 from autoremat.passes.ghost import Ghost
 from autoremat.passes.spec import leaves
-from autoremat.passes.state import Change, Snapshot
+from autoremat.passes.state import Change, Lookup, Snapshot
+from autoremat.passes.symbols import SYMBOLIC, Sizes
 
 
 class _StandIn:
@@ -28,7 +29,9 @@ class Template:
         body = (returned, [(change.new, change.removed) for change in changes])
         found = Snapshot(None, before).add(body)
         self.ghosts = [thing for thing in found.objects if isinstance(thing, Ghost)]
-        self.has_effects = bool(changes)
+        self._sizes = [thing for thing in found.objects if isinstance(thing, SYMBOLIC)]
+        if not all(isinstance(size, torch.SymInt) for size in self._sizes):
+            raise CaptureError("returns or stores a fraction of a size that varies")
         self._owners = [number for number in owners if number is not None]
         if len(self._owners) != len(owners):
             raise AssertionError("a changed object is missing from the snapshot")
@@ -38,7 +41,7 @@ class Template:
             for number in found.key
             if isinstance(number, int) and before.number(found[number]) is not None
         }
-        memo = {id(thing): thing for thing in (*self.ghosts, *self._constants)}
+        memo = {id(thing): thing for thing in (*self.ghosts, *self._constants, *self._sizes)}
         memo.update((id(before[number]), stand_in) for number, stand_in in self._old.items())
         try:
             self._body = copy.deepcopy(body, memo)
@@ -48,14 +51,15 @@ class Template:
                 "Return tensors, or containers of them.",
             ) from error
 
-    def build(self, tensors: Sequence[torch.Tensor], now: Snapshot) -> Any:
+    def build(self, tensors: Sequence[torch.Tensor], sizes: Sizes, now: Lookup) -> Any:
         """Make the forward's changes to Python state, and return its result."""
         memo: dict[int, Any] = {id(g): t for g, t in zip(self.ghosts, tensors, strict=True)}
+        memo.update((id(size), sizes.of(size)) for size in self._sizes)
         memo.update((id(constant), constant) for constant in self._constants)
-        memo.update((id(stand_in), now[number]) for number, stand_in in self._old.items())
+        memo.update((id(stand_in), now(number)) for number, stand_in in self._old.items())
         returned, changes = copy.deepcopy(self._body, memo)
         for number, (new, removed) in zip(self._owners, changes, strict=True):
-            state.assign(now[number], new, removed)
+            state.assign(now(number), new, removed)
         return returned
 
 

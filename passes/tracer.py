@@ -29,6 +29,7 @@ from autoremat.passes.spec import (
     substitute,
     view_specs,
 )
+from autoremat.passes.symbols import SYMBOLIC, Symbols, Varying, is_symbolic
 
 aten = torch.ops.aten
 
@@ -37,7 +38,9 @@ _DATA_DEPENDENT_FIX = "Keep the value in a tensor, for instance with torch.where
 
 
 class Tracer(compat.TorchDispatchMode):
-    def __init__(self, probe: Probe, observer: Observer, device: torch.device) -> None:
+    def __init__(
+        self, probe: Probe, observer: Observer, device: torch.device, varying: Varying
+    ) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.values: dict[fx.Node, Value] = {}
@@ -51,7 +54,10 @@ class Tracer(compat.TorchDispatchMode):
         self.lifted: dict[int, Ghost] = {}
         self.ghosts: list[weakref.ref[Ghost]] = []
         self.slicer = guards.Slicer(self.values, self.computations)
-        self.in_backward = False
+        self.symbols = Symbols(self.graph, varying)
+        self.backward_nodes: dict[fx.Node, None] = {}
+        """The nodes of the latest backward pass, in order."""
+        self._in_backward = False
         self.observer, self._probe, self._device = observer, probe, device
         self._unknown: set[fx.Node] = set()
         """Roots whose data depends on a weight or a random draw."""
@@ -81,9 +87,16 @@ class Tracer(compat.TorchDispatchMode):
 
     def placeholder(self, name: str, spec: Spec) -> Ghost:
         node = self.graph.placeholder(name)
+        if is_symbolic(spec):
+            self.symbols.specs[node], spec = spec, self.symbols.traced.of(spec)
         self.values[node] = Value(spec, node, spec.extent * spec.dtype.itemsize)
         self._unknown.add(node)
+        if self._in_backward:
+            self.backward_nodes[node] = None
         return self._ghost(node)
+
+    def begin_backward(self) -> None:
+        self._in_backward, self.backward_nodes = True, {}
 
     def forget_data(self) -> None:
         """Let go of the traced call's tensors. Later backward passes get stand-ins for them."""
@@ -128,7 +141,7 @@ class Tracer(compat.TorchDispatchMode):
         spec = Spec.of(tensor)
         if spec.device.type == "meta":
             spec = spec._replace(device=self._device)
-        ghost = self.placeholder(f"input_{len(self.inputs)}", spec)
+        ghost = self.placeholder(f"input_{len(self.inputs)}", self.symbols.input_spec(tensor, spec))
         self.inputs[ghost.node] = tensor
         if not (tensor.requires_grad or tensor.is_meta or isinstance(tensor, torch.nn.Parameter)):
             self._unknown.remove(ghost.node)
@@ -138,14 +151,18 @@ class Tracer(compat.TorchDispatchMode):
         if op.namespace == "profiler":
             with compat.real_tensors():
                 return op(*args, **kwargs)
-        if op.namespace in ("c10d", "_c10d_functional"):
+        if operators.is_collective(op):
             raise CaptureError("runs a collective", "Move it outside the model's forward.")
+        if op.is_view and not isinstance(args[0], Ghost):
+            raise CaptureError(f"applies {operators.name(op)} to a Python number", "Use a tensor.")
         if op in (aten.detach.default, aten.alias.default):
             return self._ghost(args[0].node)
         if operators.is_view(op):
             return self._view(op, args, kwargs)
         if operators.has_tag(op, torch.Tag.inplace_view):
             return self._reshape_in_place(op, args, kwargs)
+        if op is aten.is_same_size.default:
+            return args[0].shape == args[1].shape
         if operators.name(op) in operators.METADATA_QUERIES:
             return self._probe(self._call(op, args, kwargs)).returns
         if operators.has_tag(op, torch.Tag.data_dependent_output):
@@ -184,12 +201,16 @@ class Tracer(compat.TorchDispatchMode):
             node = ghosts[0].node
             if node in self._constants and node not in self.slicer.writers:
                 return self._constants[node]
-        if self.in_backward or not all(self._is_known(ghost) for ghost in ghosts):
+        if self._in_backward or not all(self._is_known(ghost) for ghost in ghosts):
             what = "makes a tensor whose shape" if op is guards.shapes_of else "reads a value that"
             raise CaptureError(f"{what} depends on weights or random draws", _DATA_DEPENDENT_FIX)
         node = self._node(op, args, kwargs)
-        self.expected[node] = self.slicer.evaluate(node, self.inputs)
+        self.expected[node] = self._evaluate(node)
         return substitute(self.expected[node], object, lambda value: value)
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        inputs = {placeholder.name: tensor for placeholder, tensor in self.inputs.items()}
+        return self.slicer.evaluate(node, inputs | self.symbols.arguments(self.symbols.traced))
 
     def _is_known(self, ghost: Ghost) -> bool:
         return self.values[ghost.node].root not in self._unknown
@@ -201,19 +222,34 @@ class Tracer(compat.TorchDispatchMode):
             raise CaptureError(
                 "addresses an input's storage by offset", "Slice the tensor instead."
             )
-        key = f"{op}{base.spec}{args[1:]}{kwargs}"
+        rest, options = self.symbols.traced.of((args[1:], kwargs))
+        key = f"{op}{base.spec}{rest}{options}"
         if key not in self._views:
-            self._views[key] = view_specs(op, base.spec, args[1:], kwargs)
+            self._views[key] = view_specs(op, base.spec, rest, options)
         specs = self._views[key]
         node = self._node(op, args, kwargs)
+        symbolic = self._infer(op, args, kwargs, specs)
 
         def wrap(spec: Spec, view: fx.Node) -> Ghost:
             self.values[view] = Value(spec, base.root, base.nbytes)
-            return self._ghost(view)
+            return self._ghost(view, next(symbolic, None))
 
         if isinstance(specs, Spec):
             return wrap(specs, node)
         return [wrap(spec, self._item(node, index)) for index, spec in enumerate(specs)]
+
+    def _infer(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], real: Any
+    ) -> Iterator[Spec]:
+        """The symbolic layout of each result; nothing if the call depends on no symbol."""
+        specs = self.symbols.specs
+        ghosts = leaves((args, kwargs), Ghost)
+        if not specs or not (any(g.node in specs for g in ghosts) or is_symbolic((args, kwargs))):
+            return iter(())
+        call = self._call(op, args, kwargs, symbolic=True)
+        if not operators.is_view(op):
+            self.symbols.calls[next(reversed(self.graph.nodes))] = call
+        return leaves(self.symbols.infer(call, real), Spec) if real is not None else iter(())
 
     def _reshape_in_place(
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -226,7 +262,7 @@ class Tracer(compat.TorchDispatchMode):
         ):
             raise CaptureError(f"calls {operators.name(op)}", "Make a new tensor instead.")
         ghost.node = self._view(twin, args, kwargs).node
-        spec = self.values[ghost.node].spec
+        spec = self._spec(ghost.node)
         compat.set_geometry(ghost, spec.shape, spec.stride, spec.offset)
         return ghost
 
@@ -237,13 +273,16 @@ class Tracer(compat.TorchDispatchMode):
         call = self._call(op, args, kwargs, shapes)
         outcome = Outcome(None) if operators.only_checks(op) else self._probe(call)
         node = self._node(op, args, kwargs)
+        symbolic = self._infer(op, args, kwargs, outcome.returns) if shapes is None else iter(())
         made: list[fx.Node] = []
-        returned = self._results(outcome.returns, node, call, ghosts, made)
+        returned = self._results(outcome.returns, node, call, ghosts, made, symbolic)
         results = tuple(dict.fromkeys(n for n in made if self.values[n].root is n and n >= node))
         changed = (g for g, operand in zip(ghosts, call.operands, strict=True) if operand.written)
         writes = tuple(dict.fromkeys(self.values[ghost.node].root for ghost in changed))
         generator = randomness.generator_of(call) if outcome.random else None
-        self.computations[node] = Computation(outcome, results, writes, generator, call.grad_mode)
+        self.computations[node] = Computation(
+            call.signature, outcome, results, writes, generator, call.grad_mode
+        )
         for root in writes:
             self.slicer.writers.setdefault(root, []).append(node)
         if outcome.random or not all(self._is_known(ghost) for ghost in ghosts):
@@ -252,21 +291,28 @@ class Tracer(compat.TorchDispatchMode):
         return returned
 
     def _results(
-        self, returns: Any, node: fx.Node, call: Call, ghosts: list[Ghost], made: list[fx.Node]
+        self,
+        returns: Any,
+        node: fx.Node,
+        call: Call,
+        ghosts: list[Ghost],
+        made: list[fx.Node],
+        symbolic: Iterator[Spec],
     ) -> Any:
         if isinstance(returns, list | tuple):
             return type(returns)(
-                self._results(item, self._item(node, index), call, ghosts, made)
+                self._results(item, self._item(node, index), call, ghosts, made, symbolic)
                 if any(leaves(item, Result))
                 else item
                 for index, item in enumerate(returns)
             )
         if not isinstance(returns, Result):
             return returns
-        spec = returns.spec
+        spec, varying = returns.spec, next(symbolic, None)
         if returns.operand is not None:
             ghost = ghosts[returns.operand]
-            if not call.operands[returns.operand].written or spec.shape != ghost.shape:
+            operand = call.operands[returns.operand]
+            if not operand.written or spec.shape != operand.spec.shape:
                 raise CaptureError(
                     f"calls {call.op}, which resizes or returns its own input", "Use its result."
                 )
@@ -279,7 +325,7 @@ class Tracer(compat.TorchDispatchMode):
             node = self._node(aten.as_strided.default, (root, spec.shape, spec.stride, spec.offset))
             self.values[node] = Value(spec, root, returns.nbytes)
         made.append(node)
-        return self._ghost(node)
+        return self._ghost(node, varying)
 
     def _note_certain_comparison(self, node: fx.Node) -> None:
         """Layer drop tests `torch.rand([]) < p` even when p is 0, and that is always false."""
@@ -290,25 +336,33 @@ class Tracer(compat.TorchDispatchMode):
                 self._constants[node] = outcomes[node.target]
 
     def _call(
-        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any = None
+        self,
+        op: OpOverload,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        shapes: Any = None,
+        symbolic: bool = False,
     ) -> Call:
         written = {id(ghost) for ghost in leaves(operators.written(op, args, kwargs), Ghost)}
         roots: dict[fx.Node, int] = {}
 
         def operand(ghost: Ghost) -> Operand:
             value = self.values[ghost.node]
+            storage, is_written = roots.setdefault(value.root, len(roots)), id(ghost) in written
+            if symbolic:
+                return Operand(self._spec(ghost.node), storage, is_written)
             is_input = self.inputs.get(value.root, _NO_DATA) is not _NO_DATA
             free = is_input and value.root not in self.slicer.writers
             matters = shapes is not None or not ghost.is_floating_point()
-            real = id(ghost) not in written and (free or (matters and self._is_known(ghost)))
-            give = (
-                functools.partial(self.slicer.evaluate, ghost.node, self.inputs) if real else None
-            )
-            storage = roots.setdefault(value.root, len(roots))
-            return Operand(value.spec, storage, id(ghost) in written, give)
+            real = not is_written and (free or (matters and self._is_known(ghost)))
+            give = functools.partial(self._evaluate, ghost.node) if real else None
+            return Operand(value.spec, storage, is_written, give)
 
-        grad_mode = operators.needs_grad_mode(op) and torch.is_grad_enabled()
-        return Call(op, *substitute((args, kwargs), Ghost, operand), grad_mode, shapes)
+        arguments = substitute((args, kwargs), Ghost, operand)
+        args, kwargs = arguments if symbolic else self.symbols.traced.of(arguments)
+        return Call(
+            op, args, kwargs, operators.needs_grad_mode(op) and torch.is_grad_enabled(), shapes
+        )
 
     def _node(
         self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
@@ -316,12 +370,15 @@ class Tracer(compat.TorchDispatchMode):
         def argument(leaf: Any) -> Any:
             if isinstance(leaf, torch.Generator):
                 return self._generator_node(leaf)
+            if isinstance(leaf, SYMBOLIC):
+                return self.symbols.node(leaf)
             return leaf.node if isinstance(leaf, Ghost) else leaf
 
         args, kwargs = substitute((args, kwargs or {}), object, argument)
         node = self.graph.create_node("call_function", op, args, kwargs, operators.name(op))
-        if self.in_backward:
-            origin = self._forward_origins.get(compat.running_sequence_number(), Origin())
+        if self._in_backward:
+            self.backward_nodes[node] = None
+            origin = self._forward_origins.get(compat.running_sequence_number(), self.observer.root)
         else:
             origin = self.observer.origin()
             self._forward_origins.setdefault(compat.last_sequence_number(), origin)
@@ -339,9 +396,16 @@ class Tracer(compat.TorchDispatchMode):
     def _item(self, node: fx.Node, index: int) -> fx.Node:
         item = self.graph.call_function(operator.getitem, (node, index))
         self.origins[item] = self.origins[node]
+        if self._in_backward:
+            self.backward_nodes[item] = None
         return item
 
-    def _ghost(self, node: fx.Node) -> Ghost:
-        ghost = Ghost.make(self.values[node].spec, node, self)
+    def _spec(self, node: fx.Node) -> Spec:
+        return self.symbols.specs.get(node) or self.values[node].spec
+
+    def _ghost(self, node: fx.Node, symbolic: Spec | None = None) -> Ghost:
+        if symbolic is not None:
+            self.symbols.specs[node] = symbolic
+        ghost = Ghost.make(self._spec(node), node, self)
         self.ghosts.append(weakref.ref(ghost))
         return ghost

@@ -21,6 +21,9 @@ class Watch:
         self._saved = read()
         self.digest = _digest(self._saved)
 
+    def again(self) -> Watch:
+        return Watch(self._read, self._write)
+
     def is_same(self) -> bool:
         return _digest(self._read()) == self.digest
 

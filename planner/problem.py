@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -95,6 +96,21 @@ class Problem:
     def step_cost(self) -> float:
         """Seconds for the step with nothing recomputed."""
         return math.fsum(op.cost for op in self.ops)
+
+    @cached_property
+    def outline(self) -> bytes:
+        """Equal for problems that differ only in sizes and costs, and so have the same schedules."""
+        ops = [(o.name, o.reads, o.makes, o.recomputable, o.reuses, o.ordered) for o in self.ops]
+        flags = [(storage.held, storage.dropped) for storage in self.storages]
+        return hashlib.sha256(repr((ops, flags, self.boundary)).encode()).digest()
+
+    def fits_within(self, other: Problem) -> bool:
+        """Whether every schedule needs no more memory here than it does in `other`."""
+        return self is other or (
+            self.outline == other.outline
+            and all(a.size <= b.size for a, b in zip(self.storages, other.storages, strict=True))
+            and all(a.workspace <= b.workspace for a, b in zip(self.ops, other.ops, strict=True))
+        )
 
     def dependencies(self) -> nx.DiGraph[int]:
         """The operators, with an edge from each producer to each of its readers."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autoremat.planner import order
+from autoremat.planner import greedy, order
 from autoremat.planner.clock import Clock
 from autoremat.planner.lowest import lowest
 from autoremat.planner.problem import Problem, Schedule
@@ -17,9 +17,9 @@ from autoremat.planner.timeline import Tables, Timeline
 class InfeasibleError(Exception):
     """Nothing within the budget was found. `schedule` is the lowest found, with peak `minimum`."""
 
-    def __init__(self, minimum: int, schedule: Schedule) -> None:
-        super().__init__(minimum, schedule)
-        self.minimum, self.schedule = minimum, schedule
+    def __init__(self, minimum: int, schedule: Schedule, finished: bool) -> None:
+        super().__init__(minimum, schedule, finished)
+        self.minimum, self.schedule, self.finished = minimum, schedule, finished
 
     def __str__(self) -> str:
         return f"no schedule fits; the lowest peak found is {self.minimum} bytes"
@@ -37,6 +37,15 @@ class Solution:
     """The seconds added by the schedule that the solver started from."""
     finished: bool
     """False if the time limit cut the search short."""
+
+    @classmethod
+    def of(cls, problem: Problem, schedule: Schedule, budget: int | None) -> Solution:
+        """A schedule from elsewhere, simulated. Its peak may be above `budget`."""
+        run = simulate(problem, schedule)
+        cost = run.added_cost
+        return cls(
+            schedule, run.peak if budget is None else budget, run.peak, cost, 0.0, cost, True
+        )
 
 
 def solve(
@@ -65,15 +74,16 @@ def solve(
     orders = _Orders(problem, reorder)
     known = [start] if start else []
     if budget is None:
-        budget, schedule = orders.lowest(clock.share(0.6), enough=0)
-        known.append(schedule)
+        known.append(orders.lowest(clock.share(0.6), enough=0)[1])
+        budget = min(simulate(problem, schedule).peak for schedule in known)
     searches = orders.searches(budget, clock, gap, known)
     if all(search.best is None for search in searches.values()):
         minimum, schedule = orders.lowest(clock, enough=budget)
         if minimum <= budget:
             orders.offer(searches, schedule)
         elif not any(search.run_exact() for search in searches.values()):
-            raise InfeasibleError(minimum, schedule)
+            minimum, schedule = min((simulate(problem, s).peak, s) for s in (schedule, *known))
+            raise InfeasibleError(minimum, schedule, not clock.cut_short)
     first_runs, search = min(searches.items(), key=lambda item: item[1].cost)
     greedy_cost = search.cost
     search.refine()
@@ -86,6 +96,20 @@ def solve(
     return Solution(
         schedule, budget, checked.peak, checked.added_cost, search.bound, greedy_cost, finished
     )
+
+
+def relaxed(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
+    """`schedule`, which fits `budget`, without the reruns that there is room to do without."""
+    first_runs = tuple(dict.fromkeys(schedule))
+    tables = Tables(order.reordered(problem, first_runs))
+    timeline = greedy.relax(_timeline(tables, schedule), budget)
+    return tuple(first_runs[op] for op in timeline.schedule)
+
+
+def _timeline(tables: Tables, schedule: Schedule) -> Timeline:
+    """`tables` is for the problem reordered to the first runs of `schedule`."""
+    numbers = {op: number for number, op in enumerate(dict.fromkeys(schedule))}
+    return Timeline(tables, [numbers[op] for op in schedule]).pruned()
 
 
 def peak_floor(problem: Problem) -> int:
@@ -103,7 +127,7 @@ class _Orders:
     def lowest(self, clock: Clock, enough: int) -> tuple[int, Schedule]:
         self._add_alternative()
         best: tuple[int, Schedule] | None = None
-        by_floor = sorted(reversed(self._tables.items()), key=lambda item: item[1].floors.max())
+        by_floor = sorted([*self._tables.items()][::-1], key=lambda item: item[1].floors.max())
         for first_runs, tables in by_floor:
             if best is None or best[0] > max(enough, tables.floors.max()):
                 found = lowest(tables.problem, clock, enough)
@@ -135,9 +159,7 @@ class _Orders:
     def offer(self, searches: dict[Schedule, Search], schedule: Schedule) -> None:
         simulate(self._problem, schedule)
         first_runs = tuple(dict.fromkeys(schedule))
-        numbers = {op: number for number, op in enumerate(first_runs)}
-        runs = [numbers[op] for op in schedule]
-        searches[first_runs].offer(Timeline(self._tables[first_runs], runs).pruned())
+        searches[first_runs].offer(_timeline(self._tables[first_runs], schedule))
 
     def _add_alternative(self) -> None:
         if self._reorder:

@@ -163,7 +163,7 @@ CONSTRUCTS = {
         lambda m, x: x @ torch.cat([p.weight for p in m.part]),
         lambda: nn.ModuleList([nn.Linear(32, 16), nn.Linear(32, 16)]),
     ),
-    "fft": (lambda m, x: torch.fft.irfft(torch.fft.rfft(x).conj() * 1j), nn.Identity),
+    "fft": (lambda m, x: torch.fft.irfft(torch.fft.rfft(x).conj().square()), nn.Identity),
     "literal": (lambda m, x: x * torch.tensor([0.5] * 32).add_(1), nn.Identity),
     "masked write": (lambda m, x: x.clone().index_put_((x > 0.2,), x.new_zeros(())), nn.Identity),
     "no_grad": (lambda m, x: x * torch.no_grad()(m.part)(x), lambda: nn.Linear(32, 32)),

@@ -1,0 +1,68 @@
+"""Schedules for a graph whose sizes change from step to step.
+
+A schedule found at one length is valid at every length, and only its peak differs. So a few of
+them, from no recomputation down to the lowest, serve all lengths: each step takes the fastest one
+that the simulator says fits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+from autoremat.budgeting import Allowance, Budgeter
+from autoremat.budgets import BudgetError
+from autoremat.passes.costed import CostedGraph
+from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.simulator import simulate
+from autoremat.planner.solver import Solution, peak_floor, relaxed
+
+_SLACK = 0.8
+"""A schedule that uses less of the budget than this is worth relaxing into a new one."""
+
+
+class Ladder:
+    def __init__(self, problem: Problem) -> None:
+        self._rungs: dict[Schedule, float] = {}
+        if not any(storage.dropped for storage in problem.storages):
+            self._rungs[tuple(range(len(problem.ops)))] = 0.0
+        self._lowest: Schedule | None = None
+
+    def add(self, problem: Problem, schedule: Schedule, is_lowest: bool = False) -> None:
+        self._rungs[schedule] = simulate(problem, schedule).added_cost / (problem.step_cost or 1)
+        self._lowest = schedule if is_lowest else self._lowest
+
+    def choose(self, graph: CostedGraph, allowance: Allowance, budgeter: Budgeter) -> Solution:
+        problem, budget = graph.problem, allowance.step
+        if budget is None:
+            return Solution.of(problem, self._lowest or self._solve_lowest(graph, budgeter), None)
+        found = self._fitting(problem, budget)
+        if found is None and self._lowest is None and budget >= peak_floor(problem):
+            # Longer inputs are likely to follow, so solve for much less than is allowed.
+            with contextlib.suppress(BudgetError):
+                if budget // 2 >= peak_floor(problem):
+                    self.add(problem, budgeter.solve(graph, Allowance(budget // 2)).schedule)
+            found = self._fitting(problem, budget)
+            if found is None:
+                self._solve_lowest(graph, budgeter)
+                found = self._fitting(problem, budget)
+        if found is None and budgeter.fallback(budget) is not None:
+            return self.choose(graph, Allowance(budgeter.fallback(budget)), budgeter)
+        if found is None:
+            solution = budgeter.solve(graph, allowance)
+            self.add(problem, solution.schedule)
+            return solution
+        if found.added_cost and found.peak < _SLACK * budget:
+            schedule = relaxed(problem, found.schedule, int(budget * (1 + _SLACK) / 2))
+            self.add(problem, schedule)
+            return Solution.of(problem, schedule, budget)
+        return found
+
+    def _fitting(self, problem: Problem, budget: int) -> Solution | None:
+        rungs = sorted(self._rungs, key=self._rungs.__getitem__)
+        solutions = (Solution.of(problem, schedule, budget) for schedule in rungs)
+        return next((solution for solution in solutions if solution.peak <= budget), None)
+
+    def _solve_lowest(self, graph: CostedGraph, budgeter: Budgeter) -> Schedule:
+        schedule = budgeter.solve(graph, Allowance(None)).schedule
+        self.add(graph.problem, schedule, is_lowest=True)
+        return schedule

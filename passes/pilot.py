@@ -1,0 +1,109 @@
+"""Watches a real forward pass: what it overwrites, what it saves, and whether data sets shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from autoremat.passes import allocator, compat, operators, randomness
+from autoremat.passes.observer import Observer
+from autoremat.passes.spec import leaves
+
+_ROUTERS = frozenset({"argmax", "argmin", "max", "multinomial", "sort", "topk"})
+_INDEXERS = frozenset({"index", "index_put", "index_put_"})
+
+
+class Pilot(compat.TorchDispatchMode):
+    """Nothing is saved for a backward pass, so it runs in about the memory of inference."""
+
+    def __init__(self, observer: Observer, device: torch.device) -> None:
+        super().__init__()
+        self._observer, self._device = observer, device
+        self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._states: list[tuple[torch.Generator, torch.Generator]] = []
+        self._selected = self._offered = 0
+        self._routes = False
+        self.saved_bytes = 0
+        self.has_dynamic_shapes = False
+
+    @property
+    def changes_old_data(self) -> bool:
+        return bool(self._tensors or self._states)
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        return [generator for generator, _ in self._states]
+
+    @property
+    def growth(self) -> float:
+        """How many times more it could save, on other data.
+
+        A router sends every token to a fixed number of experts, so only the split varies. A mask
+        could let everything through.
+        """
+        return 1.0 if self._routes or not self._offered else self._offered / max(self._selected, 1)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with torch.autograd.graph.saved_tensors_hooks(self._count, lambda nothing: nothing), self:
+            yield
+
+    def restore(self) -> None:
+        """Put back the tensors and generators from before the pass."""
+        for tensor, copy in reversed(self._tensors):
+            tensor.copy_(copy)
+        for generator, saved in reversed(self._states):
+            generator.set_state(saved.get_state())
+
+    def __torch_dispatch__(
+        self, func: compat.OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with self._observer.paused():
+            if operators.is_collective(func):
+                raise NotImplementedError(
+                    f"autoremat cannot plan {self._observer.origin()}: it runs a collective. "
+                    "DistributedDataParallel works, but communication inside a forward does not."
+                )
+            for tensor in _dense(operators.written(func, args, kwargs)):
+                if tensor.untyped_storage() not in self._fresh:
+                    self._tensors.append((compat.unversioned(tensor), tensor.detach().clone()))
+            for generator in leaves((args, kwargs), torch.Generator):
+                self._states.append((generator, randomness.save(generator)))
+            returned = func(*args, **kwargs)
+            old = [] if func is torch.ops.aten.lift_fresh.default else _dense((args, kwargs))
+            storages = {tensor.untyped_storage() for tensor in _dense(returned)}
+            self._fresh.update(storages - {tensor.untyped_storage() for tensor in old})
+            self._note_shapes(func, args, kwargs)
+            return returned
+
+    def _note_shapes(self, op: compat.OpOverload, args: Sequence[Any], kwargs: Any) -> None:
+        name = operators.name(op)
+        self._routes |= name in _ROUTERS
+        masks = [t for t in _dense(args[1:2]) if t.dtype == torch.bool and name in _INDEXERS]
+        masks += args[:1] if name == "nonzero" else args[1:2] if name == "masked_select" else []
+        self._offered += sum(mask.numel() for mask in masks)
+        self._selected += sum(int(mask.count_nonzero()) for mask in masks)
+        is_tagged = operators.has_tag(op, torch.Tag.dynamic_output_shape) and name not in _INDEXERS
+        # Tokens that are sorted by expert are split at counts that Python has read.
+        is_split = self._routes and name == "split_with_sizes"
+        self.has_dynamic_shapes |= bool(masks) or is_split or (is_tagged and name != "one_hot")
+
+    def _count(self, tensor: torch.Tensor) -> None:
+        with self._observer.paused():
+            for storage in (
+                t.untyped_storage() for t in _dense(tensor) if t.device == self._device
+            ):
+                if storage in self._fresh and storage not in self._counted:
+                    self._counted.add(storage)
+                    self.saved_bytes += allocator.footprint(storage.nbytes(), self._device.type)
+
+
+def _dense(tree: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in leaves(tree, torch.Tensor) if tensor.layout == torch.strided]

@@ -1,0 +1,224 @@
+"""Autograd as usual."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autoremat
+
+import meter
+import models
+from helpers import assert_same, assert_trains_alike, outcome, train_step, twins
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk = models.mlp(dropout=0.1)[0][:-1]
+        self.norm, self.left, self.right = nn.BatchNorm1d(32), nn.Linear(32, 4), nn.Linear(32, 4)
+
+    def forward(self, x):
+        hidden = self.norm(self.trunk(x))
+        left, right = self.left(hidden).tanh(), self.right(hidden).exp()
+        return {"loss": left.square().mean(), "left": left, "right": right}
+
+
+X = torch.randn(256, 32, generator=torch.Generator().manual_seed(0))
+
+
+def _retained(model):
+    output = model(X)
+    output["loss"].backward(retain_graph=True)
+    output["right"].mean().backward(retain_graph=True)
+    output["loss"].backward()
+
+
+def _two_forwards(model):
+    first, second = model(X), model(X * 2)
+    (first["loss"] + second["loss"]).backward()
+
+
+def _grad(model):
+    x = X.clone().requires_grad_()
+    return torch.autograd.grad(model(x)["loss"], [x, model.left.weight])
+
+
+def _inside_a_larger_graph(model):
+    x = X.clone().requires_grad_()
+    hidden = x.sin()
+    (model(hidden)["loss"] + hidden.cos().mean()).backward()
+    return x.grad
+
+
+def _scaled(model):
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), 0.1)
+    scaler.scale(model(X)["loss"]).backward()
+    scaler.step(optimizer)
+    return model.left.weight.detach().clone()
+
+
+USES = {
+    "another output": lambda m: m(X)["right"].sum().backward(),
+    "transposed": lambda m: (m(X)["left"].t() @ X).sin().sum().backward(),
+    "all outputs": lambda m: sum(t.sin().sum() for t in m(X).values()).backward(),
+    "inputs=": lambda m: m(X)["loss"].backward(inputs=[m.left.bias]),
+    "retain_graph": _retained,
+    "two forwards": _two_forwards,
+    "autograd.grad": _grad,
+    "larger graph": _inside_a_larger_graph,
+    "GradScaler": _scaled,
+}
+
+
+@pytest.mark.parametrize("budget", ["60%", "min"])
+@pytest.mark.parametrize("name", USES)
+def test_matches_eager(name, budget):
+    model, plain = twins(TwoHeads(), budget, time_limit=0.2)
+    for seed in range(2):
+        assert_same(outcome(model, USES[name], seed), outcome(plain, USES[name], seed))
+
+
+@pytest.mark.parametrize("name", ["another output", "retain_graph"])
+def test_an_unexpected_backward_keeps_the_budget(name):
+    model, _ = twins(TwoHeads(), 400_000, example_inputs=(X,))
+    assert autoremat.report(model).overhead > 0
+    assert meter.peak(lambda: (USES[name](model), model.zero_grad())) <= 400_000
+
+
+def test_a_second_backward_without_retain_graph():
+    loss = twins(TwoHeads(), "60%")[0](X)["loss"]
+    loss.backward()
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        loss.backward()
+
+
+def test_double_backward_is_refused():
+    model, _ = twins(TwoHeads(), "60%")
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(model(X)["loss"], model.left.weight, create_graph=True)
+
+
+@pytest.mark.parametrize("victim", ["input", "weight", "output"])
+def test_an_edit_before_the_backward_is_eagers_error(victim):
+    for model in twins(TwoHeads(), "60%"):
+        x = X.clone()
+        output = model(x)
+        with torch.no_grad():
+            {"input": x, "weight": model.left.weight, "output": output["left"]}[victim].add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            output["loss"].backward()
+
+
+def test_a_frozen_embedding_then_a_low_rank_branch():
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(50, 32).requires_grad_(False)
+            self.down, self.up, self.unused = nn.Linear(32, 4), nn.Linear(4, 32), nn.Linear(2, 2)
+
+        def forward(self, ids):
+            x = self.embed(ids)
+            return (x + self.up(self.down(x))).tanh().sin().mean()
+
+    model, plain = twins(Adapted(), "min")
+    assert_trains_alike(model, plain, lambda m: train_step(m, (torch.arange(400) % 50,)))
+    train_step(model, (torch.arange(400) % 50,))
+    missing = [name for name, p in model.named_parameters() if p.grad is None]
+    assert missing == ["embed.weight", "unused.weight", "unused.bias"]
+
+
+def test_a_shared_weights_hook_fires_once():
+    model, inputs = models.mlp()
+    model[3][0].weight = model[0][0].weight
+    model, plain = twins(model, "60%")
+    seen = [], []
+    for twin, found in zip((model, plain), seen, strict=True):
+        twin[0][0].weight.register_hook(found.append)
+        train_step(twin, inputs)
+    assert len(seen[0]) == 1
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+
+
+class Overwrites(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.scale = weight.exp()
+        ctx.save_for_backward(x.cos())
+        return x.sin() * ctx.scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        (cosine,) = ctx.saved_tensors
+        return cosine.mul_(grad).mul_(ctx.scale), grad.sum(0)
+
+
+@pytest.mark.parametrize("budget", ["100%", "min"])
+def test_a_custom_function_that_overwrites_what_it_saved(budget):
+    apply = Overwrites.apply
+    model = models.Wrapped(lambda m, x: apply(x, m.weight), weight=nn.Parameter(torch.zeros(32)))
+    model, plain = twins(model, budget)
+    assert_trains_alike(model, plain, lambda m: train_step(m, models.rows()))
+    assert not autoremat.report(model).opaque
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_is_taken_over(reentrant):
+    def body(model, x):
+        return checkpoint(model.part, x, use_reentrant=reentrant)
+
+    model, plain = twins(models.Wrapped(body, part=models.mlp(dropout=0.2)[0][:3]), "70%")
+    with pytest.warns(UserWarning, match="takes it over"):
+        assert_trains_alike(model, plain, lambda m: train_step(m, models.rows()))
+
+
+def test_the_plan_is_bypassed_without_gradients_but_not_in_eval_mode():
+    model, inputs = models.mlp()
+    autoremat.optimize(model.eval(), "60%", time_limit=0.2)
+    with torch.no_grad():
+        model(*inputs)
+    with pytest.raises(RuntimeError, match="no plan yet"):
+        autoremat.report(model)
+    train_step(model, inputs)
+    assert autoremat.report(model).overhead > 0
+
+
+class _Interrupt(Exception):
+    pass
+
+
+def _interrupt(grad):
+    raise _Interrupt
+
+
+def _reads_a_value(model, x):
+    return x * x.abs().max().item()
+
+
+@pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+@pytest.mark.parametrize("body", [lambda m, x: x, _reads_a_value])
+def test_a_thousand_steps_without_the_collector_leak_nothing(body):
+    model, plain = twins(models.Wrapped(body), "min")
+    inputs = models.rows()
+
+    def steps(count):
+        for index in range(count):
+            loss = model(*inputs)
+            if index % 5 == 1:
+                continue
+            hook = model.after[0].weight.register_hook(_interrupt) if index % 5 == 3 else None
+            try:
+                loss.backward()
+            except _Interrupt:
+                hook.remove()
+            model.zero_grad()
+
+    steps(5)
+    gc.disable()
+    try:
+        assert meter.peak(lambda: steps(1000)) == meter.peak(lambda: steps(10))
+    finally:
+        gc.enable()
+    assert_same(*(outcome(m, lambda m: train_step(m, inputs)) for m in (model, plain)))

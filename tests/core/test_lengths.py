@@ -1,0 +1,99 @@
+"""One graph and a few schedules serve every length."""
+
+import random
+
+import pytest
+import torch
+
+import autoremat
+
+import models
+from helpers import assert_same, outcome, peak, train_step, twins
+
+
+def padded(length):
+    batch = models.tokens(4, length)
+    mask = torch.ones_like(batch["input_ids"])
+    mask[0, length - length % 3 :] = 0
+    return batch | {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
+
+
+def run_all(model, plain, batches):
+    for inputs in batches:
+        step = lambda m, inputs=inputs: train_step(m, inputs)  # noqa: E731
+        assert_same(outcome(model, step), outcome(plain, step))
+        measured, report = peak(model, step), autoremat.report(model)
+        step(plain)
+        plain.zero_grad()
+        assert 0.97 * report.predicted_peak <= measured <= report.predicted_peak <= report.budget
+    return report
+
+
+@pytest.mark.parametrize("order", ["rising", "shuffled"])
+def test_many_lengths_in_a_byte_budget(order):
+    lengths = list(range(20, 140, 8))
+    if order == "shuffled":
+        random.Random(0).shuffle(lengths)
+    model, plain = twins(models.llama(layers=2)[0], 1_700_000, outputs=["loss"])
+    report = run_all(model, plain, map(padded, lengths))
+    assert report.captures <= 4
+    assert report.solves <= 4
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_a_share_refers_to_the_example(name):
+    model, _ = getattr(models, name)()
+    model, plain = twins(model, "50%", example_inputs=padded(70), outputs=["loss"])
+    budget = autoremat.report(model).budget
+    report = run_all(model, plain, map(padded, (31, 67, 50, 10)))
+    assert (report.budget, report.overhead) == (budget, 0)
+    assert report.captures <= 3
+
+
+def test_batch_and_image_sizes():
+    model, plain = twins(models.resnet()[0], "70%")
+    sizes = [(8, 64), (6, 48), (5, 56), (7, 40)]
+    assert run_all(model, plain, (models.images(*size) for size in sizes)).captures <= 3
+
+
+def test_a_small_last_batch_gets_the_larger_ones_share():
+    model, plain = twins(models.mlp(width=64)[0], "60%")
+    run_all(model, plain, [(torch.randn(512, 64),)])
+    budget = autoremat.report(model).budget
+    for twin in (model, plain):
+        train_step(twin, (torch.ones(1, 64),))
+    assert autoremat.report(model).budget == budget
+    assert torch.equal(model[0][0].weight.grad, plain[0][0].weight.grad)
+
+
+def test_a_branch_on_the_size_is_guarded():
+    model = models.Wrapped(lambda m, x: x.sin() if len(x.t()[0].shape) and x.shape[0] > 150 else x)
+    model, plain = twins(model, "1MB")
+    for count in (100, 110, 120, 160, 170, 130, 1):
+        step = lambda m, count=count: train_step(m, models.rows(count))  # noqa: E731
+        assert_same(outcome(model, step), outcome(plain, step))
+    assert autoremat.report(model).captures == 4
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: x / x.shape[0] ** 0.5,
+        lambda m, x: torch.stack([row.sin() for row in x]),
+        lambda m, x: x.sin() if isinstance(x.shape[0], int) else x,
+    ],
+)
+def test_what_symbols_cannot_follow_is_traced_for_each_size(body):
+    model, plain = twins(models.Wrapped(body), "1MB")
+    with pytest.warns(UserWarning, match="again for each new shape"):
+        for count in (10, 11, 12):
+            step = lambda m, count=count: train_step(m, models.rows(count))  # noqa: E731
+            assert_same(outcome(model, step), outcome(plain, step))
+
+
+def test_a_length_that_cannot_fit_raises_and_the_next_works():
+    model, plain = twins(models.llama(layers=2)[0], 900_000, outputs=["loss"])
+    run_all(model, plain, map(padded, (30, 33)))
+    with pytest.raises(autoremat.BudgetError):
+        model(**padded(300))
+    run_all(model, plain, [padded(36)])

@@ -1,0 +1,237 @@
+"""Models that cannot be traced whole."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import autoremat
+
+import models
+from helpers import assert_same, assert_trains_alike, outcome, peak, train_step, twins
+
+pytestmark = pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+
+
+class Block(nn.Module):
+    def __init__(self, middle=nn.Identity):
+        super().__init__()
+        self.norm, self.middle = nn.RMSNorm(32), middle()
+        self.mlp = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 32))
+
+    def forward(self, x):
+        x = x + self.mlp(self.norm(x))
+        return x + self.middle(x)
+
+
+class Stack(nn.Module):
+    def __init__(self, middle=nn.Identity, between=lambda x: x):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head, self.between = nn.Linear(16, 32), nn.Linear(32, 2), between
+        self.blocks = nn.ModuleList(Block(middle) for _ in range(6))
+
+    def forward(self, x):
+        x = self.embed(x)
+        for block in self.blocks:
+            x = self.between(block(x))
+        return self.head(x).square().mean()
+
+
+class Clips(nn.Module):
+    def forward(self, x):
+        return x.tanh() / max(x.abs().max().item(), 1.0)
+
+
+class _NumpySine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        import numpy
+
+        ctx.save_for_backward(x)
+        return torch.from_numpy(numpy.sin(x.detach().numpy())).clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].cos()
+
+
+class RawKernel(nn.Module):
+    def forward(self, x):
+        return _NumpySine.apply(x * 2)
+
+
+class Experts(nn.Module):
+    """Top 2 of 4. The scores are rounded, so that many are tied."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(32, 4)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)) for _ in range(4)
+        )
+
+    def forward(self, x):
+        scores = self.gate(x)
+        chosen = scores.detach().round().topk(2).indices
+        weights, out = scores.softmax(-1), torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows = (chosen == number).any(-1).nonzero()[:, 0]
+            if len(rows):
+                out = out.index_add(0, rows, expert(x[rows]) * weights[rows, number, None])
+        return out
+
+
+def step(model):
+    return train_step(model, models.rows(512))
+
+
+def sixty_percent(model):
+    return int(0.6 * peak(copy.deepcopy(model), step))
+
+
+@pytest.mark.parametrize(
+    ("middle", "reason"),
+    [(Clips, "reads a value"), (RawKernel, "reads a value"), (Experts, "shape depends")],
+)
+def test_untraceable_modules_are_opaque(middle, reason):
+    model = Stack(middle)
+    model, plain = twins(model, sixty_percent(model))
+    with pytest.warns(UserWarning, match=r"module 'blocks\.0\.middle' \(.*test_regions\.py:\d+\)"):
+        assert_trains_alike(model, plain, step)
+    report = autoremat.report(model)
+    assert [name for name, _ in report.opaque] == [f"blocks.{n}.middle" for n in range(6)]
+    assert f"not traced: blocks.5.middle, because it {report.opaque[5][1][3:]}" in str(report)
+    assert reason in report.opaque[0][1]
+    assert report.solves == 1
+    assert 0 < report.lower_bound <= report.overhead
+    assert autoremat.verify(model, models.rows(512)).identical
+
+
+def test_the_models_own_forward_reads_a_value():
+    model = Stack(between=lambda x: x / 2 if x.std().item() > 1.5 else x)
+    model, plain = twins(model, sixty_percent(model))
+    assert_trains_alike(model, plain, step)
+    assert [name for name, _ in autoremat.report(model).opaque] == [""]
+
+
+@pytest.mark.parametrize("surveyed", ["even", "skewed"])
+def test_routing_that_changes_keeps_the_budget(surveyed):
+    model = Stack(Experts)
+    budget = sixty_percent(model)
+    model, plain = twins(model, budget)
+    biases = {"even": [0.0, 0, 0, 0], "skewed": [9.0, 9, 0, 0], "one empty": [0.0, 0, 0, -9]}
+    for name in (surveyed, *biases):
+        for block in (*model.blocks, *plain.blocks):
+            block.middle.gate.bias.data = torch.tensor(biases[name])
+        assert assert_trains_alike(model, plain, step, steps=1) <= budget
+    assert autoremat.report(model).solves == 1
+
+
+class Counts(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return (x * self.calls).sin().cos().tanh() / max(x.abs().max().item(), 1.0)
+
+
+def test_a_rerun_sees_the_old_state_and_changes_none():
+    model, plain = twins(Stack(Counts), "min")
+    assert_trains_alike(model, plain, step, steps=3)
+    assert "opaque" in str([layer.reruns for layer in autoremat.report(model).layers])
+    assert [block.middle.calls for block in model.blocks] == [4] * 6
+
+
+class WritesABuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x):
+        self.level += x.detach().abs().mean().item()
+        return (x / self.level.clone()).sin()
+
+
+def test_an_opaque_module_that_writes_a_buffer_is_never_rerun():
+    model, plain = twins(Stack(WritesABuffer), "min")
+    assert_trains_alike(model, plain, step, steps=3)
+
+
+def test_layer_drop():
+    class Drops(Stack):
+        def forward(self, x):
+            x = self.embed(x)
+            for block in self.blocks:
+                x = x if torch.rand([]) < 0.4 else block(x)
+            return self.head(x).square().mean()
+
+    model, plain = twins(Drops(), sixty_percent(Stack()))
+    assert_trains_alike(model, plain, step, steps=6)
+    assert autoremat.report(model).solves == 1
+
+
+def test_shorter_inputs_reuse_the_survey():
+    model = Stack(Clips)
+    model, plain = twins(model, sixty_percent(model), example_inputs=models.rows(512))
+    for count in (500, 300, 400):
+        assert_trains_alike(model, plain, lambda m, n=count: train_step(m, models.rows(n)), steps=1)
+    assert autoremat.report(model).solves == 1
+
+
+def _by_children(model):
+    x = model.embed(*models.rows(512))
+    for block in model.blocks:
+        x = block(x)
+    loss = model.head(x.relu()).square().mean()
+    loss.backward()
+    return loss.detach()
+
+
+@pytest.mark.parametrize("middle", [nn.Identity, Clips])
+def test_a_step_that_only_calls_children(middle):
+    model = Stack(middle)
+    budget = sixty_percent(model)
+    model, plain = twins(model, budget)
+    assert peak(model, _by_children) <= budget
+    assert_trains_alike(model, plain, _by_children, steps=3)
+    report = autoremat.report(model)
+    assert report.solves == 1
+    assert report.predicted_peak > 0.8 * budget
+
+
+def test_a_childs_call_before_the_models_is_no_step_of_its_own():
+    model, inputs = models.llama()
+
+    def from_embeddings(model):
+        embedded = model.get_input_embeddings()(inputs["input_ids"])
+        output = model(inputs_embeds=embedded, labels=inputs["labels"])
+        (output.loss + model.lm_head(embedded).mean()).backward()
+
+    model, plain = twins(model, "50%")
+    for _ in range(2):
+        assert_same(outcome(model, from_embeddings), outcome(plain, from_embeddings))
+
+
+def test_an_impossible_budget_changes_nothing():
+    model = autoremat.optimize(Stack(WritesABuffer), "2%")
+    generator = torch.get_rng_state()
+    with pytest.raises(autoremat.BudgetError) as caught:
+        step(model)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert not any(model.buffers())
+    assert_trains_alike(*twins(Stack(WritesABuffer), caught.value.minimum, time_limit=2), step)
+
+
+def test_the_models_own_error_comes_through():
+    model = autoremat.optimize(Stack(), "60%", time_limit=0.2)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(torch.ones(4, 3))
+    step(model)
+    assert not autoremat.report(model).opaque
+
+
+def test_plan_names_the_module_and_line():
+    with pytest.raises(autoremat.CaptureError, match=r"'blocks\.0\.middle' \(.*regions\.py:\d+\)"):
+        autoremat.plan(Stack(Clips), "60%", models.rows())
