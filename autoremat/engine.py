@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 from autoremat.context import Context
 from autoremat.cover import Cover
 from autoremat.loose import LooseCalls
-from autoremat.passes.errors import CaptureError
+from autoremat.passes.errors import CaptureError, LeakError
 from autoremat.passes.request import Request
 from autoremat.region import Match, Region, device_of
 from autoremat.rehearsal import Rehearsal
@@ -87,6 +88,9 @@ class Engine:
         # Raises whatever is wrong with the call itself, in which case nothing has been learnt.
         with self._context.suspended():
             Rehearsal(self._request(args, kwargs), device_of(self._context.model, args, kwargs))
+        if isinstance(failure, LeakError):
+            with contextlib.suppress(CaptureError):
+                return self._context.match(self._region, args, kwargs)
         if self._context.options.plan is not None:
             raise failure
         self._is_whole = False

@@ -34,13 +34,12 @@ class _Forward:
         """`inner` is the `forward` that the instance had, if it had its own."""
         self.__self__, self.inner = module, inner
 
-    @functools.cached_property
-    def original(self) -> Callable[..., Any]:
-        return self.inner or _class_forward(self.__self__)
+    def original(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.inner or _class_forward(self.__self__))(*args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.original)
+        return inspect.signature(self.inner or _class_forward(self.__self__))
 
     def put_in(self) -> None:
         vars(self.__self__)["forward"] = self
@@ -52,7 +51,7 @@ class _Forward:
             attributes.update({"forward": self.inner} if self.inner else {})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {k: v for k, v in vars(self).items() if k not in ("original", *self._TRANSIENT)}
+        state = {k: v for k, v in vars(self).items() if k not in self._TRANSIENT}
         return object.__new__, (type(self),), state
 
 
@@ -218,7 +217,9 @@ def _callable_children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn
 
 
 def _class_forward(module: nn.Module) -> Callable[..., Any]:
-    return inspect.getattr_static(type(module), "forward").__get__(module, type(module))
+    kind = type(module)
+    forward = next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+    return forward.__get__(module, kind) if hasattr(forward, "__get__") else forward
 
 
 def _in_a_tracer() -> bool:

@@ -44,7 +44,7 @@ class Match:
 class _Entry:
     key: object
     geometry: Geometry
-    numbers: Sequence[int] | None = None
+    numbers: Sequence[int]
     """Today's number for each object of the snapshot that the capture was made from."""
 
 
@@ -95,36 +95,51 @@ class Region:
         if not is_new_shape or any(capture.is_symbolic for capture in alike):
             self._count_miss(request, probe, device)
         try:
-            capture = Capture(request, self._reads, probe, device)
+            capture, traced = self._trace(request, probe, device, None)
             if varying and self.fixed_shapes is None:
-                capture = self._generalised(capture, request, probe, varying)
+                capture, traced = self._generalised(capture, request, probe, varying) or (
+                    capture,
+                    traced,
+                )
         finally:
-            key, snapshot = self._rekey(request, old, alike.values())
-        binding = capture.signature.bind(snapshot.renumbered(None))
+            # A trace finds more names to follow, and so changes the key of the very same state.
+            self._model_snapshot = None
+            key, snapshot = self._key(request)
+            for entry in alike.values():
+                entry.key, entry.numbers = key, _renumbering(old, snapshot, entry.numbers)
+        numbers = _renumbering(traced, snapshot)
+        binding = capture.signature.bind(snapshot.renumbered(numbers))
         if binding is None:
             raise CaptureError("reads values that differ between two runs", "", Origin(self.name))
-        self._entries[capture] = _Entry(key, geometry)
+        self._entries[capture] = _Entry(key, geometry, numbers)
         if len(self._entries) > _MOST_CAPTURES:
             self._entries.popitem(last=False)
         return Match(capture, binding)
 
+    def _trace(
+        self, request: Request, probe: Probe, device: torch.device, varying: Varying | None
+    ) -> tuple[Capture, Snapshot]:
+        """A capture, and the snapshot by whose numbers it knows the objects."""
+        return Capture(request, self._reads, probe, device, varying), request.snapshot(self._reads)
+
     def _generalised(
         self, concrete: Capture, request: Request, probe: Probe, varying: Varying
-    ) -> Capture:
+    ) -> tuple[Capture, Snapshot] | None:
         """The same call traced with symbolic sizes, if that runs the very same kernels."""
         try:
-            symbolic = Capture(request, self._reads, probe, concrete.device, varying)
+            symbolic, traced = self._trace(request, probe, concrete.device, varying)
         except Exception as error:
             _log.debug("tracing with symbolic sizes failed", exc_info=True)
-            self.fixed_shapes = str(error).partition("\n")[0]
-            return concrete
+            cause = f"it {error.reason}" if isinstance(error, CaptureError) else str(error)
+            self.fixed_shapes = cause.partition("\n")[0]
+            return None
         if not symbolic.is_symbolic:
-            return concrete
+            return None
         if symbolic.symbols.is_pinned():
             self.fixed_shapes = "it uses the size as a plain number, as range() and int() do"
         elif symbolic.kernels() != concrete.kernels():
             self.fixed_shapes = "it runs other operators when its sizes are symbols"
-        return concrete if self.fixed_shapes else symbolic
+        return None if self.fixed_shapes else (symbolic, traced)
 
     def _count_miss(self, request: Request, probe: Probe, device: torch.device) -> None:
         latest = next(reversed(self._entries), None)
@@ -140,18 +155,6 @@ class Region:
             Origin(self.name),
         )
 
-    def _rekey(
-        self, request: Request, old: Snapshot, entries: Collection[_Entry]
-    ) -> tuple[object, Snapshot]:
-        """A trace finds more names to follow, and so changes the key of the very same state."""
-        self._model_snapshot = None
-        key, snapshot = self._key(request)
-        numbers = [snapshot.number(thing) or 0 for thing in old.all_objects()]
-        for entry in entries:
-            entry.key = key
-            entry.numbers = [numbers[n] for n in entry.numbers] if entry.numbers else numbers
-        return key, snapshot
-
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         return Request(self.module, self.forward, args, kwargs, self._outputs, self.name)
 
@@ -164,6 +167,12 @@ class Region:
             self._model_key = next((other for other in known if other == key), key)
         snapshot = request.snapshot(self._reads, self._model_snapshot)
         return (ambient_state(), snapshot.key, self._model_key), snapshot
+
+
+def _renumbering(old: Snapshot, new: Snapshot, earlier: Sequence[int] | None = None) -> list[int]:
+    """Both are of the same state, and `new` has followed at least the names that `old` has."""
+    numbers = [new.number(thing) or 0 for thing in old.all_objects()]
+    return numbers if earlier is None else [numbers[number] for number in earlier]
 
 
 def _varying(tensors: Sequence[torch.Tensor], history: Sequence[Geometry]) -> Varying:

@@ -30,6 +30,7 @@ class Rehearsal:
         start = time.perf_counter()
         with self.undone(), snapshot.undone(), self.pilot.watching():
             returned = observer.run(request.run)
+        observer.anticipate()
         self.seconds = time.perf_counter() - start
         self.is_repeatable = observer.is_repeatable and not self.pilot.changes_old_data
         """Whether running it again, with the Python state put back, does no harm."""

@@ -13,7 +13,7 @@ import torch
 
 from autoremat.passes import compat, operators, state, template
 from autoremat.passes.backward import Backward
-from autoremat.passes.errors import CaptureError, Origin
+from autoremat.passes.errors import CaptureError, LeakError, Origin
 from autoremat.passes.ghost import Ghost
 from autoremat.passes.graph import JointGraph, Value
 from autoremat.passes.intercept import Interceptor
@@ -55,8 +55,12 @@ class Capture:
         self.symbols = tracer.symbols
         names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
         interceptor = Interceptor(tracer, names, must_be_pure)
-        with self._tracing() as changes, interceptor.installed():
-            returned = observer.run(request.run)
+        try:
+            with self._tracing() as changes, interceptor.installed():
+                returned = observer.run(request.run)
+        except BaseException:
+            self._clear_function_caches()
+            raise
         if request.outputs is not None:
             returned = template.select(returned, request.outputs)
         self._refuse_writes_to_inputs()
@@ -200,6 +204,12 @@ class Capture:
                     ),
                 )
 
+    def _clear_function_caches(self) -> None:
+        """They cannot be looked into or rolled back, and may be holding a ghost."""
+        for thing in self._tracer.observer.snapshot.objects:
+            if hasattr(type(thing), "cache_clear"):
+                thing.cache_clear()
+
     def _refuse_leaks(self, holders: list[Any]) -> None:
         """A ghost that is still alive was stored somewhere that the snapshot cannot see."""
         tracer = self._tracer
@@ -215,7 +225,8 @@ class Capture:
         if leaked():
             gc.collect()
         for ghost in leaked():
-            raise CaptureError(
+            self._clear_function_caches()
+            raise LeakError(
                 "stores a tensor where a graph cannot put it, such as a cache or a queue",
                 "Store it in an attribute or a list.",
                 tracer.origins.get(ghost.node, self._origin),

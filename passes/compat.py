@@ -279,7 +279,10 @@ class SizeEnvironment:
 
         env, source = self._mode.shape_env, ConstantSource(name)
         symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
-        return cast(torch.SymInt, env.create_symintnode(symbol, hint=value, source=source))
+        size = env.create_symintnode(symbol, hint=value, source=source)
+        # Indexing skips a slice like `[:]` only if it can prove that the size is below its end.
+        torch._check(size < 1 << 31)
+        return cast(torch.SymInt, size)
 
     def guards(self) -> list[Any]:
         if "_mode" not in vars(self):

@@ -27,3 +27,7 @@ class CaptureError(RuntimeError):
     def __str__(self) -> str:
         place = self.origin or "the model"
         return f"autoremat cannot trace {place}: it {self.reason}. {self.fix}".strip()
+
+
+class LeakError(CaptureError):
+    """A traced tensor was stored out of reach. A cache that a real run has filled will not do so."""

@@ -135,18 +135,33 @@ class Observer:
         elif event == "c_call":
             self._on_native_call(frame, native)
 
+    def anticipate(self) -> None:
+        """Also follow the user's functions that have not run, as backward hooks have not."""
+        self._mention(["backward"])
+        functions = [f for f in self.snapshot.objects if type(f) is types.FunctionType]
+        for function in (f for f in functions if not sources.is_ours(f)):
+            todo = (
+                [function.__code__] if sources.is_users_file(function.__code__.co_filename) else []
+            )
+            while todo:
+                code = todo.pop()
+                todo += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+                self._follow(code, function.__globals__)
+
     def _on_new_code(self, frame: types.FrameType) -> None:
-        names, variables = _names_in(frame.f_code)
-        self._mention(names)
-        if sources.is_framework(frame):
-            return
-        if sources.is_users(frame) and not {"vars", "__dict__"}.isdisjoint(names):
+        code = frame.f_code
+        self._follow(code, None if sources.is_framework(frame) else frame.f_globals)
+        if sources.is_users(frame) and not {"vars", "__dict__"}.isdisjoint(code.co_names):
             for local in frame.f_locals.values():
                 self._mention(list(getattr(local, "__dict__", ())))
+
+    def _follow(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
+        names, variables = _names_in(code)
+        self._mention(names)
         for name in variables:
-            if (id(frame.f_globals), name) not in self.reads.variables:
-                self.reads.variables[id(frame.f_globals), name] = frame.f_globals
-                self.snapshot.add_variable(frame.f_globals, name)
+            if namespace is not None and (id(namespace), name) not in self.reads.variables:
+                self.reads.variables[id(namespace), name] = namespace
+                self.snapshot.add_variable(namespace, name)
 
     def _on_native_call(self, frame: types.FrameType, native: Any) -> None:
         reason = _impurity(frame, native)

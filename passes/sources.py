@@ -16,7 +16,7 @@ _FIXED_PACKAGES = frozenset({"autoremat", "numpy", "torch", *sys.stdlib_module_n
 }
 
 
-def is_ours(kind: type) -> bool:
+def is_ours(kind: type | types.FunctionType) -> bool:
     return str(kind.__module__).partition(".")[0] == "autoremat"
 
 
@@ -37,7 +37,11 @@ def is_framework(frame: types.FrameType) -> bool:
 
 
 def is_users(frame: types.FrameType) -> bool:
-    return not is_framework(frame) and "-packages" not in frame.f_code.co_filename
+    return not is_framework(frame) and is_users_file(frame.f_code.co_filename)
+
+
+def is_users_file(path: str) -> bool:
+    return not _is_framework_file(path) and "-packages" not in path
 
 
 @functools.cache

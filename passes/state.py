@@ -59,12 +59,9 @@ Lookup = Callable[[int], Any]
 class Reads:
     """What the traced code can name."""
 
-    names: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=lambda: {"forward"})
     variables: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
     """The namespace of each global, by that namespace's id and the global's name."""
-
-    def __len__(self) -> int:
-        return len(self.names) + len(self.variables)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,9 +142,9 @@ class Snapshot:
             return self._base[number]
         return self.objects[number - self._first]
 
-    def renumbered(self, numbers: Sequence[int] | None) -> Lookup:
+    def renumbered(self, numbers: Sequence[int]) -> Lookup:
         """The objects by the numbers of an earlier snapshot, which `numbers` translates."""
-        return self.__getitem__ if numbers is None else lambda number: self[numbers[number]]
+        return lambda number: self[numbers[number]]
 
     def all_objects(self) -> list[Any]:
         return [*(self._base.all_objects() if self._base else ()), *self.objects]
@@ -238,7 +235,10 @@ class Snapshot:
             return number
         self._numbers[id(target)] = self._first + len(self.objects)
         self.objects.append(target)
-        if isinstance(target, _BY_IDENTITY) or sources.is_ours(kind):
+        if sources.is_ours(kind):
+            queue.append(getattr(target, "inner", None))  # The forward that a patch stands for.
+            return Identity(target)
+        if isinstance(target, _BY_IDENTITY):
             return Identity(target)
         if isinstance(target, type | types.ModuleType):
             if not sources.is_fixed(target):

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("helpers")
 os.environ.setdefault("KINETO_LOG_LEVEL", "5")
 
 

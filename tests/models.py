@@ -1,5 +1,7 @@
 """Small models, each returned with a batch."""
 
+import functools
+
 import torch
 import transformers as hf
 from torch import nn
@@ -159,5 +161,6 @@ class Wrapped(nn.Module):
         return self.after(self.body(self, self.before(x))).square().mean()
 
 
+@functools.cache
 def rows(count=128):
     return (torch.randn(count, 16, generator=torch.Generator().manual_seed(count)),)

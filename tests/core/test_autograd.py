@@ -124,8 +124,9 @@ def test_a_frozen_embedding_then_a_low_rank_branch():
             return (x + self.up(self.down(x))).tanh().sin().mean()
 
     model, plain = twins(Adapted(), "min")
-    assert_trains_alike(model, plain, lambda m: train_step(m, (torch.arange(400) % 50,)))
-    train_step(model, (torch.arange(400) % 50,))
+    inputs = (torch.arange(400) % 50,)
+    assert_trains_alike(model, plain, lambda m: train_step(m, inputs))
+    train_step(model, inputs)
     missing = [name for name, p in model.named_parameters() if p.grad is None]
     assert missing == ["embed.weight", "unused.weight", "unused.bias"]
 
