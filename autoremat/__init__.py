@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from autoremat.api import optimize, report, restore
     from autoremat.budgets import Budget, BudgetError
+    from autoremat.comparison import compare
+    from autoremat.distributed.resharding import reshard
+    from autoremat.marked import no_recompute, recompute
     from autoremat.passes.errors import CaptureError
     from autoremat.passes.hardware import Hardware
     from autoremat.planning import frontier, max_batch_size, plan
+    from autoremat.policy import Policy
     from autoremat.reports import PlanReport
+    from autoremat.step import compile_step
     from autoremat.stored import load_plan
     from autoremat.verification import verify
 
@@ -22,12 +27,18 @@ __all__ = [
     "CaptureError",
     "Hardware",
     "PlanReport",
+    "Policy",
+    "compare",
+    "compile_step",
     "frontier",
     "load_plan",
     "max_batch_size",
+    "no_recompute",
     "optimize",
     "plan",
+    "recompute",
     "report",
+    "reshard",
     "restore",
     "verify",
 ]
@@ -37,14 +48,20 @@ _HOMES = {
     "Budget": "budgets",
     "BudgetError": "budgets",
     "CaptureError": "passes.errors",
-    "PlanReport": "reports",
     "Hardware": "passes.hardware",
+    "PlanReport": "reports",
+    "Policy": "policy",
+    "compare": "comparison",
+    "compile_step": "step",
     "frontier": "planning",
     "load_plan": "stored",
     "max_batch_size": "planning",
-    "plan": "planning",
+    "no_recompute": "marked",
     "optimize": "api",
+    "plan": "planning",
+    "recompute": "marked",
     "report": "api",
+    "reshard": "distributed.resharding",
     "restore": "api",
     "verify": "verification",
 }

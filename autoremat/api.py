@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from autoremat import budgets, patch
+from autoremat import patch
 from autoremat.budgets import BudgetLike
 from autoremat.options import (
     DEFAULT_TIME_LIMIT,
@@ -15,10 +15,12 @@ from autoremat.options import (
     Options,
     Outputs,
     check_model,
+    limit_of,
     output_names,
     split_inputs,
 )
 from autoremat.planner.files import PathLike
+from autoremat.policy import Policy
 from autoremat.reports import PlanReport
 from autoremat.stored import load_plan
 
@@ -27,12 +29,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def optimize(
     model: Model,
-    memory_budget: BudgetLike,
+    memory_budget: BudgetLike | None,
     *,
     example_inputs: Inputs | None = None,
     exact: bool = False,
     compile: bool = False,
     outputs: Outputs = None,
+    policy: Policy | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
     plan: PlanReport | PathLike | None = None,
@@ -47,6 +50,8 @@ def optimize(
         exact: Allow only plans whose results are bit-identical to plain PyTorch's.
         compile: Run the light operators through Inductor. Results are equal to rounding.
         outputs: The names or positions of the outputs needed. The others come back as None.
+        policy: What to keep or recompute whatever it costs. With `memory_budget=None` it runs as
+            written, and with a budget the solver decides the rest.
         optimizer: Counted by the `"auto"` and total budgets. It is never stepped or changed.
         time_limit: Seconds for each solve.
         plan: A saved plan, or its file, to use for the first call in place of a solve.
@@ -56,10 +61,11 @@ def optimize(
     """
     check_model(model)
     options = Options(
-        limit=budgets.parse(memory_budget),
+        limit=limit_of(memory_budget, policy),
         exact=exact,
         compile=compile,
         outputs=output_names(outputs),
+        policy=policy,
         optimizer=optimizer,
         time_limit=time_limit,
         plan=plan if plan is None or isinstance(plan, PlanReport) else load_plan(plan),

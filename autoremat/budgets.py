@@ -51,7 +51,7 @@ BudgetLike = int | float | str | Budget
 class Limit:
     """A budget that has been understood."""
 
-    kind: Literal["bytes", "share", "total", "min", "auto"]
+    kind: Literal["bytes", "share", "total", "min", "auto", "policy"]
     amount: Fraction = Fraction(0)
 
 

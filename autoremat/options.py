@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat.budgets import Limit
+from autoremat.budgets import Limit, parse
 from autoremat.passes.hardware import Hardware
+from autoremat.policy import Policy
 from autoremat.reports import PlanReport
 
 DEFAULT_TIME_LIMIT = 10.0
@@ -27,6 +28,7 @@ class Options:
     exact: bool = False
     compile: bool = False
     outputs: tuple[str | int, ...] | None = None
+    policy: Policy | None = None
     optimizer: torch.optim.Optimizer | None = None
     time_limit: float = DEFAULT_TIME_LIMIT
     hardware: Hardware | None = None
@@ -45,6 +47,13 @@ class Options:
             raise ValueError(f"time_limit must be more than zero seconds, not {seconds!r}")
         if self.optimizer is not None and not hasattr(self.optimizer, "param_groups"):
             raise TypeError(f"optimizer= takes an optimizer object, not {self.optimizer!r}")
+        if self.policy is not None and not isinstance(self.policy, Policy):
+            raise TypeError(f"policy= takes an autoremat.Policy, not {self.policy!r}")
+
+
+def limit_of(memory_budget: object, policy: Policy | None) -> Limit:
+    """With a policy and no budget, the policy runs as written."""
+    return Limit("policy") if memory_budget is None and policy is not None else parse(memory_budget)
 
 
 def output_names(outputs: Outputs) -> tuple[str | int, ...] | None:

@@ -57,7 +57,7 @@ class Pass:
     """Given in a survey."""
     prefix: Hashable = ()
     surprised: bool = False
-    """Whether a call came that `choices` does not cover, and so ran on the least memory it could."""
+    """Whether a call came that `choices` does not cover, and so ran on the least memory."""
 
 
 @dataclass

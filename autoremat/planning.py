@@ -2,49 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
-from autoremat import budgets, costs, reports
-from autoremat.budgeting import Allowance, Budgeter
+from autoremat import budgets
+from autoremat.budgeting import Allowance
 from autoremat.budgets import BudgetError, BudgetLike, Limit
 from autoremat.options import (
     DEFAULT_TIME_LIMIT,
     Inputs,
     Options,
     Outputs,
-    check_model,
+    limit_of,
     output_names,
     split_inputs,
 )
 from autoremat.passes import hardware as gpus
-from autoremat.passes.as_cuda import cuda_operators
-from autoremat.passes.costed import CostedGraph
 from autoremat.passes.hardware import Hardware
-from autoremat.passes.lower import lower
 from autoremat.passes.spec import leaves, substitute
-from autoremat.planner.solver import Solution, peak_floor
-from autoremat.progress import Progress
-from autoremat.region import Region, device_of
+from autoremat.planner.solver import peak_floor
+from autoremat.policy import Policy
 from autoremat.reports import PlanReport
+from autoremat.study import Study
 
 _LARGEST_BATCH = 1 << 24
 
 
 def plan(
     model: nn.Module,
-    memory_budget: BudgetLike,
+    memory_budget: BudgetLike | None,
     example_inputs: Inputs,
     *,
     hardware: str | Hardware | None = None,
     exact: bool = False,
     outputs: Outputs = None,
+    policy: Policy | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> PlanReport:
@@ -53,8 +48,8 @@ def plan(
     With `hardware`, a GPU's name or a `Hardware`, it is an estimate for that GPU, and the model may
     be on the meta device. The other arguments are those of `optimize`.
     """
-    limit = budgets.parse(memory_budget)
-    study = _Study(model, limit, hardware, exact, outputs, optimizer, time_limit)
+    limit = limit_of(memory_budget, policy)
+    study = _study(model, limit, hardware, exact, outputs, policy, optimizer, time_limit)
     with study.progress.shown():
         graph = study.capture(example_inputs)
         return study.report(graph, study.budgeter.solve(graph, study.allowance(graph)))
@@ -68,6 +63,7 @@ def frontier(
     hardware: str | Hardware | None = None,
     exact: bool = False,
     outputs: Outputs = None,
+    policy: Policy | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> list[PlanReport]:
     """Plans at `points` budgets, from the minimum to no recomputation, from one capture.
@@ -76,7 +72,7 @@ def frontier(
     """
     if type(points) is not int or points < 2:
         raise ValueError(f"points must be a whole number of at least 2, not {points!r}")
-    study = _Study(model, Limit("min"), hardware, exact, outputs, None, time_limit)
+    study = _study(model, Limit("min"), hardware, exact, outputs, policy, None, time_limit)
     with study.progress.shown():
         graph = study.capture(example_inputs)
         solutions = [study.budgeter.solve(graph, Allowance(None))]
@@ -96,6 +92,7 @@ def max_batch_size(
     hardware: str | Hardware | None = None,
     exact: bool = False,
     outputs: Outputs = None,
+    policy: Policy | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> int:
@@ -110,7 +107,7 @@ def max_batch_size(
             f"max_batch_size needs a fixed amount of memory, but {memory_budget!r} grows with the "
             'batch. Give bytes, "auto" or Budget(total=...).'
         )
-    study = _Study(model, limit, hardware, exact, outputs, optimizer, time_limit)
+    study = _study(model, limit, hardware, exact, outputs, policy, optimizer, time_limit)
     batch_of = example_inputs if callable(example_inputs) else _resizer(example_inputs)
     floors: dict[int, int] = {}
     room = 0
@@ -130,6 +127,28 @@ def max_batch_size(
 
     with study.progress.shown():
         return _largest(fits, floors, lambda: room)
+
+
+def _study(
+    model: nn.Module,
+    limit: Limit,
+    hardware: str | Hardware | None,
+    exact: bool,
+    outputs: Outputs,
+    policy: Policy | None,
+    optimizer: torch.optim.Optimizer | None,
+    time_limit: float,
+) -> Study:
+    options = Options(
+        limit=limit,
+        exact=exact,
+        outputs=output_names(outputs),
+        policy=policy,
+        optimizer=optimizer,
+        time_limit=time_limit,
+        hardware=None if hardware is None else gpus.find(hardware),
+    )
+    return Study(model, options)
 
 
 def _largest(fits: Callable[[int], bool], floors: dict[int, int], room: Callable[[], int]) -> int:
@@ -170,68 +189,3 @@ def _resizer(inputs: Inputs) -> Callable[[int], Inputs]:
         return substitute(args or kwargs, torch.Tensor, repeat)
 
     return resize
-
-
-class _Study:
-    """A model that is traced and solved, here or for other hardware, but never run."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        limit: Limit,
-        hardware: str | Hardware | None,
-        exact: bool,
-        outputs: Outputs,
-        optimizer: torch.optim.Optimizer | None,
-        time_limit: float,
-    ) -> None:
-        check_model(model)
-        self._model = model
-        self._options = Options(
-            limit=limit,
-            exact=exact,
-            outputs=output_names(outputs),
-            optimizer=optimizer,
-            time_limit=time_limit,
-            hardware=None if hardware is None else gpus.find(hardware),
-        )
-        self.progress = Progress()
-        self.budgeter = Budgeter(model, self._options, self.progress)
-        self._device = torch.device("cpu")
-
-    def capture(self, inputs: Inputs) -> CostedGraph:
-        args, kwargs = split_inputs(inputs)
-        hardware, tick = self._options.hardware, self.progress.stage("tracing")
-        device = self._device = device_of(self._model, args, kwargs, meta_ok=hardware is not None)
-        forward: Callable[..., Any] = self._model.forward
-        context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if hardware is None:
-            probe = costs.measuring(device, tick)
-        else:
-            probe = costs.estimating(hardware, device, tick)
-            args, kwargs = substitute((args, kwargs), torch.Tensor, _readable)
-            context = cuda_operators() if device.type == "cpu" else context
-        with torch.enable_grad(), context:
-            region = Region(self._model, forward, self._options.outputs)
-            capture = region.capture(args, kwargs, probe, device).capture
-        if not any(capture.differentiable_outputs):
-            raise ValueError(
-                "No output of the model needs a gradient, so there is no backward pass to plan. "
-                "Unfreeze some parameters."
-            )
-        return lower(capture.joint(capture.seeds), "cuda" if hardware else device.type).graph
-
-    def allowance(self, graph: CostedGraph) -> Allowance:
-        return self.budgeter.allowance(graph, self._device)
-
-    def report(self, graph: CostedGraph, solution: Solution) -> PlanReport:
-        hardware = self._options.hardware
-        report = reports.describe(graph, solution, hardware.name if hardware else str(self._device))
-        return dataclasses.replace(report, estimated=bool(hardware), solves=self.budgeter.solves)
-
-
-def _readable(tensor: torch.Tensor) -> torch.Tensor:
-    """Models read their masks and ids. Those without data are taken as all ones: no padding."""
-    if tensor.is_meta and not (tensor.is_floating_point() or tensor.is_complex()):
-        return torch.ones_like(tensor, device="cpu")
-    return tensor

@@ -69,7 +69,8 @@ class Region:
         """A capture whose every guard holds for this call."""
         key, snapshot = self._key(self._request(args, kwargs))
         # One made for exactly these shapes has the better plan.
-        for capture in sorted([*self._entries][::-1], key=lambda capture: capture.is_symbolic):
+        newest_first = [*self._entries][::-1]
+        for capture in sorted(newest_first, key=lambda capture: capture.is_symbolic):
             entry = self._entries[capture]
             if entry.key == key:
                 binding = capture.signature.bind(snapshot.renumbered(entry.numbers))

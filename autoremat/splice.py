@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from autoremat.opaque import Profile
 from autoremat.passes.allocator import Reading
-from autoremat.passes.costed import CostedGraph
+from autoremat.passes.costed import CostedGraph, Label, Pick
 from autoremat.passes.errors import Origin
 from autoremat.passes.lower import Lowered
 from autoremat.planner.problem import Op, Problem, Schedule, Storage
@@ -48,6 +48,9 @@ class Splice:
         self._eager: list[Op] = []
         self._origins: list[Origin] = []
         self._storages: list[Storage] = []
+        self._tensors: list[Label | None] = []
+        self._inputs: dict[int, tuple[Label, ...]] = {}
+        self._picks: dict[int, Pick] = {}
         self._first: dict[Visit, int] = {}
         self._boundary, self._extra = 0, outside
         # A region that no gradient reached stays as it was surveyed.
@@ -74,7 +77,9 @@ class Splice:
         storages, none = tuple(self._storages), frozenset[int]()
         problem = Problem(tuple(self._ops), storages, self._boundary)
         eager = Problem(tuple(self._eager), storages, self._boundary)
-        return CostedGraph(problem, eager, tuple(self._origins), none, none)
+        inputs = tuple(self._inputs.get(number, ()) for number in range(len(self._ops)))
+        origins, tensors = tuple(self._origins), tuple(self._tensors)
+        return CostedGraph(problem, eager, origins, none, none, tensors, inputs, self._picks)
 
     def split(self, schedule: Schedule) -> dict[Visit, Schedule]:
         """Each visit's own schedule."""
@@ -123,7 +128,7 @@ class Splice:
             self._first[visit] = len(self._storages)
             # The gradients that arrive are already in the reading.
             for number, storage in enumerate(problem.storages):
-                self._storage(0 if number in seeds else storage.size)
+                self._storage(0 if number in seeds else storage.size, label=graph.tensors[number])
         first = self._first[visit]
         held = {number for number, storage in enumerate(problem.storages) if storage.held}
 
@@ -140,13 +145,17 @@ class Splice:
         span = (0, problem.boundary) if event == "forward" else (problem.boundary, len(problem.ops))
         for number in range(*span):
             visit.numbers[len(self._ops)] = number
+            self._inputs[len(self._ops)] = graph.inputs[number]
+            if number in graph.picks:
+                self._picks[len(self._ops)] = graph.picks[number]
             eager = moved(graph.eager.ops[number], number)
             self._add(moved(problem.ops[number], number), graph.origins[number], eager)
         lasting = () if event == "forward" else tuple(first + storage for storage in sorted(held))
         self._add(Op("region end", 0.0, (base, *lasting), recomputable=False), origin)
         self._pending += visit.kept if event == "forward" else -visit.kept
 
-    def _storage(self, size: int, held: bool = False) -> int:
+    def _storage(self, size: int, held: bool = False, label: Label | None = None) -> int:
+        self._tensors.append(label)
         self._storages.append(Storage(size, held))
         return len(self._storages) - 1
 

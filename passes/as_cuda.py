@@ -20,7 +20,7 @@ _LARGEST_FLASH_HEAD = 256
 
 @contextlib.contextmanager
 def cuda_operators() -> Iterator[None]:
-    # The mode does not see the calls inside torch's own Python functions, so the name is replaced too.
+    # The mode does not see the calls inside torch's own Python functions, so replace the name too.
     with patched(functional, "scaled_dot_product_attention", _attention), _Substitutions():
         yield
 

@@ -11,6 +11,8 @@ class Origin:
     """The qualified name of the innermost module; empty for the model itself."""
     source: str = ""
     """`file:line` of the innermost frame outside torch."""
+    marks: tuple[tuple[str, int], ...] = ()
+    """The hand-marked regions around it, as `marks.current` gives them."""
 
     def __str__(self) -> str:
         module = f"module {self.module!r}" if self.module else "the model's own forward"
@@ -30,4 +32,4 @@ class CaptureError(RuntimeError):
 
 
 class LeakError(CaptureError):
-    """A traced tensor was stored out of reach. A cache that a real run has filled will not do so."""
+    """A traced tensor was stored out of reach. A cache that a real run has filled will not be."""

@@ -42,7 +42,7 @@ class Ghost(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
         raise RuntimeError(
-            f"{func} was given a tensor without data, which the model stored while autoremat traced "
+            f"{func} got a tensor without data, which the model stored while autoremat traced "
             "it. Clear the cache or list that holds it."
         )
 

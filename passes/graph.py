@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import fx
 
+from autoremat.passes.costed import Pick
 from autoremat.passes.errors import Origin
 from autoremat.passes.seeds import Seeds
 from autoremat.passes.spec import Outcome, Spec
@@ -62,3 +63,4 @@ class JointGraph:
     origins: Mapping[fx.Node, Origin]
     generators: Mapping[str, torch.Generator]
     """The user's own generators, by the name of their placeholder."""
+    picks: Mapping[fx.Node, Pick] = field(default_factory=dict)

@@ -22,7 +22,7 @@ from autoremat.passes.spec import Operand, Spec
 from autoremat.planner.simulator import Run, Simulation
 
 _WORTH_COMPILING = 0.002
-"""The least share of the step's time for which a distinct stretch earns its seconds of compiling."""
+"""The least share of the step's time for which a distinct stretch is worth compiling."""
 _FUSIBLE = frozenset(
     [
         "_log_softmax",

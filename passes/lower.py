@@ -13,7 +13,8 @@ from torch import fx
 
 from autoremat.passes import aliasing, allocator, operators, randomness
 from autoremat.passes.aliasing import Access, Dataflow
-from autoremat.passes.costed import CostedGraph
+from autoremat.passes.compat import OpOverload
+from autoremat.passes.costed import CostedGraph, Label, Pick
 from autoremat.passes.errors import Origin
 from autoremat.passes.graph import JointGraph
 from autoremat.passes.spec import leaves
@@ -46,12 +47,18 @@ class Lowered:
         )
         storages = tuple(Storage(storage.size, storage.held) for storage in self.problem.storages)
         numbers = {name: number for number, name in enumerate(self.names)}
+        roots = {name: root for access in self.accesses for root, name in access.makes.items()}
+        picks = {number: self._pick(access.node) for number, access in enumerate(self.accesses)}
+        inputs = set(self.joint.inputs)
         return CostedGraph(
             self.problem,
             Problem(ops, storages, self.problem.boundary),
             tuple(self.joint.origins[a.node] if a.node else Origin() for a in self.accesses),
             outputs=frozenset(numbers[name] for name in self.flow.outputs.values()),
             gradients=frozenset(numbers[name] for name in self.flow.gradients.values()),
+            tensors=tuple(self._label(roots[n]) if n in roots else None for n in self.names),
+            inputs=tuple(self._inputs(access.node, inputs) for access in self.accesses),
+            picks={number: pick for number, pick in picks.items() if pick is not None},
         )
 
     def resuming_from(self, kept: Collection[str]) -> Lowered:
@@ -66,6 +73,22 @@ class Lowered:
             )
         )
         return dataclasses.replace(self, problem=dataclasses.replace(problem, storages=storages))
+
+    def _label(self, root: fx.Node) -> Label:
+        spec = self.joint.values[root].spec
+        return Label(spec.shape, str(spec.dtype).removeprefix("torch."))
+
+    def _inputs(self, node: fx.Node | None, inputs: set[fx.Node]) -> tuple[Label, ...]:
+        values = self.joint.values
+        roots = (values[n].root for n in (node.all_input_nodes if node else ()) if n in values)
+        return tuple(self._label(root) for root in roots if root in inputs)
+
+    def _pick(self, node: fx.Node | None) -> Pick | None:
+        if node is None or not isinstance(node.target, OpOverload):
+            return None
+        if node not in self.joint.picks and operators.is_collective(node.target):
+            return Pick("resharded", operators.name(node.target))
+        return self.joint.picks.get(node)
 
     def _in_place_in_eager(self, op: int) -> bool:
         """Plain PyTorch writes in place only where told to, and to add up gradients."""

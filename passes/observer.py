@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from autoremat.passes import compat, sources
+from autoremat.passes import compat, marks, sources
 from autoremat.passes.errors import CaptureError, Origin
 from autoremat.passes.state import Reads, Snapshot
 
@@ -63,11 +63,11 @@ class Observer:
             if sources.package(frame) != "autoremat":
                 place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 if not sources.is_framework(frame):
-                    return Origin(self.modules[-1], place)
+                    return Origin(self.modules[-1], place, marks.current())
                 if not innermost and frame.f_code.co_name == "forward":
                     innermost = place
             frame = frame.f_back
-        return Origin(self.modules[-1], innermost)
+        return Origin(self.modules[-1], innermost, marks.current())
 
     def origin_of(self, error: BaseException) -> Origin:
         frames = traceback.walk_tb(error.__traceback__)

@@ -156,7 +156,7 @@ class Snapshot:
                 self.key.append(self._visit(queue.popleft(), queue))
         if len(self.objects) > _MOST_OBJECTS:
             raise CaptureError(
-                f"can reach more than {_MOST_OBJECTS:,} Python objects, too many to check each step",
+                f"can reach more than {_MOST_OBJECTS:,} objects, too many to check each step",
                 "Keep data sets and vocabularies off the model.",
             )
         return self

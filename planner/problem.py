@@ -99,7 +99,7 @@ class Problem:
 
     @cached_property
     def outline(self) -> bytes:
-        """Equal for problems that differ only in sizes and costs, and so have the same schedules."""
+        """Equal for problems that differ only in sizes and costs, and so share their schedules."""
         ops = [(o.name, o.reads, o.makes, o.recomputable, o.reuses, o.ordered) for o in self.ops]
         flags = [(storage.held, storage.dropped) for storage in self.storages]
         return hashlib.sha256(repr((ops, flags, self.boundary)).encode()).digest()

@@ -1,7 +1,7 @@
 """An exact CP-SAT model, for graphs small enough to afford it.
 
 In front of each first run, every earlier operator gets a slot in which it may rerun, and the memory
-is counted at every slot. The optimum holds for these slots only, so it is never reported as a bound.
+is counted at every slot. The optimum holds for these slots only, so it is not reported as a bound.
 """
 
 from __future__ import annotations

@@ -127,7 +127,8 @@ class _Orders:
     def lowest(self, clock: Clock, enough: int) -> tuple[int, Schedule]:
         self._add_alternative()
         best: tuple[int, Schedule] | None = None
-        by_floor = sorted([*self._tables.items()][::-1], key=lambda item: item[1].floors.max())
+        newest_first = [*self._tables.items()][::-1]
+        by_floor = sorted(newest_first, key=lambda item: item[1].floors.max())
         for first_runs, tables in by_floor:
             if best is None or best[0] > max(enough, tables.floors.max()):
                 found = lowest(tables.problem, clock, enough)

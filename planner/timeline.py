@@ -76,7 +76,7 @@ class Tables:
 
     @cached_property
     def heavy(self) -> list[int]:
-        """The backward's operators that need the most among their neighbours: one or two a layer."""
+        """The backward's operators that need most among their neighbours: one or two a layer."""
         return [op for op in summits(self.floors, _NEIGHBOURS) if op > self.problem.boundary]
 
 

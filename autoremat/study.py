@@ -1,0 +1,74 @@
+"""A model that is traced and solved, here or for other hardware, but never run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoremat import costs, reports
+from autoremat.budgeting import Allowance, Budgeter
+from autoremat.options import (
+    Inputs,
+    Options,
+    check_model,
+    split_inputs,
+)
+from autoremat.passes.as_cuda import cuda_operators
+from autoremat.passes.costed import CostedGraph
+from autoremat.passes.lower import lower
+from autoremat.passes.spec import substitute
+from autoremat.planner.solver import Solution
+from autoremat.progress import Progress
+from autoremat.region import Region, device_of
+from autoremat.reports import PlanReport
+
+
+class Study:
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        check_model(model)
+        self._model, self._options = model, options
+        self.progress = Progress()
+        self.budgeter = Budgeter(model, self._options, self.progress)
+        self._device = torch.device("cpu")
+
+    def capture(self, inputs: Inputs) -> CostedGraph:
+        args, kwargs = split_inputs(inputs)
+        hardware, tick = self._options.hardware, self.progress.stage("tracing")
+        device = self._device = device_of(self._model, args, kwargs, meta_ok=hardware is not None)
+        forward: Callable[..., Any] = self._model.forward
+        context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if hardware is None:
+            probe = costs.measuring(device, tick)
+        else:
+            probe = costs.estimating(hardware, device, tick)
+            args, kwargs = substitute((args, kwargs), torch.Tensor, _readable)
+            context = cuda_operators() if device.type == "cpu" else context
+        with torch.enable_grad(), context:
+            region = Region(self._model, forward, self._options.outputs)
+            capture = region.capture(args, kwargs, probe, device).capture
+        if not any(capture.differentiable_outputs):
+            raise ValueError(
+                "No output of the model needs a gradient, so there is no backward pass to plan. "
+                "Unfreeze some parameters."
+            )
+        return lower(capture.joint(capture.seeds), "cuda" if hardware else device.type).graph
+
+    def allowance(self, graph: CostedGraph) -> Allowance:
+        return self.budgeter.allowance(graph, self._device)
+
+    def report(self, graph: CostedGraph, solution: Solution) -> PlanReport:
+        hardware = self._options.hardware
+        report = reports.describe(graph, solution, hardware.name if hardware else str(self._device))
+        return dataclasses.replace(report, estimated=bool(hardware), solves=self.budgeter.solves)
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    """Models read their masks and ids. Those without data are taken as all ones: no padding."""
+    if tensor.is_meta and not (tensor.is_floating_point() or tensor.is_complex()):
+        return torch.ones_like(tensor, device="cpu")
+    return tensor
