@@ -1,0 +1,13 @@
+"""Room in a plan for the optimizer's update."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Update:
+    copies: float
+    """Its workspace for one parameter, in copies of that parameter."""
+    early: bool
+    """Whether each parameter is updated, and its gradient freed, as soon as that is ready."""
