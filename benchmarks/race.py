@@ -1,0 +1,120 @@
+"""Peak, FLOPs and step time of autoremat beside the alternatives, each over plain PyTorch's.
+
+    python benchmarks/race.py llama --exact 50% 25% min --compiled 50% --only checkpoint
+
+With --match, autoremat is also given the peak that each alternative reached, and the two are
+timed in the same rounds.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import autoremat
+
+import alternatives
+import meter
+import workloads
+
+MODES: dict[str, dict[str, bool]] = {
+    "exact": {"exact": True},
+    "default": {},
+    "compiled": {"compile": True},
+}
+
+
+class Race:
+    def __init__(self, name: str, device: str, rounds: int, log: Path | None) -> None:
+        self._name, self._device, self._rounds, self._log = name, device, rounds, log
+        work = self._build()
+        self._eager = alternatives.stepper(work.model, work.batch)
+        self._eager()
+        self._base = meter.read(self._eager, device)
+        print(
+            f"{name}: eager peak {self._base.peak / 2**20:.0f} MiB, "
+            f"{self._base.flops / 1e9:.0f} GFLOP"
+        )
+
+    def ours(self, mode: str, budget: str | int) -> tuple[meter.Step, dict[str, Any]]:
+        work = self._build()
+        start = time.perf_counter()
+        autoremat.optimize(work.model, budget, outputs=["loss"], **MODES[mode])
+        step = alternatives.stepper(work.model, work.batch)
+        step()
+        first_step = time.perf_counter() - start
+        report, row = autoremat.report(work.model), self._read(step)
+        if row["bytes"] > report.budget:
+            raise SystemExit(f"{row['bytes']} bytes were used, over the budget of {report.budget}")
+        return step, row | {
+            "peak/predicted": row["bytes"] / report.predicted_peak,
+            "predicted time": 1 + report.overhead,
+            "first step s": first_step,
+        }
+
+    def alternative(self, name: str) -> tuple[meter.Step, dict[str, Any]]:
+        step = alternatives.SETTINGS[name](self._build())
+        step()
+        return step, self._read(step)
+
+    def time(self, entries: dict[str, tuple[meter.Step, dict[str, Any]]]) -> None:
+        steps = {"eager": self._eager} | {name: step for name, (step, _) in entries.items()}
+        times = meter.race(steps, self._rounds, self._device) if self._rounds else {}
+        for name, (_, row) in entries.items():
+            row = ({"time": times[name]} if times else {}) | row
+            figures = (f"{key} {value:.3f}" for key, value in row.items() if key != "bytes")
+            print(f"  {name:36}", "  ".join(figures), flush=True)
+            if self._log is not None:
+                with self._log.open("a") as log:
+                    print(json.dumps({"workload": self._name, "setting": name, **row}), file=log)
+
+    def _read(self, step: meter.Step) -> dict[str, Any]:
+        got, base = meter.read(step, self._device), self._base
+        flops = {"flops": got.flops / base.flops} if base.flops else {}
+        return {"bytes": got.peak, "peak": got.peak / base.peak, **flops}
+
+    def _build(self) -> workloads.Workload:
+        work = workloads.build(self._name)
+        work.model.to(self._device)
+        work.batch = {key: tensor.to(self._device) for key, tensor in work.batch.items()}
+        return work
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workload", choices=workloads.WORKLOADS)
+    for mode in MODES:
+        parser.add_argument(f"--{mode}", nargs="*", default=[], metavar="BUDGET")
+    parser.add_argument("--only", default="", help="a regular expression over the alternatives")
+    parser.add_argument("--match", action="store_true")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds; 0 skips timing")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--log", type=Path, help="a file to append the rows to, as JSON lines")
+    args = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+
+    race = Race(args.workload, args.device, args.rounds, args.log)
+    asked = [(mode, budget) for mode in MODES for budget in getattr(args, mode)]
+    if not asked and not args.match:
+        asked = [("default", "50%"), ("default", "25%"), ("compiled", "50%")]
+    race.time({f"autoremat {mode} {budget}": race.ours(mode, budget) for mode, budget in asked})
+    for name in alternatives.SETTINGS:
+        if re.search(args.only, name):
+            entries = {name: race.alternative(name)}
+            if args.match:
+                mode = "compiled" if "inductor" in name else "default"
+                entries[f"autoremat {mode} at that peak"] = race.ours(
+                    mode, entries[name][1]["bytes"]
+                )
+            race.time(entries)
+
+
+if __name__ == "__main__":
+    main()
