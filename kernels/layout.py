@@ -1,0 +1,35 @@
+"""Dtypes and strides, as the references, the Triton kernels and the fakes all see them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class Unsupported(Exception):
+    """Raised by a Triton launcher for a call that it leaves to the reference."""
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums and statistics are taken in: fp32, or fp64 for fp64."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def promoted(first: Tensor, *others: Tensor | None) -> torch.dtype:
+    dtype = first.dtype
+    for other in others:
+        if other is not None:
+            dtype = torch.promote_types(dtype, other.dtype)
+    return dtype
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """Dimensions from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A view that is contiguous whenever `tensor` is dense."""
+    return tensor if tensor.is_contiguous() else tensor.permute(memory_order(tensor.stride()))
