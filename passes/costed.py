@@ -46,6 +46,8 @@ class CostedGraph:
     """By operator number."""
     traced: CostedGraph | None = None
     """The graph as the model runs it, if this one is an alternative to that."""
+    variant: tuple[str, ...] = ()
+    """The changes that make this graph from `traced`."""
 
     @cached_property
     def unplanned(self) -> Simulation:

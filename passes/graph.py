@@ -41,6 +41,16 @@ class Computation:
 
 
 @dataclass(frozen=True)
+class Derivative:
+    """What autograd did for one of the forward's operators."""
+
+    received: fx.Node | None
+    """The gradient of its first result."""
+    given: tuple[fx.Node | None, ...]
+    """Its part of the gradient of each tensor argument."""
+
+
+@dataclass(frozen=True)
 class JointGraph:
     """One forward pass, and one backward pass for a given set of output gradients."""
 
@@ -63,4 +73,6 @@ class JointGraph:
     origins: Mapping[fx.Node, Origin]
     generators: Mapping[str, torch.Generator]
     """The user's own generators, by the name of their placeholder."""
+    derivatives: Mapping[fx.Node, Derivative] = field(default_factory=dict)
+    """Only for operators whose backward is PyTorch's own."""
     picks: Mapping[fx.Node, Pick] = field(default_factory=dict)
