@@ -32,7 +32,7 @@ def measuring(device: torch.device, tick: Callable[[], None]) -> Probe:
         tick()
         key = context + call.signature
         # A custom operator can be redefined with nothing in the key to show for it.
-        is_stable = getattr(call.op, "namespace", None) == "aten"
+        is_stable = getattr(call.op, "namespace", None) in ("aten", "autoremat")
         known = _OUTCOMES if is_stable else own
         if key not in known:
             stored = cache.load("costs", key) if is_stable else None

@@ -13,6 +13,7 @@ from torch import nn
 
 from autoremat.budgets import Limit, parse
 from autoremat.passes.hardware import Hardware
+from autoremat.passes.update import Update
 from autoremat.policy import Policy
 from autoremat.reports import PlanReport
 
@@ -33,6 +34,8 @@ class Options:
     time_limit: float = DEFAULT_TIME_LIMIT
     hardware: Hardware | None = None
     plan: PlanReport | None = None
+    update: Update | None = None
+    """What a compiled step does with the gradients, which its budget covers too."""
 
     def __post_init__(self) -> None:
         if self.exact and self.compile:

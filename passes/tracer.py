@@ -63,7 +63,8 @@ class Tracer(compat.TorchDispatchMode):
         """Roots whose data depends on a weight or a random draw."""
         self._views: dict[str, Spec | list[Spec]] = {}
         self._constants: dict[fx.Node, bool] = {}
-        self._forward_origins: dict[int | None, Origin] = {}
+        self.firsts: dict[int | None, fx.Node] = {}
+        """By an autograd node's sequence number, the first node to follow its creation."""
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return self.observer.paused()
@@ -378,10 +379,11 @@ class Tracer(compat.TorchDispatchMode):
         node = self.graph.create_node("call_function", op, args, kwargs, operators.name(op))
         if self._in_backward:
             self.backward_nodes[node] = None
-            origin = self._forward_origins.get(compat.running_sequence_number(), self.observer.root)
+            first = self.firsts.get(compat.running_sequence_number())
+            origin = self.observer.root if first is None else self.origins[first]
         else:
             origin = self.observer.origin()
-            self._forward_origins.setdefault(compat.last_sequence_number(), origin)
+            self.firsts.setdefault(compat.last_sequence_number(), node)
         self.origins[node] = origin
         return node
 
