@@ -9,21 +9,36 @@ from autoremat.budgets import format_bytes
 from autoremat.planner import files
 from autoremat.planner.files import FileError, PathLike
 from autoremat.planner.problem import Problem
-from autoremat.planner.simulator import ScheduleError, simulate
+from autoremat.planner.simulator import ScheduleError
 from autoremat.planner.solver import Solution
 from autoremat.reports import PlanReport
+from autoremat.reports.document import PUBLIC, Stored
+from autoremat.reports.ledger import Ledger
 
 
 def load_plan(path: PathLike) -> PlanReport:
     """Read what `PlanReport.save` wrote. The file is JSON, and nothing in it is executed."""
     body = files.read_document(path, "plan")
-    fields = {f"_{k}" if k in ("problem", "schedule") else k: value for k, value in body.items()}
-    report = files.decode(PlanReport, fields, path)
+    memory = body.get("memory") if isinstance(body.get("memory"), dict) else {}
+    body |= {name: size for name, size in memory.items() if name in ("weights", "optimizer_state")}
+    # Other keys are derived from the graph, or were added by a later release of this version.
+    known = {field.name for field in dataclasses.fields(Stored)}
+    stored = files.decode(Stored, {key: body[key] for key in known & body.keys()}, path)
+    record = stored.graph
+    ledger = Ledger(record, record.schedule)
     try:
-        simulate(report._problem, report._schedule)
+        _ = ledger.simulation
     except ScheduleError as error:
         raise FileError(path, f"is damaged: {error}. Save the plan again") from None
-    return report
+    return PlanReport(
+        **{name: getattr(stored, name) for name in PUBLIC},
+        _problem=record.problem,
+        _schedule=record.schedule,
+        _variant=stored.variant,
+        _weights=stored.weights,
+        _optimizer=stored.optimizer_state,
+        _ledger=ledger,
+    )
 
 
 def solution_for(stored: PlanReport, problem: Problem, budget: int | None) -> Solution:
@@ -44,7 +59,9 @@ def solution_for(stored: PlanReport, problem: Problem, budget: int | None) -> So
         )
     # The bound was proved for the stored costs and budget, and holds for no others.
     if old == problem and solution.budget <= stored.budget:
-        return dataclasses.replace(solution, lower_bound=stored.lower_bound * old.step_cost)
+        step = stored._ledger.step_seconds
+        bound = stored.lower_bound * step + (step - old.step_cost)
+        return dataclasses.replace(solution, lower_bound=min(bound, solution.added_cost))
     return solution
 
 

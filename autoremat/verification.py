@@ -16,7 +16,7 @@ from autoremat.passes import allocator
 from autoremat.passes.request import Request
 from autoremat.region import device_of
 from autoremat.rehearsal import Rehearsal
-from autoremat.reports import printable
+from autoremat.reports import live, printable
 
 _ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """The relative error that counts as rounding, by the least precise type in the step."""
@@ -83,6 +83,7 @@ def verify(model: nn.Module, inputs: Inputs) -> Verification:
     report = planned.engine.report()
     if report is None:
         raise ValueError("No output of the model needs a gradient, so there is nothing to verify.")
+    live.note_measured(model, report, peak)
     with planned.suspended():
         plain = results()
     errors = _errors(ours, plain)

@@ -1,0 +1,154 @@
+"""Tensor by tensor: what one plan does in a module, and how two plans differ."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from autoremat.budgets import format_bytes
+from autoremat.reports import names
+from autoremat.reports.ledger import Ledger, Tensor
+from autoremat.reports.listing import Block, Table, counted, duration, percent
+from autoremat.reports.summary import typed_shape
+
+if TYPE_CHECKING:
+    from autoremat.reports.report import PlanReport
+
+_CHANGES_SHOWN = 16
+
+
+def explanation(report: PlanReport, name: str) -> list[Block]:
+    ledger = report._ledger
+    modules = _modules_named(name, ledger)
+    tensors = [tensor for tensor in ledger.tensors if tensor.module in modules]
+    sums = (
+        f"{format_bytes(sum(t.bytes for t in tensors if t.decision == decision))} {decision}"
+        for decision in ("kept", "recomputed")
+    )
+    heading = f"{names.shown(name)}: {counted(len(tensors), 'tensor')}, {', '.join(sums)}"
+    rows = []
+    for tensor in tensors:
+        inside = "" if tensor.module == name else tensor.module.removeprefix(f"{name}.")
+        pick = ledger.record.picks.get(ledger.problem.producer[tensor.storage])
+        rows.append(
+            (
+                f"{inside} {tensor.name}".strip(),
+                typed_shape(tensor.shape, tensor.dtype),
+                format_bytes(tensor.bytes),
+                file_and_line(tensor.source),
+                tensor.decision + (f", {pick.kind}" if pick else ""),
+                other_choice(tensor, ledger),
+            )
+        )
+    header = "tensor", "shape", "size", "source", "decision", "the other choice"
+    return [heading, Table("<<><<<", header, rows)] if rows else [heading]
+
+
+def other_choice(tensor: Tensor, ledger: Ledger) -> str:
+    seconds = tensor.seconds_to_switch
+    if tensor.decision == "freed":
+        return "none: rerun only to make others" if tensor.reruns else "none: not needed again"
+    if tensor.decision == "gradient" or tensor.storage in ledger.record.outputs:
+        return "none: the step returns it"
+    if seconds is None:
+        return "none: it cannot be recomputed"
+    time = f"{duration(seconds)} ({ledger.share(seconds):.2%})"
+    if tensor.decision == "kept":
+        return f"recomputing adds {time}"
+    together = len(ledger.problem.ops[ledger.problem.producer[tensor.storage]].makes)
+    return f"keeping {f'all {together} ' * (together > 1)}saves {time}"
+
+
+def file_and_line(source: str) -> str:
+    return re.split(r"[/\\]", source)[-1]
+
+
+def _modules_named(name: str, ledger: Ledger) -> set[str]:
+    """The modules at or under `name`, or under what it matches as a glob."""
+    if not isinstance(name, str):
+        raise TypeError(f"explain takes a module's name, not a {type(name).__name__}")
+    under: dict[str, set[str]] = {}
+    for module in ledger.layer_of:
+        parts = module.split(".")
+        for length in range(len(parts) + 1):
+            under.setdefault(".".join(parts[:length]), set()).add(module)
+    wanted = "" if name == names.shown("") else name
+    matches = [wanted] if wanted in under else [n for n in under if fnmatch.fnmatchcase(n, name)]
+    if not matches:
+        near = [n for n in under if n.endswith(f".{name}")] or difflib.get_close_matches(
+            name, under
+        )
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise ValueError(
+            f"No operator of this plan is in a module named {name!r}.{hint} "
+            "Names are those of model.named_modules(), and may hold *."
+        )
+    return set().union(*(under[match] for match in matches))
+
+
+def difference(this: PlanReport, other: PlanReport) -> list[Block]:
+    def sizes(read: Callable[[PlanReport], int]) -> tuple[str, str, str]:
+        change = read(other) - read(this)
+        signed = f"{'+' * (change > 0)}{format_bytes(change)}"
+        return format_bytes(read(this)), format_bytes(read(other)), signed if change else ""
+
+    def shares(before: float, after: float) -> tuple[str, str, str]:
+        change = "" if percent(before) == percent(after) else percent(after - before, "+")
+        return percent(before), percent(after), change
+
+    rows = [
+        ("budget", *sizes(lambda plan: plan.budget)),
+        ("predicted peak", *sizes(lambda plan: plan.predicted_peak)),
+        ("unplanned peak", *sizes(lambda plan: plan.unplanned_peak)),
+        ("kept", *sizes(lambda plan: sum(layer.kept for layer in plan.layers))),
+        ("recomputed", *sizes(lambda plan: sum(layer.dropped for layer in plan.layers))),
+        ("added time", *shares(this.overhead, other.overhead)),
+        ("lower bound", *shares(this.lower_bound, other.lower_bound)),
+    ]
+    if this.device != other.device:
+        rows.insert(0, ("device", this.device, other.device, ""))
+    figures = Table("<>>>", ("", "this plan", "the other", "change"), rows)
+    return [figures, *_changes(this._ledger, other._ledger)]
+
+
+def _changes(this: Ledger, other: Ledger) -> list[Block]:
+    before, after = _states(this), _states(other)
+    layer_of = {**other.layer_of, **this.layer_of}
+    groups: dict[Any, list[tuple[str, int]]] = {}
+    for key, (_, size) in (after | before).items():
+        states = tuple(plan.get(key, ("absent",))[0] for plan in (before, after))
+        if states[0] != states[1] and set(states) != {"absent", "freed"}:
+            module, name = key
+            layer = layer_of[module]
+            inside = f"{module.removeprefix(layer).removeprefix('.')} {name}".strip()
+            groups.setdefault((names.pattern(layer), inside, *states), []).append((layer, size))
+    if not groups:
+        return ["Both plans make the same decision for every tensor."]
+    ranked = sorted(groups.items(), key=lambda item: -sum(size for _, size in item[1]))
+    rows = [
+        (
+            tensor,
+            *states,
+            format_bytes(sum(size for _, size in members)),
+            names.folded(layer for layer, _ in members),
+        )
+        for (_, tensor, *states), members in ranked[:_CHANGES_SHOWN]
+    ]
+    hidden = sum(len(members) for _, members in ranked[_CHANGES_SHOWN:])
+    table = Table("<<<><", ("tensor", "this plan", "the other", "size", "in"), rows)
+    return [table, f"Left out: {counted(hidden, 'smaller change')}."] if hidden else [table]
+
+
+def _states(ledger: Ledger) -> dict[tuple[str, str], tuple[str, int]]:
+    """By module and name, what is done with each activation, and its size."""
+    states = {}
+    for tensor in ledger.tensors:
+        if tensor.decision != "gradient":
+            pick = ledger.record.picks.get(ledger.problem.producer[tensor.storage])
+            times = f" x{tensor.reruns}" * (tensor.reruns > 1 and tensor.decision == "recomputed")
+            state = tensor.decision + times + (f", {pick.kind}" if pick else "")
+            states[tensor.module, tensor.name] = state, tensor.bytes
+    return states

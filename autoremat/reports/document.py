@@ -1,0 +1,88 @@
+"""A report as JSON. docs/reports.md gives the schema."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+from autoremat.planner import files
+from autoremat.reports import memory
+from autoremat.reports.record import Record
+
+if TYPE_CHECKING:
+    from autoremat.reports.report import PlanReport
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stored:
+    """What loading reads. The rest is for other programs, and is worked out from the graph."""
+
+    device: str
+    estimated: bool
+    budget: int
+    predicted_peak: int
+    measured_peak: int | None
+    unplanned_peak: int
+    overhead: float
+    lower_bound: float
+    captures: int
+    solves: int
+    opaque: tuple[tuple[str, str], ...]
+    notes: tuple[str, ...]
+    variant: tuple[str, ...]
+    weights: int | None
+    optimizer_state: int | None
+    graph: Record
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            least = -1 if isinstance(value, float) else 0
+            if isinstance(value, int | float) and not least <= value < 1 << 63:
+                raise ValueError(f"{field.name} cannot be {value}")
+
+
+PUBLIC = tuple(field.name for field in dataclasses.fields(Stored))[:12]
+"""The fields that a `PlanReport` has under the same names."""
+
+
+def write(report: PlanReport) -> str:
+    ledger, peak = report._ledger, report._ledger.peak
+    document = {
+        "format": "autoremat-plan",
+        "version": files.VERSION,
+        **{name: getattr(report, name) for name in PUBLIC},
+        "variant": report._variant,
+        "step_seconds": ledger.step_seconds,
+        "memory": vars(memory.breakdown(report)),
+        "peak": {
+            "operator": report._problem.ops[peak.op].name,
+            "module": ledger.module(peak.op),
+            "phase": peak.phase,
+            "alive": [vars(group) for group in memory.alive(report)],
+        },
+        "layers": [
+            {
+                "name": layer.name,
+                "kept": layer.kept,
+                "recomputed": layer.dropped,
+                "overhead": layer.overhead,
+                "reruns": dict(layer.reruns),
+            }
+            for layer in report.layers
+        ],
+        "picks": [vars(choice) for choice in ledger.choices],
+        "tensors": [vars(tensor) for tensor in ledger.tensors],
+        "graph": ledger.record,
+    }
+    # A line for each key, so that the figures can be read at the top of the file.
+    lines = (f" {json.dumps(key)}: {_dumps(value)}" for key, value in document.items())
+    return "{\n" + ",\n".join(lines) + "\n}"
+
+
+def _dumps(value: Any) -> str:
+    def fields(instance: Any) -> dict[str, Any]:
+        return {f.name: getattr(instance, f.name) for f in dataclasses.fields(instance)}
+
+    return json.dumps(value, allow_nan=False, default=fields)

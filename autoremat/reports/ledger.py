@@ -1,0 +1,262 @@
+"""A schedule's accounts: by tensor, by layer and at the peak. Each is made when first asked for."""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from autoremat.passes.costed import CostedGraph
+from autoremat.planner.problem import Schedule
+from autoremat.planner.simulator import Simulation, simulate
+from autoremat.reports import names
+from autoremat.reports.record import Curve, Record
+
+Decision = Literal["kept", "recomputed", "freed", "gradient"]
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    kept: int
+    """Bytes that the layer leaves in memory for the backward pass."""
+    dropped: int
+    """Bytes that the backward pass reads, and that this plan makes again."""
+    overhead: float
+    reruns: tuple[tuple[str, int], ...]
+    """The operators that run again and how many times, dearest first."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One that the forward pass makes, or a gradient that the step returns."""
+
+    storage: int
+    module: str
+    name: str
+    """The operator that makes it, numbered if the module has several."""
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    bytes: int
+    source: str
+    decision: Decision
+    reruns: int
+    seconds_to_switch: float | None
+    """What recomputing a kept one would add or keeping a recomputed one would save, if possible."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A fused, packed or resharded operator."""
+
+    op: int
+    kind: str
+    detail: str
+    module: str
+    phase: str
+    bytes: int
+    runs: int
+
+
+@dataclass(frozen=True)
+class Peak:
+    run: int
+    op: int
+    phase: str
+    alive: tuple[int, ...]
+    """The storages in memory, largest first."""
+
+
+class Ledger:
+    def __init__(self, source: CostedGraph | Record, schedule: Schedule) -> None:
+        self._source, self._schedule = source, schedule
+        self.problem = source.problem
+
+    @cached_property
+    def record(self) -> Record:
+        source = self._source
+        return source if isinstance(source, Record) else Record.of(source, self._schedule)
+
+    @cached_property
+    def simulation(self) -> Simulation:
+        return simulate(self.problem, self._schedule)
+
+    @cached_property
+    def step_seconds(self) -> float:
+        """Of the unplanned step."""
+        return math.fsum(self.record.unplanned.seconds)
+
+    def share(self, seconds: float) -> float:
+        return seconds / (self.step_seconds or 1.0)
+
+    def module(self, op: int) -> str:
+        return self.record.places[self.record.op_places[op]][0]
+
+    def source(self, op: int) -> str:
+        return self.record.places[self.record.op_places[op]][1]
+
+    def size(self, storage: int) -> int:
+        return self.problem.storages[storage].size
+
+    @cached_property
+    def layer_of(self) -> dict[str, str]:
+        """By module."""
+        return names.layers_of(module for module, _ in self.record.places)
+
+    @cached_property
+    def curve(self) -> Curve:
+        runs, ops = self.simulation.runs, self.problem.ops
+        seconds, held = tuple(ops[run.op].cost for run in runs), tuple(run.during for run in runs)
+        return Curve(seconds, held, self._schedule.index(self.problem.boundary))
+
+    @cached_property
+    def reruns(self) -> collections.Counter[int]:
+        """By operator."""
+        return collections.Counter(run.op for run in self.simulation.runs if run.again)
+
+    @cached_property
+    def decisions(self) -> dict[int, Decision]:
+        """For each storage that the forward pass makes."""
+        problem, kept = self.problem, self.simulation.kept
+        needed = {storage for op in problem.ops[problem.boundary :] for storage in op.reads}
+        return {
+            storage: "kept" if storage in kept else "recomputed" if storage in needed else "freed"
+            for op in problem.ops[: problem.boundary]
+            for storage in op.makes
+        }
+
+    @cached_property
+    def layers(self) -> tuple[LayerReport, ...]:
+        problem = self.problem
+        layers = [self.layer_of[self.module(op)] for op in range(len(problem.ops))]
+        sizes = collections.Counter[tuple[str, str]]()
+        for storage, decision in self.decisions.items():
+            sizes[layers[problem.producer[storage]], decision] += self.size(storage)
+        reruns: dict[str, dict[str, list[float]]] = {layer: {} for layer in layers}
+        for number, count in sorted(self.reruns.items()):
+            op = problem.ops[number]
+            reruns[layers[number]].setdefault(op.name, []).extend([op.cost] * count)
+        reports = []
+        for name, by_operator in reruns.items():
+            costs = sorted(by_operator.items(), key=lambda item: -sum(item[1]))
+            kept, dropped = sizes[name, "kept"], sizes[name, "recomputed"]
+            if kept or dropped or costs:
+                overhead = self.share(sum(sum(times) for _, times in costs))
+                counts = tuple((op, len(times)) for op, times in costs)
+                reports.append(LayerReport(name, kept, dropped, overhead, counts))
+        return tuple(reports)
+
+    @cached_property
+    def op_names(self) -> tuple[str, ...]:
+        """Each operator's name, with a number from the second of its kind in a module and pass."""
+        seen = collections.Counter[tuple[str, str, bool]]()
+        found = []
+        for number, op in enumerate(self.problem.ops):
+            key = self.module(number), op.name, number < self.problem.boundary
+            seen[key] += 1
+            found.append(op.name if seen[key] == 1 else f"{op.name}#{seen[key]}")
+        return tuple(found)
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        gradients: dict[int, Decision] = dict.fromkeys(self.record.gradients, "gradient")
+        decisions = gradients | self.decisions
+        order = sorted(decisions, key=lambda storage: (self.problem.producer[storage], storage))
+        return tuple(self._tensor(s, decisions[s]) for s in order if self.size(s))
+
+    @cached_property
+    def choices(self) -> tuple[Choice, ...]:
+        found = []
+        for number, pick in sorted(self.record.picks.items()):
+            op = self.problem.ops[number]
+            # Some collectives make nothing, and only send.
+            size = sum(map(self.size, op.makes or op.reads))
+            phase = "forward" if number < self.problem.boundary else "backward"
+            runs = 1 + self.reruns[number]
+            found.append(
+                Choice(number, pick.kind, pick.detail, self.module(number), phase, size, runs)
+            )
+        return tuple(found)
+
+    @cached_property
+    def peak(self) -> Peak:
+        runs, ops = self.simulation.runs, self.problem.ops
+        position = self.curve.held.index(self.simulation.peak)
+        alive: set[int] = set()
+        for run in runs[:position]:
+            alive.update(ops[run.op].makes)
+            alive.difference_update(run.frees)
+        run = runs[position]
+        alive = alive.union(ops[run.op].makes) - {run.reused}
+        phase = "forward" if position < self.curve.boundary else "backward"
+        return Peak(position, run.op, phase, tuple(sorted(alive, key=lambda s: (-self.size(s), s))))
+
+    def _tensor(self, storage: int, decision: Decision) -> Tensor:
+        op, label = self.problem.producer[storage], self.record.labels[storage]
+        makes = self.problem.ops[op].makes
+        switch = {"kept": self._cost_of_dropping, "recomputed": self._saving_of_keeping}
+        return Tensor(
+            storage=storage,
+            module=self.module(op),
+            name=self.op_names[op] + (f"[{makes.index(storage)}]" if len(makes) > 1 else ""),
+            shape=label.shape if label else None,
+            dtype=label.dtype if label else None,
+            bytes=self.size(storage),
+            source=self.source(op),
+            decision=decision,
+            reruns=self.reruns[op],
+            seconds_to_switch=switch[decision](storage) if decision in switch else None,
+        )
+
+    def _cost_of_dropping(self, storage: int) -> float | None:
+        """The operators that would make it from what is kept or is made again anyway."""
+        problem, kept = self.problem, self.simulation.kept
+        if problem.storages[storage].held:
+            return None
+        needed, waiting = set[int](), [problem.producer[storage]]
+        while waiting:
+            number = waiting.pop()
+            if number in needed or number in self.reruns:
+                continue
+            if not problem.ops[number].recomputable:
+                return None
+            needed.add(number)
+            waiting += (problem.producer[s] for s in problem.ops[number].reads if s not in kept)
+        return math.fsum(problem.ops[number].cost for number in needed)
+
+    def _saving_of_keeping(self, storage: int) -> float:
+        """The reruns that serve only to make it, or what its operator makes along with it."""
+        runs, readers, feeders, positions = self.simulation.runs, *self._rerun_links
+        op = self.problem.producer[storage]
+        kept = self.problem.ops[op].makes
+        waiting = [-position for position in positions[op]]
+        heapq.heapify(waiting)
+        needless: set[int] = set()
+        while waiting:
+            position = -heapq.heappop(waiting)
+            unread = all(s in kept or reader in needless for reader, s in readers[position])
+            if unread and position not in needless:
+                needless.add(position)
+                for feeder in feeders[position]:
+                    heapq.heappush(waiting, -feeder)
+        return math.fsum(self.problem.ops[runs[position].op].cost for position in needless)
+
+    @cached_property
+    def _rerun_links(
+        self,
+    ) -> tuple[dict[int, list[tuple[int, int]]], dict[int, list[int]], dict[int, list[int]]]:
+        """By a rerun's position, who reads which of its outputs and which reruns it reads from;
+        and by operator, the positions of its reruns."""
+        readers, feeders = collections.defaultdict(list), collections.defaultdict(list)
+        positions: dict[int, list[int]] = collections.defaultdict(list)
+        for position, run in enumerate(self.simulation.runs):
+            for storage in self.problem.ops[run.op].reads:
+                for maker in positions[self.problem.producer[storage]][-1:]:
+                    readers[maker].append((position, storage))
+                    feeders[position].append(maker)
+            if run.again:
+                positions[run.op].append(position)
+        return readers, feeders, positions

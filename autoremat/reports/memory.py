@@ -1,0 +1,65 @@
+"""Where the device's memory is at the peak."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from autoremat.passes.costed import Label
+from autoremat.reports import names
+
+if TYPE_CHECKING:
+    from autoremat.reports.report import PlanReport
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The last three add up to the predicted peak. None is for what is not known."""
+
+    weights: int | None
+    optimizer_state: int | None
+    gradients: int
+    activations: int
+    workspace: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors that differ only in their layer."""
+
+    module: str
+    operator: str
+    phase: str
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    count: int
+    bytes: int
+
+
+def breakdown(report: PlanReport) -> Breakdown:
+    ledger, room = report._ledger, report.predicted_peak
+    gradients = set(ledger.record.gradients).intersection(ledger.peak.alive)
+    forward = (s for s in ledger.peak.alive if s in ledger.decisions and s not in gradients)
+    # Compiled code may peak lower than the schedule that is being counted here.
+    gradient_bytes = min(sum(map(ledger.size, gradients)), room)
+    activations = min(sum(map(ledger.size, forward)), room - gradient_bytes)
+    workspace = room - gradient_bytes - activations
+    return Breakdown(report._weights, report._optimizer, gradient_bytes, activations, workspace)
+
+
+def alive(report: PlanReport) -> list[Group]:
+    """Largest first."""
+    ledger, problem = report._ledger, report._problem
+    members: dict[tuple[str, str, str, Label | None], list[int]] = {}
+    for storage in filter(ledger.size, ledger.peak.alive):
+        op = problem.producer[storage]
+        phase = "forward" if op < problem.boundary else "backward"
+        module, label = names.pattern(ledger.module(op)), ledger.record.labels[storage]
+        members.setdefault((module, problem.ops[op].name, phase, label), []).append(storage)
+    groups = []
+    for (module, operator, phase, label), storages in members.items():
+        modules = {ledger.module(problem.producer[storage]) for storage in storages}
+        shape, dtype = (label.shape, label.dtype) if label else (None, None)
+        name, size = module if len(modules) > 1 else modules.pop(), sum(map(ledger.size, storages))
+        groups.append(Group(name, operator, phase, shape, dtype, len(storages), size))
+    return sorted(groups, key=lambda group: -group.bytes)

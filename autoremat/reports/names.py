@@ -1,0 +1,69 @@
+"""Finds the layers among module names, and writes many names as few."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable
+
+_INDEX = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+_PARTS_OF_A_LAYER = 6
+
+
+def layers_of(modules: Iterable[str]) -> dict[str, str]:
+    """Each module's layer: its innermost numbered ancestor among those with enough parts.
+
+    That picks a transformer's block, and a ResNet's bottleneck over its stage or its convolution.
+    A module with no numbered ancestor is its own layer.
+    """
+    ancestors = {m: [m[: found.end()] for found in _INDEX.finditer(m)] for m in set(modules)}
+    parts = collections.Counter(block for chain in ancestors.values() for block in chain)
+    layers = {}
+    for module, chain in ancestors.items():
+        large = [block for block in chain if parts[block] >= _PARTS_OF_A_LAYER]
+        layers[module] = large[-1] if large else chain[0] if chain else module
+    return layers
+
+
+def numbered(layer: str) -> tuple[str, int] | None:
+    """`("model.layers", 3)` for `"model.layers.3"`."""
+    family, _, index = layer.rpartition(".")
+    return (family, int(index)) if _INDEX.fullmatch(index) else None
+
+
+def pattern(module: str) -> str:
+    """The name with `*` for each index, and so the same in every layer."""
+    return _INDEX.sub("*", module)
+
+
+def shown(module: str) -> str:
+    return module or "(model)"
+
+
+def folded(layers: Iterable[str]) -> str:
+    """Such as "model.layers 0-17, 20; lm_head"."""
+    families: dict[tuple[str, bool], dict[int, str]] = {}
+    for layer in layers:
+        place = numbered(layer)
+        family, index = place or (layer, 0)
+        families.setdefault((family, place is not None), {})[index] = layer
+    return "; ".join(
+        f"{family or 'layers'} {_ranges(members)}" if len(members) > 1 else shown(*members.values())
+        for (family, _), members in families.items()
+    )
+
+
+def common(modules: Iterable[str]) -> str:
+    """One name for several modules, as nearly as one can stand for them."""
+    distinct = list(dict.fromkeys(modules))
+    patterns = list(dict.fromkeys(map(pattern, distinct)))
+    if len(distinct) == 1:
+        return shown(distinct[0])
+    return shown(patterns[0]) + (f" and {len(patterns) - 1} more" if len(patterns) > 1 else "")
+
+
+def _ranges(indices: Iterable[int]) -> str:
+    runs = itertools.groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0])
+    spans = ([index for _, index in run] for _, run in runs)
+    return ", ".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)

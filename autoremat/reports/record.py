@@ -1,0 +1,121 @@
+"""All that a report knows of its step. A plan file holds it, so a loaded plan lacks nothing."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from autoremat.passes.costed import CostedGraph, Label, Pick
+from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.simulator import simulate
+from autoremat.reports import names
+
+
+@dataclass(frozen=True)
+class Point:
+    """A peak in bytes, and the time that it adds as a share of the unplanned step's."""
+
+    peak: int
+    overhead: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Memory over a step: for each run of an operator, its time and the most that is held."""
+
+    seconds: tuple[float, ...]
+    held: tuple[int, ...]
+    boundary: int
+    """The run that starts the backward pass."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.boundary < len(self.seconds) == len(self.held):
+            raise ValueError("a curve needs a time for each size, and a boundary among them")
+        if not all(0 <= value < 1 << 63 for value in (*self.seconds, *self.held)):
+            raise ValueError("a curve's times and sizes must be finite, and zero or more")
+
+
+@dataclass(frozen=True)
+class Record:
+    problem: Problem
+    schedule: Schedule
+    places: tuple[tuple[str, str], ...]
+    """Each distinct module and source line."""
+    op_places: tuple[int, ...]
+    labels: tuple[Label | None, ...]
+    """By storage number."""
+    picks: dict[int, Pick]
+    outputs: tuple[int, ...]
+    gradients: tuple[int, ...]
+    unplanned: Curve
+    checkpointing: Point | None
+    """With every block checkpointed, if the model has blocks."""
+
+    def __post_init__(self) -> None:
+        ops, storages = range(len(self.problem.ops)), range(len(self.problem.storages))
+        if len(self.op_places) != len(ops) or len(self.labels) != len(storages):
+            raise ValueError("there must be a place for each operator and a label for each storage")
+        for field, valid in (
+            ("op_places", range(len(self.places))),
+            ("picks", ops),
+            ("outputs", storages),
+            ("gradients", storages),
+        ):
+            if not all(number in valid for number in getattr(self, field)):
+                raise ValueError(f"{field} holds a number that is out of range")
+
+    @classmethod
+    def of(cls, graph: CostedGraph, schedule: Schedule) -> Record:
+        traced = graph.traced or graph
+        places: dict[tuple[str, str], int] = {}
+        numbers = [places.setdefault((o.module, o.source), len(places)) for o in graph.origins]
+        return cls(
+            problem=graph.problem,
+            schedule=schedule,
+            places=tuple(places),
+            op_places=tuple(numbers),
+            labels=graph.tensors,
+            picks=dict(graph.picks),
+            outputs=tuple(sorted(graph.outputs)),
+            gradients=tuple(sorted(graph.gradients)),
+            unplanned=Curve(
+                tuple(op.cost for op in traced.eager.ops),
+                tuple(run.during for run in traced.unplanned.runs),
+                traced.eager.boundary,
+            ),
+            checkpointing=_checkpointing(traced),
+        )
+
+
+def _checkpointing(graph: CostedGraph) -> Point | None:
+    """What `torch.utils.checkpoint` around each block would do, on paper."""
+    problem = graph.eager
+    layers = names.layers_of(origin.module for origin in graph.origins)
+    calls = itertools.groupby(range(problem.boundary), lambda op: layers[graph.origins[op].module])
+    blocks = [list(ops) for layer, ops in calls if names.numbered(layer)]
+    if not blocks:
+        return None
+    block_of = {op: number for number, ops in enumerate(blocks) for op in ops}
+    inner = {
+        storage: block_of[op]
+        for storage, op in enumerate(problem.producer)
+        if op in block_of and problem.ops[op].recomputable and not problem.storages[storage].held
+    }
+    for op in range(problem.boundary):
+        for storage in problem.ops[op].reads:
+            if inner.get(storage) != block_of.get(op):
+                inner.pop(storage, None)
+    backward = range(problem.boundary, len(problem.ops))
+    saved = sorted(
+        problem.producer[s] for op in backward for s in problem.ops[op].reads if s in inner
+    )
+    # A checkpoint stops early, once it has made the last tensor that the backward reads.
+    stops = {block_of[op]: op for op in saved}
+    schedule = list(range(problem.boundary))
+    for op in backward:
+        for block in (inner[s] for s in problem.ops[op].reads if s in inner):
+            stop = stops.pop(block, -1)
+            schedule += (n for n in blocks[block] if n <= stop and problem.ops[n].recomputable)
+        schedule.append(op)
+    run = simulate(problem, schedule)
+    return Point(run.peak, run.added_cost / (problem.step_cost or 1.0))

@@ -1,0 +1,189 @@
+"""The tables of the report that fits on a screen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from autoremat.budgets import format_bytes
+from autoremat.reports import folding, memory, names
+from autoremat.reports.ledger import Choice
+from autoremat.reports.listing import Block, Table, byte_column, counted, percent, percent_column
+
+if TYPE_CHECKING:
+    from autoremat.reports.report import PlanReport
+
+_LAYER_ROWS = 10
+_PEAK_ROWS = 4
+_OPERATORS_WIDTH = 36
+_NOTABLE = 0.1
+"""Advice is given about what is at least this share of the peak."""
+_SHORT_TYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"))
+
+
+def blocks(report: PlanReport) -> list[Block]:
+    tables = figures(report), device(report), layers(report), alive(report), choices(report)
+    return [title(report), *filter(None, tables), moment(report), *remarks(report)]
+
+
+def title(report: PlanReport) -> str:
+    estimate = " (an estimate: nothing was measured on this device)" if report.estimated else ""
+    return f"autoremat plan for {report.device}{estimate}"
+
+
+def figures(report: PlanReport) -> Table:
+    share = report.predicted_peak / max(report.unplanned_peak, 1)
+    rows = [
+        ("budget", format_bytes(report.budget), ""),
+        ("predicted peak", format_bytes(report.predicted_peak), f"{share:.0%} of unplanned"),
+    ]
+    if report.measured_peak is not None:
+        rows.append(("measured peak", format_bytes(report.measured_peak), measured(report)))
+    rows += [
+        ("unplanned peak", format_bytes(report.unplanned_peak), ""),
+        ("added time", percent(report.overhead), f"lower bound {percent(report.lower_bound)}"),
+    ]
+    if rival := report._ledger.record.checkpointing:
+        remark = f"for comparison; would add {percent(rival.overhead)}"
+        rows.append(("block checkpointing", format_bytes(rival.peak), remark))
+    return Table("<><", None, rows)
+
+
+def measured(report: PlanReport) -> str:
+    assert report.measured_peak is not None
+    over = ", OVER THE BUDGET" if report.measured_peak > report.budget else ""
+    return f"{percent(report.measured_peak / max(report.predicted_peak, 1))} of predicted{over}"
+
+
+def device(report: PlanReport) -> Table:
+    parts, ledger = memory.breakdown(report), report._ledger
+    final = sum(map(ledger.size, ledger.record.gradients))
+    later = f"{format_bytes(final)} by the end of the step" if final > parts.gradients else ""
+    scratch = "scratch space and gradients of activations"
+    if not ledger.record.gradients:
+        later = "counted with the activations and workspace"
+    rows = [
+        ("weights", parts.weights, "with buffers; outside the budget"),
+        ("optimizer state", parts.optimizer_state, "outside the budget"),
+        ("gradients", parts.gradients, later),
+        ("activations", parts.activations, ""),
+        ("workspace", parts.workspace, scratch),
+    ]
+    unknown = {"optimizer state": "not counted: pass optimizer= to include it"}
+    *sizes, total = byte_column([size or 0 for _, size, _ in rows])
+    cells = [
+        (name, "-", unknown.get(name, "not counted")) if size is None else (name, text, remark)
+        for (name, size, remark), text in zip(rows, sizes, strict=True)
+    ]
+    return Table("<><", ("device at the peak", "size", ""), cells, ("total", total, ""))
+
+
+def layers(report: PlanReport, most: int = _LAYER_ROWS) -> Table:
+    rows, rest = folding.fold(report.layers, most)
+    labels = [names.folded(layer.name for layer in row.layers) for row in rows]
+    if rest is not None:
+        alone = names.shown(rest.layers[0].name)
+        labels.append(f"{len(rest.layers):,} other modules" if len(rest.layers) > 1 else alone)
+        rows.append(rest)
+    operators = [_operators(row) for row in rows]
+    changed = report.overhead - sum(row.overhead for row in rows)
+    if abs(changed) > 1e-9:
+        rows.append(folding.Row((), 0, 0, changed))
+        labels.append("(changed operators)")
+        operators.append("")
+    *cells, total = zip(
+        [*labels, "total"],
+        byte_column([row.kept for row in rows]),
+        byte_column([row.dropped for row in rows]),
+        percent_column([row.overhead for row in rows], report.overhead),
+        [*operators, ""],
+        strict=True,
+    )
+    header = "layer", "kept", "recomputed", "time", "operators run again"
+    return Table("<>>><", header, cells, total)
+
+
+def alive(report: PlanReport, most: int = _PEAK_ROWS) -> Table:
+    left = report.predicted_peak
+    groups = []
+    for group in memory.alive(report)[:most]:
+        if group.bytes <= left:
+            groups.append(group)
+            left -= group.bytes
+    *sizes, rest, total = byte_column([*(group.bytes for group in groups), left])
+    rows = [
+        (
+            f"{names.shown(group.module)}{' (backward)' if group.phase == 'backward' else ''}",
+            size,
+            f"{group.count} x " * (group.count > 1)
+            + f"{group.operator} {typed_shape(group.shape, group.dtype)}".strip(),
+        )
+        for group, size in zip(groups, sizes, strict=True)
+    ]
+    return Table(
+        "<><",
+        ("alive at the peak", "size", ""),
+        [*rows, ("everything else", rest, "")],
+        ("total", total, ""),
+    )
+
+
+def moment(report: PlanReport) -> str:
+    peak = report._ledger.peak
+    operator, module = report._problem.ops[peak.op].name, report._ledger.module(peak.op)
+    return f"The peak is at {operator} in {module or 'the model itself'}, in the {peak.phase} pass."
+
+
+def choices(report: PlanReport) -> Table | None:
+    groups: dict[tuple[str, str, int], list[Choice]] = {}
+    for choice in report._ledger.choices:
+        # Reshards are listed by size. A fused kernel is the same pick at any size.
+        size = choice.bytes if choice.kind == "resharded" else 0
+        groups.setdefault((choice.kind, choice.detail, size), []).append(choice)
+    rows = [
+        (
+            f"{kind}: {detail}",
+            str(sum(choice.runs for choice in members)),
+            format_bytes(size) if kind == "resharded" else "",
+            names.common(choice.module for choice in members),
+        )
+        for (kind, detail, size), members in groups.items()
+    ]
+    sized = "each" if any(row[2] for row in rows) else ""
+    return Table("<>><", ("picks", "runs", sized, "in"), rows) if rows else None
+
+
+def remarks(report: PlanReport) -> list[str]:
+    ledger = report._ledger
+    found = [f"not traced: {names.shown(name)}, because {why}" for name, why in report.opaque]
+    outputs = ledger.record.outputs
+    has_loss = any(
+        label and not label.shape for label in (ledger.record.labels[s] for s in outputs)
+    )
+    returned = sum(map(ledger.size, outputs))
+    if has_loss and returned >= _NOTABLE * report.predicted_peak:
+        advice = 'If you need only the loss, pass outputs=["loss"].'
+        found.append(f"The returned outputs hold {format_bytes(returned)}. {advice}")
+    return [*found, *report.notes]
+
+
+def typed_shape(shape: Sequence[int] | None, dtype: str | None) -> str:
+    """Such as "bf16[2, 8192, 4096]"."""
+    if shape is None or dtype is None:
+        return ""
+    short = (new + dtype.removeprefix(old) for old, new in _SHORT_TYPES if dtype.startswith(old))
+    return f"{next(short, dtype)}{list(shape)}"
+
+
+def _operators(row: folding.Row) -> str:
+    """What one layer of the row runs again, or if they differ, what all of them do."""
+    reruns = list(row.layers[0].reruns) if row.is_uniform else row.reruns
+    shown: list[str] = []
+    for op, count in reruns:
+        text = f"{op} x{count}" if count > 1 else op
+        if shown and len(", ".join([*shown, text])) > _OPERATORS_WIDTH - 10:
+            shown.append(counted(sum(count for _, count in reruns[len(shown) :]), "other"))
+            break
+        shown.append(text)
+    scope = " each" if row.is_uniform else " in all"
+    return ", ".join(shown) + (scope if shown and len(row.layers) > 1 else "")
