@@ -131,7 +131,7 @@ def describe(
         device=device,
         _problem=graph.problem,
         _schedule=solution.schedule,
-        _variant=tuple(getattr(graph, "variant", ())),
+        _variant=graph.variant,
         _ledger=ledger,
         _programs=programs,
     )
