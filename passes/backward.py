@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoremat.passes import compat
+from autoremat.passes import compat, operators
 from autoremat.passes.ghost import Ghost
+from autoremat.passes.graph import Derivative
 from autoremat.passes.seeds import Seeds, autocast_as
 from autoremat.passes.spec import Layout, Spec
 from autoremat.passes.tracer import Tracer
@@ -43,6 +44,8 @@ class Backward:
         ]
         self.slot_inputs = tuple(positions[ghost.node] for ghost, _ in self._slots)
         self.split = frozenset(n for n, (_, use) in enumerate(self._slots) if use is not None)
+        self.derivatives: dict[fx.Node, Derivative] = {}
+        """Of the latest trace."""
 
     def trace(self, seeds: Seeds) -> tuple[dict[int, fx.Node], dict[int, fx.Node]]:
         """The placeholder for each output's gradient, and the gradient for each slot."""
@@ -73,6 +76,7 @@ class Backward:
             found[slot] = gradients[index]
 
         with contextlib.ExitStack() as hooks:
+            self._record_derivatives(hooks)
             for slot, (_, use) in enumerate(self._slots):
                 if use is not None:
                     handle = use.node.register_hook(functools.partial(take, slot, use.index))
@@ -86,6 +90,22 @@ class Backward:
         totals = dict(zip(map(id, self._inputs), sums, strict=True))
         found |= {n: totals[id(g)] for n, (g, use) in enumerate(self._slots) if use is None}
         return {slot: gradient for slot, gradient in found.items() if gradient is not None}
+
+    def _record_derivatives(self, hooks: contextlib.ExitStack) -> None:
+        derivatives = self.derivatives = {}
+
+        def record(node: fx.Node, given: Sequence[Any], received: Sequence[Any]) -> None:
+            first, *rest = (g.node if isinstance(g, Ghost) else None for g in (received[0], *given))
+            derivatives[node] = Derivative(first, tuple(rest))
+
+        for function in _functions(self._outputs):
+            node = self._tracer.firsts.get(compat.sequence_number(function))
+            if node is not None and _differentiates(function, node):
+                handle = function.register_hook(functools.partial(record, node))
+                hooks.callback(handle.remove)
+                # The user's own hook may change what the function gives.
+                if len(handle.hooks_dict_ref()) > 1:
+                    handle.remove()
 
     def _owned(self, slot: int, gradient: Ghost, taken: set[fx.Node]) -> Ghost:
         """Autograd keeps a leaf's gradient only if it is unshared and laid out like the leaf, and
@@ -101,17 +121,32 @@ class Backward:
         return tracer.lift(gradient.new_empty_strided(ghost.shape, strides).copy_(gradient))
 
 
+def _functions(outputs: Sequence[Ghost]) -> set[Any]:
+    """Every node of the autograd graph."""
+    with compat.no_torch_function():
+        todo: list[Any] = [ghost.grad_fn for ghost in outputs if ghost.grad_fn is not None]
+    seen = set(todo)
+    while todo:
+        following = {node for node, _ in todo.pop().next_functions if node} - seen
+        seen |= following
+        todo += following
+    return seen
+
+
+def _differentiates(function: Any, node: fx.Node) -> bool:
+    """Whether `function` is PyTorch's derivative of the operator, as `MmBackward0` is of `mm`."""
+    if isinstance(function, torch.autograd.function.FunctionCtx) or isinstance(node.target, str):
+        return False
+    name = operators.name(node.target).replace("_", "").removesuffix("forward")
+    return bool(function.name().lower().partition("backward")[0] == name)
+
+
 def _uses(outputs: Sequence[Ghost], inputs: Sequence[Ghost]) -> dict[int, list[_Use | None]]:
     """For each input's id, the edges that lead to it, in the order that a backward takes them."""
     with compat.no_torch_function():
         uses: dict[int, list[_Use | None]] = {id(ghost): [] for ghost in inputs}
         made_by = {ghost.grad_fn: id(ghost) for ghost in inputs if not ghost.is_leaf}
-        todo: list[Any] = [ghost.grad_fn for ghost in outputs if ghost.grad_fn is not None]
-    seen = set(todo)
-    while todo and inputs:
-        following = {node for node, _ in todo.pop().next_functions if node} - seen
-        seen |= following
-        todo += following
+    seen = _functions(outputs) if inputs else set()
     for node in sorted(seen - made_by.keys(), key=compat.sequence_number, reverse=True):
         for index, (target, _) in enumerate(node.next_functions):
             key = made_by.get(target, id(getattr(target, "variable", None)))
