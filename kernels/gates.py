@@ -33,13 +33,22 @@ def gated_backward(
 
 
 def empty_gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    _validate(gate, up, activation)
+    return gate.new_empty(gate.shape, dtype=promoted(gate, up))
+
+
+def empty_gradients(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    _validate(gate, up, activation)
+    return gate.new_empty(gate.shape), up.new_empty(up.shape)
+
+
+def _validate(gate: Tensor, up: Tensor, activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}.")
     if gate.shape != up.shape:
         raise ValueError(
             f"gate and up must have one shape, not {list(gate.shape)} and {list(up.shape)}."
         )
-    return gate.new_empty(gate.shape, dtype=promoted(gate, up))
 
 
 def _activate(gate: Tensor, activation: str, out: Tensor) -> Tensor:

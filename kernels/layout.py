@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +34,24 @@ def memory_order(strides: Sequence[int]) -> list[int]:
 def in_memory_order(tensor: Tensor) -> Tensor:
     """A view that is contiguous whenever `tensor` is dense."""
     return tensor if tensor.is_contiguous() else tensor.permute(memory_order(tensor.stride()))
+
+
+def as_rows(tensor: Tensor | None, shape: Sequence[int]) -> tuple[Any, int, int]:
+    """A tensor of `shape` as a matrix and its strides. Copied only if no such view exists."""
+    if tensor is None:
+        return None, 0, 0
+    if tensor.shape != shape:
+        raise Unsupported
+    if tensor.is_contiguous():
+        return tensor, shape[-1], 1
+    matrix = tensor.reshape(-1, shape[-1])
+    return matrix, matrix.stride(0), matrix.stride(1)
+
+
+def blocks(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << (count - 1).bit_length()

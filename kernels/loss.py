@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from autoremat.kernels.layout import wide
+from autoremat.kernels.layout import blocks, wide
 
 
 class Rows:
@@ -211,7 +211,7 @@ def _widened(logits: Tensor, write_back: bool) -> Iterator[tuple[slice, Tensor]]
     if logits.dtype == wide(logits.dtype):
         yield slice(None), logits
         return
-    step = -(-len(logits) // 4)
+    step = blocks(len(logits), 4)
     buffer = logits.new_empty(step, logits.shape[1], dtype=wide(logits.dtype))
     for start in range(0, len(logits), step):
         rows = slice(start, start + step)

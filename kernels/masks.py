@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from autoremat.kernels.layout import in_memory_order
+from autoremat.kernels.layout import blocks, in_memory_order
 
 _DIAGONAL = 0x8040201008040201 - (1 << 64)
 _LOW_BITS = 0x0101010101010101
@@ -34,9 +34,9 @@ def unpack_mask(
     ordered = in_memory_order(result)
     dense = ordered if ordered.is_contiguous() else ordered.new_empty(ordered.shape)
     # As integers: 0.0 times a negative or infinite value is not +0.0.
-    flat = dense.view(-1).view(_INTEGERS[dtype.itemsize])
+    flat = as_integers(dense.view(-1))
     pattern = bit_pattern(value, dtype)
-    for part, packed, words in _blocks(flat, bits):
+    for part, packed, words in _parts(flat, bits):
         words.copy_(packed).mul_(_DIAGONAL).bitwise_right_shift_(7).bitwise_and_(_LOW_BITS)
         part.copy_(words.view(torch.uint8)[: len(part)])
         if pattern != 1:
@@ -65,13 +65,16 @@ def empty_mask(
 
 def bit_pattern(value: float, dtype: torch.dtype) -> int:
     """`value` rounded to `dtype`, read as an integer of the same width."""
-    scalar = torch.tensor(value, dtype=dtype, device="cpu")
-    return int(scalar.view(_INTEGERS[dtype.itemsize]))
+    return int(as_integers(torch.tensor(value, dtype=dtype, device="cpu")))
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    return tensor.view(_INTEGERS[tensor.dtype.itemsize])
 
 
 def _pack(source: Tensor, test: Callable[[Tensor, Tensor], object]) -> Tensor:
     bits = empty_bits(source)
-    for part, packed, words in _blocks(in_memory_order(source).reshape(-1), bits):
+    for part, packed, words in _parts(in_memory_order(source).reshape(-1), bits):
         if len(part) % 8:
             words[-1].zero_()
         test(part, words.view(torch.bool)[: len(part)])
@@ -79,9 +82,9 @@ def _pack(source: Tensor, test: Callable[[Tensor, Tensor], object]) -> Tensor:
     return bits
 
 
-def _blocks(flat: Tensor, bits: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _parts(flat: Tensor, bits: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Matching parts of a mask and its bits, with a word of scratch for each byte."""
-    step = _CPU_BLOCK // 8 if flat.is_cpu else max(_CPU_BLOCK, -(-len(bits) // 4))
+    step = _CPU_BLOCK // 8 if flat.is_cpu else max(_CPU_BLOCK, blocks(len(bits), 4))
     words = bits.new_empty(min(step, len(bits)), dtype=torch.int64)
     for start in range(0, len(bits), step):
         packed = bits[start : start + step]

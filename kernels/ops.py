@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from autoremat.kernels import gates, loss, masks, norms, rope
-from autoremat.kernels.dispatch import is_accelerated, run, uses_triton
+from autoremat.kernels.dispatch import is_accelerated, kernel_for, run, unavailable
 from autoremat.kernels.layout import wide
 
 __all__ = [
@@ -31,12 +31,24 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rotary",
+    "unavailable",
     "unpack_mask",
     "uses_triton",
 ]
 
 Function = Callable[..., Any]
 _LIBRARY = torch.library.Library("autoremat", "FRAGMENT")
+_REFERENCES: dict[Any, Function] = {}
+
+
+def uses_triton(operator: Any, device: torch.device | str, dtype: torch.dtype) -> bool:
+    """Whether `operator` has a working kernel there. Runs the self-check, if it has yet to run."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            return False
+        device = torch.empty(0, device=device).device
+    return kernel_for(_REFERENCES[operator], device, dtype) is not None
 
 
 def _define(schema: str, reference: Function, fake: Function, adapt: Function | None = None) -> Any:
@@ -44,14 +56,19 @@ def _define(schema: str, reference: Function, fake: Function, adapt: Function | 
     name = _LIBRARY.define(schema)
 
     def real(*args: Any) -> Any:
-        return run(reference, *args)
+        if not torch.is_grad_enabled():
+            return run(reference, *args)
+        with torch.no_grad():
+            return run(reference, *args)
 
     def fit(function: Function) -> Function:
         return function if adapt is None else lambda *args: adapt(function, *args)
 
     _LIBRARY.impl(name, fit(real), "CompositeExplicitAutograd")
     torch.library.register_fake(f"autoremat::{name}", fit(fake), lib=_LIBRARY)
-    return getattr(torch.ops.autoremat, name).default
+    operator = getattr(torch.ops.autoremat, name).default
+    _REFERENCES[operator] = reference
+    return operator
 
 
 def _fake_loss(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -145,7 +162,7 @@ gated_backward = _define(
     "gated_backward(Tensor grad, Tensor gate, Tensor up, str activation)"
     " -> (Tensor grad_gate, Tensor grad_up)",
     gates.gated_backward,
-    lambda grad, gate, up, activation: (gate.new_empty(gate.shape), up.new_empty(up.shape)),
+    lambda grad, *args: gates.empty_gradients(*args),
 )
 rotary = _define(
     "rotary(Tensor x, Tensor cos, Tensor sin, bool inverse) -> Tensor",
