@@ -24,7 +24,7 @@ def pack_mask(mask: Tensor) -> Tensor:
 
 
 def pack_positive(x: Tensor) -> Tensor:
-    return _pack(x, lambda part, flags: torch.le(part, 0, out=flags).logical_not_())
+    return _pack(x, _positive)
 
 
 def unpack_mask(
@@ -70,6 +70,15 @@ def bit_pattern(value: float, dtype: torch.dtype) -> int:
 
 def as_integers(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.dtype.itemsize])
+
+
+def _positive(part: Tensor, flags: Tensor) -> None:
+    if not part.is_cpu or part.dtype != torch.float32:
+        torch.le(part, 0, out=flags).logical_not_()
+        return
+    # The CPU clamps and converts in half the time that it compares. NaN survives both.
+    for values, out in zip(part.chunk(4), flags.chunk(4), strict=True):
+        out.copy_(values.clamp_min(0))
 
 
 def _pack(source: Tensor, test: Callable[[Tensor, Tensor], object]) -> Tensor:

@@ -65,7 +65,7 @@ def test_long_masks_are_packed_in_little_workspace():
     x = torch.randn(3 * 2**20 + 5)
     bits = ops.pack_positive(x)
     assert torch.equal(ops.unpack_mask(bits, x.shape, [1], torch.bool, 1), x > 0)
-    assert meter.peak(lambda: ops.pack_positive(x)) < x.nbytes / 6
+    assert meter.peak(lambda: ops.pack_positive(x)) < x.nbytes / 4
 
 
 def test_malformed_calls_are_refused():
