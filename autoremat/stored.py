@@ -35,6 +35,7 @@ def load_plan(path: PathLike) -> PlanReport:
         _problem=record.problem,
         _schedule=record.schedule,
         _variant=stored.variant,
+        _model=stored.model,
         _weights=stored.weights,
         _optimizer=stored.optimizer_state,
         _ledger=ledger,

@@ -6,6 +6,7 @@ import click
 
 from autoremat import __version__
 from autoremat.cli.checkpoint import checkpoint
+from autoremat.cli.plans import frontier, max_batch, plan, show
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -14,4 +15,5 @@ def main() -> None:
     """Train PyTorch models within a memory budget."""
 
 
-main.add_command(checkpoint)
+for command in (plan, frontier, max_batch, show, checkpoint):
+    main.add_command(command)

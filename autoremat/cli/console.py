@@ -20,6 +20,8 @@ def reporting(*expected: type[Exception]) -> Iterator[None]:
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
         try:
             yield
+        except BrokenPipeError:
+            raise  # click ends quietly when a reader such as `head` has gone.
         except expected as error:
             raise click.ClickException(str(error)) from None
 

@@ -75,7 +75,7 @@ def _modules_named(name: str, ledger: Ledger) -> set[str]:
         parts = module.split(".")
         for length in range(len(parts) + 1):
             under.setdefault(".".join(parts[:length]), set()).add(module)
-    wanted = "" if name == names.shown("") else name
+    wanted = name if name in under else {names.shown(n): n for n in under}.get(name, name)
     matches = [wanted] if wanted in under else [n for n in under if fnmatch.fnmatchcase(n, name)]
     if not matches:
         near = [n for n in under if n.endswith(f".{name}")] or difflib.get_close_matches(

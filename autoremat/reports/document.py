@@ -31,6 +31,7 @@ class Stored:
     opaque: tuple[tuple[str, str], ...]
     notes: tuple[str, ...]
     variant: tuple[str, ...]
+    model: str
     weights: int | None
     optimizer_state: int | None
     graph: Record
@@ -53,6 +54,7 @@ def write(report: PlanReport) -> str:
         "format": "autoremat-plan",
         "version": files.VERSION,
         **{name: getattr(report, name) for name in PUBLIC},
+        "model": report._model,
         "variant": report._variant,
         "step_seconds": ledger.step_seconds,
         "memory": vars(memory.breakdown(report)),

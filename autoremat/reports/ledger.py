@@ -101,6 +101,11 @@ class Ledger:
     def size(self, storage: int) -> int:
         return self.problem.storages[storage].size
 
+    def is_tensor(self, storage: int) -> bool:
+        """False for what only reserves room. An untraced module's saved tensors count as one."""
+        is_saved = self.decisions.get(storage) in ("kept", "recomputed")
+        return self.size(storage) > 0 and (is_saved or self.record.labels[storage] is not None)
+
     @cached_property
     def layer_of(self) -> dict[str, str]:
         """By module."""
@@ -165,7 +170,7 @@ class Ledger:
         gradients: dict[int, Decision] = dict.fromkeys(self.record.gradients, "gradient")
         decisions = gradients | self.decisions
         order = sorted(decisions, key=lambda storage: (self.problem.producer[storage], storage))
-        return tuple(self._tensor(s, decisions[s]) for s in order if self.size(s))
+        return tuple(self._tensor(s, decisions[s]) for s in order if self.is_tensor(s))
 
     @cached_property
     def choices(self) -> tuple[Choice, ...]:

@@ -32,6 +32,7 @@ def completed(
     return dataclasses.replace(
         report,
         measured_peak=_MEASURED[model].get(_key(report)) if model in _MEASURED else None,
+        _model=type(model).__name__,
         _weights=alone - resident.gradient_bytes(model, device),
         _optimizer=state,
     )

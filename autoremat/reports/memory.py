@@ -51,15 +51,15 @@ def alive(report: PlanReport) -> list[Group]:
     """Largest first."""
     ledger, problem = report._ledger, report._problem
     members: dict[tuple[str, str, str, Label | None], list[int]] = {}
-    for storage in filter(ledger.size, ledger.peak.alive):
+    for storage in filter(ledger.is_tensor, ledger.peak.alive):
         op = problem.producer[storage]
         phase = "forward" if op < problem.boundary else "backward"
         module, label = names.pattern(ledger.module(op)), ledger.record.labels[storage]
         members.setdefault((module, problem.ops[op].name, phase, label), []).append(storage)
     groups = []
-    for (module, operator, phase, label), storages in members.items():
-        modules = {ledger.module(problem.producer[storage]) for storage in storages}
+    for (_, operator, phase, label), storages in members.items():
+        name = names.common(ledger.module(problem.producer[storage]) for storage in storages)
         shape, dtype = (label.shape, label.dtype) if label else (None, None)
-        name, size = module if len(modules) > 1 else modules.pop(), sum(map(ledger.size, storages))
+        size = sum(map(ledger.size, storages))
         groups.append(Group(name, operator, phase, shape, dtype, len(storages), size))
     return sorted(groups, key=lambda group: -group.bytes)

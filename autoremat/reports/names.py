@@ -38,7 +38,8 @@ def pattern(module: str) -> str:
 
 
 def shown(module: str) -> str:
-    return module or "(model)"
+    """A bare index, as a `Sequential` gives its children, would not read as a name."""
+    return f"layer {module}" if _INDEX.fullmatch(module) else module or "(model)"
 
 
 def folded(layers: Iterable[str]) -> str:
@@ -56,11 +57,12 @@ def folded(layers: Iterable[str]) -> str:
 
 def common(modules: Iterable[str]) -> str:
     """One name for several modules, as nearly as one can stand for them."""
-    distinct = list(dict.fromkeys(modules))
-    patterns = list(dict.fromkeys(map(pattern, distinct)))
-    if len(distinct) == 1:
-        return shown(distinct[0])
-    return shown(patterns[0]) + (f" and {len(patterns) - 1} more" if len(patterns) > 1 else "")
+    kinds: dict[str, list[list[str]]] = {}
+    for module in modules:
+        kinds.setdefault(pattern(module), []).append(module.split("."))
+    first = zip(*next(iter(kinds.values())), strict=True)
+    name = ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in first)
+    return f"{shown(name)} and {len(kinds) - 1} more" if len(kinds) > 1 else name
 
 
 def _ranges(indices: Iterable[int]) -> str:

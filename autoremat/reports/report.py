@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autoremat.passes.costed import CostedGraph
@@ -44,6 +45,7 @@ class PlanReport:
     _problem: Problem
     _schedule: Schedule
     _variant: tuple[str, ...] = ()
+    _model: str = ""
     _weights: int | None = None
     _optimizer: int | None = None
     _ledger: Ledger = field(compare=False)
@@ -90,15 +92,15 @@ class PlanReport:
         """Write one page that works offline. `time_limit` is the seconds spent on its frontier."""
         from autoremat.reports import page
 
-        files.write_atomically(path, page.render(self, time_limit))
+        files.write_atomically(destination(path), page.render(self, time_limit))
 
     def save(self, path: PathLike) -> None:
         """Write the plan as JSON, for `load_plan` and for `optimize(plan=)`."""
-        files.write_atomically(path, self.to_json() + "\n")
+        files.write_atomically(destination(path), self.to_json() + "\n")
 
     def save_graph(self, path: PathLike) -> None:
         """Write the costed graph as JSON, for `autoremat.planner.load_graph`."""
-        files.save_graph(self._problem, path)
+        files.save_graph(self._problem, destination(path))
 
     def __str__(self) -> str:
         return str(Listing.of(summary.blocks(self)))
@@ -135,3 +137,14 @@ def describe(
         _ledger=ledger,
         _programs=programs,
     )
+
+
+def destination(path: PathLike) -> Path:
+    """The file to replace. Errors name it, and not the temporary file that is written first."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {str(path)!r}: its folder does not exist.")
+    if target.exists() and not target.is_file():
+        kind = IsADirectoryError if target.is_dir() else OSError
+        raise kind(f"Cannot write {str(path)!r}: it is a folder or a device. Give a file's name.")
+    return target

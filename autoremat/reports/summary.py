@@ -26,9 +26,27 @@ def blocks(report: PlanReport) -> list[Block]:
     return [title(report), *filter(None, tables), moment(report), *remarks(report)]
 
 
-def title(report: PlanReport) -> str:
+def frontier(reports: Sequence[PlanReport]) -> list[Block]:
+    rows = [
+        (
+            format_bytes(report.predicted_peak),
+            f"{report.predicted_peak / max(report.unplanned_peak, 1):.0%}",
+            percent(report.overhead),
+            percent(report.lower_bound),
+        )
+        for report in reports
+    ]
+    table = Table(">>>>", ("peak", "of unplanned", "added time", "lower bound"), rows)
+    found: list[Block] = [title(reports[0], "frontier"), table]
+    if rival := reports[0]._ledger.record.checkpointing:
+        peak, time = format_bytes(rival.peak), percent(rival.overhead)
+        found.append(f"Block checkpointing would peak at {peak} and add {time}.")
+    return found
+
+
+def title(report: PlanReport, kind: str = "plan") -> str:
     estimate = " (an estimate: nothing was measured on this device)" if report.estimated else ""
-    return f"autoremat plan for {report.device}{estimate}"
+    return f"autoremat {kind} for {report.device}{estimate}"
 
 
 def figures(report: PlanReport) -> Table:
@@ -130,8 +148,11 @@ def alive(report: PlanReport, most: int = _PEAK_ROWS) -> Table:
 
 def moment(report: PlanReport) -> str:
     peak = report._ledger.peak
+    if peak.op == report._problem.boundary:
+        return "The peak is where the backward pass starts."
     operator, module = report._problem.ops[peak.op].name, report._ledger.module(peak.op)
-    return f"The peak is at {operator} in {module or 'the model itself'}, in the {peak.phase} pass."
+    place = names.shown(module) if module else "the model itself"
+    return f"The peak is at {operator}, in the {peak.phase} pass of {place}."
 
 
 def choices(report: PlanReport) -> Table | None:
@@ -145,7 +166,7 @@ def choices(report: PlanReport) -> Table | None:
             f"{kind}: {detail}",
             str(sum(choice.runs for choice in members)),
             format_bytes(size) if kind == "resharded" else "",
-            names.common(choice.module for choice in members),
+            names.shown(names.common(choice.module for choice in members)),
         )
         for (kind, detail, size), members in groups.items()
     ]

@@ -1,0 +1,181 @@
+"""Builds a transformers model on the meta device from its configuration alone."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import re
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from torch import nn
+
+_DEFAULT_LENGTH = 1024
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_TASKS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification")
+_TRAINABLE = re.compile(
+    r"(CausalLM|LMHeadModel|ConditionalGeneration|MaskedLM|(Sequence|Token|Image)Classification)$"
+)
+
+
+def build(name: str, dtype: str | None) -> Any:
+    settings = _read_config(_config_file(name))
+    hf = _require("transformers", "A Hugging Face model")
+    hf.logging.set_verbosity_error()
+    kind = settings["model_type"]
+    if kind not in hf.CONFIG_MAPPING:
+        remote = " It asks for remote code, which is never run." if "auto_map" in settings else ""
+        raise ValueError(
+            f"transformers {hf.__version__} has no model type {kind!r}, which {name!r} is.{remote} "
+            "Upgrade transformers, or build the model yourself and give module:function."
+        )
+    if settings.pop("quantization_config", None):
+        warnings.warn("The weights are counted unquantized.", stacklevel=1)
+    # Each of these can name code on the hub.
+    for key in ("auto_map", "attn_implementation", "_attn_implementation", "configuration_files"):
+        settings.pop(key, None)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(settings))
+            config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.use_cache = config.get_text_config().use_cache = False
+        precision = getattr(torch, dtype) if dtype else config.dtype or torch.float32
+        with torch.device("meta"):
+            return (
+                _task(hf, config)
+                .from_config(config, dtype=precision, trust_remote_code=False)
+                .train()
+            )
+    except Exception as error:
+        raise ValueError(f"Cannot build a model from {name!r}: {_one_line(error)}") from error
+
+
+def batches(model: Any, seq: int | None) -> tuple[Callable[[int], dict[str, Any]], str]:
+    """A function from a batch size to inputs with labels, and what one sample is."""
+    config, kind = model.config.get_text_config(), type(model).__name__
+    weight = next(model.parameters())
+    # Ids stay real, since models read them.
+    device = "cpu" if weight.is_meta else weight.device
+
+    def integers(*shape: int) -> torch.Tensor:
+        return torch.ones(shape, dtype=torch.long, device=device)
+
+    def classes(size: int) -> torch.Tensor:
+        return integers(size) - 1 if config.num_labels > 1 else integers(size).to(weight.dtype)
+
+    if model.main_input_name == "pixel_values" and kind.endswith("ImageClassification"):
+        if seq is not None:
+            raise click.UsageError(f"--seq would have no effect: {kind} takes images.")
+        side = getattr(config, "image_size", 224)
+        height, width = (side, side) if isinstance(side, int) else side
+        image = getattr(config, "num_channels", 3), height, width
+        return lambda size: {
+            "pixel_values": weight.new_zeros(size, *image),
+            "labels": classes(size),
+        }, f"{height} x {width} pixels"
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"Cannot make up inputs for {kind}. Give module:function instead.")
+    most = getattr(config, "max_position_embeddings", None)
+    length = seq or min(most or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    if most and length > most:
+        warnings.warn(f"--seq {length} is more than the model's {most} positions.", stacklevel=1)
+
+    def tokens(size: int) -> dict[str, Any]:
+        labels = classes(size) if "SequenceClassification" in kind else integers(size, length)
+        return {"input_ids": _unpadded(integers(size, length), config), "labels": labels}
+
+    return tokens, f"{length} tokens"
+
+
+def add_lora(model: nn.Module, rank: int) -> None:
+    peft = _require("peft", "--lora")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fan_in_fan_out")
+        config = peft.LoraConfig(r=rank, target_modules="all-linear")
+        # On the meta device from the start, if that is where the model is.
+        is_meta = all(weight.is_meta for weight in model.parameters())
+        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=is_meta)
+    for weight in model.parameters():
+        if weight.requires_grad and weight.element_size() < 4:
+            weight.data = weight.data.float()  # As `get_peft_model` does.
+
+
+def _unpadded(ids: torch.Tensor, config: Any) -> torch.Tensor:
+    return ids + 1 if getattr(config, "pad_token_id", None) == 1 else ids
+
+
+def _config_file(name: str) -> Path:
+    path = Path(name)
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise FileNotFoundError(f"The folder {name!r} has no config.json.")
+        return path / "config.json"
+    if path.exists():
+        return path
+    if name.endswith((".json", ".py")) or not _HUB_NAME.fullmatch(name):
+        raise FileNotFoundError(
+            f"{name!r} does not exist. MODEL is a Hugging Face name, a folder, a config.json "
+            "or module:function."
+        )
+    hub = _require("huggingface_hub", "A Hugging Face name")
+    hub.logging.set_verbosity_error()
+    hub.utils.disable_progress_bars()
+    try:
+        return Path(hub.hf_hub_download(name, "config.json"))
+    except Exception as error:
+        raise ValueError(
+            f"{name!r} is not a file or folder, and its config.json could not be fetched from "
+            f"Hugging Face ({_one_line(error)}). Check the name and your access, or give the "
+            "path of a config.json."
+        ) from error
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    name = repr(str(path))
+    try:
+        settings = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno} column {error.colno}"
+        raise ValueError(f"{name} is not valid JSON: {error.msg}, {place}.") from None
+    except (ValueError, RecursionError):
+        raise ValueError(f"{name} is not JSON text in UTF-8. Give a model's config.json.") from None
+    if isinstance(settings, dict) and settings.get("format") == "autoremat-plan":
+        raise ValueError(f"{name} is a plan, not a model. `autoremat show` opens it.")
+    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+        raise ValueError(f'{name} has no "model_type", so it is not a model\'s config.json.')
+    return settings
+
+
+def _task(hf: Any, config: Any) -> Any:
+    """The auto class of the head that the configuration names, or else of its usual one."""
+    named = [name for name in config.architectures or () if _TRAINABLE.search(name)]
+    heads = {}
+    for task in (*_TASKS, "SequenceClassification", "TokenClassification"):
+        auto = getattr(hf, f"AutoModelFor{task}")
+        if type(config) in auto._model_mapping:
+            heads[task] = auto, auto._model_mapping[type(config)]
+    for auto, head in heads.values():
+        if getattr(head, "__name__", None) in named:
+            return auto
+    usual = ("Seq2SeqLM",) if config.is_encoder_decoder else ("MaskedLM",)
+    for task in (*usual, *_TASKS):
+        if task in heads:
+            return heads[task][0]
+    raise ValueError("it is neither a language model nor an image classifier. Give module:function")
+
+
+def _require(package: str, user: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        wanted = "transformers" if package == "huggingface_hub" else package
+        raise ValueError(f"{user} needs {error.name}: pip install {wanted}") from error
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split("\n\n")[0].split()) or type(error).__name__

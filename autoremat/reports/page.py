@@ -1,0 +1,134 @@
+"""The data of the HTML page. templates/page.js draws it."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from autoremat.reports import details, memory, names, summary, tradeoff
+from autoremat.reports.ledger import Ledger
+from autoremat.reports.listing import printable, templates
+from autoremat.reports.record import Curve
+
+if TYPE_CHECKING:
+    from autoremat.reports.report import PlanReport
+
+_STEPS = 1000
+"""A curve is drawn with about this many steps, each at the most that is held within it."""
+_LAYER_ROWS = 16
+_PEAK_ROWS = 7
+_RANKS = ("freed", "kept", "recomputed")
+"""An operator with several outputs shows the last of these that applies."""
+
+
+def render(report: PlanReport, seconds: float) -> str:
+    ledger = report._ledger
+    texts = _Texts()
+    rival = ledger.record.checkpointing
+    data = {
+        "budget": report.budget,
+        "planned": _steps(ledger.curve, ledger, texts),
+        "unplanned": _steps(ledger.record.unplanned, None, texts),
+        "plan": {"peak": report.predicted_peak, "overhead": report.overhead},
+        "checkpointing": rival and vars(rival),
+        "frontier": [vars(point) for point in tradeoff.frontier(report, seconds)],
+        "maps": _maps(ledger, texts),
+        "tensors": _tensors(ledger, texts),
+        "texts": [printable(text) for text in texts],
+    }
+    context = {
+        "report": report,
+        "rival": rival,
+        "parts": vars(memory.breakdown(report)),
+        "device": summary.device(report),
+        "alive": summary.alive(report, _PEAK_ROWS),
+        "moment": summary.moment(report),
+        "layers": summary.layers(report, _LAYER_ROWS),
+        "choices": summary.choices(report),
+        "remarks": summary.remarks(report),
+    }
+    return templates().get_template("page.html").render(data=data, **context)
+
+
+class _Texts(dict[str, int]):
+    """Numbers each text as it is first looked up. Layers repeat, so this keeps the page small."""
+
+    def __missing__(self, text: str) -> int:
+        return self.setdefault(text, len(self))
+
+
+def _steps(curve: Curve, ledger: Ledger | None, texts: _Texts) -> dict[str, Any]:
+    """Each step is its end in seconds and its bytes, and with a `ledger` what was running."""
+    width = math.fsum(curve.seconds) / _STEPS
+    steps: list[list[float]] = []
+    now, start, highest = 0.0, 0.0, 0
+    for position, seconds in enumerate(curve.seconds):
+        now += seconds
+        highest = position if curve.held[position] > curve.held[highest] else highest
+        if now - start > width or position == len(curve.seconds) - 1:
+            steps.append([float(f"{now:.5g}"), curve.held[highest]])
+            if ledger is not None:
+                run = ledger.simulation.runs[highest]
+                name, module = ledger.problem.ops[run.op].name, names.shown(ledger.module(run.op))
+                steps[-1] += texts[name + " (run again)" * run.again], texts[module]
+            start, highest = now, position + 1
+    return {"steps": steps, "boundary": math.fsum(curve.seconds[: curve.boundary])}
+
+
+def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
+    """A grid for each family of layers, and one for the modules that are in none."""
+    problem, picks = ledger.problem, ledger.record.picks
+    grids: dict[str | None, tuple[dict[str, int], dict[str, list[list[int]]]]] = {}
+    for number, op in enumerate(problem.ops):
+        made = [s for s in op.makes if s in ledger.decisions and ledger.is_tensor(s)]
+        decision = max((ledger.decisions[s] for s in made), key=_RANKS.index, default="freed")
+        if made and ledger.reruns[number] and decision == "freed":
+            decision = "recomputed"
+        if decision == "freed" and number not in picks:
+            continue
+        module = ledger.module(number)
+        layer = ledger.layer_of[module] if names.numbered(ledger.layer_of[module]) else ""
+        columns, rows = grids.setdefault(names.pattern(layer) or None, ({}, {}))
+        inside = module.removeprefix(layer).removeprefix(".")
+        phase = " (backward)" * (number >= problem.boundary)
+        pick = picks.get(number)
+        rows.setdefault(f"{inside} {ledger.op_names[number]}{phase}".strip(), []).append(
+            [
+                columns.setdefault(layer, len(columns)),
+                texts[decision],
+                texts[pick.kind if pick else ""],
+                texts[pick.detail if pick else ""],
+                sum(map(ledger.size, op.makes)),
+                texts[names.shown(module)],
+            ]
+        )
+    return [
+        {
+            "title": texts["outside the numbered layers" if family is None else family],
+            "columns": [[texts[layer], layer.rpartition(".")[2]] for layer in columns],
+            "rows": [[texts[name], cells] for name, cells in rows.items()],
+        }
+        for family, (columns, rows) in sorted(grids.items(), key=lambda item: item[0] is None)
+    ]
+
+
+def _tensors(ledger: Ledger, texts: _Texts) -> list[list[float]]:
+    rows = []
+    for tensor in ledger.tensors:
+        pick = ledger.record.picks.get(ledger.problem.producer[tensor.storage])
+        seconds = tensor.seconds_to_switch
+        rows.append(
+            [
+                texts[names.shown(tensor.module)],
+                texts[tensor.name],
+                texts[summary.typed_shape(tensor.shape, tensor.dtype)],
+                tensor.bytes,
+                texts[tensor.decision],
+                texts[pick.kind if pick else ""],
+                texts[details.other_choice(tensor, ledger)],
+                -1 if seconds is None else float(f"{seconds:.3g}"),
+                texts[details.file_and_line(tensor.source)],
+                texts[tensor.source],
+            ]
+        )
+    return rows
