@@ -16,7 +16,9 @@ from autoremat.context import Context
 from autoremat.parts import Choice, Parts, Pass
 from autoremat.passes import allocator, lower, template
 from autoremat.passes.request import Request
+from autoremat.passes.rewrite import Program, rewrite
 from autoremat.passes.spec import leaves
+from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import Solution
 from autoremat.region import ambient_state, device_of
 from autoremat.rehearsal import Rehearsal
@@ -162,7 +164,16 @@ class Cover:
             visit.key: Choice(schedule, visit.lowered.problem if visit.lowered else None)
             for visit, schedule in splice.split(solution.schedule).items()
         }
-        report = reports.describe(splice.graph, solution, str(device))
+        regions = [(v, v.lowered, choices[v.key].schedule) for v in splice.visits if v.lowered]
+
+        def programs() -> dict[str, Program]:
+            return {
+                visit.name: rewrite(lowered, simulate(lowered.problem, schedule), {})
+                for visit, lowered, schedule in regions
+                if schedule
+            }
+
+        report = reports.describe(splice.graph, solution, str(device), programs)
         notes = ["Regions are not compiled."] if self._context.options.compile else []
         report = dataclasses.replace(report, opaque=self.parts.untraced(), notes=tuple(notes))
         return CoverPlan(*self._describe(key), choices, report, device)

@@ -21,7 +21,7 @@ from torch import nn
 from autoremat import opaque, runtime
 from autoremat.budgeting import Allowance
 from autoremat.context import Context
-from autoremat.passes import checkpointing
+from autoremat.passes import checkpointing, marks
 from autoremat.passes.capture import Capture
 from autoremat.passes.errors import CaptureError, Origin
 from autoremat.passes.lower import Lowered
@@ -117,6 +117,7 @@ class Parts:
             self._context.redirected(),
             self._switched(current),
             checkpointing.taken_over(lambda: self.current is not None),
+            marks.in_untraced_code(self.plainly),
         ):
             yield
 
