@@ -1,0 +1,187 @@
+"""Trains many public architectures beside plain PyTorch, and prints the support table.
+
+    python benchmarks/sweep.py                     # everything whose library is installed
+    python benchmarks/sweep.py --only 'timm|gpt'
+
+Each model is optimized twice, and each time takes three optimizer steps on different batches:
+with `exact=True` at the minimum budget, where every bit must match, and with the default options
+at 60% of plain PyTorch's measured peak, where results must match to rounding. The exit status is
+1 if a result differs, a peak is over its budget, or anything but `BudgetError` is raised.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import importlib.util
+import random
+import re
+import sys
+import traceback
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import autoremat
+
+import meter
+from architectures import ARCHITECTURES, Architecture, Batch
+
+SHARE = 0.6
+STEPS = 3
+ROUNDING = 1e-4
+"""The error allowed without `exact=True`, over the largest entry of any tensor of its kind."""
+
+Results = dict[str, torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One optimized model against its plain twin."""
+
+    report: autoremat.PlanReport
+    peak: int
+    over_budget: bool
+    error: float
+    """The largest relative difference from plain PyTorch, over all steps."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    eager_peak: int
+    lowest: Trial
+    default: Trial | None
+    """None if the share was refused."""
+
+    @property
+    def is_right(self) -> bool:
+        close = self.default is None or self.default.error <= ROUNDING
+        over = any(trial.over_budget for trial in (self.lowest, self.default) if trial)
+        return self.lowest.error == 0 and close and not over
+
+    def __str__(self) -> str:
+        lowest, default = self.lowest, self.default
+        exact = f"DIFFERENT ({lowest.error:.0e})" if lowest.error else "identical"
+        fitted = "refused"
+        if default is not None:
+            fitted = "equal to rounding" if default.error else "identical"
+            fitted = fitted if default.error <= ROUNDING else f"DIFFERENT ({default.error:.0e})"
+            fitted += ", OVER BUDGET" * default.over_budget
+        cells = (
+            self.name,
+            "regions" if lowest.report.opaque else "whole graph",
+            exact + ", OVER BUDGET" * lowest.over_budget,
+            f"{lowest.peak / self.eager_peak:.0%}",
+            fitted,
+        )
+        return f"| {' | '.join(cells)} |"
+
+
+def step(model: nn.Module, batch: Batch, seed: int) -> torch.Tensor:
+    """Holds the outputs to the end, as a budget assumes."""
+    for seeder in (torch.manual_seed, random.seed, np.random.seed):
+        seeder(seed)
+    output = model(**batch) if isinstance(batch, dict) else model(*batch)
+    loss = getattr(output, "loss", None)
+    if loss is None:
+        prediction = output if isinstance(output, torch.Tensor) else output[0]
+        loss = nn.functional.mse_loss(prediction, torch.ones(()).expand_as(prediction))
+    loss.backward()
+    return loss.detach()
+
+
+def results(model: nn.Module, batch: Batch, seed: int) -> Results:
+    model.zero_grad()
+    found: Results = {"loss": step(model, batch, seed), "generator": torch.get_rng_state()}
+    found |= {f"gradient {name}": p.grad for name, p in model.named_parameters()}
+    return found | {f"buffer {name}": b.clone() for name, b in model.named_buffers()}
+
+
+def peak(model: nn.Module, batch: Batch, seed: int) -> int:
+    model.zero_grad()
+    return meter.peak(lambda: step(model, batch, seed))
+
+
+def difference(ours: Results, plain: Results) -> float:
+    gradients = [t for name, t in plain.items() if t is not None and name.startswith("gradient")]
+    gradient_scale = max(float(t.abs().max()) for t in gradients)
+    worst = 0.0
+    for name, theirs in plain.items():
+        mine = ours[name]
+        if mine is None or theirs is None or not theirs.is_floating_point():
+            same = mine is theirs or (None not in (mine, theirs) and torch.equal(mine, theirs))
+            worst = worst if same else np.inf
+        elif not torch.equal(mine, theirs):
+            scale = gradient_scale if name.startswith("gradient") else float(theirs.abs().max())
+            error = (mine - theirs).abs().max() / scale
+            worst = max(worst, float(error.nan_to_num(np.inf)))
+    return worst
+
+
+def trial(plain: nn.Module, batches: list[Batch], budget: int | str, **options: Any) -> Trial:
+    plain = copy.deepcopy(plain)
+    model = autoremat.optimize(copy.deepcopy(plain), budget, **options)
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.01)
+    highest, error, over = 0, 0.0, False
+    for seed, batch in enumerate(batches):
+        error = max(error, difference(results(model, batch, seed), results(plain, batch, seed)))
+        measured = peak(model, batch, seed)
+        highest, over = max(highest, measured), over or measured > autoremat.report(model).budget
+        optimizer.step()
+        model.load_state_dict(plain.state_dict())
+    return Trial(autoremat.report(model), highest, over, error)
+
+
+def examine(architecture: Architecture, time_limit: float = 1.0) -> Row:
+    torch.manual_seed(0)
+    model, draw = architecture.build()
+    model.train()
+    batches = [draw() for _ in range(STEPS)]
+    eager = max(peak(model, batch, seed) for seed, batch in enumerate(batches))
+    model.zero_grad()
+    lowest = trial(model, batches, "min", exact=True, time_limit=time_limit)
+    try:
+        default = trial(model, batches, int(SHARE * eager), time_limit=time_limit)
+    except autoremat.BudgetError:
+        default = None
+    return Row(architecture.name, eager, lowest, default)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", default="", help="a regular expression for the names to run")
+    parser.add_argument("--time-limit", type=float, default=1.0, help="seconds for each solve")
+    parser.add_argument("--verbose", action="store_true", help="show warnings")
+    arguments = parser.parse_args()
+    chosen = [a for name, a in ARCHITECTURES.items() if re.search(arguments.only, name)]
+    missing = {a.library for a in chosen if importlib.util.find_spec(a.library) is None}
+    chosen = [a for a in chosen if a.library not in missing]
+    if missing:
+        print(f"Left out, as not installed: {', '.join(sorted(missing))}", file=sys.stderr)
+    if not chosen:
+        parser.error(f"nothing to run for --only {arguments.only!r}")
+    if not arguments.verbose:
+        warnings.simplefilter("ignore")
+    print(f"| Architecture | Runs as | `exact=True` | Lowest peak | Defaults, {SHARE:.0%} |")
+    print("|---|---|---|---|---|")
+    rows = []
+    for architecture in chosen:
+        try:
+            rows.append(examine(architecture, arguments.time_limit))
+            print(rows[-1], flush=True)
+        except Exception as error:
+            traceback.print_exc()
+            print(f"| {architecture.name} | FAILED: {type(error).__name__} | | | |", flush=True)
+    right = sum(row.is_right for row in rows)
+    fit = sum(row.is_right and row.default is not None for row in rows)
+    print(f"\n{right} of {len(chosen)} are right, and {fit} fit in {SHARE:.0%} of the plain peak.")
+    return int(right < len(chosen))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
