@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from autoremat import wrappers
 from autoremat.context import Context
 from autoremat.engine import Engine
 from autoremat.options import Options, check_unsharded, refuse_data_parallel
@@ -22,10 +24,7 @@ _ATTRIBUTE = "_autoremat"
 
 
 class _Forward:
-    """Looks like a bound method, but unlike one it survives pickling.
-
-    It has no `__wrapped__`, because accelerate strips whatever does.
-    """
+    """Looks like a bound method, but unlike one it survives pickling."""
 
     __name__ = "forward"
     _TRANSIENT: tuple[str, ...] = ()
@@ -46,9 +45,13 @@ class _Forward:
 
     def take_out(self) -> None:
         attributes = vars(self.__self__)
-        if attributes.get("forward") is self:
+        if self._stands_in(attributes.get("forward")):
             del attributes["forward"]
             attributes.update({"forward": self.inner} if self.inner else {})
+
+    def _stands_in(self, forward: object) -> bool:
+        is_rebound = isinstance(forward, types.MethodType) and isinstance(forward.__func__, _Unbound)
+        return forward is self or is_rebound
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {k: v for k, v in vars(self).items() if k not in self._TRANSIENT}
@@ -85,29 +88,42 @@ class PlannedForward(_Forward):
         self.options, self.is_active = options, True
         self.children: list[PartForward] = []
         """Patched for good, because a training step may call them and not the model."""
+        self.conversions: list[Callable[[Any], Any]] = []
+        """Applied to the result inside the graph. Guards watch this list, so it is never replaced."""
+        self.unprepared = vars(model).get(wrappers.UNPREPARED_FORWARD)
 
     @functools.cached_property
     def engine(self) -> Engine:
         check_unsharded(self.__self__)
         context = Context(self.__self__, self.options, self.suspended, self._redirected)
-        return Engine(context, self.original)
+        return Engine(context, self._converted)
+
+    def _converted(self, /, *args: Any, **kwargs: Any) -> Any:
+        returned = self.original(*args, **kwargs)
+        for convert in self.conversions:
+            returned = convert(returned)
+        return returned
 
     @functools.cached_property
     def _deeper(self) -> dict[nn.Module, PartForward]:
         return {}
 
     @property
-    def __func__(self) -> Callable[..., Any]:
+    def __func__(self) -> _Unbound:
         """For libraries that unbind `forward` in order to wrap it."""
+        return _Unbound(self.__signature__)
 
-        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return (find(model) or _class_forward(model))(*args, **kwargs)
+    @property
+    def __wrapped__(self) -> _Unbound:
+        """accelerate takes mixed precision off by binding the end of this chain to the model."""
+        if self.unprepared is None:
+            raise AttributeError("__wrapped__")
+        return _Unbound(self.__signature__, unprepares=True)
 
-        signature = self.__signature__
-        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-        parameters = [first, *signature.parameters.values()]
-        forward.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        return forward
+    def unprepare(self) -> None:
+        if self.unprepared is not None:
+            self.inner, self.unprepared = self.unprepared, None
+            vars(self).pop("engine", None)
 
     def is_planning(self) -> bool:
         return self.is_active and torch.is_grad_enabled() and not _in_a_tracer()
@@ -124,6 +140,7 @@ class PlannedForward(_Forward):
                 "autoremat does not work inside torch.func transforms such as grad and vmap. "
                 "Call autoremat.restore(model) first."
             )
+        self.conversions[:] = wrappers.conversions_ahead()
         return self.engine.run(args, kwargs)
 
     @compat.hidden_from_dynamo
@@ -156,6 +173,31 @@ class PlannedForward(_Forward):
         vars(self).update(state)
         for child in self.children:
             child.owner = self
+
+
+class _Unbound:
+    """A patch as a plain function, which runs whichever model it is given: copies share it."""
+
+    __name__ = "forward"
+
+    def __init__(self, signature: inspect.Signature, unprepares: bool = False) -> None:
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        self.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])
+        self._unprepares = unprepares
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        patch = find(model)
+        if patch is None:
+            return _class_forward(model)(*args, **kwargs)
+        if self._unprepares:
+            patch.unprepare()
+        return patch(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """On unwrapping, accelerate puts back the earlier `forward` if it finds its equal."""
+        return other is self or (isinstance(other, PlannedForward) and not self._unprepares)
+
+    __hash__ = object.__hash__
 
 
 def find(model: nn.Module) -> PlannedForward | None:
@@ -199,13 +241,15 @@ def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
 
 
 def uninstall(model: nn.Module) -> None:
-    patch = vars(model).pop(_ATTRIBUTE, None)
-    if patch is not None:
-        patch.is_active = False
-        vars(patch).pop("engine", None)
-        del vars(model)[compat.DATA_PARALLEL_HOOK]
-        for forward in (patch, *reversed(patch.children)):
-            forward.take_out()
+    """Remove the patch of `model`, or else those inside it, as when PEFT or DDP has wrapped it."""
+    for module in [model] if find(model) else model.modules():
+        patch = vars(module).pop(_ATTRIBUTE, None)
+        if patch is not None:
+            patch.is_active = False
+            vars(patch).pop("engine", None)
+            del vars(module)[compat.DATA_PARALLEL_HOOK]
+            for forward in (patch, *reversed(patch.children)):
+                forward.take_out()
 
 
 def _callable_children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

@@ -236,7 +236,8 @@ class Snapshot:
         self._numbers[id(target)] = self._first + len(self.objects)
         self.objects.append(target)
         if sources.is_ours(kind):
-            queue.append(getattr(target, "inner", None))  # The forward that a patch stands for.
+            # The forward that a patch stands for, and what it does to the result.
+            queue.extend(getattr(target, name, None) for name in ("inner", "conversions"))
             return Identity(target)
         if isinstance(target, _BY_IDENTITY):
             return Identity(target)
