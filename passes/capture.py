@@ -179,6 +179,7 @@ class Capture:
             computations=tracer.computations,
             origins=tracer.origins,
             generators={node.name: generator for node, generator in tracer.generators.items()},
+            derivatives=self._backward.derivatives,
         )
 
     def _likely_seeds(self, returned: Any) -> Seeds:
