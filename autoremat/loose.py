@@ -18,9 +18,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoremat.context import Context
 from autoremat.cover import Cover, CoverPlan
 from autoremat.parts import Pass
-from autoremat.passes.request import Request
+from autoremat.passes.request import Request, exchanged, new_branch
 from autoremat.passes.seeds import Autocast, autocast_as, autocast_state
-from autoremat.passes.spec import leaves, substitute
+from autoremat.passes.spec import leaves
 from autoremat.region import device_of
 
 _GLUE_COPIES = 2
@@ -83,11 +83,14 @@ class LooseCalls:
             return
         parts, first = self._cover.parts, calls[0]
         inputs = tuple(leaves([call.arguments for call in calls], torch.Tensor))
+        ids = list(map(id, inputs))
 
         def replay(run: Callable[[_Call, Any, Any], Any]) -> list[torch.Tensor]:
             outputs: dict[_Call, list[torch.Tensor]] = {}
             for call in calls:
-                given = substitute(call.arguments, _Output, lambda o: outputs[o.call][o.index])
+                links = {id(o): outputs[o.call][o.index] for o in leaves(call.arguments, _Output)}
+                # A rehearsal puts stand-ins in the request.
+                given = exchanged(call.arguments, links | dict(zip(ids, whole.args, strict=True)))
                 with autocast_as(call.autocast):
                     outputs[call] = _tensors(run(call, *given))
             used = {(o.call, o.index) for o in leaves([c.arguments for c in calls], _Output)}
@@ -104,10 +107,11 @@ class LooseCalls:
         def plainly(*_: torch.Tensor) -> Any:
             return replay(lambda call, args, kwargs: call.forward(*args, **kwargs))
 
-        key = Request(first.module, first.forward, *first.arguments, name=first.prefix[0])
+        args, kwargs = first.arguments
+        key = Request(first.module, first.forward, args, kwargs, name=first.prefix[0])
+        whole = Request(self._context.model, plainly, inputs, {})
         with autocast_as(first.autocast), torch.enable_grad():
-            request = Request(self._context.model, plainly, inputs, {})
-            self._cover.survey(request, drive, sum(call.glue for call in calls), key)
+            self._cover.survey(whole, drive, sum(call.glue for call in calls), key)
 
     def _record(self, request: Request, prefix: tuple[str, int]) -> _Call:
         glue = 0
@@ -118,10 +122,13 @@ class LooseCalls:
             call = source()
             if call is not None and not call.is_over:
                 return _Output(call, index)
-            glue += _GLUE_COPIES * tensor.nbytes if tensor.grad_fn is not None else 0
-            return tensor.detach().requires_grad_(tensor.requires_grad)
+            if tensor.grad_fn is None:
+                return tensor.detach().requires_grad_(tensor.requires_grad)
+            glue += _GLUE_COPIES * tensor.nbytes
+            return new_branch(tensor)
 
-        arguments = substitute((request.args, request.kwargs), torch.Tensor, stand_in)
+        given = request.args, request.kwargs
+        arguments = exchanged(given, {id(t): stand_in(t) for t in leaves(given, torch.Tensor)})
         return _Call(prefix, request.model, request.forward, arguments, autocast_state(), glue)
 
     def _on_backward(self, call: _Call) -> None:

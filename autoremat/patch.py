@@ -34,7 +34,9 @@ class _Forward:
         self.__self__, self.inner = module, inner
 
     def original(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self.inner or _class_forward(self.__self__))(*args, **kwargs)
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        return _call_class_forward(self.__self__, args, kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -188,7 +190,7 @@ class _Unbound:
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         patch = find(model)
         if patch is None:
-            return _class_forward(model)(*args, **kwargs)
+            return _call_class_forward(model, args, kwargs)
         if self._unprepares:
             patch.unprepare()
         return patch(*args, **kwargs)
@@ -236,20 +238,24 @@ def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
         vars(patch).pop("engine", None)
         vars(patch).update(before)
         if not before:
-            uninstall(model)
+            _remove(model)
         raise
 
 
 def uninstall(model: nn.Module) -> None:
-    """Remove the patch of `model`, or else those inside it, as when PEFT or DDP has wrapped it."""
-    for module in [model] if find(model) else model.modules():
-        patch = vars(module).pop(_ATTRIBUTE, None)
-        if patch is not None:
-            patch.is_active = False
-            vars(patch).pop("engine", None)
-            del vars(module)[compat.DATA_PARALLEL_HOOK]
-            for forward in (patch, *reversed(patch.children)):
-                forward.take_out()
+    """Remove the patch of `model` and any inside it, as when PEFT or DDP has wrapped one."""
+    for module in model.modules():
+        _remove(module)
+
+
+def _remove(model: nn.Module) -> None:
+    patch = vars(model).pop(_ATTRIBUTE, None)
+    if patch is not None:
+        patch.is_active = False
+        vars(patch).pop("engine", None)
+        del vars(model)[compat.DATA_PARALLEL_HOOK]
+        for forward in (patch, *reversed(patch.children)):
+            forward.take_out()
 
 
 def _callable_children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -261,9 +267,20 @@ def _callable_children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn
 
 
 def _class_forward(module: nn.Module) -> Callable[..., Any]:
-    kind = type(module)
-    forward = next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
-    return forward.__get__(module, kind) if hasattr(forward, "__get__") else forward
+    forward = _unbound_forward(type(module))
+    return forward.__get__(module, type(module)) if hasattr(forward, "__get__") else forward
+
+
+def _call_class_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Dynamo rebuilds a bound method by looking its name up on the module, where the patch is.
+    forward = _unbound_forward(type(module))
+    if isinstance(forward, types.FunctionType):
+        return forward(module, *args, **kwargs)
+    return _class_forward(module)(*args, **kwargs)
+
+
+def _unbound_forward(kind: type) -> Any:
+    return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
 
 
 def _in_a_tracer() -> bool:

@@ -24,12 +24,13 @@ class Rehearsal:
         self._request, self.reads = request, Reads()
         self.seeds: list[torch.Tensor] = []
         self._generators = [*{torch.default_generator: 0, randomness.default_generator(device): 0}]
-        snapshot = request.full_snapshot(self.reads)
-        observer = Observer(self.reads, snapshot, request.name, strict=False)
-        self.pilot = Pilot(observer, device)
         start = time.perf_counter()
-        with self.undone(), snapshot.undone(), self.pilot.watching():
-            returned = observer.run(request.run)
+        with request.cut_off():
+            snapshot = request.full_snapshot(self.reads)
+            observer = Observer(self.reads, snapshot, request.name, strict=False)
+            self.pilot = Pilot(observer, device)
+            with self.undone(), snapshot.undone(), self.pilot.watching():
+                returned = observer.run(request.run)
         observer.anticipate()
         self.seconds = time.perf_counter() - start
         self.is_repeatable = observer.is_repeatable and not self.pilot.changes_old_data
@@ -42,6 +43,7 @@ class Rehearsal:
         with contextlib.ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
             stack.callback(self.pilot.restore)
+            stack.enter_context(self._request.cut_off())
             stack.enter_context(self._request.full_snapshot(self.reads).undone())
             for generator in self._generators:
                 stack.enter_context(randomness.kept(generator))

@@ -148,7 +148,7 @@ _TIMM: dict[str, tuple[int, dict[str, Any]]] = {
     "mobilenetv3": (96, {"model_name": "mobilenetv3_small_050"}),
     "convnext": (64, {"model_name": "convnext_atto", "dims": (16, 16, 32, 32)}),
     "vit": (128, {"model_name": "test_vit", "img_size": 128, "drop_path_rate": 0.1}),
-    "mixer": (128, {"model_name": "mixer_s16_224", "img_size": 128, "embed_dim": 32}),
+    "xcit": (128, {"model_name": "xcit_nano_12_p16_224", "embed_dim": 32, "depth": LAYERS}),
     "swinv2": (
         64,
         {"model_name": "swinv2_tiny_window8_256", "img_size": 64, "embed_dim": 16}

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,6 +30,10 @@ from autoremat.passes.tracer import Tracer
 
 _LOCK = threading.RLock()
 """Tracing replaces attributes of torch's classes, so only one thread traces at a time."""
+_UNCOMPILED = (
+    "The model calls code under torch.compile. autoremat plans it as it is written and runs it "
+    "uncompiled. Pass compile=True to optimize to have Inductor's kernels."
+)
 
 
 def is_tracing() -> bool:
@@ -68,6 +73,7 @@ class Capture:
         inputs = set(map(id, tracer.lifted.values()))
         ghosts = Template(returned, changes, observer.snapshot).ghosts
         self._outputs = [ghost for ghost in ghosts if id(ghost) not in inputs]
+        self._refuse_new_leaves()
         self._backward = Backward(tracer, self._outputs, is_part=bool(request.name))
         self._joints: dict[Seeds, JointGraph] = {}
         self.seeds = self._likely_seeds(returned)
@@ -85,6 +91,8 @@ class Capture:
         self._slots = [slots[id(ghost)] for ghost in self._template.ghosts]
         tracer.forget_data()
         observer.snapshot = Snapshot(())
+        if observer.calls_compiled:
+            warnings.warn(_UNCOMPILED, stacklevel=1)
 
     @property
     def differentiable_outputs(self) -> list[bool]:
@@ -203,6 +211,15 @@ class Capture:
                     dataclasses.replace(
                         tracer.origins[tracer.slicer.writers[node][0]], module=self._origin.module
                     ),
+                )
+
+    def _refuse_new_leaves(self) -> None:
+        """The caller may read such a tensor's `grad`, and a graph's outputs get none."""
+        for ghost in self._outputs:
+            if ghost.requires_grad and ghost.is_leaf:
+                raise CaptureError(
+                    "returns or stores a tensor that it has called requires_grad_() on",
+                    origin=self._tracer.origins.get(ghost.node, self._origin),
                 )
 
     def _clear_function_caches(self) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -45,6 +47,18 @@ CHECKPOINT_STEPS = (torch.utils.checkpoint, "_checkpoint_without_reentrant_gener
 def hidden_from_dynamo(function: F) -> F:
     """As `torch.compiler.disable`, without importing Dynamo until the first call."""
     return cast(F, _disable_dynamo(function))
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Within it, functions and modules under `torch.compile` run as they are written."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+def is_compiled_call(frame: types.FrameType) -> bool:
+    place = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return place == ("torch._dynamo.eval_frame", "compile_wrapper")
 
 
 def schema(op: OpOverload) -> Any:

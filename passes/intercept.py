@@ -82,7 +82,7 @@ class Interceptor(TorchFunctionMode):
                 tracer.refuse(
                     f"changes a tensor through {attribute or name}", "Do that outside the forward."
                 )
-            self.holders.extend(args[1:])
+            self.holders.extend(args)
         if name in _OVERRIDDEN:
             return getattr(args[0], name)(*args[1:], **kwargs)
         if name in _LITERALS and args and isinstance(args[-1], list | tuple):

@@ -43,7 +43,7 @@ class Observer:
     def __init__(self, reads: Reads, snapshot: Snapshot, name: str, *, strict: bool = True) -> None:
         """`name` is the observed module's. Unless `strict`, impure calls are noted, not refused."""
         self._strict, self.root = strict, Origin(name)
-        self.is_repeatable = True
+        self.is_repeatable, self.calls_compiled = True, False
         self.reads, self.snapshot = reads, snapshot
         self.modules: list[str] = [name]
         """The names of the modules whose forward is running, outermost first."""
@@ -82,6 +82,7 @@ class Observer:
 
     def run(self, work: Callable[[], Any]) -> Any:
         with (
+            compat.uncompiled(),
             patched(builtins, "getattr", self._naming(getattr)),
             patched(builtins, "hasattr", self._naming(hasattr)),
             self._switched(on=True),
@@ -111,8 +112,9 @@ class Observer:
     def _naming(self, lookup: Callable[..., Any]) -> Callable[..., Any]:
         def look_up(owner: Any, name: str, /, *default: Any) -> Any:
             if self.is_active and name not in self.reads.names:
+                self.reads.names.add(name)  # First, because pausing looks names up too.
                 with self.paused():
-                    self._mention([name])
+                    self.snapshot.reveal(name)
             return lookup(owner, name, *default)
 
         return look_up
@@ -150,6 +152,7 @@ class Observer:
 
     def _on_new_code(self, frame: types.FrameType) -> None:
         code = frame.f_code
+        self.calls_compiled |= compat.is_compiled_call(frame)
         self._follow(code, None if sources.is_framework(frame) else frame.f_globals)
         if sources.is_users(frame) and not {"vars", "__dict__"}.isdisjoint(code.co_names):
             for local in frame.f_locals.values():

@@ -105,6 +105,7 @@ def test_evaluate_generate_save_and_resume(tmp_path):
     model, plain = twins(decoder(), "70%", outputs=["loss"])
     ours, theirs = trainer(model, tmp_path / "ours", **saving), trainer(plain, tmp_path, **saving)
     for run in (ours, theirs):
+        torch.manual_seed(0)
         run.train()
     assert ours.evaluate()["eval_loss"] == theirs.evaluate()["eval_loss"]
     prompt = examples(1)[0]["input_ids"][None, :8]
