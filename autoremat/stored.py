@@ -11,7 +11,7 @@ from autoremat.planner.files import FileError, PathLike
 from autoremat.planner.problem import Problem
 from autoremat.planner.simulator import ScheduleError
 from autoremat.planner.solver import Solution
-from autoremat.reports import PlanReport
+from autoremat.reports import PlanReport, names, printable
 from autoremat.reports.document import PUBLIC, Stored
 from autoremat.reports.ledger import Ledger
 
@@ -19,8 +19,9 @@ from autoremat.reports.ledger import Ledger
 def load_plan(path: PathLike) -> PlanReport:
     """Read what `PlanReport.save` wrote. The file is JSON, and nothing in it is executed."""
     body = files.read_document(path, "plan")
-    memory = body.get("memory") if isinstance(body.get("memory"), dict) else {}
-    body |= {name: size for name, size in memory.items() if name in ("weights", "optimizer_state")}
+    if not isinstance(memory := body.get("memory"), dict):
+        raise FileError(path, "is invalid at memory: an object is required")
+    body |= {name: memory.get(name) for name in ("weights", "optimizer_state")}
     # Other keys are derived from the graph, or were added by a later release of this version.
     known = {field.name for field in dataclasses.fields(Stored)}
     stored = files.decode(Stored, {key: body[key] for key in known & body.keys()}, path)
@@ -45,13 +46,8 @@ def load_plan(path: PathLike) -> PlanReport:
 def solution_for(stored: PlanReport, problem: Problem, budget: int | None) -> Solution:
     """The stored schedule, simulated against the graph that is about to run."""
     old = stored._problem
-    if old.outline != problem.outline:
-        _refuse(
-            f"is for another model: its {len(old.ops)} operators are not this one's "
-            f"{len(problem.ops)}"
-        )
-    if old.storages != problem.storages:
-        _refuse("is for another model or batch: the operators agree, but their sizes do not")
+    if old.outline != problem.outline or old.storages != problem.storages:
+        _refuse(_mismatch(stored, problem))
     solution = Solution.of(problem, stored._schedule, budget)
     if solution.peak > solution.budget:
         _refuse(
@@ -66,5 +62,34 @@ def solution_for(stored: PlanReport, problem: Problem, budget: int | None) -> So
     return solution
 
 
+def _mismatch(stored: PlanReport, problem: Problem) -> str:
+    old = stored._problem
+    if old.outline == problem.outline:
+        pairs = enumerate(zip(old.storages, problem.storages, strict=True))
+        number, (was, now) = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
+        op = old.producer[number]
+        cause = (
+            f"is for another model or batch: the operators agree, but {old.ops[op].name} in "
+            f"{names.shown(stored._ledger.module(op))} made {was.size} bytes and here makes {now.size}"
+        )
+    elif [op.name for op in old.ops] == [op.name for op in problem.ops]:
+        cause = "is for another model, policy or outputs=: the same operators are tied differently"
+    else:
+        ops = enumerate(zip(old.ops, problem.ops, strict=False))
+        first = next(
+            (
+                f"{a.name} in {names.shown(stored._ledger.module(n))}"
+                for n, (a, b) in ops
+                if a.name != b.name
+            ),
+            "the end",
+        )
+        cause = (
+            f"is for another model or mode: it has {len(old.ops)} operators and this step has "
+            f"{len(problem.ops)}, and they first differ at {first}"
+        )
+    return cause + (f". It was an estimate for {stored.device}" if stored.estimated else "")
+
+
 def _refuse(cause: str) -> NoReturn:
-    raise ValueError(f"The stored plan {cause}. Leave out plan= to make a new one.")
+    raise ValueError(printable(f"The stored plan {cause}. Leave out plan= to make a new one."))

@@ -16,13 +16,13 @@ from autoremat.passes import allocator
 from autoremat.passes.request import Request
 from autoremat.region import device_of
 from autoremat.rehearsal import Rehearsal
-from autoremat.reports import live, printable
+from autoremat.reports import PlanReport, live, printable
 
-_ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_ROUNDING = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 """The relative error that counts as rounding, by the least precise type in the step."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Verification:
     """What `verify` found. It is true if the results agree and the measured peak fits."""
 
@@ -56,6 +56,8 @@ class Verification:
             f"budget {format_bytes(self.budget)}"
         )
 
+    __repr__ = __str__
+
 
 def verify(model: nn.Module, inputs: Inputs) -> Verification:
     """Run one planned and one plain step on `inputs`, compare them, and leave no trace.
@@ -73,21 +75,28 @@ def verify(model: nn.Module, inputs: Inputs) -> Verification:
     def results() -> dict[str, torch.Tensor | None]:
         with rehearsal.undone():
             found = rehearsal.step(request.run) | rehearsal.state()
-            return {
-                k: t if t is None else t.detach().to("cpu", copy=True) for k, t in found.items()
-            }
+            return {name: t if t is None else _copied(t) for name, t in found.items()}
 
     ours = results()
+    report = planned.engine.report()
+    if report is None or all(t is None for name, t in ours.items() if _is_gradient(name)):
+        raise ValueError(
+            "The step gave no parameter or input a gradient, so there is nothing to verify. "
+            "Unfreeze some parameters, and pass the inputs of a training step."
+        )
     with rehearsal.undone():
         peak = allocator.measure_peak(lambda: rehearsal.step(request.run), device)
-    report = planned.engine.report()
-    if report is None:
-        raise ValueError("No output of the model needs a gradient, so there is nothing to verify.")
+    # The first backward pass may have led to another plan.
+    report = planned.engine.report() or report
     live.note_measured(model, report, peak)
     with planned.suspended():
         plain = results()
-    errors = _errors(ours, plain)
-    tolerance = 0.0 if options.exact else _tolerance(model, device)
+        errors, rounding = _errors(ours, plain), _tolerance(model, report)
+        # Some kernels add in no fixed order. Nothing can be identical to what they give.
+        is_exact = options.exact and not (
+            any(errors.values()) and any(_errors(results(), plain).values())
+        )
+    tolerance = 0.0 if is_exact else rounding
     return Verification(
         identical=not any(errors.values()),
         max_error=max(errors.values()),
@@ -98,21 +107,32 @@ def verify(model: nn.Module, inputs: Inputs) -> Verification:
     )
 
 
-def _tolerance(model: nn.Module, device: torch.device) -> float:
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    if torch.is_autocast_enabled(device.type):
-        dtypes.add(torch.get_autocast_dtype(device.type))
-    return max((_ROUNDING.get(dtype, 0.0) for dtype in dtypes), default=_ROUNDING[torch.float32])
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    """Dense and off the device. Of a distributed tensor, this rank's part."""
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return local.detach().to("cpu", copy=True).to_dense()
+
+
+def _is_gradient(name: str) -> bool:
+    return name.startswith("gradient")
+
+
+def _tolerance(model: nn.Module, report: PlanReport) -> float:
+    dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in model.parameters()}
+    dtypes |= {label.dtype for label in report._ledger.record.labels if label}
+    return max(
+        (_ROUNDING[name] for name in dtypes & _ROUNDING.keys()), default=_ROUNDING["float32"]
+    )
 
 
 def _errors(
     ours: Mapping[str, torch.Tensor | None], plain: Mapping[str, torch.Tensor | None]
 ) -> dict[str, float]:
-    gradients = [t for name, t in plain.items() if t is not None and name.startswith("gradient")]
+    gradients = [t for name, t in plain.items() if t is not None and _is_gradient(name)]
     # A gradient that is zero in exact arithmetic is all rounding, and has no scale of its own.
     floor = 1e-2 * max(map(_scale, gradients), default=0.0)
     return {
-        name: _error(ours.get(name), plain.get(name), floor if name.startswith("gradient") else 0.0)
+        name: _error(ours.get(name), plain.get(name), floor if _is_gradient(name) else 0.0)
         for name in {**plain, **ours}
     }
 

@@ -44,7 +44,8 @@ class Stored:
                 raise ValueError(f"{field.name} cannot be {value}")
 
 
-PUBLIC = tuple(field.name for field in dataclasses.fields(Stored))[:12]
+_PRIVATE = "variant", "model", "weights", "optimizer_state", "graph"
+PUBLIC = tuple(field.name for field in dataclasses.fields(Stored) if field.name not in _PRIVATE)
 """The fields that a `PlanReport` has under the same names."""
 
 
@@ -84,7 +85,10 @@ def write(report: PlanReport) -> str:
 
 
 def _dumps(value: Any) -> str:
+    """Within the graph, a field that has its default value is left out."""
+
     def fields(instance: Any) -> dict[str, Any]:
-        return {f.name: getattr(instance, f.name) for f in dataclasses.fields(instance)}
+        pairs = ((field, getattr(instance, field.name)) for field in dataclasses.fields(instance))
+        return {field.name: held for field, held in pairs if held != field.default}
 
     return json.dumps(value, allow_nan=False, default=fields)

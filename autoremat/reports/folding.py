@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from autoremat.reports import names
 from autoremat.reports.ledger import LayerReport
 
+_TRIFLE = 0.01
+"""Lone modules below this share of both the bytes and the added time get no row of their own."""
 _MOST_RUNS = 400
 """More distinct runs than this are first cut down by size alone, since merging is quadratic."""
 
@@ -54,6 +56,14 @@ def fold(layers: Sequence[LayerReport], most: int) -> tuple[list[Row], Row | Non
     """
     rows = [Row.of(*run) for _, run in itertools.groupby(layers, _behaviour)]
     small = {id(row) for row in sorted(rows, key=lambda row: -row.size)[_MOST_RUNS:]}
+    whole = Row.of(*layers)
+    small |= {
+        id(row)
+        for row in rows
+        if not _family(row.layers[0])[1]
+        and row.size < _TRIFLE * whole.size
+        and row.overhead <= _TRIFLE * whole.overhead
+    }
     rest = [layer for row in rows if id(row) in small for layer in row.layers]
     rows = [row for row in rows if id(row) not in small]
     while len(rows) + bool(rest) > most:

@@ -78,12 +78,12 @@ def _steps(curve: Curve, ledger: Ledger | None, texts: _Texts) -> dict[str, Any]
 def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
     """A grid for each family of layers, and one for the modules that are in none."""
     problem, picks = ledger.problem, ledger.record.picks
-    grids: dict[str | None, tuple[dict[str, int], dict[str, list[list[int]]]]] = {}
+    grids: dict[str | None, tuple[dict[str, int], dict[tuple[str, str], list[list[int]]]]] = {}
     for number, op in enumerate(problem.ops):
         made = [s for s in op.makes if s in ledger.decisions and ledger.is_tensor(s)]
         decision = max((ledger.decisions[s] for s in made), key=_RANKS.index, default="freed")
         if made and ledger.reruns[number] and decision == "freed":
-            decision = "recomputed"
+            decision = "rerun"
         if decision == "freed" and number not in picks:
             continue
         module = ledger.module(number)
@@ -92,7 +92,7 @@ def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
         inside = module.removeprefix(layer).removeprefix(".")
         phase = " (backward)" * (number >= problem.boundary)
         pick = picks.get(number)
-        rows.setdefault(f"{inside} {ledger.op_names[number]}{phase}".strip(), []).append(
+        rows.setdefault((inside, ledger.op_names[number] + phase), []).append(
             [
                 columns.setdefault(layer, len(columns)),
                 texts[decision],
@@ -106,7 +106,7 @@ def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
         {
             "title": texts["outside the numbered layers" if family is None else family],
             "columns": [[texts[layer], layer.rpartition(".")[2]] for layer in columns],
-            "rows": [[texts[name], cells] for name, cells in rows.items()],
+            "rows": [[texts[part], texts[op], cells] for (part, op), cells in rows.items()],
         }
         for family, (columns, rows) in sorted(grids.items(), key=lambda item: item[0] is None)
     ]

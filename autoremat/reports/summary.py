@@ -131,7 +131,7 @@ def alive(report: PlanReport, most: int = _PEAK_ROWS) -> Table:
     *sizes, rest, total = byte_column([*(group.bytes for group in groups), left])
     rows = [
         (
-            f"{names.shown(group.module)}{' (backward)' if group.phase == 'backward' else ''}",
+            f"{names.shown(group.module)}{', backward' if group.phase == 'backward' else ''}",
             size,
             f"{group.count} x " * (group.count > 1)
             + f"{group.operator} {typed_shape(group.shape, group.dtype)}".strip(),

@@ -44,7 +44,7 @@ function withTip(target, describe) {
 function axis(low, high, unit, suffix, count) {
   high = high > low ? high : low + unit;
   const rough = (high - low) / unit / count, power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999);
+  const step = power * [1, 2, 2.5, 5, 10].find((factor) => factor * power >= rough * 0.999);
   const ticks = [];
   for (let n = Math.ceil(low / unit / step); n * step * unit <= high; n++) {
     ticks.push([n * step * unit, n ? trimmed(n * step) + suffix : "0"]);
@@ -143,7 +143,8 @@ function drawFrontier() {
 
 // The layer-by-operator maps
 
-const ROW = 16, HEAD = 18, LONGEST_NAME = 52;
+const ROW = 16, HEAD = 18, LONGEST_NAME = 28;
+const tail = (name) => (name.length > LONGEST_NAME ? "\u2026" + name.slice(1 - LONGEST_NAME) : name);
 
 function drawMap(parent, map) {
   const holder = element(parent, "div");
@@ -151,9 +152,10 @@ function drawMap(parent, map) {
   const svg = holder.appendChild(document.getElementById("memory").cloneNode());
   svg.removeAttribute("id");
   svg.setAttribute("aria-label", "The decision for each operator in " + texts[map.title]);
-  const labels = map.rows.map(([name], row) => {
-    const text = texts[name].length > LONGEST_NAME ? texts[name].slice(0, LONGEST_NAME - 1) + "\u2026" : texts[name];
-    return shape(svg, "text", { y: HEAD + row * ROW + 11, "text-anchor": "end" }, text);
+  const labels = map.rows.map(([part, operator], row) => {
+    const label = shape(svg, "text", { y: HEAD + row * ROW + 11, "text-anchor": "end" }, tail(texts[part]));
+    shape(label, "tspan", { class: "operator", dx: texts[part] ? 7 : 0 }, tail(texts[operator]));
+    return label;
   });
   const left = Math.ceil(Math.max(...labels.map((label) => label.getComputedTextLength()))) + 10;
   for (const label of labels) label.setAttribute("x", left - 8);
@@ -166,7 +168,8 @@ function drawMap(parent, map) {
     if (column % every === 0) shape(svg, "text", { x: left + (column + 0.5) * width - 1, y: 12, "text-anchor": "middle" }, index);
   });
   const cells = new Map(), w = width - (width > 8 ? 2 : 1), h = ROW - 2;
-  map.rows.forEach(([name, entries], row) => {
+  map.rows.forEach(([part, operator, entries], row) => {
+    const name = texts[part] + " " + texts[operator];
     const y = HEAD + row * ROW;
     const blanks = map.columns.map((_, column) => `M${left + column * width},${y}h${w}v${h}h${-w}Z`);
     shape(svg, "path", { class: "cell freed", d: blanks.join("") });
@@ -182,7 +185,8 @@ function drawMap(parent, map) {
     if (!cells.has(event.target.parentNode)) return null;
     const [name, column, decision, pick, detail, size] = cells.get(event.target.parentNode);
     const layer = texts[map.columns[column][0]];
-    return [layer, texts[name], bytes(size) + ", " + texts[decision], texts[pick] && texts[pick] + ": " + texts[detail]];
+    const state = texts[decision] === "rerun" ? "rerun only to make others" : texts[decision];
+    return [layer, name, bytes(size) + ", " + state, texts[pick] && texts[pick] + ": " + texts[detail]];
   });
   svg.onclick = (event) => {
     if (cells.has(event.target.parentNode)) showModule(texts[cells.get(event.target.parentNode).at(-1)]);
