@@ -21,7 +21,7 @@ from autoremat.options import (
 )
 from autoremat.planner.files import PathLike
 from autoremat.policy import Policy
-from autoremat.reports import PlanReport
+from autoremat.reports import PlanReport, live
 from autoremat.stored import load_plan
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -78,12 +78,13 @@ def optimize(
 
 def report(model_or_step: nn.Module) -> PlanReport:
     """The plan that the model's latest call used. Print it for a summary by layer."""
-    found = patch.require(model_or_step).engine.report()
+    planned = patch.require(model_or_step)
+    found = planned.engine.report()
     if found is None:
         raise RuntimeError(
             "There is no plan yet. Run one training step first, or pass example_inputs to optimize."
         )
-    return found
+    return live.completed(found, planned.__self__, planned.options.optimizer)
 
 
 def restore(model: Model) -> Model:

@@ -95,6 +95,8 @@ def fuse(lowered: Lowered, simulation: Simulation, budget: int, tick: Callable[[
         kernel = _compile(stretches[0], lowered.joint.device)
         for stretch in stretches:
             peak = stretch.runs[0].before + (kernel.peak if kernel else 0)
+            if lowered.early:
+                peak += lowered.problem.ops[stretch.runs[-1].op].workspace
             if kernel is None or kernel.seconds >= stretch.seconds or peak > budget:
                 continue
             count = len(stretch.runs)
@@ -178,8 +180,8 @@ def _stretch(lowered: Lowered, start: int, runs: Sequence[Run]) -> _Stretch:
                 holders[name] = graph.call_function(torch.ops.aten.to.dtype, (call, spec.dtype))
             else:
                 holders[name] = rewrite.result_of(graph, call, node, root)
-        for storage in run.frees:
-            gives.pop(lowered.names[storage], None)
+        for name in lowered.freed(run):
+            gives.pop(name, None)
     first.args = (tuple(holders[name] for name in gives),)
     graph.eliminate_dead_code()
     seconds = sum(lowered.problem.ops[run.op].cost for run in runs)

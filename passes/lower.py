@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from autoremat.passes.errors import Origin
 from autoremat.passes.graph import JointGraph
 from autoremat.passes.spec import leaves
 from autoremat.planner.problem import Op, Problem, Storage
+from autoremat.planner.simulator import Run
 
 _LOOSE_SCALARS = 8
 """Room for the scalars that a training loop makes from the loss, such as `loss / steps`."""
@@ -38,6 +39,10 @@ class Lowered:
     """By operator number."""
     names: tuple[str, ...]
     """By storage number."""
+    traced: CostedGraph | None = None
+    variant: tuple[str, ...] = ()
+    early: Mapping[str, fx.Node] = dataclasses.field(default_factory=dict)
+    """The gradients that are used up in the backward, each with the parameter that it updates."""
 
     @cached_property
     def graph(self) -> CostedGraph:
@@ -59,6 +64,8 @@ class Lowered:
             tensors=tuple(self._label(roots[n]) if n in roots else None for n in self.names),
             inputs=tuple(self._inputs(access.node, inputs) for access in self.accesses),
             picks={number: pick for number, pick in picks.items() if pick is not None},
+            traced=self.traced,
+            variant=self.variant,
         )
 
     def resuming_from(self, kept: Collection[str]) -> Lowered:
@@ -73,6 +80,20 @@ class Lowered:
             )
         )
         return dataclasses.replace(self, problem=dataclasses.replace(problem, storages=storages))
+
+    def freed(self, run: Run) -> list[str]:
+        """What the run lets go of. A gradient goes only once it has been handed over."""
+        names = (self.names[storage] for storage in run.frees if storage < len(self.names))
+        return [name for name in names if name not in self.early]
+
+    def last_uses(self, schedule: Iterable[int]) -> dict[str, int]:
+        """By the name of a storage or an input, the last position that touches it."""
+        last: dict[str, int] = {}
+        for position, number in enumerate(schedule):
+            op, inputs = self.problem.ops[number], self.accesses[number].inputs
+            names = [self.names[s] for s in (*op.reads, *op.makes) if s < len(self.names)]
+            last.update(dict.fromkeys((*names, *(node.name for node in inputs)), position))
+        return last
 
     def _label(self, root: fx.Node) -> Label:
         spec = self.joint.values[root].spec

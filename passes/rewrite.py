@@ -102,10 +102,7 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
 def handovers(lowered: Lowered, runs: Sequence[Run]) -> dict[int, list[int]]:
     """The positions where segments end, the forward first, each with the gradients then ready."""
     joint, flow = lowered.joint, lowered.flow
-    touched: dict[str, int] = {}
-    for position, run in enumerate(runs):
-        access = lowered.accesses[run.op]
-        touched.update(dict.fromkeys((*access.reads.values(), *access.makes.values()), position))
+    touched = lowered.last_uses([run.op for run in runs])
     late = {
         joint.values[node].root for slot, node in joint.gradients.items() if slot in joint.split
     }
@@ -116,7 +113,7 @@ def handovers(lowered: Lowered, runs: Sequence[Run]) -> dict[int, list[int]]:
         is_late = joint.values[node].root in late
         ready.setdefault(len(runs) if is_late else position, []).append(index)
     sizes = {index: joint.values[node].nbytes for index, node in joint.gradients.items()}
-    enough = sum(sizes.values()) / _HANDOVERS
+    enough = 0 if lowered.early else sum(sizes.values()) / _HANDOVERS
 
     boundary = next(p for p, run in enumerate(runs) if run.op == lowered.problem.boundary)
     cuts: dict[int, list[int]] = {boundary: []}
@@ -202,7 +199,7 @@ class _Writer:
                 gives = {
                     n: self._call(operator.getitem, call, i) for i, n in enumerate(group.gives)
                 }
-            self.let_go([self._lowered.names[s] for run in covered for s in run.frees])
+            self.let_go([name for run in covered for name in self._lowered.freed(run)])
             self._local.update(gives)
             position += len(covered)
 
@@ -228,7 +225,7 @@ class _Writer:
         node = access.node
         assert node is not None
         computation = self._joint.computations[node]
-        freed = {names[storage] for storage in run.frees}
+        freed = self._lowered.freed(run)
         targets = {
             root: self._load(name) for root, name in access.reads.items() if root in access.makes
         }

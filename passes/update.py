@@ -9,5 +9,7 @@ from dataclasses import dataclass
 class Update:
     copies: float
     """Its workspace for one parameter, in copies of that parameter."""
+    extra: int
+    """The bytes that it needs besides."""
     early: bool
     """Whether each parameter is updated, and its gradient freed, as soon as that is ready."""
