@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from autoremat import cache
-from autoremat.passes import compat
+from autoremat.passes import collectives, compat
 from autoremat.passes.estimate import estimate
 from autoremat.passes.hardware import Hardware
 from autoremat.passes.measure import measure, workspace
@@ -30,6 +30,8 @@ def measuring(device: torch.device, tick: Callable[[], None]) -> Probe:
 
     def probe(call: Call) -> Outcome:
         tick()
+        if collectives.is_blocking(call.op):
+            return collectives.outcome(call, device.type)
         key = context + call.signature
         # A custom operator can be redefined with nothing in the key to show for it.
         is_stable = getattr(call.op, "namespace", None) in ("aten", "autoremat")
@@ -63,6 +65,8 @@ def estimating(hardware: Hardware, device: torch.device, tick: Callable[[], None
 
     def probe(call: Call) -> Outcome:
         tick()
+        if collectives.is_blocking(call.op):
+            return collectives.outcome(call, "cuda")
         key = call.signature
         if key not in known:
             known[key] = estimate(call, hardware, device)

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import nn
 
-from autoremat.passes import allocator, randomness
+from autoremat.passes import allocator, randomness, wrappers
 from autoremat.passes.hardware import Hardware
 from autoremat.passes.spec import leaves
 
@@ -68,10 +68,8 @@ def _cgroup(name: str) -> int:
 
 
 def _bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
-    storages = {
-        id(storage): storage
-        for storage in (t.untyped_storage() for t in tensors if t.device == device or t.is_meta)
-    }
+    here = (wrappers.local(t) for t in tensors if t.device == device or t.is_meta)
+    storages = {id(storage): storage for storage in (t.untyped_storage() for t in here)}
     return sum(allocator.footprint(storage.nbytes(), device.type) for storage in storages.values())
 
 
@@ -88,11 +86,9 @@ def _future_state(optimizer: torch.optim.Optimizer | None, device: torch.device)
             key = tuple(min(size, _PROBE_SIDE) for size in weight.shape), weight.dtype
             if key not in probes:
                 probes[key] = _state_of_probe(optimizer, group, *key, device)
-            numel, state = probes[key]
+            (numel, state), held = probes[key], wrappers.local(weight).numel()
             for tensor in state:
-                nbytes = (
-                    -(-tensor.nbytes * weight.numel() // numel) if tensor.dim() else tensor.nbytes
-                )
+                nbytes = -(-tensor.nbytes * held // numel) if tensor.dim() else tensor.nbytes
                 total += allocator.footprint(nbytes, device.type)
     return total
 

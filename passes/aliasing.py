@@ -101,13 +101,15 @@ class _Versions:
         # time of a rerun: even another forward pass may have come between.
         stable = self._written.isdisjoint(used) and not (overwritten and statistics)
         touches_state = not self._written.isdisjoint(self._roots(node.all_input_nodes))
+        stable = stable and not operators.runs_once(op)
+        has_effect = computation.generator is not None or touches_state or operators.is_shared(op)
         return Access(
             node,
             reads,
             makes,
             self._inputs.intersection(used),
             recomputable=forward and stable and bool(makes),
-            ordered=computation.generator is not None or touches_state or not makes,
+            ordered=has_effect or not makes,
         )
 
     def _roots(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:

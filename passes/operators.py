@@ -69,7 +69,17 @@ def only_checks(op: OpOverload) -> bool:
 
 
 def is_collective(op: OpOverload) -> bool:
-    return "c10d" in op.namespace
+    return "c10d" in op.namespace or op.name() == "_dtensor::shard_dim_alltoall"
+
+
+def is_shared(op: object) -> bool:
+    """Whether other ranks take part, so that it must run in its place and never on one alone."""
+    return isinstance(op, OpOverload) and op.namespace in ("autoremat_c10d", "autoremat_fsdp")
+
+
+def runs_once(op: Callable[..., Any]) -> bool:
+    """Whether the other side has no graph in common with this one, and so could not rerun it."""
+    return is_shared(op) and name(op) in ("transfer", "weights")
 
 
 def has_tag(op: Callable[..., Any], tag: torch.Tag) -> bool:

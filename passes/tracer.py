@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from autoremat.passes import compat, guards, operators, randomness
+from autoremat.passes import collectives, compat, guards, operators, randomness, wrappers
 from autoremat.passes.compat import OpOverload
+from autoremat.passes.distribution import Distribution
 from autoremat.passes.errors import CaptureError, Origin
 from autoremat.passes.ghost import Ghost
 from autoremat.passes.graph import Computation, Value
@@ -55,6 +56,7 @@ class Tracer(compat.TorchDispatchMode):
         self.ghosts: list[weakref.ref[Ghost]] = []
         self.slicer = guards.Slicer(self.values, self.computations)
         self.symbols = Symbols(self.graph, varying)
+        self.distribution = Distribution(self)
         self.backward_nodes: dict[fx.Node, None] = {}
         """The nodes of the latest backward pass, in order."""
         self._in_backward = False
@@ -74,12 +76,15 @@ class Tracer(compat.TorchDispatchMode):
 
     def lift(self, tensor: torch.Tensor) -> Ghost:
         """The ghost that stands for `tensor`, which becomes an input of the graph if it is real."""
-        if isinstance(tensor, Ghost) and tensor.tracer is self:
-            return tensor
+        inner = wrappers.local(tensor) if wrappers.is_distributed(tensor) else tensor
+        if isinstance(inner, Ghost) and inner.tracer is self:
+            return tensor  # type: ignore[return-value]
         if id(tensor) not in self.lifted:
             with self.paused(), compat.real_tensors():
                 ghost, is_leaf = self._new_input(tensor), tensor.is_leaf
-            if not is_leaf:
+            if wrappers.is_distributed(tensor):
+                ghost = self.distribution.wrapped_input(ghost, tensor)
+            elif not is_leaf:
                 # Autocast caches the casts of leaves, which changes how their gradients add up.
                 with torch.enable_grad():
                     ghost = aten.alias.default(ghost)
@@ -110,9 +115,18 @@ class Tracer(compat.TorchDispatchMode):
         with self._recording():
             return self._guard(guards.as_list, (ghost,), {})
 
+    def record(self, op: OpOverload, args: tuple[Any, ...], outcome: Outcome) -> Any:
+        """Add a call that is not to be measured, as it talks to other ranks."""
+        with self._recording():
+            return self._compute(op, args, {}, outcome=outcome)
+
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if any(map(wrappers.is_distributed_type, types)):
+            return self.distribution.dispatch(func, args, kwargs or {})
+        if wrappers.is_inferring_shapes():
+            return func(*args, **(kwargs or {}))
         with self._recording():
             if func is aten.lift_fresh.default:
                 # A literal is made anew at each step, and the model may write to it.
@@ -137,14 +151,16 @@ class Tracer(compat.TorchDispatchMode):
         return self.lift(tensor)
 
     def _new_input(self, tensor: torch.Tensor) -> Ghost:
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            self.refuse(f"uses a tensor of class {type(tensor).__name__}", "Use plain tensors.")
-        spec = Spec.of(tensor)
+        inner = wrappers.local(tensor)
+        if type(inner).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            self.refuse(f"uses a tensor of class {type(inner).__name__}", "Use plain tensors.")
+        spec = Spec.of(inner)
         if spec.device.type == "meta":
             spec = spec._replace(device=self._device)
         ghost = self.placeholder(f"input_{len(self.inputs)}", self.symbols.input_spec(tensor, spec))
         self.inputs[ghost.node] = tensor
-        if not (tensor.requires_grad or tensor.is_meta or isinstance(tensor, torch.nn.Parameter)):
+        is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        if not (is_weight or tensor.is_meta or inner is not tensor):
             self._unknown.remove(ghost.node)
         return ghost.requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
 
@@ -154,6 +170,9 @@ class Tracer(compat.TorchDispatchMode):
                 return op(*args, **kwargs)
         if operators.is_collective(op):
             raise CaptureError("runs a collective", "Move it outside the model's forward.")
+            if collectives.is_wait(op):
+                return self._ghost(args[0].node)
+            return self._compute(*collectives.blocking(op, args), {})
         if op.is_view and not isinstance(args[0], Ghost):
             raise CaptureError(f"applies {operators.name(op)} to a Python number", "Use a tensor.")
         if op in (aten.detach.default, aten.alias.default):
@@ -210,7 +229,7 @@ class Tracer(compat.TorchDispatchMode):
         return substitute(self.expected[node], object, lambda value: value)
 
     def _evaluate(self, node: fx.Node) -> Any:
-        inputs = {placeholder.name: tensor for placeholder, tensor in self.inputs.items()}
+        inputs = {source.name: wrappers.local(tensor) for source, tensor in self.inputs.items()}
         return self.slicer.evaluate(node, inputs | self.symbols.arguments(self.symbols.traced))
 
     def _is_known(self, ghost: Ghost) -> bool:
@@ -247,6 +266,8 @@ class Tracer(compat.TorchDispatchMode):
         ghosts = leaves((args, kwargs), Ghost)
         if not specs or not (any(g.node in specs for g in ghosts) or is_symbolic((args, kwargs))):
             return iter(())
+        if collectives.is_blocking(op):
+            raise CaptureError("runs a collective")
         call = self._call(op, args, kwargs, symbolic=True)
         if not operators.is_view(op):
             self.symbols.calls[next(reversed(self.graph.nodes))] = call
@@ -268,11 +289,16 @@ class Tracer(compat.TorchDispatchMode):
         return ghost
 
     def _compute(
-        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any = None
+        self,
+        op: OpOverload,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        shapes: Any = None,
+        outcome: Outcome | None = None,
     ) -> Any:
         ghosts: list[Ghost] = list(leaves((args, kwargs), Ghost))
         call = self._call(op, args, kwargs, shapes)
-        outcome = Outcome(None) if operators.only_checks(op) else self._probe(call)
+        outcome = outcome or (Outcome(None) if operators.only_checks(op) else self._probe(call))
         node = self._node(op, args, kwargs)
         symbolic = self._infer(op, args, kwargs, outcome.returns) if shapes is None else iter(())
         made: list[fx.Node] = []
@@ -286,7 +312,11 @@ class Tracer(compat.TorchDispatchMode):
         )
         for root in writes:
             self.slicer.writers.setdefault(root, []).append(node)
-        if outcome.random or not all(self._is_known(ghost) for ghost in ghosts):
+        if (
+            outcome.random
+            or operators.is_shared(op)
+            or not all(self._is_known(ghost) for ghost in ghosts)
+        ):
             self._unknown.update(results, writes)
         self._note_certain_comparison(node)
         return returned

@@ -1,0 +1,103 @@
+"""Traces through DTensors, down to the local tensors and collectives that each rank runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autoremat.passes import compat, operators, wrappers
+from autoremat.passes.compat import OpOverload
+from autoremat.passes.ghost import Ghost
+from autoremat.passes.spec import leaves, substitute
+
+if TYPE_CHECKING:
+    from autoremat.passes.tracer import Tracer
+
+
+class Distribution:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.placements = wrappers.Placements()
+        self._is_passing_on = False
+
+    def wrapped_input(self, ghost: Ghost, real: Any) -> Any:
+        """A DTensor that is laid out as `real` is and holds `ghost`, whose node it carries."""
+        tracer = self._tracer
+        with tracer.paused(), compat.no_torch_function():
+            ghost.requires_grad_(False)
+            wrapper = wrappers.wrap(ghost, wrappers.placed(real), real.requires_grad)
+            with torch.enable_grad():
+                wrapper = wrapper if real.is_leaf else _Intermediate.apply(wrapper)
+            wrapper.node = ghost.node
+        # The tracer holds it for good, which is no leak.
+        tracer.ghosts[:] = [other for other in tracer.ghosts if other() is not ghost]
+        return wrapper
+
+    def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Have DTensor run `op`, so that the tracer sees what it does to the local tensors."""
+        tracer = self._tracer
+        if self._is_passing_on:
+            self._is_passing_on = False
+            return NotImplemented
+        tensors = filter(wrappers.is_distributed, leaves((args, kwargs), torch.Tensor))
+        if wrappers.moves_generator(op, next(tensors)):
+            tracer.refuse(f"calls {operators.name(op)} on a DTensor", "Call it on to_local().")
+        # DTensor's own Python fills caches, and is none of the model's state.
+        with tracer.paused(), compat.no_torch_function():
+            args, kwargs = substitute((tuple(args), kwargs), torch.Tensor, self._lifted)
+            with tracer:
+                self._is_passing_on = True
+                try:
+                    return op(*args, **kwargs)
+                finally:
+                    self._is_passing_on = False
+
+    def local_outputs(self, returned: Any) -> Any:
+        """`returned` with the local tensor of each DTensor, which the runtime wraps again."""
+
+        def unwrap(tensor: Any) -> torch.Tensor:
+            tensor = self._tracer.lift(tensor)
+            ghost = tensor.to_local()
+            self.placements.outputs[ghost.node] = wrappers.placed(tensor)
+            return ghost
+
+        return wrappers.map_distributed(returned, unwrap)
+
+    def local_gradient(self, position: int, gradient: Any) -> Ghost:
+        """The ghost of a gradient for the input at `position`."""
+        tracer = self._tracer
+        if not wrappers.is_distributed(gradient):
+            return tracer.lift(gradient)
+        place = self.placements.gradients.get(position)
+        if place is None:
+            given = wrappers.placed([*tracer.lifted.values()][position])
+            # Terms of a sum stay as they are, as in plain PyTorch: they have the input's shape.
+            pairs = zip(given.placements, gradient.placements, strict=True)
+            placements = [
+                found if all(p.is_partial() or p.is_replicate() for p in (own, found)) else own
+                for own, found in pairs
+            ]
+            place = wrappers.new_place(
+                given.mesh, placements, given.shape, gradient.dtype, given.stride
+            )
+            self.placements.gradients[position] = place
+        if gradient.placements != place.placements:
+            gradient = gradient.redistribute(placements=place.placements)
+        return tracer.lift(wrappers.local(gradient))
+
+    def _lifted(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._tracer.lift(tensor) if wrappers.is_distributed(tensor) else tensor
+
+
+class _Intermediate(torch.autograd.Function):
+    """The same DTensor, but no leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Any:
+        return wrappers.wrap(wrappers.local(tensor), wrappers.placed(tensor))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:  # type: ignore[override]
+        return gradient

@@ -1,0 +1,65 @@
+"""The private APIs of process groups that the project uses."""
+
+from __future__ import annotations
+
+import datetime
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_PATIENCE = 0.25
+"""Seconds to wait for a thread to let go of a tensor. It takes microseconds once it is running."""
+
+
+def is_started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def functional() -> Any:
+    return torch.ops._c10d_functional
+
+
+def wait(tensor: torch.Tensor) -> torch.Tensor:
+    return functional().wait_tensor(tensor)
+
+
+def transpose_shards(tensor: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return torch.ops._dtensor.shard_dim_alltoall(tensor, *rest)
+
+
+def resolve(name: Any) -> Any:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def timeout(group: Any) -> datetime.timedelta:
+    backend = group._get_backend(group._device_types[0])
+    return getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+
+
+def holders(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def until_held_by(tensor: torch.Tensor, count: int) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while holders(tensor) > count and time.monotonic() < deadline:
+        time.sleep(1e-5)
+
+
+def replicating_wrapper() -> Any:
+    """The DistributedDataParallel whose forward is running, if its ranks are in step.
+
+    Under `join` they are not, as some have run out of data.
+    """
+    wrapper: Any = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if wrapper is None or wrapper._join_config.enable:
+        return None
+    return wrapper

@@ -1,0 +1,114 @@
+"""Tensors that wrap a rank's own tensor: DTensors, and results of collectives still under way.
+
+A graph holds local tensors only. They are unwrapped on the way in and wrapped on the way out.
+The private details of these classes are kept here, and torch's DTensor package, which is slow to
+import, is loaded only by whoever makes one.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree
+
+Placed = Any
+"""A DTensor's mesh, placements, and global shape and strides."""
+
+
+@dataclass
+class Placements:
+    """How a graph's local results are to be wrapped."""
+
+    gradients: dict[int, Placed] = field(default_factory=dict)
+    """By the position of the input."""
+    outputs: dict[fx.Node, Placed] = field(default_factory=dict)
+
+
+@functools.cache
+def _kind(cls: type) -> str | None:
+    names = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch.dist")}
+    if cls.__name__ == "DTensor" and names:
+        return "distributed"
+    if "AsyncCollectiveTensor" in names:
+        return "pending"
+    return "value" if names & {"DeviceMesh", "DTensorSpec", "Placement"} else None
+
+
+def is_distributed_type(cls: type) -> bool:
+    return _kind(cls) == "distributed"
+
+
+def is_distributed(tensor: object) -> bool:
+    return _kind(type(tensor)) == "distributed"
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The plain tensor inside, outside autograd, once it has arrived."""
+    if is_distributed(tensor):
+        tensor = tensor._local_tensor
+    return tensor.trigger_wait() if _kind(type(tensor)) == "pending" else tensor
+
+
+def placed(tensor: Any) -> Placed:
+    return tensor._spec
+
+
+def wrap(tensor: torch.Tensor, place: Placed, requires_grad: bool = False) -> Any:
+    """A leaf DTensor around `tensor`."""
+    dtensor = sys.modules["torch.distributed.tensor"].DTensor
+    return dtensor(tensor, place, requires_grad=requires_grad)
+
+
+def wrap_differentiably(tensor: torch.Tensor, place: Placed) -> Any:
+    dtensor = sys.modules["torch.distributed.tensor"].DTensor
+    return dtensor.from_local(
+        tensor, place.mesh, place.placements, shape=place.shape, stride=place.stride
+    )
+
+
+def new_place(
+    mesh: Any, placements: Any, shape: Any, dtype: torch.dtype, stride: Any = None
+) -> Placed:
+    """Contiguous unless `stride` is given."""
+    from torch._prims_common import make_contiguous_strides_for
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    stride = make_contiguous_strides_for(tuple(shape)) if stride is None else stride
+    meta = TensorMeta(torch.Size(shape), tuple(stride), dtype)
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+
+
+def describe(target: Any) -> tuple[Hashable, list[Any]] | None:
+    """For guards: a key and the parts to follow, leaving out the caches that these objects fill."""
+    kind = _kind(type(target))
+    if kind == "distributed":
+        inner = target._local_tensor
+        return (target._spec, inner.shape, inner.stride()), [inner]
+    if kind == "pending":
+        return kind, []
+    return None if kind is None else (target, [])
+
+
+def map_distributed(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """`tree` itself if it holds no DTensor."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return tree
+    if not any(map(is_distributed, _pytree.tree_leaves(tree))):
+        return tree
+    return _pytree.tree_map(lambda leaf: change(leaf) if is_distributed(leaf) else leaf, tree)
+
+
+def is_inferring_shapes() -> bool:
+    """DTensor works out the global shape of a result on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def moves_generator(op: Any, tensor: Any) -> bool:
+    """On accelerators DTensor sets the generator's offset around a draw, which no graph records."""
+    return op in tensor._op_dispatcher._random_ops and tensor.device_mesh.device_type != "cpu"
