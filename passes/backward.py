@@ -59,7 +59,8 @@ class Backward:
         roots = {self._tracer.values[ghost.node].root for ghost in tangents.values()}
         gradients = {}
         for slot, gradient in sorted(found.items()):
-            node = gradients[slot] = self._owned(slot, self._tracer.lift(gradient), roots).node
+            local = self._tracer.distribution.local_gradient(self.slot_inputs[slot], gradient)
+            node = gradients[slot] = self._owned(slot, local, roots).node
             roots.add(self._tracer.values[node].root)
         return {index: ghost.node for index, ghost in tangents.items()}, gradients
 
@@ -117,8 +118,8 @@ class Backward:
         is_new = value.root in tracer.backward_nodes and value.root not in tracer.inputs
         if is_new and (not ghost.is_leaf or (is_fit and value.root not in taken)):
             return gradient
-        strides = Layout.of(wanted).strides_for(tuple(ghost.shape))
-        return tracer.lift(gradient.new_empty_strided(ghost.shape, strides).copy_(gradient))
+        strides = Layout.of(wanted).strides_for(tuple(gradient.shape))
+        return tracer.lift(gradient.new_empty_strided(gradient.shape, strides).copy_(gradient))
 
 
 def _functions(outputs: Sequence[Ghost]) -> set[Any]:

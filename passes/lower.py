@@ -24,8 +24,8 @@ from autoremat.planner.simulator import Run
 _LOOSE_SCALARS = 8
 """Room for the scalars that a training loop makes from the loss, such as `loss / steps`."""
 OUTSIDE_LOSS_COPIES = 3
-"""Room for a loss computed outside the model, in copies of each output besides its gradient.
-Cross-entropy needs two, and `output.pow(2).mean()` three."""
+"""Room for a loss computed outside the model, in copies of each output besides its gradient
+and the copy that stays. Cross-entropy needs one of these, and `(output - y).pow(2).mean()` three."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,8 @@ def lower(joint: JointGraph, allocator_type: str | None = None) -> Lowered:
     held = {*flow.outputs.values(), *flow.gradients.values(), *flow.irreplaceable}
     storages = [Storage(_size(joint, root, kind), name in held) for name, root in roots.items()]
     # One more storage, which has no tensor, stands for what the training loop adds.
-    storages.append(Storage(loop_scalars(kind), held=True))
+    # A loss such as `mse_loss` is a view of a tensor as large as the output, and keeps it alive.
+    storages.append(Storage(loop_scalars(kind) + _seed_bytes(joint, kind), held=True))
     ops = tuple(
         _boundary(joint, access, numbers, kind)
         if access.node is None
@@ -141,6 +142,12 @@ def lower(joint: JointGraph, allocator_type: str | None = None) -> Lowered:
 
 def loop_scalars(kind: str) -> int:
     return _LOOSE_SCALARS * allocator.footprint(4, kind)
+
+
+def _seed_bytes(joint: JointGraph, kind: str) -> int:
+    """The gradients of the outputs from which a loss is computed outside the model."""
+    tensors = (node for node in joint.tangents.values() if joint.values[node].spec.shape)
+    return sum(_size(joint, node, kind) for node in tensors)
 
 
 def _size(joint: JointGraph, root: fx.Node, kind: str) -> int:
@@ -197,12 +204,11 @@ def _with_sums(last: Op, joint: JointGraph, kind: str) -> Op:
 
 
 def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int], kind: str) -> Op:
-    tensors = (tangent for tangent in access.makes if joint.values[tangent].spec.shape)
     return Op(
         name="output gradients",
         cost=0.0,
         makes=(*(numbers[name] for name in access.makes.values()), len(numbers)),
-        workspace=OUTSIDE_LOSS_COPIES * sum(_size(joint, tangent, kind) for tangent in tensors),
+        workspace=OUTSIDE_LOSS_COPIES * _seed_bytes(joint, kind),
         recomputable=False,
         ordered=True,
     )

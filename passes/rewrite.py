@@ -108,7 +108,12 @@ def handovers(lowered: Lowered, runs: Sequence[Run]) -> dict[int, list[int]]:
     }
     ready: dict[int, list[int]] = {}
     for index, node in joint.gradients.items():
-        position = touched[flow.gradients[joint.values[node].root]] + 1
+        # A hook may update the parameter as soon as it has its gradient, so wait for its readers.
+        name, source = (
+            flow.gradients[joint.values[node].root],
+            joint.inputs[joint.slot_inputs[index]],
+        )
+        position = max(touched[name], touched.get(source.name, 0)) + 1
         # The parts of one sum must reach autograd in their order, so they go together.
         is_late = joint.values[node].root in late
         ready.setdefault(len(runs) if is_late else position, []).append(index)
