@@ -36,8 +36,10 @@ class Case:
     cotangents: tuple[Tensor, ...]
     fused: Callable[[], Sequence[Tensor]]
     """The formula's results and then its gradients, from the fused operators."""
-    traffic: int
-    """Bytes of operands and results that the fused operators must read and write."""
+    traffic: int | None
+    """Bytes that the fused operators must read and write. None where arithmetic sets the time."""
+    builtin: Formula | None = None
+    """torch's own fused operator, if this version has one."""
 
     def eager(self, formula: Formula | None = None, dtype: Any = None) -> list[Tensor]:
         leaves = [t if t is None else t.detach().to(dtype).requires_grad_() for t in self.inputs]
@@ -83,7 +85,12 @@ def loss(
         grads = ops.linear_cross_entropy_backward(upstream / count, *head, lse, -100, chunk, wanted)
         return [total / count, *grads]
 
-    return Case(formula, (x, weight, bias), (upstream,), fused, 2 * (x.nbytes + weight.nbytes))
+    def builtin(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+        chunked = torch.nn.LinearCrossEntropyOptions()
+        return [F.linear_cross_entropy(x, weight, labels, linear_bias=bias, options=chunked)]
+
+    known = hasattr(torch.nn, "LinearCrossEntropyOptions")
+    return Case(formula, (x, weight, bias), (upstream,), fused, None, builtin if known else None)
 
 
 def norm(

@@ -18,6 +18,7 @@ from autoremat.kernels.dispatch import is_accelerated, kernel_for, run, unavaila
 from autoremat.kernels.layout import wide
 
 __all__ = [
+    "OPERATORS",
     "gated",
     "gated_backward",
     "is_accelerated",
@@ -169,3 +170,4 @@ rotary = _define(
     rope.rotary,
     lambda x, cos, sin, inverse: rope.empty_rotary(x, cos, sin),
 )
+OPERATORS = tuple(_REFERENCES)

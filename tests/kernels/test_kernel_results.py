@@ -65,11 +65,8 @@ def both_ways(x, weight, bias, labels, scale=1.0, ignore=-100, chunk=4, wanted=A
 
 @each_float
 def test_self_checks_pass(where, dtype):
-    operators = [getattr(ops, name) for name in ops.__all__]
-    operators = [op for op in operators if isinstance(op, torch._ops.OpOverload)]
     device = torch.empty(0).device
-    assert len(operators) == 13
-    assert {ops.uses_triton(op, device, dtype) for op in operators} == {where != "reference"}
+    assert {ops.uses_triton(op, device, dtype) for op in ops.OPERATORS} == {where != "reference"}
 
 
 @each_float
