@@ -26,6 +26,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # Read as torch is imported.
+
 import torch
 from gpu_checks.common import Figures, Setup
 from gpu_checks.operators import kernel_checks
@@ -118,5 +120,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
     sys.exit(main())

@@ -1,5 +1,8 @@
 """SwiGLU and GeGLU in Triton. Inputs may be column slices of one fused projection."""
 
+# Triton reads a kernel's annotations as argument types, so only constants have them.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import triton

@@ -1,5 +1,8 @@
 """The loss head's softmax and its gradient in Triton, in place, one program to a row."""
 
+# Triton reads a kernel's annotations as argument types, so only constants have them.
+# mypy: allow-untyped-defs
+
 import contextlib
 import functools
 

@@ -1,5 +1,8 @@
 """Mask packing in Triton. The bits are laid out as `masks` lays them out."""
 
+# Triton reads a kernel's annotations as argument types, so only constants have them.
+# mypy: allow-untyped-defs
+
 from collections.abc import Sequence
 
 import torch

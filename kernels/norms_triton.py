@@ -1,5 +1,8 @@
 """RMSNorm and LayerNorm in Triton. A program holds whole rows, so each is read once."""
 
+# Triton reads a kernel's annotations as argument types, so only constants have them.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import torch

@@ -1,5 +1,8 @@
 """Rotary embedding in Triton, walking the result in memory order."""
 
+# Triton reads a kernel's annotations as argument types, so only constants have them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor
