@@ -51,7 +51,7 @@ def run(reference: Function, *args: Any) -> Any:
     device = tensors[0].device
     if device.type not in _device_types or not all(_fits(tensor, device) for tensor in tensors):
         return reference(*args)
-    dtype = _dtype_of(args, tensors)
+    dtype = next((tensor for tensor in tensors if tensor.dim()), tensors[0]).dtype
     kernel = kernel_for(reference, device, dtype)
     if kernel is None:
         return reference(*args)
@@ -118,14 +118,6 @@ def interpreted() -> Iterator[None]:
 
 def _fits(tensor: Tensor, device: torch.device) -> bool:
     return tensor.dtype in _OPERANDS and tensor.device == device and tensor.numel() > 0
-
-
-def _dtype_of(args: tuple[Any, ...], tensors: list[Tensor]) -> torch.dtype:
-    """The dtype asked for, or else that of the first operand that is not a scalar."""
-    for arg in args:
-        if isinstance(arg, torch.dtype):
-            return arg
-    return next((tensor for tensor in tensors if tensor.dim()), tensors[0]).dtype
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:

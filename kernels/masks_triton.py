@@ -48,6 +48,8 @@ def pack_positive(x: Tensor) -> Tensor:
 def unpack_mask(
     bits: Tensor, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, value: float
 ) -> Tensor:
+    if dtype.itemsize > 4:
+        raise Unsupported
     result = masks.empty_mask(bits, size, stride, dtype)
     unpack_kernel[(blocks(len(bits), BYTES),)](
         bits.contiguous(),

@@ -43,7 +43,10 @@ _REFERENCES: dict[Any, Function] = {}
 
 
 def uses_triton(operator: Any, device: torch.device | str, dtype: torch.dtype) -> bool:
-    """Whether `operator` has a working kernel there. Runs the self-check, if it has yet to run."""
+    """Whether `operator` has a working kernel there. Runs the self-check, if it has yet to run.
+
+    `dtype` is that of the first operand that is not a scalar.
+    """
     device = torch.device(device)
     if device.type == "cuda":
         if not torch.cuda.is_available():
@@ -54,7 +57,9 @@ def uses_triton(operator: Any, device: torch.device | str, dtype: torch.dtype) -
 
 def _define(schema: str, reference: Function, fake: Function, adapt: Function | None = None) -> Any:
     """Register an operator. `adapt(function, *args)` fits a shared function to its schema."""
-    name = _LIBRARY.define(schema)
+    # Masks are packed in memory order. Inductor's default rule for custom operators holds them
+    # to their layout only in graphs that it traced itself.
+    name = _LIBRARY.define(schema, tags=(torch.Tag.needs_fixed_stride_order,))
 
     def real(*args: Any) -> Any:
         if not torch.is_grad_enabled():

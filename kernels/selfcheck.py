@@ -92,7 +92,8 @@ def _pack(draw: Function) -> Calls:
 
 def _unpack(draw: Function) -> Calls:
     values = draw(67, 71).T
-    yield masks.pack_positive(values), values.shape, values.stride(), values.dtype, 1 / 0.9
+    for dtype in (torch.float32, torch.bfloat16, torch.bool):  # The kernel sees only the width.
+        yield masks.pack_positive(values), values.shape, values.stride(), dtype, 1 / 0.9
 
 
 def _norm(draw: Function) -> Calls:
