@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from autoremat import resident, shortfall, solves
+from autoremat import pins, presets, resident, shortfall, solves
 from autoremat.budgets import BudgetError
 from autoremat.options import Options
 from autoremat.passes.costed import CostedGraph
-from autoremat.planner.problem import Schedule
-from autoremat.planner.solver import InfeasibleError, Solution
+from autoremat.passes.lower import Lowered
+from autoremat.pins import Pins
+from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.simulator import ScheduleError, simulate
+from autoremat.planner.solver import InfeasibleError, Solution, required
 from autoremat.progress import Progress
 
 
@@ -30,6 +37,21 @@ class Budgeter:
         self.solves = 0
         self._declared: int | None = None
         self._largest_share = 0
+        self._latest: tuple[CostedGraph, Pins | None] | None = None
+
+    @property
+    def runs_as_written(self) -> bool:
+        """Whether there is a policy and no budget, so that nothing is left to solve."""
+        return self._options.limit.kind == "policy"
+
+    def adapted(self, lowered: Lowered) -> Lowered:
+        """The graph with whatever else shares the budget. Its operators keep their numbers."""
+        return lowered
+
+    def pinned(self, graph: CostedGraph) -> Problem:
+        """The problem of `graph`, the whole model's, with the policy and the marked regions."""
+        found = self._pins(graph)
+        return graph.problem if found is None else found.problem
 
     def declare_largest(self, budget: int) -> None:
         """From now on a share means `budget`, that share of the example's peak."""
@@ -42,6 +64,9 @@ class Budgeter:
 
     def allowance(self, graph: CostedGraph, device: torch.device) -> Allowance:
         limit, optimizer = self._options.limit, self._options.optimizer
+        self._check_stored_plan(graph)
+        if self.runs_as_written:
+            return Allowance(self.as_written(graph).peak)
         if limit.kind == "min":
             return Allowance(None)
         if limit.kind == "share":
@@ -62,6 +87,8 @@ class Budgeter:
     def for_resuming(self, budget: int, graph: CostedGraph) -> Allowance:
         """The allowance for an unexpected backward pass of a step that was given `budget`."""
         limit = self._options.limit
+        if self.runs_as_written:
+            return Allowance(self.as_written(graph).peak)
         if limit.kind == "min":
             return Allowance(None)
         if limit.kind == "share" and self._declared is None:
@@ -93,18 +120,64 @@ class Budgeter:
         reorder: bool = True,
         counted: bool = True,
     ) -> Solution:
-        """`start` is a schedule to improve on. A provisional solve is not `counted`."""
+        """`start` is a schedule to improve on. A provisional solve is not `counted`.
+
+        A provisional solve of a new graph is for one part of the model, which pins do not reach.
+        """
         self.solves += counted
+        is_whole = counted or (self._latest is not None and self._latest[0] is graph)
+        if is_whole and self.runs_as_written:
+            return self.as_written(graph)
+        found = self._pins(graph) if is_whole else None
+        solve = functools.partial(
+            solves.cached_solve,
+            budget=allowance.step,
+            tick=self._progress.stage("solving"),
+            time_limit=self._options.time_limit,
+            reorder=reorder,
+        )
         try:
-            return solves.cached_solve(
-                graph.problem,
-                allowance.step,
-                self._progress.stage("solving"),
-                start,
-                time_limit=self._options.time_limit,
-                gap=gap,
-                reorder=reorder,
-            )
-        except InfeasibleError as failure:
-            step = allowance.step or 0
-            raise shortfall.budget_error(graph, step, failure, allowance.resident) from None
+            if found is not None:
+                return solve(found.problem, start=start, gap=gap)
+            spares = functools.partial(presets.schedules, self._model, graph) if counted else tuple
+            return solve(graph.problem, start=start, gap=gap, spares=spares)
+        except InfeasibleError as error:
+            failure = error
+        blame = ""
+        if found is not None and (found.kept or found.dropped):
+            try:
+                free = solve(graph.problem, start=(), gap=math.inf).peak
+            except InfeasibleError as error:
+                free = error.minimum
+            blame = shortfall.blame(found, failure, free <= (allowance.step or 0))
+        raise shortfall.budget_error(graph, allowance.step or 0, failure, allowance.resident, blame)
+
+    def _pins(self, graph: CostedGraph) -> Pins | None:
+        if self._latest is None or self._latest[0] is not graph:
+            policy, found = self._options.policy, None
+            is_resumed = any(storage.dropped for storage in graph.problem.storages)
+            # An unexpected backward pass may leave out all that some pin matches.
+            with contextlib.suppress(*[ValueError] * is_resumed):
+                if pins.are_needed(graph, policy):
+                    found = pins.resolve(self._model, graph, policy)
+            self._latest = graph, found
+        return self._latest[1]
+
+    def as_written(self, graph: CostedGraph) -> Solution:
+        """The plan that reruns what the pins call for and nothing else."""
+        problem = self.pinned(graph)
+        solution = Solution.of(problem, required(problem), None)
+        return dataclasses.replace(solution, lower_bound=solution.added_cost)
+
+    def _check_stored_plan(self, graph: CostedGraph) -> None:
+        """A stored plan takes the place of a solve, and must not take the place of the pins."""
+        stored = self._options.plan
+        if stored is None or stored._problem.outline != graph.problem.outline:
+            return
+        try:
+            simulate(self.pinned(graph), stored._schedule)
+        except ScheduleError as error:
+            raise ValueError(
+                f"The stored plan contradicts the policy or the marked regions: {error}. Leave out "
+                "plan= to make a new one."
+            ) from None

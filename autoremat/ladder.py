@@ -13,8 +13,8 @@ from autoremat.budgeting import Allowance, Budgeter
 from autoremat.budgets import BudgetError
 from autoremat.passes.costed import CostedGraph
 from autoremat.planner.problem import Problem, Schedule
-from autoremat.planner.simulator import simulate
-from autoremat.planner.solver import Solution, peak_floor, relaxed
+from autoremat.planner.simulator import ScheduleError, simulate
+from autoremat.planner.solver import Solution, peak_floor, relaxed, required
 
 _SLACK = 0.8
 """A schedule that uses less of the budget than this is worth relaxing into a new one."""
@@ -26,13 +26,19 @@ class Ladder:
         if not any(storage.dropped for storage in problem.storages):
             self._rungs[tuple(range(len(problem.ops)))] = 0.0
         self._lowest: Schedule | None = None
+        self._pinned = b""
 
     def add(self, problem: Problem, schedule: Schedule, is_lowest: bool = False) -> None:
         self._rungs[schedule] = simulate(problem, schedule).added_cost / (problem.step_cost or 1)
+        self._pinned = self._pinned if problem.outline == self._pinned else b""
         self._lowest = schedule if is_lowest else self._lowest
 
     def choose(self, graph: CostedGraph, allowance: Allowance, budgeter: Budgeter) -> Solution:
-        problem, budget = graph.problem, allowance.step
+        if budgeter.runs_as_written:
+            return budgeter.as_written(graph)
+        problem, budget = budgeter.pinned(graph), allowance.step
+        if problem is not graph.problem:
+            self._hold_to(problem)
         if budget is None:
             return Solution.of(problem, self._lowest or self._solve_lowest(graph, budgeter), None)
         found = self._fitting(problem, budget)
@@ -56,6 +62,19 @@ class Ladder:
             self.add(problem, schedule)
             return Solution.of(problem, schedule, budget)
         return found
+
+    def _hold_to(self, pinned: Problem) -> None:
+        """Leave only the schedules that the pins allow, the fastest of all among them."""
+        if self._pinned == pinned.outline:
+            return
+        self._pinned = pinned.outline
+        for schedule in list(self._rungs):
+            try:
+                simulate(pinned, schedule)
+            except ScheduleError:
+                del self._rungs[schedule]
+                self._lowest = None if schedule == self._lowest else self._lowest
+        self.add(pinned, required(pinned))
 
     def _fitting(self, problem: Problem, budget: int) -> Solution | None:
         rungs = sorted(self._rungs, key=self._rungs.__getitem__)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+
 from autoremat.budgets import LEAST_BARE_BYTES, BudgetError, format_bytes
 from autoremat.passes.costed import CostedGraph
+from autoremat.pins import Pins
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import InfeasibleError
 from autoremat.reports import printable
@@ -13,9 +16,9 @@ _NOTABLE = 0.1
 
 
 def budget_error(
-    graph: CostedGraph, budget: int, failure: InfeasibleError, resident: int = 0
+    graph: CostedGraph, budget: int, failure: InfeasibleError, resident: int = 0, pins: str = ""
 ) -> BudgetError:
-    """`resident` is what a total budget has to cover besides the step."""
+    """`resident` is what a total budget has to cover besides the step. `pins` is from `blame`."""
     problem = graph.problem
     runs = simulate(problem, failure.schedule).runs
     position = max(range(len(runs)), key=lambda index: runs[index].during)
@@ -41,6 +44,27 @@ def budget_error(
             f"No plan fits in {format_bytes(budget + resident)}. The least that works is "
             f"{format_bytes(minimum)} ({minimum} bytes), set by {problem.ops[op].name} in the "
             f"{phase} pass of {graph.origins[op]}: {sizes}. To lower it, {', or '.join(advice)}."
+            f"{pins}"
         ),
         minimum,
     )
+
+
+def blame(pins: Pins, failure: InfeasibleError, fits_without: bool) -> str:
+    """Names the pins that hold memory at the least peak, or failing that all of them."""
+    problem = pins.problem
+    runs = simulate(problem, failure.schedule).runs
+    position = max(range(len(runs)), key=lambda index: runs[index].during)
+    resident: set[int] = set()
+    for run in runs[:position]:
+        resident.update(problem.ops[run.op].makes)
+        resident.difference_update(run.frees)
+    held: collections.Counter[str] = collections.Counter()
+    for storage in sorted(resident):
+        if problem.producer[storage] in pins.kept and not problem.storages[storage].held:
+            held[pins.kept[problem.producer[storage]]] += problem.storages[storage].size
+    causes = [f"{cause} keeps {format_bytes(size)} there" for cause, size in held.most_common()]
+    causes = causes or list(dict.fromkeys((*pins.kept.values(), *pins.dropped.values())))
+    if fits_without:
+        return f" Or remove pins, without which the budget can be met: {'; '.join(causes)}."
+    return f" The budget is out of reach even without these pins: {'; '.join(causes)}."

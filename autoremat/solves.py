@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from autoremat import cache
@@ -14,7 +14,12 @@ from autoremat.planner.solver import InfeasibleError, Solution, solve
 
 
 def cached_solve(
-    problem: Problem, budget: int | None, tick: Callable[[], None], start: Schedule, **settings: Any
+    problem: Problem,
+    budget: int | None,
+    tick: Callable[[], None],
+    start: Schedule,
+    spares: Callable[[], Iterable[Schedule]] = tuple,
+    **settings: Any,
 ) -> Solution:
     """`solve`, or its stored answer once the simulator has passed it again."""
     key = repr((problem, budget, start, settings))
@@ -30,7 +35,9 @@ def cached_solve(
     lowest_key = repr((timeless, problem.storages, settings.get("reorder")))
     lowest = tuple(cache.load("minima", lowest_key) or ())
     try:
-        solution = solve(problem, budget, tick=tick, start=start or lowest, **settings)
+        solution = solve(
+            problem, budget, tick=tick, start=start or lowest, spares=spares, **settings
+        )
     except InfeasibleError as failure:
         cache.store("minima", lowest_key, failure.schedule)
         raise

@@ -92,9 +92,12 @@ class Search:
             self.offer(exact)
         return exact is not None
 
-    def _is_done(self) -> bool:
+    def is_near_bound(self) -> bool:
         slack = self._gap * max(self.bound, _NEGLIGIBLE * self.tables.problem.step_cost)
-        return self.cost <= self.bound * (1 + 1e-5) + slack or self._clock.expired()
+        return self.cost <= self.bound * (1 + 1e-5) + slack
+
+    def _is_done(self) -> bool:
+        return self.is_near_bound() or self._clock.expired()
 
     def _propose(
         self, points: set[int], *, integral: bool, depth: int | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from autoremat.planner import greedy, order
@@ -56,6 +56,7 @@ def solve(
     gap: float = 0.01,
     reorder: bool = True,
     start: Schedule = (),
+    spares: Callable[[], Iterable[Schedule]] = tuple,
     tick: Callable[[], None] | None = None,
 ) -> Solution:
     """Plan `problem` within `budget` bytes, or within the least it can if that is None.
@@ -65,6 +66,8 @@ def solve(
         gap: Stop once the added time is within this share of the bound.
         reorder: Whether the backward's first runs may change places.
         start: A schedule to improve on. If it fits, the result is never slower.
+        spares: Gives more such schedules, with first runs in order. It is called only if the
+            search finds nothing, or ends short of its bound.
         tick: Called many times a second, for showing progress.
 
     Raises:
@@ -79,6 +82,9 @@ def solve(
     searches = orders.searches(budget, clock, gap, known)
     if all(search.best is None for search in searches.values()):
         minimum, schedule = orders.lowest(clock, enough=budget)
+        if minimum > budget:
+            candidates = (schedule, *spares())
+            minimum, schedule = min((simulate(problem, s).peak, s) for s in candidates)
         if minimum <= budget:
             orders.offer(searches, schedule)
         elif not any(search.run_exact() for search in searches.values()):
@@ -87,6 +93,11 @@ def solve(
     first_runs, search = min(searches.items(), key=lambda item: item[1].cost)
     greedy_cost = search.cost
     search.refine()
+    for spare in () if search.is_near_bound() else spares():
+        run = simulate(problem, spare)
+        if run.peak <= budget and run.added_cost < search.cost:
+            orders.offer(searches, spare)
+            first_runs, search = min(searches.items(), key=lambda item: item[1].cost)
     assert search.best is not None
     schedule = tuple(first_runs[op] for op in search.best.schedule)
     checked = simulate(problem, schedule)
@@ -96,6 +107,11 @@ def solve(
     return Solution(
         schedule, budget, checked.peak, checked.added_cost, search.bound, greedy_cost, finished
     )
+
+
+def required(problem: Problem) -> Schedule:
+    """The schedule that reruns only what the dropped storages call for, each just before use."""
+    return greedy.start(Tables(problem)).schedule
 
 
 def relaxed(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
