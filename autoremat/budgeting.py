@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from autoremat.budgets import BudgetError
 from autoremat.options import Options
 from autoremat.passes.costed import CostedGraph
 from autoremat.passes.lower import Lowered
+from autoremat.passes.stash import StashFinder
 from autoremat.pins import Pins
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.simulator import ScheduleError, simulate
@@ -47,6 +49,10 @@ class Budgeter:
     def adapted(self, lowered: Lowered) -> Lowered:
         """The graph with whatever else shares the budget. Its operators keep their numbers."""
         return lowered
+
+    def stash_finders(self) -> Sequence[StashFinder]:
+        """What finds tensors that can be kept in a smaller form, besides masks."""
+        return ()
 
     def pinned(self, graph: CostedGraph) -> Problem:
         """The problem of `graph`, the whole model's, with the policy and the marked regions."""
