@@ -22,6 +22,7 @@ from autoremat.options import (
 from autoremat.planner.files import PathLike
 from autoremat.policy import Policy
 from autoremat.reports import PlanReport, live
+from autoremat.step import Step
 from autoremat.stored import load_plan
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -76,9 +77,10 @@ def optimize(
     return model
 
 
-def report(model_or_step: nn.Module) -> PlanReport:
+def report(model_or_step: nn.Module | Step) -> PlanReport:
     """The plan that the model's latest call used. Print it for a summary by layer."""
-    planned = patch.require(model_or_step)
+    is_step = isinstance(model_or_step, Step)
+    planned = model_or_step._planned if is_step else patch.require(model_or_step)
     found = planned.engine.report()
     if found is None:
         raise RuntimeError(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from autoremat import costs
 from autoremat.passes.capture import Capture
+from autoremat.passes.graph import JointGraph
 from autoremat.passes.lower import Lowered, lower
 from autoremat.passes.rewrite import Program, rewrite
 from autoremat.passes.seeds import Seeds
@@ -38,13 +39,17 @@ class PerCapture:
 
 
 def lowered_at(capture: Capture, seeds: Seeds, sizes: Sizes) -> Lowered:
+    return lower(joint_at(capture, seeds, sizes))
+
+
+def joint_at(capture: Capture, seeds: Seeds, sizes: Sizes) -> JointGraph:
     capture.joint(seeds)
     if not capture.symbols.allows(sizes):
         raise RuntimeError(
             "This backward pass starts from other outputs than the earlier ones, and does not "
             "hold for this batch's sizes. Run the step again: it will be traced anew."
         )
-    return lower(capture.resized(seeds, sizes, costs.workspaces(capture.device)))
+    return capture.resized(seeds, sizes, costs.workspaces(capture.device))
 
 
 class Programs:
@@ -54,7 +59,9 @@ class Programs:
         self._cache = PerCapture(64)
 
     def get(self, capture: Capture, lowered: Lowered, schedule: Schedule) -> Program:
-        key = lowered.joint.seeds, lowered.problem.outline, schedule
+        # The operators that a variant adds may have sizes among their arguments.
+        sizes = (lowered.variant, lowered.graph.tensors) if lowered.variant else None
+        key = lowered.joint.seeds, lowered.problem.outline, schedule, sizes
         return self._cache.get(
             capture, key, lambda: rewrite(lowered, simulate(lowered.problem, schedule), {})
         )

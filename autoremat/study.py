@@ -12,6 +12,7 @@ from torch import nn
 
 from autoremat import costs, reports
 from autoremat.budgeting import Allowance, Budgeter
+from autoremat.choices import Menu
 from autoremat.options import (
     Inputs,
     Options,
@@ -20,12 +21,13 @@ from autoremat.options import (
 )
 from autoremat.passes.as_cuda import cuda_operators
 from autoremat.passes.costed import CostedGraph
-from autoremat.passes.lower import lower
+from autoremat.passes.rewrite import Program, rewrite
 from autoremat.passes.spec import substitute
+from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import Solution
 from autoremat.progress import Progress
 from autoremat.region import Region, device_of
-from autoremat.reports import PlanReport
+from autoremat.reports import PlanReport, live
 
 
 class Study:
@@ -35,6 +37,8 @@ class Study:
         self.progress = Progress()
         self.budgeter = Budgeter(model, self._options, self.progress)
         self._device = torch.device("cpu")
+        self.menu: Menu
+        """Of the latest capture."""
 
     def capture(self, inputs: Inputs) -> CostedGraph:
         args, kwargs = split_inputs(inputs)
@@ -56,15 +60,29 @@ class Study:
                 "No output of the model needs a gradient, so there is no backward pass to plan. "
                 "Unfreeze some parameters."
             )
-        return lower(capture.joint(capture.seeds), "cuda" if hardware else device.type).graph
+        tick = self.progress.stage("comparing variants")
+        self.menu = Menu(capture.joint(capture.seeds), self._options, self.budgeter, tick)
+        return self.menu.traced.graph
 
     def allowance(self, graph: CostedGraph) -> Allowance:
         return self.budgeter.allowance(graph, self._device)
 
+    def solve(self, allowance: Allowance, gap: float = 0.01) -> tuple[CostedGraph, Solution]:
+        """The best variant of the latest capture, and its plan."""
+        lowered, solution = self.menu.solve(allowance, gap)
+        return lowered.graph, solution
+
     def report(self, graph: CostedGraph, solution: Solution) -> PlanReport:
-        hardware = self._options.hardware
-        report = reports.describe(graph, solution, hardware.name if hardware else str(self._device))
-        return dataclasses.replace(report, estimated=bool(hardware), solves=self.budgeter.solves)
+        hardware, menu = self._options.hardware, self.menu
+
+        def programs() -> dict[str, Program]:
+            lowered = menu.lowered(graph.variant)
+            return {"": rewrite(lowered, simulate(lowered.problem, solution.schedule), {})}
+
+        device = hardware.name if hardware else str(self._device)
+        report = reports.describe(graph, solution, device, programs)
+        report = dataclasses.replace(report, estimated=bool(hardware), solves=self.budgeter.solves)
+        return live.completed(report, self._model, self._options.optimizer)
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:

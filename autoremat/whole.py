@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -10,18 +11,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoremat import reports, runtime, stored
-from autoremat.budgeting import Budgeter
+from autoremat.budgeting import Allowance, Budgeter
+from autoremat.budgets import BudgetError
+from autoremat.choices import Menu
 from autoremat.ladder import Ladder
 from autoremat.options import Options
-from autoremat.passes import inductor
+from autoremat.passes import early, inductor, variants
 from autoremat.passes.capture import Capture
+from autoremat.passes.costed import CostedGraph
 from autoremat.passes.lower import Lowered
 from autoremat.passes.rewrite import Program, rewrite
 from autoremat.passes.seeds import Seeds
 from autoremat.passes.symbols import Sizes
+from autoremat.passes.variants import Variant
 from autoremat.planner.simulator import simulate
-from autoremat.planner.solver import Solution
-from autoremat.programs import PerCapture, Programs, lowered_at
+from autoremat.planner.solver import Solution, peak_floor
+from autoremat.programs import PerCapture, Programs, joint_at
 from autoremat.progress import Progress
 from autoremat.region import Match
 from autoremat.reports import PlanReport
@@ -36,6 +41,8 @@ class Plan:
     budget: int
     report: Callable[[], PlanReport]
     """Made when asked for, since there may be a plan for each of thousands of lengths."""
+    variant: Variant
+    solution: Solution
 
 
 class WholeGraph:
@@ -44,13 +51,13 @@ class WholeGraph:
         self._plans, self._programs = PerCapture(1 << 14), Programs()
         self._ladders: dict[object, Ladder] = {}
         self.latest: Plan | None = None
-        self._latest_capture: Capture | None = None
+        self._head: Variant = ()
+        """The loss head that was last picked, which serves for sizes that vary."""
 
     def plan(self, match: Match) -> Plan:
         capture, sizes = match.capture, match.binding.sizes
         key = capture.seeds, sizes, self._budgeter.situation(capture.device)
         self.latest = self._plans.get(capture, key, lambda: self._new_plan(capture, sizes))
-        self._latest_capture = capture
         return self.latest
 
     def run(self, match: Match) -> Any:
@@ -58,23 +65,68 @@ class WholeGraph:
         replan = functools.partial(self._replan, match.capture, match.binding.sizes, plan)
         return runtime.run(match.capture, match.binding, plan.program, replan)
 
+    def lowered(self, capture: Capture, seeds: Seeds, sizes: Sizes, variant: Variant) -> Lowered:
+        return self._menu(capture, seeds, sizes).lowered(variant)
+
+    def adopt(
+        self,
+        capture: Capture,
+        seeds: Seeds,
+        sizes: Sizes,
+        variant: Variant,
+        solution: Solution,
+        kept: frozenset[str] | None = None,
+    ) -> Plan:
+        """The plan for a solution found elsewhere. `kept` is what a forward pass has left."""
+        lowered = self.lowered(capture, seeds, sizes, variant)
+        if kept is not None:
+            return self._uncompiled(capture, sizes, lowered.resuming_from(kept), solution)
+        return self._built(capture, sizes, lowered, solution)
+
+    def _menu(self, capture: Capture, seeds: Seeds, sizes: Sizes) -> Menu:
+        tick = self._progress.stage("comparing variants")
+        return Menu(joint_at(capture, seeds, sizes), self._options, self._budgeter, tick)
+
     def _new_plan(self, capture: Capture, sizes: Sizes) -> Plan:
         with self._progress.shown():
-            lowered = lowered_at(capture, capture.seeds, sizes)
-            graph, problem = lowered.graph, lowered.problem
-            allowance = self._budgeter.allowance(graph, capture.device)
-            ladder = self._ladder(lowered)
+            menu, saved = self._menu(capture, capture.seeds, sizes), self._options.plan
+            allowance = self._budgeter.allowance(menu.traced.graph, capture.device)
             if capture.is_symbolic:
-                solution = ladder.choose(graph, allowance, self._budgeter)
-                return self._uncompiled(capture, sizes, lowered, solution)
-            if self._options.plan is not None and self.latest is None:
-                solution = stored.solution_for(self._options.plan, problem, allowance.step)
+                return self._built(capture, sizes, *self._shared(menu, allowance))
+            if saved is not None and self.latest is None:
+                lowered, solution = self._restored(menu, saved, allowance)
             else:
-                solution = self._budgeter.solve_or_fall_back(graph, allowance)
-            ladder.add(problem, solution.schedule, is_lowest=allowance.step is None)
-            if self._options.compile:
-                return self._compiled(lowered, solution)
-            return self._uncompiled(capture, sizes, lowered, solution)
+                lowered, solution = menu.solve(allowance)
+            self._head = tuple(change for change in lowered.variant if change.startswith("head:"))
+            is_lowest = allowance.step is None
+            self._ladder(lowered).add(lowered.problem, solution.schedule, is_lowest)
+            return self._built(capture, sizes, lowered, solution)
+
+    def _restored(
+        self, menu: Menu, saved: PlanReport, allowance: Allowance
+    ) -> tuple[Lowered, Solution]:
+        if self._options.exact and not variants.is_exact(saved._variant):
+            raise ValueError(
+                "The stored plan uses fused operators, which exact=True forbids. Leave out one of "
+                "plan= and exact=."
+            )
+        lowered = menu.lowered(saved._variant)
+        solution = stored.solution_for(saved, lowered.problem, allowance.step)
+        return menu.settled(saved._variant, lambda _: solution)
+
+    def _shared(self, menu: Menu, allowance: Allowance) -> tuple[Lowered, Solution]:
+        """A schedule that other sizes have used, with a smaller loss head only if it must be."""
+
+        def climbed(lowered: Lowered) -> Solution:
+            return self._ladder(lowered).choose(lowered.graph, allowance, self._budgeter)
+
+        budget = allowance.step
+        heads = [self._head, *((head,) for head in menu.heads(budget))]
+        for head in heads[:-1]:
+            if budget is None or peak_floor(menu.lowered(head).problem) <= budget:
+                with contextlib.suppress(BudgetError):
+                    return menu.settled(head, climbed)
+        return menu.settled(heads[-1], climbed)
 
     def _replan(
         self, capture: Capture, sizes: Sizes, plan: Plan, seeds: Seeds, kept: frozenset[str]
@@ -83,17 +135,22 @@ class WholeGraph:
 
         def resume() -> Plan:
             with self._progress.shown():
-                lowered = lowered_at(capture, seeds, sizes).resuming_from(kept)
+                lowered = self.lowered(capture, seeds, sizes, plan.variant).resuming_from(kept)
                 allowance = self._budgeter.for_resuming(plan.budget, lowered.graph)
                 if capture.is_symbolic:
-                    solution = self._ladder(lowered).choose(
-                        lowered.graph, allowance, self._budgeter
-                    )
+                    ladder = self._ladder(lowered)
+                    solution = ladder.choose(lowered.graph, allowance, self._budgeter)
                 else:
                     solution = self._budgeter.solve_or_fall_back(lowered.graph, allowance)
+                if early.too_early(lowered, solution.schedule):
+                    raise RuntimeError(
+                        "This backward pass would read a parameter that it has updated. Leave out "
+                        "update_in_backward."
+                    )
                 return self._uncompiled(capture, sizes, lowered, solution)
 
-        resumed = self._plans.get(capture, (seeds, sizes, kept, plan.budget), resume)
+        key = seeds, sizes, kept, plan.budget, plan.variant
+        resumed = self._plans.get(capture, key, resume)
         if seeds != plan.program.seeds and kept == plan.program.kept:
             capture.seeds, self.latest = seeds, resumed
         return resumed.program
@@ -104,25 +161,29 @@ class WholeGraph:
             self._ladders[outline] = Ladder(lowered.problem)
         return self._ladders[outline]
 
+    def _built(self, capture: Capture, sizes: Sizes, lowered: Lowered, solution: Solution) -> Plan:
+        if self._options.compile and not capture.is_symbolic:
+            return self._compiled(lowered, solution)
+        return self._uncompiled(capture, sizes, lowered, solution)
+
     def _uncompiled(
         self, capture: Capture, sizes: Sizes, lowered: Lowered, solution: Solution
     ) -> Plan:
         program = self._programs.get(capture, lowered, solution.schedule)
-        device, seeds = str(capture.device), lowered.joint.seeds
+        device, seeds, variant = str(capture.device), lowered.joint.seeds, lowered.variant
         if not capture.is_symbolic:
-            report = reports.describe(lowered.graph, solution, device)
-            return Plan(program, solution.budget, lambda: report)
+            report = self._describe(lowered.graph, solution, device, program)
+            return Plan(program, solution.budget, lambda: report, variant, solution)
         notes = [_SHARED_NOTE] if solution.added_cost and not solution.lower_bound else []
         notes += [_UNCOMPILED_NOTE] if self._options.compile else []
-        captured = weakref.proxy(
-            capture
-        )  # A strong reference would keep its own cache entry alive.
+        # A strong reference would keep its own cache entry alive.
+        captured, whole = weakref.proxy(capture), weakref.proxy(self)
 
         def describe() -> PlanReport:
-            report = reports.describe(lowered_at(captured, seeds, sizes).graph, solution, device)
-            return dataclasses.replace(report, notes=tuple(notes))
+            graph = whole.lowered(captured, seeds, sizes, variant).graph
+            return whole._describe(graph, solution, device, program, *notes)
 
-        return Plan(program, solution.budget, describe)
+        return Plan(program, solution.budget, describe, variant, solution)
 
     def _compiled(self, lowered: Lowered, solution: Solution) -> Plan:
         simulation = simulate(lowered.problem, solution.schedule)
@@ -132,6 +193,13 @@ class WholeGraph:
             f"Inductor runs {len(fusion.fused)} of the {fusion.stretches} stretches that it "
             "compiled; the rest were slower or did not fit. Times are for uncompiled operators."
         )
-        report = reports.describe(lowered.graph, solution, str(lowered.joint.device))
-        report = dataclasses.replace(report, predicted_peak=fusion.peak, notes=(note,))
-        return Plan(rewrite(lowered, simulation, fusion.fused), solution.budget, lambda: report)
+        program, device = rewrite(lowered, simulation, fusion.fused), str(lowered.joint.device)
+        report = self._describe(lowered.graph, solution, device, program, note)
+        report = dataclasses.replace(report, predicted_peak=fusion.peak)
+        return Plan(program, solution.budget, lambda: report, lowered.variant, solution)
+
+    def _describe(
+        self, graph: CostedGraph, solution: Solution, device: str, program: Program, *notes: str
+    ) -> PlanReport:
+        report = reports.describe(graph, solution, device, lambda: {"": program})
+        return dataclasses.replace(report, notes=(*report.notes, *notes))

@@ -17,6 +17,7 @@ from torch import fx
 
 from autoremat.passes import compat, measure, operators, rewrite
 from autoremat.passes.lower import Lowered
+from autoremat.passes.measure import time_and_peak
 from autoremat.passes.rewrite import Fused, Views
 from autoremat.passes.spec import Operand, Spec
 from autoremat.planner.simulator import Run, Simulation
@@ -205,4 +206,4 @@ def _compile(stretch: _Stretch, device: torch.device) -> _Kernel | None:
         del results
         if not as_traced:
             return None
-        return _Kernel(call, *measure.time_and_peak(lambda: call(list(tensors)), device))
+        return _Kernel(call, *time_and_peak(lambda: call(list(tensors)), device))

@@ -25,7 +25,7 @@ _LOOSE_SCALARS = 8
 """Room for the scalars that a training loop makes from the loss, such as `loss / steps`."""
 OUTSIDE_LOSS_COPIES = 3
 """Room for a loss computed outside the model, in copies of each output besides its gradient
-and the copy that stays. Cross-entropy needs one of these, and `(output - y).pow(2).mean()` three."""
+and the copy that stays. `(output - y).pow(2).mean()` needs all three."""
 
 
 @dataclass(frozen=True)
