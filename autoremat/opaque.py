@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from autoremat.passes.request import Request
 from autoremat.passes.spec import leaves
@@ -66,7 +66,9 @@ def run_twice(
 
     # Passed so that a change to them is noticed, and their device's generator is replayed.
     tensors = leaves((request.args, request.kwargs), torch.Tensor)
-    return checkpoint(run, *tensors, use_reentrant=False, context_fn=contexts)
+    # Stopping early throws an exception through the module, and TorchScript does not let it out.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(run, *tensors, use_reentrant=False, context_fn=contexts)
 
 
 class _Reentered(contextlib.ExitStack):  # type: ignore[type-arg]

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from autoremat import wrappers
 from autoremat.context import Context
 from autoremat.engine import Engine
 from autoremat.options import Options, check_unsharded, refuse_data_parallel
-from autoremat.passes import compat
+from autoremat.passes import compat, sources
 from autoremat.passes.capture import is_tracing
 from autoremat.passes.request import Request
 
@@ -137,16 +138,13 @@ class PlannedForward(_Forward):
 
     @compat.hidden_from_dynamo
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if compat.in_functorch_transform():
-            raise RuntimeError(
-                "autoremat does not work inside torch.func transforms such as grad and vmap. "
-                "Call autoremat.restore(model) first."
-            )
+        _check_autograd_modes()
         self.conversions[:] = wrappers.conversions_ahead()
         return self.engine.run(args, kwargs)
 
     @compat.hidden_from_dynamo
     def run_part(self, request: Request) -> Any:
+        _check_autograd_modes(warn=False)
         return self.engine.run_part(request)
 
     @contextlib.contextmanager
@@ -281,6 +279,21 @@ def _call_class_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[s
 
 def _unbound_forward(kind: type) -> Any:
     return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+
+
+def _check_autograd_modes(warn: bool = True) -> None:
+    if compat.in_functorch_transform() or compat.in_forward_mode():
+        raise RuntimeError(
+            "autoremat does not work under forward-mode differentiation or inside torch.func "
+            "transforms such as grad and vmap. Call autoremat.restore(model) first."
+        )
+    pack = compat.saved_tensor_packer() if warn else None
+    if pack is not None and not sources.is_ours(pack):
+        warnings.warn(
+            "The optimized model was called under saved-tensor hooks, such as save_on_cpu or "
+            "checkpoint. They do not apply to what its plan keeps.",
+            stacklevel=1,
+        )
 
 
 def _in_a_tracer() -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from autoremat.passes import compat
 from autoremat.passes.capture import Capture
@@ -191,6 +192,12 @@ def device_of(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], meta_ok: bool = False
 ) -> torch.device:
     """The device that the budget is for."""
+    for name, module in model.named_modules():
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise ValueError(
+                f"The lazy module {name!r} has no weights yet, so its memory cannot be planned. "
+                "Call the model once under torch.no_grad() first."
+            )
     given = leaves((args, kwargs), torch.Tensor)
     devices = {t.device for t in itertools.chain(model.parameters(), model.buffers(), given)}
     if torch.device("meta") in devices and not meta_ok:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from autoremat.passes import compat, randomness, template
+from autoremat.passes import compat, outside, randomness, template
 from autoremat.passes.observer import Observer
-from autoremat.passes.pilot import Pilot
+from autoremat.passes.pilot import NothingSaved, Pilot
 from autoremat.passes.request import Request
 from autoremat.passes.spec import leaves
 from autoremat.passes.state import Reads
@@ -25,18 +25,25 @@ class Rehearsal:
         self.seeds: list[torch.Tensor] = []
         self._generators = [*{torch.default_generator: 0, randomness.default_generator(device): 0}]
         start = time.perf_counter()
-        with request.cut_off():
-            snapshot = request.full_snapshot(self.reads)
-            observer = Observer(self.reads, snapshot, request.name, strict=False)
-            self.pilot = Pilot(observer, device)
-            with self.undone(), snapshot.undone(), self.pilot.watching():
-                returned = observer.run(request.run)
+        try:
+            observer, returned = self._watch(device, saves=False)
+        except NothingSaved:
+            observer, returned = self._watch(device, saves=True)
         observer.anticipate()
         self.seconds = time.perf_counter() - start
-        self.is_repeatable = observer.is_repeatable and not self.pilot.changes_old_data
+        self.is_repeatable = observer.is_repeatable and self.pilot.is_repeatable
         """Whether running it again, with the Python state put back, does no harm."""
         if request.outputs is not None:
             template.select(returned, request.outputs)
+
+    def _watch(self, device: torch.device, saves: bool) -> tuple[Observer, object]:
+        request = self._request
+        with request.cut_off():
+            snapshot = request.full_snapshot(self.reads)
+            observer = Observer(self.reads, snapshot, request.name, strict=False)
+            self.pilot = Pilot(observer, device, saves)
+            with self.undone(), snapshot.undone(), self.pilot.watching():
+                return observer, observer.run(request.run)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -44,7 +51,9 @@ class Rehearsal:
             stack.callback(torch.clear_autocast_cache)
             stack.callback(self.pilot.restore)
             stack.enter_context(self._request.cut_off())
-            stack.enter_context(self._request.full_snapshot(self.reads).undone())
+            snapshot = self._request.full_snapshot(self.reads)
+            stack.enter_context(snapshot.undone())
+            stack.enter_context(outside.held_back(snapshot))
             for generator in self._generators:
                 stack.enter_context(randomness.kept(generator))
             for tensor in self._differentiable().values():

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from autoremat.passes import compat, operators, state, template
 from autoremat.passes.backward import Backward
 from autoremat.passes.errors import CaptureError, LeakError, Origin
+from autoremat.passes.exits import Exits
 from autoremat.passes.ghost import Ghost
 from autoremat.passes.graph import JointGraph, Value
 from autoremat.passes.intercept import Interceptor
@@ -74,6 +76,7 @@ class Capture:
         ghosts = Template(returned, changes, observer.snapshot).ghosts
         self._outputs = [ghost for ghost in ghosts if id(ghost) not in inputs]
         self._refuse_new_leaves()
+        self._exits = Exits(self._outputs, [tracer.values[g.node].root for g in self._outputs])
         self._backward = Backward(tracer, self._outputs, is_part=bool(request.name))
         self._joints: dict[Seeds, JointGraph] = {}
         self.seeds = self._likely_seeds(returned)
@@ -104,6 +107,7 @@ class Capture:
 
     def result(self, binding: Binding, outputs: Sequence[torch.Tensor]) -> Any:
         """Make the forward's changes to Python state, and return what it returns."""
+        self._exits.watch(outputs)
         tensors = [*binding.tensors, *outputs]
         found = [tensors[slot] for slot in self._slots]
         return self._template.build(found, binding.sizes, binding.objects)
@@ -144,7 +148,8 @@ class Capture:
         snapshot = self._tracer.observer.snapshot
         changes: list[Change] = []
         try:
-            with snapshot.undone():
+            # Anomaly detection reads every gradient. It still checks those that the graph returns.
+            with snapshot.undone(), torch.autograd.set_detect_anomaly(False):
                 with _LOCK, compat.without_modes(), self._tracer:
                     yield changes
                 changes += snapshot.changes()
@@ -228,6 +233,12 @@ class Capture:
             if hasattr(type(thing), "cache_clear"):
                 thing.cache_clear()
 
+    def _bases(self, node: fx.Node) -> Iterator[fx.Node]:
+        """The views that lie between `node` and the owner of its storage."""
+        root = self._tracer.values[node].root
+        while node is not root and (node := node.all_input_nodes[0]) is not root:
+            yield node
+
     def _refuse_leaks(self, holders: list[Any]) -> None:
         """A ghost that is still alive was stored somewhere that the snapshot cannot see."""
         tracer = self._tracer
@@ -235,10 +246,12 @@ class Capture:
         owned = [*held, *self._template.ghosts, *tracer.lifted.values()]
         owned = [thing for thing in owned if isinstance(thing, Ghost)]
         excused = {id(ghost) for ghost in (*owned, *map(compat.view_base, owned))}
+        # A view of a view keeps the one in between alive.
+        between = {base for ghost in owned for base in self._bases(ghost.node)}
 
         def leaked() -> list[Ghost]:
-            alive = (reference() for reference in tracer.ghosts)
-            return [ghost for ghost in alive if ghost is not None and id(ghost) not in excused]
+            alive = (ghost for reference in tracer.ghosts if (ghost := reference()) is not None)
+            return [g for g in alive if id(g) not in excused and g.node not in between]
 
         if leaked():
             gc.collect()

@@ -11,7 +11,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from autoremat.passes import compat
-from autoremat.passes.observer import patched
+from autoremat.passes.outside import patched
 
 
 @contextlib.contextmanager

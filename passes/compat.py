@@ -74,6 +74,13 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def version_holder(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that shares the version counter of `tensor`, and none of its memory."""
+    holder = tensor.detach()
+    holder.data = tensor.new_empty(0, requires_grad=False).detach()
+    return holder
+
+
 def unversioned(tensor: torch.Tensor) -> torch.Tensor:
     """An alias that can be written to without autograd noticing."""
     return tensor.data
@@ -159,6 +166,16 @@ def backward_retains_graph() -> bool:
 
 def in_functorch_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def saved_tensor_packer() -> Callable[..., Any] | None:
+    """The pack hook of the innermost `saved_tensors_hooks`, if there is one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
 
 
 def profiler_is_running() -> bool:

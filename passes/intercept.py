@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from autoremat.passes import checkpointing, compat
 from autoremat.passes.ghost import Ghost
-from autoremat.passes.observer import patched
+from autoremat.passes.outside import patched
 from autoremat.passes.spec import leaves, substitute
 from autoremat.passes.tracer import Tracer
 
@@ -121,6 +121,8 @@ class Interceptor(TorchFunctionMode):
     def _explain(self, error: Exception) -> None:
         """Note the innermost module that `error` passed through."""
         vars(error).setdefault("autoremat_origin", self._tracer.observer.origin_of(error))
+        if "a view of a leaf Variable" in str(error):
+            self._tracer.refuse("writes in place to an input that needs a gradient", "Clone it.")
         signs = ("data pointer", "data is not allocated", "tensor subclasses")
         if any(sign in str(error) for sign in signs):
             self._tracer.refuse(

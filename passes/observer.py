@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import dis
 import functools
+import os
 import sys
 import threading
 import traceback
@@ -15,26 +16,15 @@ from typing import Any, NoReturn
 
 import torch
 
-from autoremat.passes import compat, marks, sources
+from autoremat.passes import compat, marks, sources, volatile
 from autoremat.passes.errors import CaptureError, Origin
+from autoremat.passes.outside import held_back, patched
 from autoremat.passes.state import Reads, Snapshot
 
 _OUR_OWN_WORK = frozenset({"autoremat", "mpmath", "sympy"})
-_IMPURE_MODULES = frozenset({"time", "posix", "nt", "_io", "io"})
+_IMPURE_MODULES = frozenset({"time", "posix", "nt", "_io", "io", "_queue", "_socket", "sqlite3"})
+_READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _GENERATOR_METHODS = frozenset({"get_state", "manual_seed", "seed", "set_offset", "set_state"})
-
-
-@contextlib.contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if original is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
 
 
 class Observer:
@@ -85,6 +75,7 @@ class Observer:
             compat.uncompiled(),
             patched(builtins, "getattr", self._naming(getattr)),
             patched(builtins, "hasattr", self._naming(hasattr)),
+            held_back(self.snapshot, self._on_impurity),
             self._switched(on=True),
         ):
             result = work()
@@ -126,7 +117,9 @@ class Observer:
                 self.snapshot.reveal(name)
 
     def _on_event(self, frame: types.FrameType, event: str, native: Any) -> None:
-        if event == "call" and frame.f_code not in self._seen:
+        if event == "call" and frame.f_code is _READS_THE_ENVIRONMENT:
+            self._watch(*volatile.environment_entry(frame.f_locals["self"], frame.f_locals["key"]))
+        elif event == "call" and frame.f_code not in self._seen:
             self._seen.add(frame.f_code)
             thread, self._thread = self._thread, None
             try:
@@ -161,17 +154,24 @@ class Observer:
     def _follow(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
         names, variables = _names_in(code)
         self._mention(names)
-        for name in variables:
-            if namespace is not None and (id(namespace), name) not in self.reads.variables:
-                self.reads.variables[id(namespace), name] = namespace
-                self.snapshot.add_variable(namespace, name)
+        if namespace is not None:
+            for name in variables:
+                self._watch(namespace, name)
+
+    def _watch(self, namespace: dict[Any, Any], name: Any) -> None:
+        if (id(namespace), name) not in self.reads.variables:
+            self.reads.variables[id(namespace), name] = namespace
+            self.snapshot.add_variable(namespace, name)
 
     def _on_native_call(self, frame: types.FrameType, native: Any) -> None:
         reason = _impurity(frame, native)
         if reason is not None:
-            self.is_repeatable = False
-            if self._strict:
-                self.refuse(reason, "Do that outside the forward.")
+            self._on_impurity(reason)
+
+    def _on_impurity(self, reason: str) -> None:
+        self.is_repeatable = False
+        if self._strict:
+            self.refuse(reason, "Do that outside the forward.")
 
 
 def _impurity(frame: types.FrameType, native: Any) -> str | None:
@@ -180,7 +180,7 @@ def _impurity(frame: types.FrameType, native: Any) -> str | None:
         return None if sources.package(frame) == "autoremat" else "seeds or saves a generator"
     if name in compat.SETTING_CHANGERS:
         return "switches a backend setting or stream"
-    is_impure = native is print or (native.__module__ or type(owner).__module__) in _IMPURE_MODULES
+    is_impure = (native.__module__ or type(owner).__module__) in _IMPURE_MODULES
     return f"calls {name}()" if is_impure and sources.is_users(frame) else None
 
 

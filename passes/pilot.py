@@ -17,12 +17,16 @@ _ROUTERS = frozenset({"argmax", "argmin", "max", "multinomial", "sort", "topk"})
 _INDEXERS = frozenset({"index", "index_put", "index_put_"})
 
 
-class Pilot(compat.TorchDispatchMode):
-    """Nothing is saved for a backward pass, so it runs in about the memory of inference."""
+class NothingSaved(RuntimeError):
+    """The forward pass runs a backward of its own, so it has to be watched with `saves`."""
 
-    def __init__(self, observer: Observer, device: torch.device) -> None:
+
+class Pilot(compat.TorchDispatchMode):
+    """Unless it `saves` for a backward pass, it runs in about the memory of inference."""
+
+    def __init__(self, observer: Observer, device: torch.device, saves: bool) -> None:
         super().__init__()
-        self._observer, self._device = observer, device
+        self._observer, self._device, self._saves = observer, device, saves
         self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -30,11 +34,12 @@ class Pilot(compat.TorchDispatchMode):
         self._selected = self._offered = 0
         self._routes = False
         self.saved_bytes = 0
-        self.has_dynamic_shapes = False
+        self.has_dynamic_shapes = saves
+        """Such a module stays whole, as must one that differentiates its own children."""
 
     @property
-    def changes_old_data(self) -> bool:
-        return bool(self._tensors or self._states)
+    def is_repeatable(self) -> bool:
+        return not (self._tensors or self._states or self._saves)
 
     @property
     def generators(self) -> list[torch.Generator]:
@@ -51,7 +56,7 @@ class Pilot(compat.TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with torch.autograd.graph.saved_tensors_hooks(self._count, lambda nothing: nothing), self:
+        with torch.autograd.graph.saved_tensors_hooks(self._count, _unpack), self:
             yield
 
     def restore(self) -> None:
@@ -95,7 +100,7 @@ class Pilot(compat.TorchDispatchMode):
         is_split = self._routes and name == "split_with_sizes"
         self.has_dynamic_shapes |= bool(masks) or is_split or (is_tagged and name != "one_hot")
 
-    def _count(self, tensor: torch.Tensor) -> None:
+    def _count(self, tensor: torch.Tensor) -> torch.Tensor | None:
         with self._observer.paused():
             for storage in (
                 t.untyped_storage() for t in _dense(tensor) if t.device == self._device
@@ -103,6 +108,13 @@ class Pilot(compat.TorchDispatchMode):
                 if storage in self._fresh and storage not in self._counted:
                     self._counted.add(storage)
                     self.saved_bytes += allocator.footprint(storage.nbytes(), self._device.type)
+            return tensor.detach() if self._saves else None
+
+
+def _unpack(saved: torch.Tensor | None) -> torch.Tensor:
+    if saved is None:
+        raise NothingSaved("a backward pass went through a trial run that autoremat made")
+    return saved
 
 
 def _dense(tree: Any) -> list[torch.Tensor]:

@@ -16,8 +16,8 @@ _FIXED_PACKAGES = frozenset({"autoremat", "numpy", "torch", *sys.stdlib_module_n
 }
 
 
-def is_ours(kind: type | types.FunctionType) -> bool:
-    return str(kind.__module__).partition(".")[0] == "autoremat"
+def is_ours(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0] == "autoremat"
 
 
 def is_fixed(owner: type | types.ModuleType) -> bool:

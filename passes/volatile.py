@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import hashlib
 import itertools
@@ -36,6 +37,8 @@ def watch(target: Any) -> Watch | None:
     """None if `target` is not such an object."""
     if isinstance(target, np.ndarray) and not target.dtype.hasobject:
         return Watch(target.copy, lambda saved: np.copyto(target, saved))
+    if isinstance(target, array.array):
+        return Watch(target.__copy__, lambda saved: target.__setitem__(slice(None), saved))
     if isinstance(target, random.Random) and not isinstance(target, random.SystemRandom):
         return Watch(target.getstate, target.setstate)
     if isinstance(target, np.random.Generator):
@@ -43,7 +46,7 @@ def watch(target: Any) -> Watch | None:
         return Watch(lambda: bits.state, lambda saved: setattr(bits, "state", saved))
     if isinstance(target, np.random.RandomState):
         return Watch(target.get_state, target.set_state)
-    if isinstance(target, random.SystemRandom) or _is_native_iterator(target):
+    if isinstance(target, random.SystemRandom) or is_native_iterator(target):
         # Its state cannot be read, so it never counts as unchanged.
         return Watch(_UNKNOWABLE.__next__, contextlib.nullcontext)
     return None
@@ -56,7 +59,12 @@ def global_generators() -> list[Watch]:
     ]
 
 
-def _is_native_iterator(target: Any) -> bool:
+def environment_entry(environment: Any, name: object) -> tuple[dict[Any, Any], Any]:
+    """The dict behind `os.environ`, and the key in it for a variable."""
+    return environment._data, environment.encodekey(name) if isinstance(name, str) else name
+
+
+def is_native_iterator(target: Any) -> bool:
     return isinstance(target, Iterator) and not hasattr(target, "__dict__")
 
 

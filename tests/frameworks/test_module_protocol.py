@@ -120,10 +120,10 @@ def test_torch_compile_runs_the_plan(trained, in_place):
 
 
 def test_optimizing_a_compiled_model():
-    model, plain = models.Wrapped(unchanged), models.Wrapped(unchanged)
-    torch.compiler.reset()
-    compiled = autoremat.optimize(torch.compile(model, backend="eager"), "90%", exact=True)
-    assert_trains_alike(model, plain, lambda m: step(compiled if m is model else m))
+    model, plain = (torch.compile(models.Wrapped(unchanged), backend="eager") for _ in range(2))
+    autoremat.optimize(model, "90%", exact=True)
+    with pytest.warns(UserWarning, match="runs it uncompiled"):
+        assert_trains_alike(model, plain, step)
 
 
 def test_restore_leaves_nothing_behind(trained):

@@ -103,10 +103,10 @@ def test_its_checkpointing_is_taken_over(tmp_path):
 def test_evaluate_generate_save_and_resume(tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 3}
     model, plain = twins(decoder(), "70%", outputs=["loss"])
-    ours, theirs = trainer(model, tmp_path / "ours", **saving), trainer(plain, tmp_path, **saving)
-    for run in (ours, theirs):
-        torch.manual_seed(0)
-        run.train()
+    ours = trainer(model, tmp_path / "ours", **saving)
+    ours.train()
+    theirs = trainer(plain, tmp_path, **saving)
+    theirs.train()
     assert ours.evaluate()["eval_loss"] == theirs.evaluate()["eval_loss"]
     prompt = examples(1)[0]["input_ids"][None, :8]
     assert torch.equal(*(twin.generate(prompt, max_new_tokens=4) for twin in (model, plain)))
@@ -115,7 +115,11 @@ def test_evaluate_generate_save_and_resume(tmp_path):
     loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "final")
     assert_same(loaded.state_dict(), plain.state_dict())
 
-    resumed = trainer(twins(decoder(), "70%")[0], tmp_path / "ours", **saving)
-    resumed.train(resume_from_checkpoint=str(tmp_path / "ours" / "checkpoint-1"))
-    assert history(resumed) == history(theirs)
-    assert_same(resumed.model.state_dict(), plain.state_dict())
+    model, plain = twins(decoder(), "70%")
+    resumed = []
+    for twin, folder in ((model, tmp_path / "ours"), (plain, tmp_path)):
+        run = trainer(twin, folder, **saving)
+        run.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
+        resumed.append(history(run) | twin.state_dict())
+    assert_same(*resumed)
+    assert_same(model.state_dict(), loaded.state_dict())
