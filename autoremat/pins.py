@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -61,17 +62,21 @@ def resolve_in(anatomy: Anatomy, policy: Policy, *, quiet: bool = False) -> Pins
         ]
         for option in ("keep", "recompute")
     )
-    exceptions: list[_Pin] = []
+    regions: list[_Pin] = []
+    refinements: list[_Pin] = []
     if policy.recompute_granularity is not None:
         layering = _layering(anatomy, policy)
-        recomputes += _regions(anatomy, policy, layering)
+        regions += _regions(anatomy, policy, layering)
         keeps += _whole_layers(anatomy, policy, layering)
-        exceptions += _refinements(anatomy, policy, layering)
-    for kind, pin in _marked(graph):
-        (keeps if kind == "keep" else recomputes).append(pin)
-    _refuse_contradictions(graph, keeps, recomputes)
+        refinements += _refinements(anatomy, policy, layering)
+    marked_keeps, marked_regions = _marked(graph, "keep"), _marked(graph, "recompute")
+    # A refinement may cover all of a layer's region, and a marked call all of a marked one.
+    _refuse_contradictions(graph, [*keeps, *refinements, *marked_keeps], recomputes)
+    _refuse_contradictions(graph, [*keeps, *marked_keeps], regions)
+    _refuse_contradictions(graph, keeps, marked_regions)
+    recomputes += [*regions, *marked_regions]
 
-    kept = {op: pin.cause for pin in (*keeps, *exceptions) for op in pin.span.ops}
+    kept = {op: pin.cause for pin in (*keeps, *refinements, *marked_keeps) for op in pin.span.ops}
     if any(storage.dropped for storage in graph.problem.storages):
         return _resumed(graph.problem, kept)
     dropped, idle = _dropped(graph, recomputes, kept)
@@ -138,19 +143,21 @@ def _refinements(anatomy: Anatomy, policy: Policy, layering: Layering) -> Iterat
         yield from (_Pin(cause, spans[layer]) for layer in layering.refined(count))
 
 
-def _marked(graph: CostedGraph) -> Iterator[tuple[str, _Pin]]:
-    """The innermost mark decides. Regions nested straight in each other count as the outer one."""
+def _marked(graph: CostedGraph, kind: str) -> list[_Pin]:
+    """Marks of one kind straight inside each other count as the outer one. A region includes the
+    kept calls in it, since their arguments are still its own to drop."""
     groups = collections.defaultdict(list)
     for op, origin in enumerate(graph.origins[: graph.problem.boundary]):
-        marks = list(origin.marks)
-        while len(marks) > 1 and marks[-2][0] == marks[-1][0]:
-            marks.pop()
-        if marks:
-            groups[marks[-1]].append(op)
-    for (kind, _), ops in groups.items():
-        name = "no_recompute" if kind == "keep" else "recompute"
-        source = graph.origins[ops[0]].source
-        yield kind, _Pin(f"autoremat.{name}(){source and ' around '}{source}", Span(frozenset(ops)))
+        marks = [next(same) for _, same in itertools.groupby(origin.marks, lambda mark: mark[0])]
+        for mark in marks if kind == "recompute" else marks[-1:]:
+            if mark[0] == kind:
+                groups[mark].append(op)
+    name = "autoremat.no_recompute()" if kind == "keep" else "autoremat.recompute()"
+    sources = (graph.origins[ops[0]].source for ops in groups.values())
+    return [
+        _Pin(f"{name} around {source}" if source else name, Span(frozenset(ops)))
+        for source, ops in zip(sources, groups.values(), strict=True)
+    ]
 
 
 def _refuse_contradictions(graph: CostedGraph, keeps: list[_Pin], recomputes: list[_Pin]) -> None:

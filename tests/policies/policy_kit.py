@@ -150,6 +150,6 @@ def called(verse, x):
     return verse(x)
 
 
-def poem(layers=LAYERS, fused=True, run=called):
+def poem(layers=LAYERS, fused=True, run=called, length=12):
     torch.manual_seed(0)
-    return Poem(layers, fused, run), (torch.randn(2, 12, 4),)
+    return Poem(layers, fused, run), (torch.randn(2, length, 4),)

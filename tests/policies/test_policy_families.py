@@ -7,6 +7,7 @@ import pytest
 import torch
 from policy_kit import losses, planned, reruns
 
+import autoremat
 from autoremat import Policy
 
 import helpers
@@ -116,7 +117,7 @@ def test_roles_are_found_under_autocast():
         return loss.detach()
 
     helpers.assert_trains_alike(model, plain, step)
-    layers = {layer.name: dict(layer.reruns) for layer in helpers.autoremat.report(model).layers}
+    layers = {layer.name: dict(layer.reruns) for layer in autoremat.report(model).layers}
     for index in (0, 1):
         counts = layers[f"model.layers.{index}"]
         assert counts["mm"] == 4
