@@ -16,7 +16,7 @@ from torch import nn
 from autoremat import wrappers
 from autoremat.context import Context
 from autoremat.engine import Engine
-from autoremat.options import Options, check_unsharded, refuse_data_parallel
+from autoremat.options import Options, refuse_data_parallel
 from autoremat.passes import compat, sources
 from autoremat.passes.capture import is_tracing
 from autoremat.passes.request import Request
@@ -97,7 +97,6 @@ class PlannedForward(_Forward):
 
     @functools.cached_property
     def engine(self) -> Engine:
-        check_unsharded(self.__self__)
         context = Context(self.__self__, self.options, self.suspended, self._redirected)
         return Engine(context, self._converted)
 

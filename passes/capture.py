@@ -59,12 +59,12 @@ class Capture:
         self.device, self._origin = device, Origin(request.name)
         observer = Observer(reads, request.full_snapshot(reads), request.name)
         self._tracer = tracer = Tracer(probe, observer, device, varying or {})
-        self.symbols = tracer.symbols
+        self.symbols, self.placements = tracer.symbols, tracer.distribution.placements
         names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
         interceptor = Interceptor(tracer, names, must_be_pure)
         try:
             with self._tracing() as changes, interceptor.installed():
-                returned = observer.run(request.run)
+                returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
         except BaseException:
             self._clear_function_caches()
             raise

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autoremat.passes import compat, sources, volatile
+from autoremat.passes import compat, sources, volatile, wrappers
 from autoremat.passes.errors import CaptureError
 
 _MOST_OBJECTS = 1_000_000
@@ -235,6 +235,10 @@ class Snapshot:
             return number
         self._numbers[id(target)] = self._first + len(self.objects)
         self.objects.append(target)
+        distributed = wrappers.describe(target)
+        if distributed is not None:
+            queue.extend(distributed[1])
+            return distributed[0]
         if sources.is_ours(kind):
             # The forward that a patch stands for, and what it does to the result.
             queue.extend(getattr(target, name, None) for name in ("inner", "conversions"))
