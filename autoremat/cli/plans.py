@@ -100,7 +100,7 @@ def plan(
     """Plan MODEL's training step within a budget."""
     with _answering():
         limit = _limit(budget, total)
-        _check_views(html, explain=explain is not None, json=as_json)
+        _check_views(html, [request["model"]], explain=explain is not None, json=as_json)
         with _asking(**request) as (subject, settings, setting):
             report = autoremat.plan(subject.model, limit, subject.inputs, **settings)
         report = dataclasses.replace(report, notes=(*report.notes, setting))
@@ -156,10 +156,13 @@ def show(
 ) -> None:
     """Print a plan that was saved, or written by --json."""
     with _answering():
-        _check_views(html, diff=diff is not None, explain=explain is not None, json=as_json)
-        for plan_file in filter(None, (path, diff)):
-            if html is not None and html.exists() and html.samefile(plan_file):
-                raise click.UsageError("--html would overwrite the plan. Give another file.")
+        _check_views(
+            html,
+            [path, diff or path],
+            diff=diff is not None,
+            explain=explain is not None,
+            json=as_json,
+        )
         report = autoremat.load_plan(path)
         _show(report, explain, html, as_json, diff and autoremat.load_plan(diff))
 
@@ -170,14 +173,14 @@ def _limit(budget: str, total: bool) -> budgets.BudgetLike:
     return budgets.Budget(total=budget) if total else budget
 
 
-def _check_views(html: Path | None, **asked: bool) -> None:
+def _check_views(html: Path | None, inputs: list[Any], **asked: bool) -> None:
     from autoremat.reports.report import destination
 
     if sum(asked.values()) > 1:
         flags = " and ".join(f"--{name}" for name, is_asked in asked.items() if is_asked)
         raise click.UsageError(f"{flags} each choose what is printed. Give one of them.")
-    if html is not None:
-        destination(html)
+    if html is not None and destination(html) in (Path(name).resolve() for name in inputs):
+        raise click.UsageError("--html would overwrite the file that is being read.")
 
 
 @contextlib.contextmanager

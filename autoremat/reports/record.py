@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from autoremat.passes.costed import CostedGraph, Label, Pick
@@ -17,6 +18,10 @@ class Point:
 
     peak: int
     overhead: float
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.peak < 1 << 63 and math.isfinite(self.overhead)):
+            raise ValueError("a point needs a peak of zero or more, and a finite overhead")
 
 
 @dataclass(frozen=True)
