@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
 from autoremat.planner import files
@@ -12,6 +13,8 @@ from autoremat.reports.record import Record
 
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,4 +94,8 @@ def _dumps(value: Any) -> str:
         pairs = ((field, getattr(instance, field.name)) for field in dataclasses.fields(instance))
         return {field.name: held for field, held in pairs if held != field.default}
 
-    return json.dumps(value, allow_nan=False, default=fields)
+    text = json.dumps(value, allow_nan=False, default=fields, ensure_ascii=False)
+    if text.isascii():
+        return text
+    # A file name that is not Unicode holds lone surrogates, which strict parsers refuse.
+    return json.dumps(json.loads(_SURROGATE.sub(lambda c: rf"\\u{ord(c[0]):x}", text)))

@@ -171,6 +171,7 @@ def test_a_real_model_accounts_for_the_whole_device(llama):
     assert_adds_up(report)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_block_checkpointing_is_marked_where_it_really_peaks(llama):
     report, model, inputs = llama
     model.gradient_checkpointing_enable({"use_reentrant": False})

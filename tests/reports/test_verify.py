@@ -13,7 +13,8 @@ import models
 
 
 def optimized(model, budget="70%", **options):
-    return helpers.twins(model, budget, **options)[0]
+    options = {"exact": True, "time_limit": helpers.QUICK} | options
+    return autoremat.optimize(model, budget, **options)
 
 
 @pytest.mark.parametrize("build", [models.gpt2, models.resnet])
@@ -58,7 +59,7 @@ def with_kernel(name, kernel):
     op.register_fake(torch.empty_like)
     op.register_autograd(lambda _, gradient: gradient)
     model, inputs = models.mlp(depth=3)
-    model[1].forward = op
+    model[1].forward = lambda x: op(x)
     return model, inputs
 
 
