@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from autoremat.passes import hardware
 from autoremat.passes.costed import Label
 from autoremat.reports import names
 
@@ -21,6 +23,10 @@ class Breakdown:
     gradients: int
     activations: int
     workspace: int
+
+    @property
+    def total(self) -> int:
+        return sum(size or 0 for size in vars(self).values())
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,13 @@ def breakdown(report: PlanReport) -> Breakdown:
     activations = min(sum(map(ledger.size, forward)), room - gradient_bytes)
     workspace = room - gradient_bytes - activations
     return Breakdown(report._weights, report._optimizer, gradient_bytes, activations, workspace)
+
+
+def capacity(report: PlanReport) -> int | None:
+    """The memory of the GPU that an estimate is for, if that is a known one."""
+    with contextlib.suppress(ValueError):
+        return int(hardware.find(report.device).memory or 0) if report.estimated else None
+    return None
 
 
 def alive(report: PlanReport) -> list[Group]:

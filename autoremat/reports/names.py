@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 _INDEX = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 _PARTS_OF_A_LAYER = 6
+_MOST_SPANS = 4
 
 
 def layers_of(modules: Iterable[str]) -> dict[str, str]:
@@ -67,5 +68,7 @@ def common(modules: Iterable[str]) -> str:
 
 def _ranges(indices: Iterable[int]) -> str:
     runs = itertools.groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0])
-    spans = ([index for _, index in run] for _, run in runs)
+    spans = [[index for _, index in run] for _, run in runs]
+    if len(spans) > _MOST_SPANS:
+        return f"{spans[0][0]}-{spans[-1][-1]} ({sum(map(len, spans))} of them)"
     return ", ".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)

@@ -104,7 +104,7 @@ def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
         )
     return [
         {
-            "title": texts["outside the numbered layers" if family is None else family],
+            "title": None if family is None else texts[family],
             "columns": [[texts[layer], layer.rpartition(".")[2]] for layer in columns],
             "rows": [[texts[part], texts[op], cells] for (part, op), cells in rows.items()],
         }

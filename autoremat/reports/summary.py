@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from autoremat.budgets import format_bytes
 from autoremat.reports import folding, memory, names
 from autoremat.reports.ledger import Choice
-from autoremat.reports.listing import Block, Table, byte_column, counted, percent, percent_column
+from autoremat.reports.listing import Block, Table, byte_column, percent, percent_column
 
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport
@@ -93,7 +93,11 @@ def device(report: PlanReport) -> Table:
         (name, "-", unknown.get(name, "not counted")) if size is None else (name, text, remark)
         for (name, size, remark), text in zip(rows, sizes, strict=True)
     ]
-    return Table("<><", ("device at the peak", "size", ""), cells, ("total", total, ""))
+    capacity = memory.capacity(report)
+    room = (
+        f"{parts.total / capacity:.0%} of this GPU's {format_bytes(capacity)}" if capacity else ""
+    )
+    return Table("<><", ("device at the peak", "size", ""), cells, ("total", total, room))
 
 
 def layers(report: PlanReport, most: int = _LAYER_ROWS) -> Table:
@@ -185,6 +189,10 @@ def remarks(report: PlanReport) -> list[str]:
     if has_loss and returned >= _NOTABLE * report.predicted_peak:
         advice = 'If you need only the loss, pass outputs=["loss"].'
         found.append(f"The returned outputs hold {format_bytes(returned)}. {advice}")
+    capacity, total = memory.capacity(report), memory.breakdown(report).total
+    if capacity and total > capacity:
+        needs = f"With weights and optimizer state it needs {format_bytes(total)}"
+        found.append(f"{needs}, which does NOT FIT one {report.device}.")
     return [*found, *report.notes]
 
 
@@ -203,8 +211,8 @@ def _operators(row: folding.Row) -> str:
     for op, count in reruns:
         text = f"{op} x{count}" if count > 1 else op
         if shown and len(", ".join([*shown, text])) > _OPERATORS_WIDTH - 10:
-            shown.append(counted(sum(count for _, count in reruns[len(shown) :]), "other"))
+            shown.append(f"{sum(count for _, count in reruns[len(shown) :])} more")
             break
         shown.append(text)
-    scope = " each" if row.is_uniform else " in all"
-    return ", ".join(shown) + (scope if shown and len(row.layers) > 1 else "")
+    scope = "each: " if row.is_uniform else "in all: "
+    return (scope if shown and len(row.layers) > 1 else "") + ", ".join(shown)

@@ -14,7 +14,7 @@ from autoremat.reports.record import Point
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport
 
-_STOPS = (1 / 2, 1 / 4, 3 / 4, 1 / 8, 3 / 8, 5 / 8, 7 / 8, 1 / 16, 3 / 16, 15 / 16)
+_STOPS = (1 / 2, 3 / 4, 1 / 4, 7 / 8, 5 / 8, 3 / 8, 1 / 8, 1 / 16, 3 / 16, 15 / 16)
 """Between the least peak and the most, in an order that spans the range if time runs out."""
 
 
@@ -33,7 +33,7 @@ def frontier(report: PlanReport, seconds: float) -> list[Point]:
                 budget,
                 time_limit=clock.left() * share,
                 gap=math.inf,
-                reorder=not report.opaque,
+                reorder=budget is None and not report.opaque,
                 start=found[max(fitting)],
             )
             found[solution.peak] = solution.schedule

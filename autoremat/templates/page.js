@@ -61,7 +61,7 @@ function frame(svg, across, up) {
   svg.replaceChildren();
   const { width, height } = svg.getBoundingClientRect();
   const left = 12 + 7 * Math.max(...up.ticks.map(([, text]) => text.length));
-  const right = width - 16, top = 20, bottom = height - 22;
+  const right = width - 26, top = 20, bottom = height - 22;
   const x = (v) => left + ((v - across.low) / (across.high - across.low)) * (right - left);
   const y = (v) => bottom - ((v - up.low) / (up.high - up.low)) * (bottom - top);
   for (const [value, text] of up.ticks) {
@@ -69,8 +69,7 @@ function frame(svg, across, up) {
     shape(svg, "text", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, text);
   }
   for (const [value, text] of across.ticks) {
-    const anchor = x(value) > right - 12 ? "end" : "middle";
-    shape(svg, "text", { x: x(value), y: bottom + 17, "text-anchor": anchor }, text);
+    shape(svg, "text", { x: x(value), y: bottom + 17, "text-anchor": "middle" }, text);
   }
   return { x, y, left, right, top, bottom };
 }
@@ -119,7 +118,7 @@ function drawFrontier() {
   const { x, y, right, top, bottom } = frame(svg, peaks, up);
   const place = (point) => [x(point.peak), y(point.overhead)];
   const clip = shape(svg, "clipPath", { id: "plot" });
-  shape(clip, "rect", { x: 0, y: top - 6, width: right + 16, height: bottom });
+  shape(clip, "rect", { x: 0, y: top - 6, width: right + 26, height: bottom });
   const line = shape(svg, "g", { "clip-path": "url(#plot)" });
   shape(line, "polyline", { class: "curve plain", points: frontier.map(place).join(" ") });
   for (const [cx, cy] of frontier.map(place)) shape(line, "circle", { class: "dot plain", cx, cy, r: 4 });
@@ -146,6 +145,26 @@ function drawFrontier() {
 const ROW = 16, HEAD = 18, LONGEST_NAME = 28;
 const tail = (name) => (name.length > LONGEST_NAME ? "\u2026" + name.slice(1 - LONGEST_NAME) : name);
 
+function cellLines(operator, [, decision, pick, detail, size, module]) {
+  const state = texts[decision] === "rerun" ? "rerun only to make others" : texts[decision];
+  return [texts[module], texts[operator], bytes(size) + ", " + state, texts[pick] && texts[pick] + ": " + texts[detail]];
+}
+
+function drawChips(parent, map) {
+  const holder = element(parent, "div");
+  holder.className = "chips";
+  element(holder, "h3", "outside the numbered layers");
+  const chips = element(holder, "p");
+  for (const [part, operator, [entry]] of map.rows) {
+    const chip = element(chips, "button");
+    for (const state of [texts[entry[1]], texts[entry[2]]].filter(Boolean)) element(chip, "i").className = state;
+    chip.append(tail(texts[part]));
+    element(chip, "b", tail(texts[operator]));
+    withTip(chip, () => cellLines(operator, entry));
+    chip.onclick = () => showModule(texts[entry.at(-1)]);
+  }
+}
+
 function drawMap(parent, map) {
   const holder = element(parent, "div");
   element(holder, "h3", texts[map.title]);
@@ -157,7 +176,7 @@ function drawMap(parent, map) {
     shape(label, "tspan", { class: "operator", dx: texts[part] ? 7 : 0 }, tail(texts[operator]));
     return label;
   });
-  const left = Math.ceil(Math.max(...labels.map((label) => label.getComputedTextLength()))) + 10;
+  const left = Math.ceil(Math.max(...labels.map((label) => label.getBBox().width))) + 10;
   for (const label of labels) label.setAttribute("x", left - 8);
   const count = map.columns.length;
   const width = Math.max(6, Math.min(36, Math.floor((parent.clientWidth - left - 8) / count)));
@@ -168,8 +187,7 @@ function drawMap(parent, map) {
     if (column % every === 0) shape(svg, "text", { x: left + (column + 0.5) * width - 1, y: 12, "text-anchor": "middle" }, index);
   });
   const cells = new Map(), w = width - (width > 8 ? 2 : 1), h = ROW - 2;
-  map.rows.forEach(([part, operator, entries], row) => {
-    const name = texts[part] + " " + texts[operator];
+  map.rows.forEach(([, operator, entries], row) => {
     const y = HEAD + row * ROW;
     const blanks = map.columns.map((_, column) => `M${left + column * width},${y}h${w}v${h}h${-w}Z`);
     shape(svg, "path", { class: "cell freed", d: blanks.join("") });
@@ -178,25 +196,19 @@ function drawMap(parent, map) {
       const cell = shape(svg, "g", {});
       shape(cell, "rect", { class: "cell " + (decision === "freed" ? pick : decision), x, y, width: w, height: h });
       if (pick) shape(cell, "path", { class: "cell " + pick, d: `M${x},${y}h${w}l${-w},${h}Z` });
-      cells.set(cell, [name, ...entry]);
+      cells.set(cell, [operator, entry]);
     }
   });
-  withTip(svg, (event) => {
-    if (!cells.has(event.target.parentNode)) return null;
-    const [name, column, decision, pick, detail, size] = cells.get(event.target.parentNode);
-    const layer = texts[map.columns[column][0]];
-    const state = texts[decision] === "rerun" ? "rerun only to make others" : texts[decision];
-    return [layer, name, bytes(size) + ", " + state, texts[pick] && texts[pick] + ": " + texts[detail]];
-  });
+  withTip(svg, (event) => cells.has(event.target.parentNode) && cellLines(...cells.get(event.target.parentNode)));
   svg.onclick = (event) => {
-    if (cells.has(event.target.parentNode)) showModule(texts[cells.get(event.target.parentNode).at(-1)]);
+    if (cells.has(event.target.parentNode)) showModule(texts[cells.get(event.target.parentNode)[1].at(-1)]);
   };
 }
 
 function drawMaps() {
   const parent = document.getElementById("maps");
   parent.replaceChildren();
-  for (const map of data.maps) drawMap(parent, map);
+  for (const map of data.maps) (map.title === null ? drawChips : drawMap)(parent, map);
 }
 
 // The tensor table

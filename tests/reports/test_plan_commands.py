@@ -113,7 +113,10 @@ def test_lora_counts_state_for_the_adapters_alone():
     [
         ({"model_type": "bert"}, "BertForMaskedLM"),
         ({"model_type": "vit", "image_size": 32}, "ViTForImageClassification"),
-        ({"model_type": "t5", "num_layers": 1}, "T5ForConditionalGeneration"),
+        (
+            {"model_type": "t5", "num_layers": 1, "decoder_start_token_id": 0},
+            "T5ForConditionalGeneration",
+        ),
         (
             {"model_type": "roberta", "architectures": ["RobertaForSequenceClassification"]},
             "RobertaForSequenceClassification",

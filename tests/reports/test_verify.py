@@ -59,7 +59,7 @@ def with_kernel(name, kernel):
     op.register_fake(torch.empty_like)
     op.register_autograd(lambda _, gradient: gradient)
     model, inputs = models.mlp(depth=3)
-    model[1].forward = lambda x: op(x)
+    model[1].forward = lambda x: getattr(torch.ops.verify_test, name)(x)
     return model, inputs
 
 
