@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import json
 import re
@@ -29,9 +30,11 @@ def build(name: str, dtype: str | None) -> Any:
     hf.logging.set_verbosity_error()
     kind = settings["model_type"]
     if kind not in hf.CONFIG_MAPPING:
-        remote = " It asks for remote code, which is never run." if "auto_map" in settings else ""
+        near = difflib.get_close_matches(kind.lower(), list(hf.CONFIG_MAPPING.keys()), 1)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        hint = " It asks for remote code, which is never run." if "auto_map" in settings else hint
         raise ValueError(
-            f"transformers {hf.__version__} has no model type {kind!r}, which {name!r} is.{remote} "
+            f"transformers {hf.__version__} has no model type {kind!r}, which {name!r} is.{hint} "
             "Upgrade transformers, or build the model yourself and give module:function."
         )
     if settings.pop("quantization_config", None):
