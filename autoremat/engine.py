@@ -27,12 +27,12 @@ class Engine:
         self._cover = Cover(context)
         self._loose: LooseCalls | None = LooseCalls(context, self._cover)
         """None once the model's own forward has been called."""
-        self._is_whole = True
+        self.is_whole = True
 
     def report(self) -> PlanReport | None:
         if self._loose is not None:
             self._loose.settle()
-        if self._is_whole and self._loose is None:
+        if self.is_whole and self._loose is None:
             report = self._whole.latest.report() if self._whole.latest else None
         else:
             report = self._cover.latest.report if self._cover.latest else None
@@ -79,7 +79,7 @@ class Engine:
 
     def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | None:
         self._loose = None
-        if not self._is_whole:
+        if not self.is_whole:
             return None
         try:
             return self._context.match(self._region, args, kwargs)
@@ -93,7 +93,7 @@ class Engine:
                 return self._context.match(self._region, args, kwargs)
         if self._context.options.plan is not None:
             raise failure
-        self._is_whole = False
+        self.is_whole = False
         self._cover.parts.note_failure(failure)
         warnings.warn(
             printable(f"{failure} That part runs as Python, and the rest is planned around it."),

@@ -11,6 +11,7 @@ from torch import nn
 from autoremat import budgets
 from autoremat.budgeting import Allowance
 from autoremat.budgets import BudgetError, BudgetLike, Limit
+from autoremat.choices import pick
 from autoremat.options import (
     DEFAULT_TIME_LIMIT,
     Inputs,
@@ -52,7 +53,7 @@ def plan(
     study = _study(model, limit, hardware, exact, outputs, policy, optimizer, time_limit)
     with study.progress.shown():
         graph = study.capture(example_inputs)
-        return study.report(graph, study.budgeter.solve(graph, study.allowance(graph)))
+        return study.report(*study.solve(study.allowance(graph)))
 
 
 def frontier(
@@ -75,13 +76,18 @@ def frontier(
     study = _study(model, Limit("min"), hardware, exact, outputs, policy, None, time_limit)
     with study.progress.shown():
         graph = study.capture(example_inputs)
-        solutions = [study.budgeter.solve(graph, Allowance(None))]
-        low, high = solutions[0].budget, max(graph.unplanned.peak, solutions[0].budget)
+        plans = [study.solve(Allowance(None))]
+        low = plans[0][1].budget
+        high = max(graph.unplanned.peak, low)
         # Spaced by ratio, since the added time changes fastest near the minimum.
         between = (int(low * (high / low) ** (k / (points - 1))) for k in range(1, points - 1))
         for budget in sorted({*between, high} - {low}):
-            solutions.append(study.budgeter.solve(graph, Allowance(budget), solutions[-1].schedule))
-    return [study.report(graph, solution) for solution in solutions]
+            graph, below = plans[-1]
+            found = [(graph, study.budgeter.solve(graph, Allowance(budget), below.schedule))]
+            if pick(study.menu, budget) != graph.variant:
+                found.insert(0, study.solve(Allowance(budget)))
+            plans.append(min(found, key=lambda p: p[0].problem.step_cost + p[1].added_cost))
+    return [study.report(*point) for point in plans]
 
 
 def max_batch_size(
@@ -116,9 +122,10 @@ def max_batch_size(
         nonlocal room
         graph = study.capture(batch_of(size))
         allowance = study.allowance(graph)
-        floors[size], room = peak_floor(graph.problem), allowance.step or 0
+        room = allowance.step or 0
+        floors[size] = peak_floor(study.menu.lowered(pick(study.menu, room)).problem)
         try:
-            study.budgeter.solve(graph, allowance, gap=math.inf)
+            study.solve(allowance, gap=math.inf)
         except BudgetError:
             if size == 1:
                 raise
