@@ -79,8 +79,10 @@ def optimize(
 
 def report(model_or_step: nn.Module | Step) -> PlanReport:
     """The plan that the model's latest call used. Print it for a summary by layer."""
-    is_step = isinstance(model_or_step, Step)
-    planned = model_or_step._planned if is_step else patch.require(model_or_step)
+    if isinstance(model_or_step, Step):
+        planned = model_or_step._planned
+    else:
+        planned = patch.require(model_or_step)
     found = planned.engine.report()
     if found is None:
         raise RuntimeError(

@@ -14,15 +14,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from autoremat import cache, costs
+import torch
+
+from autoremat import cache, costs, resident
 from autoremat.budgeting import Allowance, Budgeter
 from autoremat.budgets import BudgetError
 from autoremat.kernels import ops
 from autoremat.options import Options
-from autoremat.passes import early
+from autoremat.passes import early, inductor, sampling
 from autoremat.passes.fusion import costs as fused_costs
 from autoremat.passes.graph import JointGraph
 from autoremat.passes.lower import Lowered, lower
+from autoremat.passes.spec import Probe
 from autoremat.passes.variants import Variant, Variants, with_change
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import simulate
@@ -36,6 +39,16 @@ _NOTABLE_LOGITS = 0.02
 """Logits below this share of the unplanned peak are left alone."""
 _TRIAL_SHARE = 1 / 8
 _TRIAL_SECONDS_PER_OP = 4e-4
+
+
+def tracing_probe(options: Options, device: torch.device, tick: Callable[[], None]) -> Probe:
+    """Measures the traced operators, and never holds logits that no plan could hold."""
+    probe = costs.measuring(device, tick)
+    if options.exact or options.policy is not None:
+        return probe
+    room = resident.free_bytes(None, device)
+    is_bytes = options.limit.kind in ("bytes", "total")
+    return sampling.within(probe, min(room, int(options.limit.amount)) if is_bytes else room)
 
 
 class Menu:
@@ -56,7 +69,7 @@ class Menu:
 
     @cached_property
     def traced(self) -> Lowered:
-        return self.budgeter.adapted(lower(self._joint, self._kind))
+        return self.budgeter.adapted(self._lower(self._joint))
 
     @cached_property
     def is_open(self) -> bool:
@@ -68,13 +81,17 @@ class Menu:
         if not variant and self.options.update is None:
             return self.traced
         if variant not in self._latest:
-            lowered = lower(self.variants.graph(variant), self._kind)
+            lowered = self._lower(self.variants.graph(variant))
             if self.options.update is not None:
                 lowered = early.with_update(lowered, self.options.update, variant, self._kind)
             lowered = dataclasses.replace(lowered, traced=self.traced.graph, variant=variant)
             self._latest = dict(list(self._latest.items())[-2:])
             self._latest[variant] = self.budgeter.adapted(lowered)
         return self._latest[variant]
+
+    def _lower(self, joint: JointGraph) -> Lowered:
+        lowered = lower(joint, self._kind)
+        return inductor.with_fused_costs(lowered) if self.options.compile else lowered
 
     def heads(self, room: int | None) -> list[str]:
         if self.options.exact or not self.is_open or not self.variants.heads:

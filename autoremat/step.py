@@ -76,7 +76,7 @@ def compile_step(
         policy=policy,
         optimizer=optimizer,
         time_limit=time_limit,
-        update=optimizer and updating.needs(optimizer, update_in_backward),
+        update=updating.needs(optimizer, update_in_backward) if optimizer else None,
     )
     forward = functools.partial(_loss, model, loss_fn)
     step = Step(patch.PlannedForward(model, options, forward), loop)
@@ -195,6 +195,7 @@ class Step:
 
 
 def _loss(model: nn.Module, loss_fn: LossFunction | None, /, *args: Any, **kwargs: Any) -> Any:
+    loss: Any
     if loss_fn is not None:
         loss = loss_fn(model, *args, **kwargs)
     else:

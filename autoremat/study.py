@@ -12,7 +12,7 @@ from torch import nn
 
 from autoremat import costs, reports
 from autoremat.budgeting import Allowance, Budgeter
-from autoremat.choices import Menu
+from autoremat.choices import Menu, tracing_probe
 from autoremat.options import (
     Inputs,
     Options,
@@ -47,7 +47,7 @@ class Study:
         forward: Callable[..., Any] = self._model.forward
         context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if hardware is None:
-            probe = costs.measuring(device, tick)
+            probe = tracing_probe(self._options, device, tick)
         else:
             probe = costs.estimating(hardware, device, tick)
             args, kwargs = substitute((args, kwargs), torch.Tensor, _readable)

@@ -85,7 +85,10 @@ class WholeGraph:
 
     def _menu(self, capture: Capture, seeds: Seeds, sizes: Sizes) -> Menu:
         tick = self._progress.stage("comparing variants")
-        return Menu(joint_at(capture, seeds, sizes), self._options, self._budgeter, tick)
+        options = self._options
+        if capture.is_symbolic:
+            options = dataclasses.replace(options, compile=False)
+        return Menu(joint_at(capture, seeds, sizes), options, self._budgeter, tick)
 
     def _new_plan(self, capture: Capture, sizes: Sizes) -> Plan:
         with self._progress.shown():
@@ -191,7 +194,8 @@ class WholeGraph:
         fusion = inductor.fuse(lowered, simulation, solution.budget, tick)
         note = (
             f"Inductor runs {len(fusion.fused)} of the {fusion.stretches} stretches that it "
-            "compiled; the rest were slower or did not fit. Times are for uncompiled operators."
+            "compiled; the rest were slower or did not fit. The added time is an estimate, over a "
+            "compiled step that recomputes nothing."
         )
         program, device = rewrite(lowered, simulation, fusion.fused), str(lowered.joint.device)
         report = self._describe(lowered.graph, solution, device, program, note)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -39,12 +40,17 @@ Work = Callable[[Callable[[], None]], object]
 
 def measure_peak(work: Callable[[], object], device: torch.device) -> int:
     """The most bytes that `work` holds at once. It must free nothing older than itself."""
-    return readings(lambda read: (work(), read()), device, worst_case=False)[0].peak
+    return readings(functools.partial(_read_after, work), device, worst_case=False)[0].peak
 
 
 def worst_peak(work: Callable[[], object], device: torch.device) -> int:
     """As `measure_peak`, but true whichever cached blocks the allocator hands out next time."""
-    return readings(lambda read: (work(), read()), device)[0].peak
+    return readings(functools.partial(_read_after, work), device)[0].peak
+
+
+def _read_after(work: Callable[[], object], read: Callable[[], None]) -> None:
+    work()
+    read()
 
 
 def readings(work: Work, device: torch.device, worst_case: bool = True) -> list[Reading]:

@@ -8,6 +8,7 @@ Each compiled stretch is measured, and is used only where it is faster and its r
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from autoremat.planner.simulator import Run, Simulation
 
 _WORTH_COMPILING = 0.002
 """The least share of the step's time for which a distinct stretch is worth compiling."""
+_FUSED_SHARE = 0.3
+"""Of its own time, what an operator is taken to cost if its result is never written to memory."""
 _FUSIBLE = frozenset(
     [
         "_log_softmax",
@@ -80,6 +83,21 @@ class _Kernel:
     peak: int
 
 
+def with_fused_costs(lowered: Lowered) -> Lowered:
+    """The problem as it will run, where an operator that only feeds fusible ones is cheap."""
+    ops = lowered.problem.ops
+    fusible = [_is_fusible(lowered, number, again=False) for number in range(len(ops))]
+    written = {s for op, fuses in zip(ops, fusible, strict=True) if not fuses for s in op.reads}
+    written.update(s for s, storage in enumerate(lowered.problem.storages) if storage.held)
+    ops = tuple(
+        dataclasses.replace(op, cost=op.cost * _FUSED_SHARE)
+        if fuses and written.isdisjoint(op.makes)
+        else op
+        for op, fuses in zip(ops, fusible, strict=True)
+    )
+    return dataclasses.replace(lowered, problem=dataclasses.replace(lowered.problem, ops=ops))
+
+
 def fuse(lowered: Lowered, simulation: Simulation, budget: int, tick: Callable[[], None]) -> Fusion:
     runs = simulation.runs
     alike = collections.defaultdict(list)
@@ -109,25 +127,23 @@ def fuse(lowered: Lowered, simulation: Simulation, budget: int, tick: Callable[[
 def _spans(lowered: Lowered, runs: Sequence[Run]) -> Iterator[tuple[int, int]]:
     cuts = rewrite.handovers(lowered, runs)
     segment = list(itertools.accumulate(position in cuts for position in range(len(runs))))
-    labels = [(_is_fusible(lowered, run), part) for run, part in zip(runs, segment, strict=True)]
+    labels = list(zip((_is_fusible(lowered, r.op, r.again) for r in runs), segment, strict=True))
     for (fusible, _), group in itertools.groupby(range(len(runs)), labels.__getitem__):
         positions = list(group)
         if fusible and len(positions) > 1:
             yield positions[0], positions[-1] + 1
 
 
-def _is_fusible(lowered: Lowered, run: Run) -> bool:
-    access, joint = lowered.accesses[run.op], lowered.joint
+def _is_fusible(lowered: Lowered, number: int, again: bool) -> bool:
+    access, joint = lowered.accesses[number], lowered.joint
     node = access.node
     if node is None or not isinstance(node.target, compat.OpOverload):
         return False
     computation = joint.computations[node]
     # Random operators stay in ATen, so that they draw what they draw in plain PyTorch.
-    if computation.generator is not None or (access.ordered and not run.again):
+    if computation.generator is not None or (access.ordered and not again):
         return False
-    if run.again and any(
-        lowered.problem.storages[s].held for s in lowered.problem.ops[run.op].makes
-    ):
+    if again and any(lowered.problem.storages[s].held for s in lowered.problem.ops[number].makes):
         return False
     tensors = [joint.values[n].spec for n in (*node.all_input_nodes, *access.makes)]
     if any(spec.device != joint.device or spec.dtype.is_complex for spec in tensors):
@@ -185,7 +201,8 @@ def _stretch(lowered: Lowered, start: int, runs: Sequence[Run]) -> _Stretch:
             gives.pop(name, None)
     first.args = (tuple(holders[name] for name in gives),)
     graph.eliminate_dead_code()
-    seconds = sum(lowered.problem.ops[run.op].cost for run in runs)
+    nodes = (lowered.accesses[run.op].node for run in runs)
+    seconds = sum(joint.computations[node].outcome.seconds for node in nodes if node)
     return _Stretch(start, tuple(runs), fx.GraphModule({}, graph), takes, gives, seconds)
 
 

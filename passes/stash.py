@@ -61,4 +61,4 @@ def for_backward(
         return None
     following = (node for node in uses.joint.forward[after:] if node.op != "placeholder")
     pack_before = next(following, None)
-    return pack_before and Stash(root, pack, unpack, pack_before, readers[0])
+    return Stash(root, pack, unpack, pack_before, readers[0]) if pack_before else None

@@ -68,7 +68,7 @@ def _dropout_noise(uses: Uses, root: fx.Node) -> Stash | None:
     with compat.real_tensors():
         value = torch.ones(2, dtype=spec.dtype, device=spec.device).div_(divisor)[0].item()
     coding = _coding(ops.pack_mask, root, spec, "dropout mask", value)
-    return following and Stash(root, *coding, divide, following)
+    return Stash(root, *coding, divide, following) if following else None
 
 
 def _coding(

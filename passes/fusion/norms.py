@@ -92,7 +92,7 @@ def _rms_norm(uses: Uses, rsqrt: fx.Node) -> _Norm | None:
     if dtype not in FLOATS or uses.spec(y).dtype is not dtype:
         return None
     found = site(uses, [*inside, y], y, [x, weight], absorb=True)
-    return found and _Norm(found, x, (weight,), eps)
+    return _Norm(found, x, (weight,), eps) if found else None
 
 
 def _can_take_in(uses: Uses, norm: _Norm) -> bool:

@@ -55,7 +55,7 @@ def rotations(uses: Uses) -> Iterator[Rewrite]:
                             yield functools.partial(_rotate, found, x, cos, sin)
 
 
-def _rotated_half(uses: Uses, joined: Any) -> list[fx.Node]:
+def _rotated_half(uses: Uses, joined: Any) -> list[Any]:
     """The two slices and the negation that `joined` puts together, if it is that."""
     if not is_call(joined, aten.cat.default) or joined.args[1:] not in ((-1,), (3,)):
         return []

@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import autoremat
+from autoremat import costs
+from autoremat.passes.spec import Result, leaves
 
 from helpers import QUICK, assert_same, outcome, peak, train_step
 
@@ -164,6 +166,25 @@ def test_what_the_fused_head_would_get_wrong_is_left_alone(loss):
     model, plain = twins(Head(loss), "min")
     assert_same(*(outcome(m, lambda m: train_step(m, batch())) for m in (model, plain)))
     assert not is_fused(model)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_measuring_the_traced_head_stays_within_the_budget(empty_cache, monkeypatch, bias):
+    peaks, real = [], costs.measure
+
+    def watched(call, device):
+        outcome = real(call, device)
+        made = sum(result.nbytes for result in leaves(outcome.returns, Result))
+        peaks.append(made + outcome.workspace + sum(o.spec.nbytes for o in call.operands))
+        return outcome
+
+    monkeypatch.setattr(costs, "measure", watched)
+    inputs = batch(257)
+    model, plain = twins(Head(flat, bias), "2MiB")
+    assert_close_and_within_budget(model, plain, lambda m: train_step(m, inputs))
+    assert max(peaks) <= 2 << 20
+    unplanned = peak(plain, lambda m: train_step(m, inputs))
+    assert autoremat.report(model).unplanned_peak == pytest.approx(unplanned, rel=0.01)
 
 
 def test_exact_keeps_the_traced_head_and_the_minimum_works():
