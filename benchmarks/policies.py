@@ -32,14 +32,14 @@ PRESETS = {
 
 
 def tokens(length: int) -> dict[str, Any]:
-    ids = torch.randint(1024, (1, length))
+    ids = torch.randint(256, (1, length))
     return {"input_ids": ids, "labels": ids}
 
 
 def small_llama(layers: int, length: int) -> nn.Module:
     config = hf.LlamaConfig(
-        vocab_size=1024, hidden_size=256, intermediate_size=704, num_hidden_layers=layers,
-        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=length,
+        vocab_size=256, hidden_size=128, intermediate_size=352, num_hidden_layers=layers,
+        num_attention_heads=2, num_key_value_heads=1, max_position_embeddings=length,
         use_cache=False,
     )  # fmt: skip
     return hf.LlamaForCausalLM(config)

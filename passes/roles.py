@@ -212,7 +212,7 @@ class Roles:
         return frozenset(op for op in linears | reached if op in self.linears and op in layer)
 
     def _whole(self, linears: Ops) -> Ops:
-        """With what finishes them: a bias, an adapter's scale and sum, or a reduction over ranks."""
+        """With what finishes them: a bias, an adapter's scale and sum, or an all-reduce."""
         forward = self._forward
 
         def may_finish(op: int) -> bool:
