@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ from autoremat.passes.request import Request
 from autoremat.region import device_of
 from autoremat.rehearsal import Rehearsal
 from autoremat.reports import PlanReport, live, printable
+from autoremat.step import Step
 
 _ROUNDING = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 """The relative error that counts as rounding, by the least precise type in the step."""
@@ -59,16 +61,39 @@ class Verification:
     __repr__ = __str__
 
 
-def verify(model: nn.Module, inputs: Inputs) -> Verification:
+def verify(model: nn.Module | Step, inputs: Inputs) -> Verification:
     """Run one planned and one plain step on `inputs`, compare them, and leave no trace.
 
-    The plain step needs the unplanned peak, so use a batch that plain PyTorch can hold.
+    The plain step needs the unplanned peak, so use a batch that plain PyTorch can hold. What
+    `compile_step` returns is checked up to its update, which is not made.
     """
-    planned = patch.require(model)
-    model, options = planned.__self__, planned.options
     args, kwargs = split_inputs(inputs)
+    if not isinstance(model, Step):
+        planned = patch.require(model)
+        return _compare(planned, planned.__self__, args, kwargs)
+    if model._loop.early:
+        raise ValueError(
+            "A step with update_in_backward keeps its budget only by updating the weights, which "
+            "verify must not do. Verify a step that is compiled without it."
+        )
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with model._casting(args, kwargs):
+            return model._planned(*args, **kwargs)
+
+    with model._alone():
+        return _compare(model._planned, forward, args, kwargs)
+
+
+def _compare(
+    planned: patch.PlannedForward,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Verification:
+    model, options = planned.__self__, planned.options
     device = device_of(model, args, kwargs)
-    request = Request(model, model, args, kwargs, options.outputs)
+    request = Request(model, forward, args, kwargs, options.outputs)
     with planned.suspended():
         rehearsal = Rehearsal(request, device)
 

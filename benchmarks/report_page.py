@@ -50,7 +50,7 @@ def browse(path: Path, screenshot: Path | None, scheme: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--budget", default="40GiB")
+    parser.add_argument("--budget", default="30GiB")
     parser.add_argument("--scheme", choices=("light", "dark"), default="light")
     parser.add_argument("--html", type=Path, help="keep the page here")
     parser.add_argument("--screenshot", type=Path, help="write a picture of its top here")

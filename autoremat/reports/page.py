@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from autoremat.budgets import format_bytes
 from autoremat.reports import details, memory, names, summary, tradeoff
 from autoremat.reports.ledger import Ledger
-from autoremat.reports.listing import printable, templates
+from autoremat.reports.listing import percent, printable, templates
 from autoremat.reports.record import Curve
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def render(report: PlanReport, seconds: float) -> str:
     }
     context = {
         "report": report,
+        "headline": _headline(report),
         "rival": rival,
         "parts": vars(memory.breakdown(report)),
         "device": summary.device(report),
@@ -48,6 +50,18 @@ def render(report: PlanReport, seconds: float) -> str:
         "remarks": summary.remarks(report),
     }
     return templates().get_template("page.html").render(data=data, **context)
+
+
+def _headline(report: PlanReport) -> str:
+    budget, total = format_bytes(report.budget), memory.breakdown(report).total
+    if max(report.measured_peak or 0, report.predicted_peak) > report.budget:
+        return f"The peak is over the budget of {budget}"
+    if total > (memory.capacity(report) or total):
+        return f"Needs {format_bytes(total)} in all, more than one {report.device} has"
+    if percent(report.overhead) == percent(0):
+        return f"Fits in {budget} at the same speed"
+    change = "more" if report.overhead > 0 else "less"
+    return f"Fits in {budget} and takes {percent(abs(report.overhead))} {change} time"
 
 
 class _Texts(dict[str, int]):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 
 from autoremat.passes.costed import CostedGraph, Label, Pick
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.simulator import simulate
-from autoremat.reports import names
+from autoremat.reports import blockwise
 
 
 @dataclass(frozen=True)
@@ -93,34 +92,8 @@ class Record:
 
 
 def _checkpointing(graph: CostedGraph) -> Point | None:
-    """What `torch.utils.checkpoint` around each block would do, on paper."""
-    problem = graph.eager
-    layers = names.layers_of(origin.module for origin in graph.origins)
-    calls = itertools.groupby(range(problem.boundary), lambda op: layers[graph.origins[op].module])
-    blocks = [list(ops) for layer, ops in calls if names.numbered(layer)]
-    if not blocks:
+    schedule = blockwise.schedule(graph.eager, [origin.module for origin in graph.origins])
+    if schedule is None:
         return None
-    block_of = {op: number for number, ops in enumerate(blocks) for op in ops}
-    inner = {
-        storage: block_of[op]
-        for storage, op in enumerate(problem.producer)
-        if op in block_of and problem.ops[op].recomputable and not problem.storages[storage].held
-    }
-    for op in range(problem.boundary):
-        for storage in problem.ops[op].reads:
-            if inner.get(storage) != block_of.get(op):
-                inner.pop(storage, None)
-    backward = range(problem.boundary, len(problem.ops))
-    saved = sorted(
-        problem.producer[s] for op in backward for s in problem.ops[op].reads if s in inner
-    )
-    # A checkpoint stops early, once it has made the last tensor that the backward reads.
-    stops = {block_of[op]: op for op in saved}
-    schedule = list(range(problem.boundary))
-    for op in backward:
-        for block in (inner[s] for s in problem.ops[op].reads if s in inner):
-            stop = stops.pop(block, -1)
-            schedule += (n for n in blocks[block] if n <= stop and problem.ops[n].recomputable)
-        schedule.append(op)
-    run = simulate(problem, schedule)
-    return Point(run.peak, run.added_cost / (problem.step_cost or 1.0))
+    run = simulate(graph.eager, schedule)
+    return Point(run.peak, run.added_cost / (graph.eager.step_cost or 1.0))

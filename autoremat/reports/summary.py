@@ -75,7 +75,8 @@ def measured(report: PlanReport) -> str:
 
 def device(report: PlanReport) -> Table:
     parts, ledger = memory.breakdown(report), report._ledger
-    final = sum(map(ledger.size, ledger.record.gradients))
+    storages = report._problem.storages
+    final = sum(storages[s].size for s in ledger.record.gradients if storages[s].held)
     later = f"{format_bytes(final)} by the end of the step" if final > parts.gradients else ""
     scratch = "scratch space and gradients of activations"
     if not ledger.record.gradients:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from autoremat.planner.clock import Clock
 from autoremat.planner.problem import Schedule
-from autoremat.planner.solver import InfeasibleError, solve
+from autoremat.planner.simulator import ScheduleError
+from autoremat.planner.solver import InfeasibleError, Solution, relaxed, solve
+from autoremat.reports import blockwise
 from autoremat.reports.record import Point
 
 if TYPE_CHECKING:
@@ -25,8 +27,12 @@ def frontier(report: PlanReport, seconds: float) -> list[Point]:
     points = [Point(report.predicted_peak, report.overhead), Point(report.unplanned_peak, 0.0)]
     found: dict[int, Schedule] = {ledger.simulation.peak: report._schedule}
 
+    def note(solution: Solution) -> None:
+        found[solution.peak] = solution.schedule
+        points.append(Point(solution.peak, ledger.share(changed + solution.added_cost)))
+
     def attempt(budget: int | None, share: float) -> None:
-        fitting = [peak for peak in found if budget is None or peak <= budget]
+        nearest = max(peak for peak in found if peak <= (budget or min(found)))
         with contextlib.suppress(InfeasibleError):
             solution = solve(
                 problem,
@@ -34,12 +40,17 @@ def frontier(report: PlanReport, seconds: float) -> list[Point]:
                 time_limit=clock.left() * share,
                 gap=math.inf,
                 reorder=budget is None and not report.opaque,
-                start=found[max(fitting)],
+                start=found[nearest],
             )
-            found[solution.peak] = solution.schedule
-            points.append(Point(solution.peak, ledger.share(changed + solution.added_cost)))
+            note(solution)
 
-    attempt(None, 0.4)
+    # On a large graph the search for the least peak gets nowhere in this time. This is a start.
+    blocks = blockwise.schedule(problem, [ledger.module(op) for op in range(len(problem.ops))])
+    with contextlib.suppress(ScheduleError):  # A policy may forbid it.
+        start = Solution.of(problem, blocks or (), None)
+        if start.peak < min(found):
+            note(Solution.of(problem, relaxed(problem, start.schedule, start.peak), None))
+    attempt(None, 0.25)
     low, high = max(min(found), 1), max(report.unplanned_peak, *found)
     for stop in _STOPS:
         if not clock.expired():

@@ -176,7 +176,7 @@ function drawMap(parent, map) {
     shape(label, "tspan", { class: "operator", dx: texts[part] ? 7 : 0 }, tail(texts[operator]));
     return label;
   });
-  const left = Math.ceil(Math.max(...labels.map((label) => label.getBBox().width))) + 10;
+  const left = Math.ceil(Math.max(...labels.map((label) => label.getBBox().width))) + 12;
   for (const label of labels) label.setAttribute("x", left - 8);
   const count = map.columns.length;
   const width = Math.max(6, Math.min(36, Math.floor((parent.clientWidth - left - 8) / count)));

@@ -130,6 +130,18 @@ def test_a_saved_plan_trains_with_no_solve(saved):
     assert any(layer.reruns for layer in report.layers)
 
 
+def test_a_saved_variant_is_built_again(path):
+    model, inputs = models.llama(layers=1, vocab_size=2048)
+    options = {"outputs": ["loss"], "time_limit": helpers.QUICK}
+    autoremat.plan(model, "40%", inputs, **options).save(path)
+    assert autoremat.verify(autoremat.optimize(model, "40%", plan=path, **options), inputs)
+    report = autoremat.report(model)
+    assert report.solves == 0 and "fused: " in str(report)
+    for other, given in (models.mlp(), models.llama(layers=2, vocab_size=2048)):
+        with pytest.raises(ValueError, match="for another model"):
+            autoremat.optimize(other, "40%", example_inputs=given, plan=path)
+
+
 @pytest.mark.parametrize(
     ("options", "budget", "message"),
     [

@@ -61,7 +61,7 @@ def contrast(page, selector, colour):
 
 def test_a_stored_plan_shows_everything_and_can_be_explored(opened):
     with opened(autoremat.load_plan(kit.FIXTURES / "plan-v1.json")) as page:
-        assert page.inner_text("h1") == "Fits in 80.0 MiB for 4.7% more time"
+        assert page.inner_text("h1") == "Fits in 80.0 MiB and takes 4.7% more time"
         assert "73.0 MiB" in page.inner_text(".tiles")
         planned, unplanned, budget = (
             page.locator(f"#memory {part}").evaluate("node => node.getBBox().y")

@@ -52,6 +52,21 @@ def test_a_measurement_belongs_to_one_plan():
     assert autoremat.report(model).measured_peak is not None
 
 
+def test_a_compiled_step_is_verified_without_its_update():
+    model, inputs = models.mlp()
+    optimizer, before = torch.optim.SGD(model.parameters(), 1), copy.deepcopy(model.state_dict())
+    options = {"loss_fn": lambda m, x: m(x).sum(), "optimizer": optimizer, "time_limit": 0.3}
+    step = autoremat.compile_step(model, "80%", exact=True, **options)
+    result = autoremat.verify(step, inputs)
+    assert result and result.identical
+    assert autoremat.report(step).measured_peak == result.measured_peak
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="update_in_backward"):
+        autoremat.verify(
+            autoremat.compile_step(model, "80%", update_in_backward=True, **options), inputs
+        )
+
+
 def with_kernel(name, kernel):
     """A model with an operator that claims to be pure, which capture has to take on trust."""
     schema = "(Tensor x) -> Tensor"

@@ -1,0 +1,46 @@
+"""What `torch.utils.checkpoint` around each numbered layer does, as a schedule."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from autoremat.planner.problem import Problem, Schedule
+from autoremat.reports import names
+
+
+def schedule(problem: Problem, modules: Sequence[str]) -> Schedule | None:
+    """`modules` is by operator. None if there is no such layer."""
+    layers = names.layers_of(modules)
+    calls = itertools.groupby(range(problem.boundary), lambda op: layers[modules[op]])
+    blocks = [list(ops) for layer, ops in calls if names.numbered(layer)]
+    if not blocks:
+        return None
+    block_of = {op: number for number, ops in enumerate(blocks) for op in ops}
+    inner = _inner_storages(problem, block_of)
+    backward = range(problem.boundary, len(problem.ops))
+    saved = {op: [s for s in problem.ops[op].reads if s in inner] for op in backward}
+    # A checkpoint stops early, once it has made the last tensor that the backward reads.
+    makers = sorted(problem.producer[s] for storages in saved.values() for s in storages)
+    stops = {block_of[op]: op for op in makers}
+    runs = list(range(problem.boundary))
+    for op in backward:
+        for block in (inner[storage] for storage in saved[op] if inner[storage] in stops):
+            stop = stops.pop(block)
+            runs += (n for n in blocks[block] if n <= stop and problem.ops[n].recomputable)
+        runs.append(op)
+    return tuple(runs)
+
+
+def _inner_storages(problem: Problem, block_of: dict[int, int]) -> dict[int, int]:
+    """The block of each storage that can be dropped, and that no other part of the forward reads."""
+    inner = {
+        storage: block_of[op]
+        for storage, op in enumerate(problem.producer)
+        if op in block_of and problem.ops[op].recomputable and not problem.storages[storage].held
+    }
+    for op in range(problem.boundary):
+        for storage in problem.ops[op].reads:
+            if inner.get(storage) != block_of.get(op):
+                inner.pop(storage, None)
+    return inner
