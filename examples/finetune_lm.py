@@ -1,6 +1,6 @@
 """Fine-tunes a causal language model on a text file, within a memory budget.
 
-python examples/finetune_lm.py LICENSE --budget 600MiB --compile
+python examples/finetune_lm.py README.md --budget 50% --compile
 """
 
 from __future__ import annotations

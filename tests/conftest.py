@@ -4,6 +4,8 @@ import pytest
 
 pytest.register_assert_rewrite("helpers")
 os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers share the cores.
 
 
 @pytest.fixture(autouse=True, scope="session")
