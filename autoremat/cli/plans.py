@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import io
 import json
 import os
@@ -200,11 +201,12 @@ def _asking(
 
     hardware = None if hardware is None else find(hardware).name
     os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # The profiler that measures is talkative.
-    from autoremat.cli import subjects
-
     # Whatever the model's code prints must stay out of the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        subject = subjects.load(model, batch, seq, lora, dtype)
+        with _uncollected():
+            from autoremat.cli import subjects
+
+            subject = subjects.load(model, batch, seq, lora, dtype)
         if hardware is None and any(weight.is_meta for weight in subject.model.parameters()):
             hardware = _DEFAULT_HARDWARE
         settings |= {"hardware": hardware, "outputs": None if all_outputs else subject.outputs}
@@ -219,6 +221,17 @@ def _asking(
         )
         listed = ", ".join(str(part) for part in assumed if part)
         yield subject, settings, f"Planned for {model}{listed and ': '}{listed}."
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Importing torch and transformers makes a million lasting objects. Searching them for garbage
+    over and over would take seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _show(

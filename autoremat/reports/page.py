@@ -98,14 +98,16 @@ def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
         decision = max((ledger.decisions[s] for s in made), key=_RANKS.index, default="freed")
         if made and ledger.reruns[number] and decision == "freed":
             decision = "rerun"
-        if decision == "freed" and number not in picks:
+        pick = picks.get(number)
+        # A fused or packed operator's backward goes without saying.
+        is_notable = pick and (number < problem.boundary or pick.kind == "resharded")
+        if decision == "freed" and not is_notable:
             continue
         module = ledger.module(number)
         layer = ledger.layer_of[module] if names.numbered(ledger.layer_of[module]) else ""
         columns, rows = grids.setdefault(names.pattern(layer) or None, ({}, {}))
         inside = module.removeprefix(layer).removeprefix(".")
         phase = " (backward)" * (number >= problem.boundary)
-        pick = picks.get(number)
         rows.setdefault((inside, ledger.op_names[number] + phase), []).append(
             [
                 columns.setdefault(layer, len(columns)),

@@ -13,7 +13,7 @@ from autoremat.reports.listing import Block, Table, byte_column, percent, percen
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport
 
-_LAYER_ROWS = 10
+_LAYER_ROWS = 8
 _PEAK_ROWS = 4
 _OPERATORS_WIDTH = 36
 _NOTABLE = 0.1
@@ -139,7 +139,7 @@ def alive(report: PlanReport, most: int = _PEAK_ROWS) -> Table:
             f"{names.shown(group.module)}{', backward' if group.phase == 'backward' else ''}",
             size,
             f"{group.count} x " * (group.count > 1)
-            + f"{group.operator} {typed_shape(group.shape, group.dtype)}".strip(),
+            + f"{_short(group.operator)} {typed_shape(group.shape, group.dtype)}".strip(),
         )
         for group, size in zip(groups, sizes, strict=True)
     ]
@@ -205,12 +205,16 @@ def typed_shape(shape: Sequence[int] | None, dtype: str | None) -> str:
     return f"{next(short, dtype)}{list(shape)}"
 
 
+def _short(operator: str) -> str:
+    return operator.removeprefix("_scaled_dot_product_")
+
+
 def _operators(row: folding.Row) -> str:
     """What one layer of the row runs again, or if they differ, what all of them do."""
     reruns = list(row.layers[0].reruns) if row.is_uniform else row.reruns
     shown: list[str] = []
     for op, count in reruns:
-        text = f"{op} x{count}" if count > 1 else op
+        text = _short(op) + f" x{count}" * (count > 1)
         if shown and len(", ".join([*shown, text])) > _OPERATORS_WIDTH - 10:
             shown.append(f"{sum(count for _, count in reruns[len(shown) :])} more")
             break

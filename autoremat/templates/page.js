@@ -194,8 +194,8 @@ function drawMap(parent, map) {
     for (const entry of entries) {
       const x = left + entry[0] * width, decision = texts[entry[1]], pick = texts[entry[2]];
       const cell = shape(svg, "g", {});
-      shape(cell, "rect", { class: "cell " + (decision === "freed" ? pick : decision), x, y, width: w, height: h });
-      if (pick) shape(cell, "path", { class: "cell " + pick, d: `M${x},${y}h${w}l${-w},${h}Z` });
+      shape(cell, "rect", { class: "cell " + decision, x, y, width: w, height: h });
+      if (pick) shape(cell, "circle", { class: "dot " + pick, cx: x + w / 2, cy: y + h / 2, r: Math.min(4.5, w / 2) });
       cells.set(cell, [operator, entry]);
     }
   });
