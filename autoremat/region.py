@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import gc
 import itertools
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +51,18 @@ class _Entry:
     """Today's number for each object of the snapshot that the capture was made from."""
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace would take a finalizer for part of the forward, and graphs make collections slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Region:
     def __init__(
         self,
@@ -81,6 +95,7 @@ class Region:
                     return Match(capture, binding)
         return None
 
+    @collector_paused()
     def capture(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], probe: Probe, device: torch.device
     ) -> Match:
@@ -122,7 +137,8 @@ class Region:
         self, request: Request, probe: Probe, device: torch.device, varying: Varying | None
     ) -> tuple[Capture, Snapshot]:
         """A capture, and the snapshot by whose numbers it knows the objects."""
-        return Capture(request, self._reads, probe, device, varying), request.snapshot(self._reads)
+        capture = Capture(request, self._reads, probe, device, varying)
+        return capture, request.snapshot(self._reads)
 
     def _generalised(
         self, concrete: Capture, request: Request, probe: Probe, varying: Varying

@@ -137,11 +137,11 @@ def trial(plain: nn.Module, batches: list[Batch], budget: int | str, **options: 
     return Trial(autoremat.report(model), highest, over, error)
 
 
-def examine(architecture: Architecture, time_limit: float = 1.0) -> Row:
+def examine(architecture: Architecture, time_limit: float, steps: int = STEPS) -> Row:
     torch.manual_seed(0)
     model, draw = architecture.build()
     model.train()
-    batches = [draw() for _ in range(STEPS)]
+    batches = [draw() for _ in range(steps)]
     eager = max(peak(model, batch, seed) for seed, batch in enumerate(batches))
     model.zero_grad()
     lowest = trial(model, batches, "min", exact=True, time_limit=time_limit)

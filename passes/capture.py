@@ -58,6 +58,7 @@ class Capture:
         """With `must_be_pure`, the first module to change any Python state is refused."""
         self.device, self._origin = device, Origin(request.name)
         observer = Observer(reads, request.full_snapshot(reads), request.name)
+        observer.follows_code = not varying  # A trace with symbols repeats one without.
         self._tracer = tracer = Tracer(probe, observer, device, varying or {})
         self.symbols, self.placements = tracer.symbols, tracer.distribution.placements
         names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
@@ -93,7 +94,7 @@ class Capture:
         slots = {id(ghost): n for n, ghost in enumerate((*tracer.lifted.values(), *self._outputs))}
         self._slots = [slots[id(ghost)] for ghost in self._template.ghosts]
         tracer.forget_data()
-        observer.snapshot = Snapshot(())
+        observer.snapshot, observer.follows_code = Snapshot(()), True
         if observer.calls_compiled:
             warnings.warn(_UNCOMPILED, stacklevel=1)
 

@@ -34,6 +34,12 @@ GLOBAL_MODULE_HOOKS = (
     _module._global_backward_hooks,
 )
 
+OPERATOR_TYPES = (
+    torch._ops.OperatorBase,
+    torch._ops.OpOverloadPacket,
+    torch.library.CustomOpDef,
+)
+
 _MARK = "autoremat.mark"
 
 DATA_PARALLEL_HOOK = "_replicate_for_data_parallel"
@@ -100,6 +106,8 @@ def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
 
 
 def tensor_without_data(cls: type, shape: Sequence[int], **layout: Any) -> Any:
+    if not all(type(size) is int for size in shape):
+        layout["storage_size"] = 1 << 50  # Working it out from symbols is slow, and it is unused.
     tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
     # A raw kernel that asks for the pointer must get an error, not a null to write through.
     torch._C._set_throw_on_mutable_data_ptr(tensor)
@@ -302,7 +310,9 @@ class SizeEnvironment:
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-        return FakeTensorMode(shape_env=ShapeEnv(allow_scalar_outputs=False), static_shapes=False)
+        mode = FakeTensorMode(shape_env=ShapeEnv(allow_scalar_outputs=False), static_shapes=False)
+        mode.cache_enabled = False  # Each distinct call is inferred only once.
+        return mode
 
     def symbol(self, name: str, value: int) -> torch.SymInt:
         from torch._dynamo.source import ConstantSource

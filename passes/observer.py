@@ -41,6 +41,8 @@ class Observer:
         """The first refusal, in case the model catches it."""
         self._seen: set[types.CodeType] = set()
         self._thread: int | None = None
+        self.follows_code = True
+        """May be switched off for code that has been observed, which then runs twice as fast."""
 
     @property
     def is_active(self) -> bool:
@@ -71,14 +73,14 @@ class Observer:
         raise self.failure
 
     def run(self, work: Callable[[], Any]) -> Any:
-        with (
-            compat.uncompiled(),
-            patched(builtins, "getattr", self._naming(getattr)),
-            patched(builtins, "hasattr", self._naming(hasattr)),
-            held_back(self.snapshot, self._on_impurity),
-            self._switched(on=True),
-        ):
-            result = work()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(compat.uncompiled())
+            if self.follows_code:
+                stack.enter_context(patched(builtins, "getattr", self._naming(getattr)))
+                stack.enter_context(patched(builtins, "hasattr", self._naming(hasattr)))
+                stack.enter_context(held_back(self.snapshot, self._on_impurity))
+            with self._switched(on=True):
+                result = work()
         if self.failure is not None:
             raise self.failure
         return result
@@ -89,7 +91,7 @@ class Observer:
     @contextlib.contextmanager
     def _switched(self, on: bool) -> Iterator[None]:
         profile, thread = sys.getprofile(), self._thread
-        sys.setprofile(self._on_event if on else None)
+        sys.setprofile(self._on_event if on and self.follows_code else None)
         self._thread = threading.get_ident() if on else None
         try:
             yield

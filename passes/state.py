@@ -47,6 +47,7 @@ _BY_IDENTITY = (
     logging.Logger,
     types.CodeType,
     types.BuiltinFunctionType,
+    *compat.OPERATOR_TYPES,
 )
 _SEQUENCES = (list, set, collections.deque, bytearray)
 _MISSING = object()

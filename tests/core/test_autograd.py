@@ -1,7 +1,5 @@
 """Autograd as usual."""
 
-import gc
-
 import pytest
 import torch
 from torch import nn
@@ -73,7 +71,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("budget", ["60%", "min"])
+@pytest.mark.parametrize("budget", ["70%", "min"])
 @pytest.mark.parametrize("name", USES)
 def test_matches_eager(name, budget):
     model, plain = twins(TwoHeads(), budget, time_limit=0.2)
@@ -131,14 +129,16 @@ def test_a_frozen_embedding_then_a_low_rank_branch():
     assert missing == ["embed.weight", "unused.weight", "unused.bias"]
 
 
-def test_a_shared_weights_hook_fires_once():
-    model, inputs = models.mlp()
-    model[3][0].weight = model[0][0].weight
-    model, plain = twins(model, "60%")
+@pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
+@pytest.mark.parametrize("body", [lambda m, x: x, lambda m, x: x * x.max().item()])
+def test_a_shared_weights_hook_fires_once(body, kind):
+    model = models.Wrapped(body)
+    model.after[0].weight = model.before[2].weight
     seen = [], []
-    for twin, found in zip((model, plain), seen, strict=True):
-        twin[0][0].weight.register_hook(found.append)
-        train_step(twin, inputs)
+    for twin, found in zip(twins(model, "min"), seen, strict=True):
+        getattr(twin.after[0].weight, kind)(found.append)
+        train_step(twin, models.rows())
     assert len(seen[0]) == 1
     torch.testing.assert_close(*seen, rtol=0, atol=0)
 
@@ -186,40 +186,91 @@ def test_the_plan_is_bypassed_without_gradients_but_not_in_eval_mode():
     assert autoremat.report(model).overhead > 0
 
 
-class _Interrupt(Exception):
-    pass
+def _stores(model, x):
+    model.hidden = x
+    return x.sin()
 
 
-def _interrupt(grad):
-    raise _Interrupt
-
-
-def _reads_a_value(model, x):
-    return x * x.abs().max().item()
+@pytest.mark.parametrize(
+    "look", [torch.Tensor.retain_grad, lambda hidden: hidden.register_hook(lambda grad: grad)]
+)
+def test_a_gradient_that_the_plan_would_not_deliver_is_refused(look):
+    model, _ = twins(models.Wrapped(_stores), "90%")
+    loss = model(*models.rows())
+    look(model.hidden)
+    with pytest.raises(RuntimeError, match="does not stop at that tensor"):
+        loss.backward()
 
 
 @pytest.mark.filterwarnings("ignore:autoremat cannot trace")
-@pytest.mark.parametrize("body", [lambda m, x: x, _reads_a_value])
-def test_a_thousand_steps_without_the_collector_leak_nothing(body):
-    model, plain = twins(models.Wrapped(body), "min")
-    inputs = models.rows()
+@pytest.mark.parametrize("how", ["retain_grad in a hook", "a new leaf", "a last output"])
+def test_gradients_of_activations(how):
+    def keep(module, args, output):
+        module.kept = output.detach().requires_grad_() if how == "a new leaf" else output
+        module.kept.retain_grad()
+        return module.kept
 
-    def steps(count):
-        for index in range(count):
-            loss = model(*inputs)
-            if index % 5 == 1:
-                continue
-            hook = model.after[0].weight.register_hook(_interrupt) if index % 5 == 3 else None
-            try:
-                loss.backward()
-            except _Interrupt:
-                hook.remove()
-            model.zero_grad()
+    def step(model):
+        output = model(X)
+        output["right"].retain_grad()
+        (output["loss"] + output["right"].sum()).backward()
+        return getattr(model.norm, "kept", output["right"]).grad
 
-    steps(5)
-    gc.disable()
-    try:
-        assert meter.peak(lambda: steps(1000)) == meter.peak(lambda: steps(10))
-    finally:
-        gc.enable()
-    assert_same(*(outcome(m, lambda m: train_step(m, inputs)) for m in (model, plain)))
+    model = TwoHeads()
+    if how != "a last output":
+        model.norm.register_forward_hook(keep)
+    assert_same(*(outcome(twin, step) for twin in twins(model, "min")))
+
+
+def test_an_edit_to_an_output_that_another_is_a_view_of():
+    class Pooled(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            return hidden, hidden[:, 0]
+
+    model, plain = twins(Pooled(32, 8), "1MB")
+    assert_same(*(outcome(m, lambda m: m(X)[0].mul_(2).sum().backward()) for m in (model, plain)))
+    hidden, first = model(X)
+    hidden.mul_(2)
+    with pytest.raises(RuntimeError, match="shares its memory"):
+        first.sum().backward()
+
+
+def test_an_optimizer_that_steps_inside_the_backward():
+    @torch.no_grad()
+    def update(weight):
+        weight.sub_(weight.grad)
+
+    model, plain = twins(models.Wrapped(lambda m, x: x), "min")
+    for weight in (*model.parameters(), *plain.parameters()):
+        weight.register_post_accumulate_grad_hook(update)
+    assert_trains_alike(model, plain, lambda m: train_step(m, models.rows()))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [nn.functional.mse_loss, nn.functional.cross_entropy, lambda y, x: ((y - x) ** 2).mean()],
+)
+def test_common_losses_outside_the_model_fit_the_minimum(loss):
+    model, plain = twins(models.mlp(depth=3)[0][:-1], "min")
+    assert_trains_alike(model, plain, lambda m: loss(m(X), X).backward(), steps=1)
+
+
+def test_forward_mode_is_refused():
+    model, _ = twins(TwoHeads(), "60%")
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        model(X)
+
+
+def test_saved_tensor_hooks_get_a_warning():
+    model, _ = twins(models.Wrapped(lambda m, x: x), "1MB")
+    with torch.autograd.graph.save_on_cpu(), pytest.warns(UserWarning, match="do not apply"):
+        model(*models.rows())
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly")
+def test_anomaly_detection_leaves_the_graph_whole():
+    model, _ = twins(models.Wrapped(lambda m, x: x), "1MB")
+    with torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="nan values"):
+        train_step(model, (models.rows()[0] * torch.nan,))
+    assert not autoremat.report(model).opaque

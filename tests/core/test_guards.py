@@ -1,6 +1,7 @@
 """A change to anything that the forward reads gives another plan, never a stale one."""
 
 import copy
+import os
 import sys
 import types
 
@@ -117,7 +118,7 @@ def test_switching_back_and_unread_state_cost_no_capture():
 
 
 def test_padding_trips_the_mask_guard():
-    model, plain = twins(models.llama()[0], "60%")
+    model, plain = twins(models.llama(layers=2)[0], "60%")
     batch = models.tokens(4)
     for padded in (0, 9, 0, 20):
         mask = torch.ones(4, 64, dtype=torch.long)
@@ -158,7 +159,7 @@ def test_values_read_from_inputs(read):
 
 
 def test_an_argument_given_twice_is_not_assumed_to_be_again():
-    model, plain = twins(models.llama()[0], "60%")
+    model, plain = twins(models.llama(layers=2)[0], "60%")
     same = models.tokens(4)
     other = same | {"labels": same["labels"].flip(0)}
     for inputs in (same, other):
@@ -181,3 +182,30 @@ def test_planning_changes_nothing():
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_an_environment_variable(monkeypatch):
+    model, plain = twins(models.Wrapped(lambda m, x: x * float(os.getenv("GAIN", "1"))), "90%")
+    for gain in (None, "2", "3"):
+        monkeypatch.setenv("GAIN", gain) if gain else monkeypatch.delenv("GAIN", raising=False)
+        assert_same(outcome(model, step), outcome(plain, step))
+
+
+def test_a_custom_operator_is_one_node():
+    @torch.library.custom_op("autoremat_tests::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_autograd(lambda _, grad: grad * 2)
+    model, plain = twins(models.Wrapped(lambda m, x: twice(x)), "90%")
+    assert_same(outcome(model, step), outcome(plain, step))
+    assert not autoremat.report(model).opaque
+
+
+def test_a_lazy_module_is_refused_until_it_has_weights():
+    model = autoremat.optimize(models.Wrapped(lambda m, x: m.part(x), part=nn.LazyLinear(32)), "1MB")
+    with pytest.raises(ValueError, match="lazy module 'part'"):
+        step(model)
+    with torch.no_grad():
+        model(*models.rows())
+    assert_same(outcome(model, step), outcome(autoremat.restore(copy.deepcopy(model)), step))

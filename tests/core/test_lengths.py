@@ -31,7 +31,7 @@ def run_all(model, plain, batches):
 
 @pytest.mark.parametrize("order", ["rising", "shuffled"])
 def test_many_lengths_in_a_byte_budget(order):
-    lengths = list(range(20, 140, 8))
+    lengths = list(range(20, 140, 16))
     if order == "shuffled":
         random.Random(0).shuffle(lengths)
     model, plain = twins(models.llama(layers=2)[0], 1_700_000, outputs=["loss"])

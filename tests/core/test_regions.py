@@ -235,3 +235,60 @@ def test_the_models_own_error_comes_through():
 def test_plan_names_the_module_and_line():
     with pytest.raises(autoremat.CaptureError, match=r"'blocks\.0\.middle' \(.*regions\.py:\d+\)"):
         autoremat.plan(Stack(Clips), "60%", models.rows())
+
+
+class Doubles(nn.Module):
+    def forward(self, x):
+        x *= 2
+        return x.sin()
+
+
+@pytest.mark.parametrize("entry", ["model", "opened model", "children"])
+def test_trial_runs_stay_out_of_an_edited_inputs_history(entry):
+    def edits(model):
+        x = models.rows()[0].clone().requires_grad_()
+        hidden = model[2](model[1](model[0](x + 1))) if entry == "children" else model(x + 1)
+        hidden.square().sum().backward()
+        return x.grad
+
+    first = [Clips()] if entry == "opened model" else []
+    model, plain = twins(nn.Sequential(*first, Doubles(), nn.Linear(16, 8), Doubles()), "min")
+    for _ in range(3):
+        assert_same(outcome(model, edits), outcome(plain, edits))
+
+
+class Forces(nn.Module):
+    """Differentiates its own children, as models of physics do."""
+
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Sequential(nn.Linear(32, 32), nn.Tanh())
+
+    def forward(self, x):
+        return torch.autograd.grad(self.energy(x).sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("make", [Forces, lambda: torch.jit.script(nn.Linear(32, 32))])
+def test_modules_that_have_to_stay_whole(make):
+    model, plain = (torch.manual_seed(0) and models.Wrapped(lambda m, x: m.part(x), part=make()) for _ in range(2))
+    autoremat.optimize(model, "min", exact=True, time_limit=0.2)
+    assert_trains_alike(model, plain, step)
+    assert [name for name, _ in autoremat.report(model).opaque] == ["part"]
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_mixtral_with_tied_scores_and_then_an_empty_expert(implementation):
+    import transformers as hf
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 128}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    config = hf.MixtralConfig(**sizes, **heads, experts_implementation=implementation)
+    model, plain = twins(hf.MixtralForCausalLM(config), "70%")
+    batch = models.tokens(4)
+    for scale in (1, 0):  # With no weights every score is tied, and two experts get no token.
+        for layer in (*model.model.layers, *plain.model.layers):
+            layer.mlp.gate.weight.data *= scale
+        assert_trains_alike(model, plain, lambda m: train_step(m, batch), steps=1)
+    assert autoremat.report(model).solves == 1

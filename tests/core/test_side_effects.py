@@ -1,6 +1,9 @@
 """What the forward changes, it changes once a step."""
 
+import array
 import functools
+import itertools
+import logging
 import random
 import types
 
@@ -20,11 +23,52 @@ def step(model):
     return train_step(model, models.rows())
 
 
-def test_dropout_then_noise_at_the_minimum():
-    body = lambda m, x: m.drop(x) + torch.randn_like(x)  # noqa: E731
+DRAWS = {
+    "noise": lambda x: x + torch.randn_like(x),
+    "noise in place": lambda x: x * torch.empty_like(x).uniform_(),
+    "whole channels": lambda x: nn.functional.dropout1d(x, 0.2),
+    "rrelu": lambda x: nn.functional.rrelu(x, training=True),
+    "gumbel": lambda x: nn.functional.gumbel_softmax(x, hard=True),
+    "a permutation": lambda x: x + x[torch.randperm(len(x))],
+    "a choice": lambda x: x * x.gather(1, x.softmax(1).multinomial(1)),
+    "attention": lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.3),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_dropout_then_another_draw_at_the_minimum(name):
+    body = lambda m, x: DRAWS[name](m.drop(x))  # noqa: E731
     model, plain = twins(models.Wrapped(body, drop=nn.Dropout(0.5)), "min")
     assert_trains_alike(model, plain, step)
-    assert "bernoulli_" in str([layer.reruns for layer in autoremat.report(model).layers])
+    report = autoremat.report(model)
+    assert not report.opaque
+    assert name != "noise" or "bernoulli_" in str([layer.reruns for layer in report.layers])
+
+
+class Codebook(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randn(8, 32))
+
+    def forward(self, x):
+        nearest = torch.cdist(x, self.codes).argmin(1)
+        quantized = self.codes[nearest]
+        self.codes.data.mul_(0.9).index_add_(0, nearest, x.detach() / 100)
+        return x + (quantized - x).detach()
+
+
+STATEFUL = {
+    "cumulative average": lambda: nn.BatchNorm1d(32, momentum=None),
+    "instance norm": lambda: nn.InstanceNorm1d(128, track_running_stats=True),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32)),
+    "codebook": Codebook,
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_other_buffers_advance_once(name):
+    model = models.Wrapped(lambda m, x: m.part(x).relu(), part=STATEFUL[name]())
+    assert_trains_alike(*twins(model, "min"), step, steps=3)
 
 
 def test_batch_norm_statistics_advance_once():
@@ -183,3 +227,39 @@ def test_seeding_inside_the_forward():
             return x * torch.rand_like(x)
 
     assert_trains_alike(*twins(models.Wrapped(body), "1MB"), step)
+
+
+def test_printing_and_logging_happen_once_a_step(capsys, caplog):
+    def body(model, x):
+        print("printed")
+        return x
+
+    def logs(model, x):
+        logging.getLogger("user").warning("logged")
+        return x
+
+    for model in (twins(models.Wrapped(b), "min")[0] for b in (body, logs)):
+        for _ in range(3):
+            step(model)
+    assert capsys.readouterr().out == "printed\n" * 3
+    assert [record.message for record in caplog.records] == ["logged"] * 3
+
+
+@pytest.mark.parametrize(
+    ("make", "advance"),
+    [
+        (lambda: itertools.count(1), lambda held: next(held)),
+        (lambda: array.array("i"), lambda held: held.append(0) or len(held)),
+    ],
+)
+def test_state_in_a_native_object(make, advance):
+    model, plain = (models.Wrapped(lambda m, x: x * advance(m.held), held=make()) for _ in range(2))
+    assert_trains_alike(twins(model, "min")[0], plain, step, steps=3)
+
+
+def test_a_generator_that_cannot_be_put_back_is_refused_untouched():
+    scales = (float(n) for n in range(9))
+    model = autoremat.optimize(models.Wrapped(lambda m, x: x * next(scales)), "min")
+    with pytest.raises(NotImplementedError, match="advances a generator"):
+        step(model)
+    assert next(scales) == 0

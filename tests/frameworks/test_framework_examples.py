@@ -1,0 +1,53 @@
+"""The examples, each with and without autoremat."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import models
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def losses(capsys, monkeypatch, name, *arguments):
+    """Of a run with autoremat, whose report is checked for, and of one without."""
+    found = []
+    for extra in ([], ["--plain"]):
+        monkeypatch.setattr(sys, "argv", [name, *arguments, *extra])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        output = capsys.readouterr().out
+        assert ("autoremat plan for" in output) == (not extra)
+        found.append([float(n) for n in re.findall(r"(?:'loss': '?|last loss )([\d.]+)", output)])
+    assert found[0]
+    return found
+
+
+def test_trainer_with_lora(capsys, monkeypatch, tmp_path):
+    pytest.importorskip("peft")
+    import tokenizers
+    import transformers
+
+    words = {word: n for n, word in enumerate(["<unk>", "<pad>", "<end>", *"0123456789", "one"])}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=splitter,
+        pad_token="<pad>",
+        eos_token="<end>",
+        chat_template="{{ messages[0].content }}",
+    ).save_pretrained(tmp_path)
+    models.llama(layers=2)[0].save_pretrained(tmp_path)
+    arguments = "--model", str(tmp_path), "--steps", "2", "--budget", "70%"
+    ours, plain = losses(capsys, monkeypatch, "trainer_lora.py", *arguments)
+    assert ours == pytest.approx(plain, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_on_a_resnet(capsys, monkeypatch):
+    pytest.importorskip("lightning")
+    arguments = "--size", "32", "--width", "4", "--steps", "2", "--budget", "80%"
+    ours, plain = losses(capsys, monkeypatch, "lightning_vision.py", *arguments)
+    assert ours == plain
