@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # Read as torch is imported.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Read as torch is imported.
 
 import torch
 from gpu_checks.common import Figures, Setup

@@ -36,7 +36,7 @@ def llama(setup: Setup, large: bool = False) -> Workload:
 
 
 def gpt2(setup: Setup) -> Workload:
-    classes, width, layers, length = setup.size((4099, 512, 4, 512), (67, 16, 2, 32))
+    classes, width, layers, length = setup.size((4099, 512, 4, 512), (1031, 16, 2, 32))
     config = hf.GPT2Config(
         vocab_size=classes, n_embd=width, n_layer=layers, n_head=4, n_positions=length,
         bos_token_id=0, eos_token_id=0, use_cache=False,
