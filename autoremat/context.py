@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autoremat import costs
-from autoremat.budgeting import Budgeter
+from autoremat.distributed.rank_budget import RankBudgeter
 from autoremat.options import Options
 from autoremat.passes.errors import CaptureError, Origin
 from autoremat.progress import Progress
@@ -29,7 +29,7 @@ class Context:
         self.model, self.options = model, options
         self.suspended, self.redirected = suspended, redirected
         self.progress = Progress()
-        self.budgeter = Budgeter(model, options, self.progress)
+        self.budgeter = RankBudgeter(model, options, self.progress)
         self.captures = 0
 
     def match(

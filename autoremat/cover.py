@@ -60,8 +60,7 @@ class Cover:
         self._plans: list[CoverPlan] = []
         self.latest: CoverPlan | None = None
 
-    def run(self, request: Request) -> Any:
-        plan = self.plan(request)
+    def run(self, request: Request, plan: CoverPlan) -> Any:
         with self.parts.running(plan.start()):
             returned = request.run()
         return returned if request.outputs is None else template.select(returned, request.outputs)

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from autoremat.context import Context
 from autoremat.cover import Cover
+from autoremat.distributed import schedules
+from autoremat.distributed.driver import Driver, among_replicas, untraceable
 from autoremat.loose import LooseCalls
 from autoremat.passes.errors import CaptureError, LeakError
 from autoremat.passes.request import Request
@@ -28,11 +33,18 @@ class Engine:
         self._loose: LooseCalls | None = LooseCalls(context, self._cover)
         """None once the model's own forward has been called."""
         self.is_whole = True
+        self._driver = Driver(context, forward)
+        self._stages: dict[nn.Module, Engine] = {}
+        """For a model that only holds a rank's chunks of a pipeline, the one called last at the end."""
 
     def report(self) -> PlanReport | None:
+        if self._stages:
+            return next(reversed(self._stages.values())).report()
         if self._loose is not None:
             self._loose.settle()
-        if self.is_whole and self._loose is None:
+        if self._driver.has_planned:
+            report = self._driver.report()
+        elif self.is_whole and self._loose is None:
             report = self._whole.latest.report() if self._whole.latest else None
         else:
             report = self._cover.latest.report if self._cover.latest else None
@@ -41,12 +53,15 @@ class Engine:
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plan for an example call without running it."""
-        match = self._match(args, kwargs)
-        if match is None:
+        budget = None
+        match = None if self._driver.is_needed() else self._match(args, kwargs)
+        if self._driver.is_needed() or (match is not None and self._driver.claims(match)):
+            budget = self._driver.prepare(args, kwargs)
+        elif match is None:
             budget = self._cover.plan(self._request(args, kwargs)).report.budget
         elif any(match.capture.differentiable_outputs):
             budget = self._whole.plan(match).budget
-        else:
+        if budget is None:
             raise ValueError(
                 "No output of the model needs a gradient for example_inputs, so there is no "
                 "backward pass to plan. Unfreeze some parameters."
@@ -54,11 +69,24 @@ class Engine:
         self._context.budgeter.declare_largest(budget)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._driver.is_needed():
+            return self._driver.run(args, kwargs)
+        return among_replicas(functools.partial(self._planned, args, kwargs))()
+
+    def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """Do all that can fail for want of a plan, and return the rest."""
         match = self._match(args, kwargs)
         if match is None:
-            return self._cover.run(self._request(args, kwargs))
+            request = self._request(args, kwargs)
+            return functools.partial(self._cover.run, request, self._cover.plan(request))
+        if self._driver.claims(match):
+            return functools.partial(self._driver.run, args, kwargs)
         if any(match.capture.differentiable_outputs):
-            return self._whole.run(match)
+            self._whole.plan(match)
+            return functools.partial(self._whole.run, match)
+        return functools.partial(self._plainly, args, kwargs)
+
+    def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._context.suspended():
             return self._region.forward(*args, **kwargs)
 
@@ -68,6 +96,8 @@ class Engine:
         if parts.current is not None:
             return parts.call(request.model, request.forward, request.args, request.kwargs)
         if self._loose is not None and not parts.is_busy:
+            if self._driver.is_needed():
+                return self._stage(request).run(request.args, request.kwargs)
             return self._loose.call(request)
         if not parts.is_busy and next(request.model.children(), None) is not None:
             warnings.warn(
@@ -76,6 +106,20 @@ class Engine:
                 stacklevel=1,
             )
         return request.run()
+
+    def _stage(self, request: Request) -> Engine:
+        if schedules.current() is None:
+            raise NotImplementedError(
+                printable(f"{request.name!r} was called outside the forward of a sharded model. ")
+                + "Call the model itself, or optimize a module whose forward makes that call."
+            )
+        context = self._context
+        engine = self._stages.pop(request.model, None) or Engine(
+            Context(request.model, context.options, context.suspended, context.redirected),
+            request.forward,
+        )
+        self._stages[request.model] = engine
+        return engine
 
     def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | None:
         self._loose = None
@@ -86,8 +130,13 @@ class Engine:
         except CaptureError as error:
             failure = error
         # Raises whatever is wrong with the call itself, in which case nothing has been learnt.
-        with self._context.suspended():
-            Rehearsal(self._request(args, kwargs), device_of(self._context.model, args, kwargs))
+        try:
+            with self._context.suspended():
+                Rehearsal(self._request(args, kwargs), device_of(self._context.model, args, kwargs))
+        except NotImplementedError as error:
+            if "runs a collective" not in str(error):
+                raise
+            raise untraceable(failure) from None
         if isinstance(failure, LeakError):
             with contextlib.suppress(CaptureError):
                 return self._context.match(self._region, args, kwargs)

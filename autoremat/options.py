@@ -92,17 +92,6 @@ def check_model(model: object) -> None:
         raise TypeError("TorchScript modules cannot be optimized. Pass the original module.")
 
 
-def check_unsharded(model: nn.Module) -> None:
-    """Tracing through FSDP's hooks would corrupt its state."""
-    for name, module in model.named_modules():
-        owners = (type(module), *map(type, module.parameters(recurse=False)))
-        if any(k.__module__.startswith("torch.distributed") for t in owners for k in t.__mro__):
-            raise NotImplementedError(
-                f"autoremat cannot plan sharded modules, and {name or 'the model'!r} is one. "
-                "DistributedDataParallel works; FSDP and tensor parallelism do not."
-            )
-
-
 def refuse_data_parallel() -> None:
     raise TypeError(
         "autoremat does not work with nn.DataParallel, which copies the model at every step. "

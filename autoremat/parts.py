@@ -158,13 +158,19 @@ class Parts:
         if any(f"{name}.".startswith(f"{part.name}.") for name in self._failures):
             return None
         try:
-            return self._context.match(part.region, args, kwargs, device)
+            match = self._context.match(part.region, args, kwargs, device)
         except CaptureError as failure:
             self.note_failure(failure)
             # The failure may lie in a module that this one calls but does not contain.
             if not f"{(failure.origin or Origin()).module}.".startswith(f"{part.name}."):
                 self._failures.setdefault(part.name, failure)
             return None
+        if match.capture.placements.has_collectives:
+            raise NotImplementedError(
+                f"{Origin(part.name)} runs a collective, which needs the model to be traced whole "
+                "and called through its own forward."
+            )
+        return match
 
     def _is_opaque(self, part: _Part, request: Request, current: Pass) -> bool:
         is_leaf = next(request.model.children(), None) is None

@@ -7,12 +7,12 @@ the gradients builds up.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from autoremat.passes import compat
+from autoremat.passes import compat, wrappers
 from autoremat.passes.capture import Capture
 from autoremat.passes.intercept import modified_error
 from autoremat.passes.rewrite import Program, Segment
@@ -36,18 +36,36 @@ def run(
     program: Program,
     replan: Replan,
     mark: Callable[[str], None] = _ignore,
+    *,
+    always_asks: bool = False,
+    accumulated: Collection[int] | None = None,
 ) -> Any:
-    """Do what the captured forward does. `mark` hears when the backward starts and ends."""
+    """Do what the captured forward does. `mark` hears when the backward starts and ends.
+
+    With `always_asks`, `replan` is called even for the backward pass that `program` expects.
+    `accumulated` is for a split backward, which asks for the inputs' gradients first and keeps the
+    graph for the weights'. That first call then does all the work, and adds to the `grad` of the
+    inputs at these positions, which autograd is not shown.
+    """
     step = _Step(capture, binding.sizes, program, replan, mark)
+    step.always_asks = always_asks
     groups = [sorted(segment.gradients) for segment in program.backward]
     # A slot that the expected backward does not reach may be reached by another.
     earlier = {slot for group in groups[:-1] for slot in group}
     groups[-1] = [slot for slot in range(len(program.slot_inputs)) if slot not in earlier]
+    if accumulated is not None:
+        slots = dict(enumerate(program.slot_inputs))
+        step.owners = {slot: binding.tensors[at] for slot, at in slots.items() if at in accumulated}
+        groups = [[slot for slot in slots if slot not in step.owners]]
     token = torch.empty(0, device=capture.device)
     for group in reversed(groups):
         inputs = (binding.tensors[program.slot_inputs[slot]] for slot in group)
         token = _Link.apply(step, group, group is groups[-1], token, *inputs)
     outputs = _Head.apply(step, list(binding.tensors), capture.differentiable_outputs, token)
+    places = capture.placements.outputs
+    if places:
+        pairs = zip(outputs, capture.joint(program.seeds).outputs, strict=True)
+        outputs = [wrappers.wrap_differentiably(x, places[n]) if n in places else x for x, n in pairs]
     return capture.result(binding, outputs)
 
 
@@ -64,7 +82,13 @@ class _Step:
     ) -> None:
         self._symbols, self._sizes = capture.symbols, sizes
         self._program, self._replan, self._mark = program, replan, mark
+        self._places = capture.placements.gradients
+        self.always_asks = False
+        self.owners: dict[int, torch.Tensor] | None = None
+        """In a split backward, the parameter that each slot's gradient is added to."""
         self._state: dict[str, Any] = {}
+        self._wrappers: dict[str, torch.Tensor] = {}
+        """The DTensors among the inputs, which count the writes to their local tensors."""
         self._versions: dict[str, int] = {}
         self._base: frozenset[str] = frozenset()
         """The entries of the state that every backward pass needs."""
@@ -75,13 +99,15 @@ class _Step:
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         program = self._program
-        state = dict(zip(program.inputs, (x.detach() for x in inputs), strict=True))
-        self._versions = {name: compat.version(tensor) for name, tensor in state.items()}
+        given = dict(zip(program.inputs, inputs, strict=True))
+        state = {name: wrappers.local(x).detach() for name, x in given.items()}
+        self._wrappers = {name: x for name, x in given.items() if wrappers.is_distributed(x)}
+        self._versions = {name: compat.version(x) for name, x in (state | self._wrappers).items()}
         self._state = {**state, **program.generators, **self._symbols.arguments(self._sizes)}
         with compat.no_autocast():
             outputs = program.forward.module.forward(self._state)
         for name in program.lasting | program.written:
-            self._versions[name] = compat.version(self._state[name])
+            self._versions[name] = compat.version(self._versioned(name))
         self._base = frozenset(self._state) - program.kept | program.lasting
         # Detached, because autograd forbids changing in place a view that a function returns.
         return tuple(output.detach() for output in outputs)
@@ -98,17 +124,18 @@ class _Step:
                 "been freed. Specify retain_graph=True in the earlier call."
             )
         self._mark("backward")
+        gradients = [None if g is None else wrappers.local(g) for g in gradients]
         if self._symbols.specs:
             gradients = [_without_gaps(gradient) for gradient in gradients]
         seeds, program = Seeds.of(gradients), self._program
-        if self._passes or seeds != program.seeds:
+        if self._passes or seeds != program.seeds or self.always_asks:
             program = self._replan(seeds, program.lasting if self._passes else program.kept)
             wanted = self._base | program.kept
             self._state = {name: held for name, held in self._state.items() if name in wanted}
             self._state.update(dict(program.generators) | self._symbols.arguments(self._sizes))
         for name in program.watched:
-            if compat.version(self._state[name]) != self._versions[name]:
-                raise modified_error(self._state[name], self._versions[name])
+            if compat.version(self._versioned(name)) != self._versions[name]:
+                raise modified_error(self._versioned(name), self._versions[name])
         self._passes += 1
         for index, name in program.tangents.items():
             self._state[name] = gradients[index].detach()  # type: ignore[union-attr]
@@ -122,15 +149,28 @@ class _Step:
                 segment = next(self._segments, None)
                 if segment is None:
                     break
-                made = segment.module.forward(self._state)
-                self._ready.update(zip(segment.gradients, made, strict=True))
-                self._pending.difference_update(segment.gradients)
-                del made
-        if last and not compat.backward_retains_graph():
+                self._take(segment.gradients, segment.module.forward(self._state))
+        if last and (self.owners is not None or not compat.backward_retains_graph()):
             self._state = {}
         if last:
             self._mark("done")
         return [self._ready.pop(slot, None) for slot in group]
+
+    def _take(self, slots: Sequence[int], made: Sequence[torch.Tensor]) -> None:
+        self._pending.difference_update(slots)
+        for slot, gradient in zip(slots, made, strict=True):
+            place = self._places.get(self._program.slot_inputs[slot])
+            gradient = gradient if place is None else wrappers.wrap(gradient, place)
+            owner = self.owners.get(slot) if self.owners else None
+            if owner is None:
+                self._ready[slot] = gradient
+            elif owner.grad is None:
+                owner.grad = gradient
+            else:
+                owner.grad += gradient
+
+    def _versioned(self, name: str) -> torch.Tensor:
+        return self._wrappers[name] if name in self._wrappers else self._state[name]
 
 
 def _without_gaps(gradient: Gradient) -> Gradient:

@@ -46,6 +46,7 @@ class Link:
 
 # Assumed for a group that has not been measured: loopback TCP, and NVLink.
 _ASSUMED = {"cpu": (2e-4, 1e9), "cuda": (2e-5, 2e11)}
+_COPIED_PER_SECOND = {"cpu": 1e10, "cuda": 2e12}
 _measured: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
 
 
@@ -169,6 +170,24 @@ def transfer(tensor: torch.Tensor, shape: Sequence[int], route: str) -> torch.Te
     return result
 
 
+@_define("shard(Tensor input, int index, int size, str group) -> Tensor")
+def shard(tensor: torch.Tensor, index: int, size: int, group: str) -> torch.Tensor:
+    """This rank's part of a dense tensor that all ranks have. It tells no other rank."""
+    piece = tensor.as_strided([tensor.numel()], [1]).chunk(size)[index].clone()
+    if not group_compat.in_backward():
+        piece.whole = tensor  # type: ignore[attr-defined]
+    return piece
+
+
+@_define("unshard(Tensor input, int[] shape, int[] stride, str group) -> Tensor")
+def unshard(piece: torch.Tensor, shape: list[int], stride: list[int], group: str) -> torch.Tensor:
+    """The tensor that `shard` was given. Right after it, that is still at hand."""
+    if "whole" in vars(piece):
+        return vars(piece).pop("whole")
+    size = group_compat.resolve(group).size()
+    return all_gather(piece, size, group).as_strided(shape, stride)
+
+
 def _box(tensor: torch.Tensor, corner: Sequence[int], size: Sequence[int]) -> torch.Tensor:
     return tensor[tuple(slice(at, at + n) for at, n in zip(corner, size, strict=True))]
 
@@ -229,6 +248,10 @@ def outcome(call: Call, kind: str) -> Outcome:
     op, given = call.op, call.operands[0].spec
     spec = contiguous(given._replace(shape=_shape(op, given.shape, call.args, kind)))
     copies = [] if given.same_layout(contiguous(given)) else [given.nbytes]
+    if op is shard:
+        return Outcome(Result(spec, spec.nbytes), 2 * spec.nbytes / _COPIED_PER_SECOND[kind])
+    if op is unshard:
+        spec = spec._replace(stride=tuple(call.args[2]))
     if op is transfer:
         moves, me = json.loads(call.args[-1])["moves"], dist.get_rank()
         sizes = (size for a, b, *_, size in moves if (a == me) != (b == me))
@@ -238,7 +261,7 @@ def outcome(call: Call, kind: str) -> Outcome:
         link, largest = link_of(call.args[-1], kind), max(given.nbytes, spec.nbytes)
         is_sum = op is all_reduce or (op is reduce_scatter and kind == "cpu")
         seconds = link.seconds(largest * (2 if is_sum else 1))
-        copies += [largest] if kind == "cpu" and op in (all_gather, reduce_scatter) else []
+        copies += [largest] if kind == "cpu" and op in (all_gather, unshard, reduce_scatter) else []
         copies += [largest] * 3 if op is transpose_shards else []
     workspace = sum(allocator.footprint(nbytes, kind) for nbytes in copies)
     return Outcome(Result(spec, spec.nbytes), seconds, workspace)
@@ -251,8 +274,10 @@ def contiguous(spec: Spec) -> Spec:
 
 def _shape(op: object, given: Sequence[int], args: Sequence[Any], kind: str) -> tuple[int, ...]:
     shape = list(given)
-    if op is transfer:
+    if op in (transfer, unshard):
         shape = list(args[1])
+    elif op is shard:
+        shape = [math.prod(shape) // args[2]]
     elif op is all_gather:
         shape[:1] = [args[1] * (shape[0] if shape else 1)]
     elif op is reduce_scatter:

@@ -31,9 +31,12 @@ class Distribution:
             with torch.enable_grad():
                 wrapper = wrapper if real.is_leaf else _Intermediate.apply(wrapper)
             wrapper.node = ghost.node
-        # The tracer holds it for good, which is no leak.
-        tracer.ghosts[:] = [other for other in tracer.ghosts if other() is not ghost]
+        self.excuse([ghost])
         return wrapper
+
+    def excuse(self, ghosts: Sequence[Ghost]) -> None:
+        """These, the latest ghosts, are held for good by a wrapper, which is no leak."""
+        del self._tracer.ghosts[len(self._tracer.ghosts) - len(ghosts) :]
 
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Have DTensor run `op`, so that the tracer sees what it does to the local tensors."""

@@ -169,9 +169,9 @@ class Tracer(compat.TorchDispatchMode):
             with compat.real_tensors():
                 return op(*args, **kwargs)
         if operators.is_collective(op):
-            raise CaptureError("runs a collective", "Move it outside the model's forward.")
             if collectives.is_wait(op):
                 return self._ghost(args[0].node)
+            self.distribution.placements.has_collectives = True
             return self._compute(*collectives.blocking(op, args), {})
         if op.is_view and not isinstance(args[0], Ghost):
             raise CaptureError(f"applies {operators.name(op)} to a Python number", "Use a tensor.")

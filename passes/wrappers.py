@@ -28,6 +28,7 @@ class Placements:
     gradients: dict[int, Placed] = field(default_factory=dict)
     """By the position of the input."""
     outputs: dict[fx.Node, Placed] = field(default_factory=dict)
+    has_collectives: bool = False
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ from autoremat.passes import compat, group_compat
 T = TypeVar("T")
 Ranks = tuple[int, ...]
 
-_SLOT, _HEADER = 128, 8
+_SLOT, _HEADER = 256, 8
 """Bytes for each rank in a first round, which is the only one unless a message is longer."""
 _KEPT_TYPES = (NotImplementedError, TypeError, ValueError)
 
@@ -109,8 +109,8 @@ class Peers:
         return bool(self._groups)
 
     def share(self, value: T) -> dict[int, T]:
-        """Every rank's value, by rank."""
-        known = {dist.get_rank(): value}
+        """Every rank's value, by rank. Those that are None are left out."""
+        known = {} if value is None else {dist.get_rank(): value}
         channels = _channels.setdefault(dist.group.WORLD, {})
         for ranks, group in self._groups.items():
             try:
@@ -146,3 +146,8 @@ class Peers:
         box: list[T] = []
         self.each(lambda: box.append(work()))
         return box[0]
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Raise here, and on the ranks that are in a call of `each` or `together`."""
+        results = self.share(Failure.of(error))
+        raise error_for({rank: r for rank, r in results.items() if isinstance(r, Failure)}, error)

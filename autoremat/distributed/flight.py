@@ -1,0 +1,231 @@
+"""Shares one rank's budget among its chunks of a pipeline and their micro-batches in flight.
+
+The schedule is replayed to find what else is alive whenever a chunk runs. That is linear in the
+bytes that each chunk keeps, so each gets a cap on those, and the caps leave each a room of its own
+to be planned in. A few sets of caps are tried, not all.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.simulator import simulate
+
+Action = tuple[int, str]
+"""A stage, and "F", "B", or for a split backward "I" and "W"."""
+Caps = Mapping[int, int]
+Solve = Callable[[Problem, int | None], Schedule | None]
+"""Quickly, within a budget or on the least memory. None if nothing was found to fit."""
+
+_SHRINK = 0.85
+_TRIALS = 14
+
+
+def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> tuple[Action, ...]:
+    ahead = min(micro_batches, stages - stage)
+    kinds = "F" * ahead + "BF" * (micro_batches - ahead) + "B" * ahead
+    return tuple((stage, kind) for kind in kinds)
+
+
+@dataclass(frozen=True)
+class Course:
+    """What one rank does in a step."""
+
+    actions: tuple[Action, ...]
+    stages: int
+    returns_outputs: bool
+    holds_sends: bool
+    """Whether what is sent stays in memory to the end of the step, as it does outside 1F1B."""
+
+    def splits(self, stage: int) -> bool:
+        """The first stage has no input gradient, so its whole backward waits for "W"."""
+        return stage > 0 and (stage, "I") in self.actions
+
+
+@dataclass(frozen=True)
+class Footprint:
+    kept: int
+    forward: int
+    """The peak of the forward pass alone."""
+    peak: int
+    added: float
+
+    @classmethod
+    def of(cls, problem: Problem, schedule: Schedule) -> Footprint:
+        run = simulate(problem, schedule)
+        forward = max((r.during for r in run.runs[: schedule.index(problem.boundary)]), default=0)
+        kept = sum(problem.storages[storage].size for storage in run.kept)
+        return cls(kept, forward, run.peak, run.added_cost)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One stage. Sizes are bytes, and for one micro-batch except where they are the step's."""
+
+    problem: Problem
+    """A pass that adds each gradient to an earlier one and lets it go."""
+    first_peak: int
+    """The unplanned peak of the pass that makes the gradients."""
+    gradients: int
+    outputs: int
+    input_gradients: int
+    loss: int
+    """What the schedule's loss function keeps for its backward."""
+    standing: int = 0
+    closing: int = 0
+
+    @cached_property
+    def plain(self) -> Footprint:
+        return Footprint.of(self.problem, tuple(range(len(self.problem.ops))))
+
+
+def capped(problem: Problem, cap: int, room: int) -> Problem:
+    """Fits in `room` only with at most `cap` bytes kept: a workspace takes up the difference."""
+    ops, boundary = list(problem.ops), problem.ops[problem.boundary]
+    made = sum(problem.storages[storage].size for storage in boundary.makes)
+    workspace = max(boundary.workspace, room - cap - made)
+    ops[problem.boundary] = dataclasses.replace(boundary, workspace=workspace)
+    return dataclasses.replace(problem, ops=tuple(ops))
+
+
+def keeping_least(problem: Problem) -> Problem:
+    """The problem whose lowest schedule is the one that keeps the least."""
+    return capped(problem, 0, 2 * simulate(problem, range(len(problem.ops))).peak)
+
+
+@dataclass(frozen=True)
+class _Moment:
+    """What else is alive as a pass runs."""
+
+    stage: int | None
+    kind: str
+    flying: tuple[tuple[int, int], ...]
+    fixed: int
+
+    def held(self, kept: Caps) -> int:
+        return self.fixed + sum(count * kept[stage] for stage, count in self.flying)
+
+
+class Flight:
+    def __init__(self, course: Course, chunks: Mapping[int, Chunk]) -> None:
+        self.course, self.chunks = course, chunks
+        self._moments = set(self._replay())
+
+    @cached_property
+    def unplanned(self) -> int:
+        plain = {stage: chunk.plain for stage, chunk in self.chunks.items()}
+        return self.peak(plain, are_plain=True)
+
+    def most_in_flight(self, stage: int) -> int:
+        return 1 + max(dict(m.flying).get(stage, 0) for m in self._moments if m.stage == stage)
+
+    def peak(self, plans: Mapping[int, Footprint], are_plain: bool = False) -> int:
+        kept = {stage: plan.kept for stage, plan in plans.items()}
+
+        def own(moment: _Moment) -> int:
+            if moment.stage is None:
+                return 0
+            chunk, plan = self.chunks[moment.stage], plans[moment.stage]
+            if moment.kind == "first" and are_plain:
+                return min(plan.peak, chunk.first_peak - chunk.gradients)
+            return plan.forward if moment.kind == "F" else plan.peak
+
+        return max(moment.held(kept) + own(moment) for moment in self._moments)
+
+    def room(self, stage: int, caps: Caps, budget: int) -> int:
+        """What `stage` may use for one pass. Negative if the step's end does not fit."""
+        if any(m.held(caps) > budget for m in self._moments if m.stage is None):
+            return -1
+        return budget - max(m.held(caps) for m in self._moments if m.stage == stage)
+
+    def search(self, budget: int, solve: Solve) -> Caps | None:
+        """The caps, among those tried, under which the rank recomputes the least."""
+        best: tuple[float, Caps] | None = None
+        share = self._largest_share(budget)
+        for _ in range(_TRIALS):
+            caps = self._caps(share)
+            added = self._added(caps, budget, solve)
+            if best is not None and added >= best[0]:
+                break
+            best = (added, caps) if added < math.inf else None
+            share *= _SHRINK
+        return best and best[1]
+
+    def leanest(self, solve: Solve) -> tuple[int, dict[int, Schedule]]:
+        """The least budget found, and the schedules that need it."""
+        found = []
+        for change in (keeping_least, lambda problem: problem):
+            schedules = {s: solve(change(c.problem), None) or () for s, c in self.chunks.items()}
+            plans = {s: Footprint.of(c.problem, schedules[s]) for s, c in self.chunks.items()}
+            evened = {s: dataclasses.replace(p, forward=p.peak) for s, p in plans.items()}
+            found.append((self.peak(evened), schedules))
+        return min(found, key=lambda entry: entry[0])
+
+    def _caps(self, share: float) -> Caps:
+        return {
+            stage: chunk.outputs + int(share * (chunk.plain.kept - chunk.outputs))
+            for stage, chunk in self.chunks.items()
+        }
+
+    def _largest_share(self, budget: int) -> float:
+        """At which each chunk has room for its cap and for what its plain backward adds."""
+        low, high = 0.0, 1.0
+        for _ in range(20):
+            caps = self._caps(middle := (low + high) / 2)
+            fits = all(
+                self.room(stage, caps, budget) >= caps[stage] + chunk.plain.peak - chunk.plain.kept
+                for stage, chunk in self.chunks.items()
+            )
+            low, high = (middle, high) if fits else (low, middle)
+        is_alone = all(not moment.flying for moment in self._moments)
+        return 1.0 if is_alone else max(low, _SHRINK**_TRIALS)
+
+    def _added(self, caps: Caps, budget: int, solve: Solve) -> float:
+        total = 0.0
+        for stage, chunk in self.chunks.items():
+            room = self.room(stage, caps, budget)
+            schedule = solve(capped(chunk.problem, caps[stage], room), room) if room > 0 else None
+            if schedule is None:
+                return math.inf
+            total += simulate(chunk.problem, schedule).added_cost
+        return total
+
+    def _replay(self) -> Iterator[_Moment]:
+        flying: collections.Counter[int] = collections.Counter()
+        done: collections.Counter[int] = collections.Counter()
+
+        def moment(stage: int | None, kind: str, extra: int = 0) -> _Moment:
+            fixed = extra + sum(self._left(s, flying[s], done[s]) for s in self.chunks)
+            return _Moment(stage, kind, tuple(sorted((+flying).items())), fixed)
+
+        for stage, kind in self.course.actions:
+            if kind == "F":
+                yield moment(stage, "F")
+                flying[stage] += 1
+            elif kind in ("B", "I" if self.course.splits(stage) else "W"):
+                flying[stage] -= 1
+                if done[stage]:
+                    yield moment(stage, "B")
+                else:
+                    yield moment(stage, "first", self.chunks[stage].gradients)
+                done[stage] += 1
+        last = self.course.stages - 1
+        is_merged = last in self.chunks and self.course.returns_outputs
+        merged = done[last] * self.chunks[last].outputs if is_merged else 0
+        yield moment(None, "end", merged + sum(chunk.closing for chunk in self.chunks.values()))
+
+    def _left(self, stage: int, flying: int, done: int) -> int:
+        """What the schedule holds for a stage, besides what its passes in flight have kept."""
+        chunk, course = self.chunks[stage], self.course
+        recent = done if course.holds_sends else min(done, 2)
+        outputs = recent
+        if stage == course.stages - 1:
+            outputs = done if course.returns_outputs else min(done, 1)
+        sent = outputs * chunk.outputs + recent * chunk.input_gradients
+        return chunk.standing + chunk.gradients * bool(done) + flying * chunk.loss + sent
