@@ -141,7 +141,10 @@ class Engine:
             with contextlib.suppress(CaptureError):
                 return self._context.match(self._region, args, kwargs)
         if self._context.options.plan is not None:
-            raise failure
+            raise ValueError(
+                printable(f"A stored plan needs a model that can be traced whole, but {failure} ")
+                + "Or leave out plan=, and the model is planned in parts."
+            ) from failure
         self.is_whole = False
         self._cover.parts.note_failure(failure)
         warnings.warn(

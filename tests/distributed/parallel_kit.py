@@ -112,9 +112,10 @@ def bits(tensor):
 
 
 def language_step(replica):
+    batches = [(ids, ids.roll(1, 1)) for ids in (tokens(100 * replica + n) for n in range(10))]
+
     def step(model, number):
-        ids = tokens(100 * replica + number)
-        loss = model(ids, ids.roll(1, 1))
+        loss = model(*batches[number])
         loss.backward()
         return [loss.detach()]
 
