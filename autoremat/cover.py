@@ -154,7 +154,9 @@ class Cover:
         late = sum(allocator.footprint(weight.nbytes, device.type) for weight in unseen)
         seeds = sum(allocator.footprint(s.nbytes, device.type) for s in rehearsal.seeds if s.dim())
         outside += lower.loop_scalars(device.type)
-        return Splice(marks, readings, outside, late + seeds, (1 + lower.OUTSIDE_LOSS_COPIES) * seeds)
+        return Splice(
+            marks, readings, outside, late + seeds, (1 + lower.OUTSIDE_LOSS_COPIES) * seeds
+        )
 
     def _as_plan(
         self, key: Request, splice: Splice, solution: Solution, device: torch.device

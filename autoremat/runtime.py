@@ -65,7 +65,9 @@ def run(
     places = capture.placements.outputs
     if places:
         pairs = zip(outputs, capture.joint(program.seeds).outputs, strict=True)
-        outputs = [wrappers.wrap_differentiably(x, places[n]) if n in places else x for x, n in pairs]
+        outputs = [
+            wrappers.wrap_differentiably(x, places[n]) if n in places else x for x, n in pairs
+        ]
     return capture.result(binding, outputs)
 
 

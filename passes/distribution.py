@@ -76,14 +76,9 @@ class Distribution:
         place = self.placements.gradients.get(position)
         if place is None:
             given = wrappers.placed([*tracer.lifted.values()][position])
-            # Terms of a sum stay as they are, as in plain PyTorch: they have the input's shape.
-            pairs = zip(given.placements, gradient.placements, strict=True)
-            placements = [
-                found if all(p.is_partial() or p.is_replicate() for p in (own, found)) else own
-                for own, found in pairs
-            ]
+            # As in plain PyTorch, it keeps the placements that it came in.
             place = wrappers.new_place(
-                given.mesh, placements, given.shape, gradient.dtype, given.stride
+                given.mesh, gradient.placements, given.shape, gradient.dtype, given.stride
             )
             self.placements.gradients[position] = place
         if gradient.placements != place.placements:

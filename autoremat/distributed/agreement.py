@@ -119,7 +119,9 @@ class Agreement:
 
         def offer() -> tuple[bytes, float, int]:
             graph = lower(joint).graph
-            step = None if budgeter.setting.stage else budgeter.allowance(graph, capture.device).step
+            step = (
+                None if budgeter.setting.stage else budgeter.allowance(graph, capture.device).step
+            )
             peak = graph.unplanned.peak
             return graph.problem.outline, (step or 1) / peak, peak
 
@@ -213,7 +215,9 @@ def _compare(peers: Peers, cards: Mapping[int, tuple[int, dict[Ranks, bytes]]], 
     )
     for rank, other, ranks in pairs:
         calls = peers.share(talk.calls.get(ranks, ()))
-        ours, theirs = next(p for p in itertools.zip_longest(calls[rank], calls[other]) if p[0] != p[1])
+        ours, theirs = next(
+            p for p in itertools.zip_longest(calls[rank], calls[other]) if p[0] != p[1]
+        )
         raise ValueError(
             f"The ranks disagree on a collective's shape, dtype or place in the model: rank {rank} "
             f"runs {ours} where rank {other} runs {theirs}. Give the ranks of a tensor-parallel "
@@ -242,5 +246,7 @@ def _sources(setting: Setting, plan: Plan) -> frozenset[int]:
 def _are_same(peers: Peers, match: Match, sources: frozenset[int]) -> bool:
     if not sources:
         return True
-    own = _digest([shards.checksum(match.binding.tensors[position]) for position in sorted(sources)])
+    own = _digest(
+        [shards.checksum(match.binding.tensors[position]) for position in sorted(sources)]
+    )
     return len(set(peers.share(own).values())) == 1

@@ -179,7 +179,9 @@ class Buffers:
     def allows(self, schedule: Schedule) -> bool:
         """Whether every run finds the weights that it reads gathered."""
         problem = self._lowered.problem
-        owners = {s: u for n, name, u in self.events if name == "weights" for s in problem.ops[n].makes}
+        owners = {
+            s: u for n, name, u in self.events if name == "weights" for s in problem.ops[n].makes
+        }
         after = {number: frozenset(replay.whole) for number, replay in self._replayed()}
         whole: frozenset[int] = frozenset()
         for number in schedule:

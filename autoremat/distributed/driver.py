@@ -202,7 +202,9 @@ class Driver:
 
     def _talk(self, match: Match) -> Talk:
         capture = match.capture
-        talk = self._talks.get(capture, capture.seeds, lambda: Talk.of(capture.joint(capture.seeds)))
+        talk = self._talks.get(
+            capture, capture.seeds, lambda: Talk.of(capture.joint(capture.seeds))
+        )
         self._groups |= dict.fromkeys(map(group_compat.resolve, talk.groups))
         self._unions.update(talk.calls if talk.crosses_meshes else ())
         return talk

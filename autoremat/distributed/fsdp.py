@@ -37,7 +37,9 @@ def states_in(model: nn.Module) -> tuple[Any, ...]:
 class Sharding:
     """The units of one model."""
 
-    def __init__(self, model: nn.Module, states: Sequence[Any], forward: Callable[..., Any]) -> None:
+    def __init__(
+        self, model: nn.Module, states: Sequence[Any], forward: Callable[..., Any]
+    ) -> None:
         self.states, self._model, self._forward = states, model, forward
         self.anchor = nn.Parameter(torch.empty(0, device=states[0]._device))
         self._sink = torch.autograd.graph.get_gradient_edge(self.anchor).node
@@ -259,7 +261,10 @@ def _weight(param: Any, state: Any) -> Weight:
             f"autoremat cannot plan {info.param_name!r}, a tensor subclass with an all-gather of "
             "its own. Use plain parameters."
         )
-    slots = ((info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True))
+    slots = (
+        (info.module, info.param_name),
+        *zip(info.shared_modules, info.shared_param_names, strict=True),
+    )
     dtype = state._mp_policy.param_dtype if stored.is_floating_point() else None
     spec = Spec(tuple(param._orig_size), (), dtype or stored.dtype, state._device)
     place = getattr(param, "_unsharded_dtensor_spec", None) or getattr(param, "_tp_spec", None)

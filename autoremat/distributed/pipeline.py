@@ -34,8 +34,13 @@ def accumulating(lowered: Lowered, parameters: Collection[int], is_last: bool) -
     ops, storages = list(problem.ops), list(problem.storages)
     last = lowered.last_uses(range(len(ops)))
     for storage, parameter in _gradients(lowered, parameters).items():
-        maker, stop = problem.producer[storage], max(last[lowered.names[storage]], last.get(parameter, 0))
-        ops[maker] = dataclasses.replace(ops[maker], makes=(*ops[maker].makes, len(storages)), reuses=())
+        maker, stop = (
+            problem.producer[storage],
+            max(last[lowered.names[storage]], last.get(parameter, 0)),
+        )
+        ops[maker] = dataclasses.replace(
+            ops[maker], makes=(*ops[maker].makes, len(storages)), reuses=()
+        )
         if stop != maker:
             ops[stop] = dataclasses.replace(ops[stop], reads=(*ops[stop].reads, len(storages)))
         storages.append(Storage(storages[storage].size))
@@ -115,7 +120,11 @@ class Pipeline:
             )
         self._owners[stage] = owner, limit
         known = self.chunks.get(stage)
-        if known is None or chunk.plain.kept > known.plain.kept or chunk.plain.peak > known.plain.peak:
+        if (
+            known is None
+            or chunk.plain.kept > known.plain.kept
+            or chunk.plain.peak > known.plain.peak
+        ):
             self.chunks[stage] = chunk
             self._reset()
 

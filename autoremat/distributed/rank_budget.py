@@ -80,7 +80,9 @@ class RankBudgeter(Budgeter):
         setting, stage = self.setting, self._stage
         if not setting.is_distributed:
             return super().situation(device)
-        step = super().situation(device) if stage is None else (stage.pipeline.version, stage.is_lean)
+        step = (
+            super().situation(device) if stage is None else (stage.pipeline.version, stage.is_lean)
+        )
         return hash((step, setting.sharding, setting.reruns_collectives))
 
     def stash_finders(self) -> Sequence[StashFinder]:

@@ -99,7 +99,9 @@ def unit_of(node: fx.Node | None) -> Unit | None:
 def _event(schema: str) -> OpOverload:
     name = _library.define(schema)
     # Implicit, so that a dispatch mode sees FSDP's collectives and not one opaque call.
-    _library.impl(name, lambda unit, *rest: _units[unit].run(name, *rest), "CompositeImplicitAutograd")
+    _library.impl(
+        name, lambda unit, *rest: _units[unit].run(name, *rest), "CompositeImplicitAutograd"
+    )
     return getattr(torch.ops.autoremat_fsdp, name).default
 
 
@@ -134,6 +136,7 @@ class ShardedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tracer = _tracer()
+        compat_trees.show_parameters(self.units[0].modules[0])
         with tracer.paused(), compat.no_torch_function():
             self._sharded = {unit: [w.sharded for w in unit.weights] for unit in self.units}
         try:

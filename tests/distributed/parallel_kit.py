@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -122,7 +123,7 @@ def language_step(replica):
     return step
 
 
-def train(model, step, steps=10, metered=3):
+def train(model, step, steps=10, metered=2):
     """The bits of every loss and gradient, and the least of the last steps' peaks.
 
     The least, because plain collectives on gloo free some memory in threads that the meter does
@@ -152,7 +153,7 @@ def compared(build, step, share=0.6, steps=10, **options):
     budget = int(share * unplanned)
     model = build(lambda model: autoremat.optimize(model, budget, **QUICK | options))
     ours, peak = train(model, step, steps)
-    report = autoremat.report(model)
+    report = autoremat.report(model.modules if isinstance(model, Line) else model)
     return {
         "same": [a == b for a, b in zip(ours, plain, strict=True)],
         "sizes": (peak, report.predicted_peak, report.budget, budget),
@@ -167,3 +168,37 @@ def assert_alike_within_budget(ranks):
     for found in ranks:
         assert all(found["same"]), found["same"]
         assert list(found["sizes"]) == sorted(found["sizes"])
+
+
+class Line:
+    """One rank's stages under a schedule, with what `train` needs of a model."""
+
+    def __init__(self, optimize, kind, group, chunks=1, blocks=2, micro_batches=8, split=None):
+        rank, size = group.rank(), group.size()
+        self.count, indices = size * chunks, range(rank, size * chunks, size)
+        if kind is pipelining.ScheduleZBVZeroBubble:
+            indices = [rank, self.count - 1 - rank]
+        made = (Transformer(blocks, i == 0, i == self.count - 1, seed=i) for i in indices)
+        self.modules = nn.ModuleList(map(split or (lambda module: module), made))
+        optimize(self.modules)
+        stages = [
+            pipelining.PipelineStage(module, index, self.count, torch.device("cpu"), group=group)
+            for module, index in zip(self.modules, indices, strict=True)
+        ]
+        self.is_first, self.is_last = 0 in indices, self.count - 1 in indices
+        self.schedule = kind(stages if chunks > 1 else stages[0], micro_batches, cross_entropy)
+        batches = (tokens(number, 2 * micro_batches) for number in range(10))
+        self._batches = [(ids, ids.roll(1, 1)) for ids in batches]
+        self.parameters = self.modules.parameters
+
+    def step(self, number):
+        (ids, labels), losses = self._batches[number], []
+        self.schedule.step(
+            *([ids] if self.is_first else []),
+            **({"target": labels, "losses": losses} if self.is_last else {}),
+        )
+        return [loss.detach() for loss in losses]
+
+
+def each_chunk(optimize):
+    return lambda modules: [optimize(module) for module in modules]

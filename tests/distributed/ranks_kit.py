@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -58,10 +59,12 @@ def _rank(module, rank, world, timeout, folder, cases):
     limit = datetime.timedelta(seconds=timeout)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=limit)
     for case in cases:
+        start = time.process_time()
         try:
             result = module.CASES[case](rank), None
         except BaseException:
             result = None, f"rank {rank}: {traceback.format_exc()}"
+        print(f"{case} on rank {rank}: {time.process_time() - start:.1f} s", flush=True)
         Path(folder, f"{case}.{rank}").write_bytes(pickle.dumps(result))
         if result[1]:
             os._exit(1)  # The others may be waiting in a collective.
