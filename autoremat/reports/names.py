@@ -38,6 +38,11 @@ def pattern(module: str) -> str:
     return _INDEX.sub("*", module)
 
 
+def indices(layer: str) -> str:
+    """Such as "2.1" for "stages.2.layers.1"."""
+    return ".".join(_INDEX.findall(layer))
+
+
 def shown(module: str) -> str:
     """A bare index, as a `Sequential` gives its children, would not read as a name."""
     return f"layer {module}" if _INDEX.fullmatch(module) else module or "(model)"

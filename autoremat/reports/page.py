@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,6 @@ _STEPS = 1000
 """A curve is drawn with about this many steps, each at the most that is held within it."""
 _LAYER_ROWS = 16
 _PEAK_ROWS = 7
-_RANKS = ("freed", "kept", "recomputed")
-"""An operator with several outputs shows the last of these that applies."""
 
 
 def render(report: PlanReport, seconds: float) -> str:
@@ -93,11 +92,8 @@ def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
     """A grid for each family of layers, and one for the modules that are in none."""
     problem, picks = ledger.problem, ledger.record.picks
     grids: dict[str | None, tuple[dict[str, int], dict[tuple[str, str], list[list[int]]]]] = {}
-    for number, op in enumerate(problem.ops):
-        made = [s for s in op.makes if s in ledger.decisions and ledger.is_tensor(s)]
-        decision = max((ledger.decisions[s] for s in made), key=_RANKS.index, default="freed")
-        if made and ledger.reruns[number] and decision == "freed":
-            decision = "rerun"
+    for number in range(len(problem.ops)):
+        decision, size = _state(ledger, number)
         pick = picks.get(number)
         # A fused or packed operator's backward goes without saying.
         is_notable = pick and (number < problem.boundary or pick.kind == "resharded")
@@ -114,18 +110,32 @@ def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
                 texts[decision],
                 texts[pick.kind if pick else ""],
                 texts[pick.detail if pick else ""],
-                sum(map(ledger.size, op.makes)),
+                size,
                 texts[names.shown(module)],
             ]
         )
     return [
         {
             "title": None if family is None else texts[family],
-            "columns": [[texts[layer], layer.rpartition(".")[2]] for layer in columns],
+            "columns": [[texts[layer], names.indices(layer)] for layer in columns],
             "rows": [[texts[part], texts[op], cells] for (part, op), cells in rows.items()],
         }
         for family, (columns, rows) in sorted(grids.items(), key=lambda item: item[0] is None)
     ]
+
+
+def _state(ledger: Ledger, op: int) -> tuple[str, int]:
+    """One word for all of an operator's outputs, and the bytes that it applies to."""
+    makes = ledger.problem.ops[op].makes
+    sizes = collections.Counter[str]()
+    for storage in filter(ledger.is_tensor, makes):
+        if storage in ledger.decisions:
+            sizes[ledger.decisions[storage]] += ledger.size(storage)
+    if "recomputed" in sizes:
+        return "recomputed", sizes["recomputed"]
+    if ledger.reruns[op] and sizes["freed"] > sizes["kept"]:
+        return "rerun", sizes["freed"]
+    return ("kept", sizes["kept"]) if "kept" in sizes else ("freed", sum(map(ledger.size, makes)))
 
 
 def _tensors(ledger: Ledger, texts: _Texts) -> list[list[float]]:

@@ -88,7 +88,7 @@ class PlanReport:
         """The whole report as versioned JSON. `save` writes the same text."""
         return document.write(self)
 
-    def to_html(self, path: PathLike, *, time_limit: float = 3.0) -> None:
+    def to_html(self, path: PathLike, *, time_limit: float = 2.0) -> None:
         """Write one page that works offline. `time_limit` is the seconds spent on its frontier."""
         from autoremat.reports import page
 

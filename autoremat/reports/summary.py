@@ -36,7 +36,9 @@ def frontier(reports: Sequence[PlanReport]) -> list[Block]:
         )
         for report in reports
     ]
-    table = Table(">>>>", ("peak", "of unplanned", "added time", "lower bound"), rows)
+    table = Table(
+        ">>>>", ("peak", "of unplanned", "added time", "lower bound"), [*dict.fromkeys(rows)]
+    )
     found: list[Block] = [title(reports[0], "frontier"), table]
     if rival := reports[0]._ledger.record.checkpointing:
         peak, time = format_bytes(rival.peak), percent(rival.overhead)

@@ -182,7 +182,8 @@ function drawMap(parent, map) {
   const width = Math.max(6, Math.min(36, Math.floor((parent.clientWidth - left - 8) / count)));
   svg.setAttribute("width", left + width * count + 8);
   svg.setAttribute("height", HEAD + ROW * map.rows.length);
-  const every = width >= 20 ? 1 : width >= 10 ? 2 * Math.ceil(count / 50) : 10;
+  const room = 6 + 8 * Math.max(...map.columns.map(([, index]) => index.length));
+  const every = [1, 2, 5, 10].find((step) => step * width >= room) || 20;
   map.columns.forEach(([, index], column) => {
     if (column % every === 0) shape(svg, "text", { x: left + (column + 0.5) * width - 1, y: 12, "text-anchor": "middle" }, index);
   });
@@ -234,7 +235,9 @@ function fillTable() {
   for (const tensor of found.slice(0, limit)) {
     const row = element(body, "tr");
     row.className = tensor.colour;
-    tensor.cells.map((cell) => element(row, "td", cell)).at(-1).title = tensor.source;
+    const cells = tensor.cells.map((cell, column) => element(row, "td", column ? cell : ""));
+    for (const part of tensor.cells[0].split(/(?<=\.)/)) cells[0].append(part, document.createElement("wbr"));
+    cells.at(-1).title = tensor.source;
   }
   const total = bytes(found.reduce((sum, tensor) => sum + tensor.keys[3], 0));
   section.querySelector("output").textContent = `${found.length} of ${tensors.length} tensors, ${total}`;
