@@ -70,7 +70,8 @@ def _mismatch(stored: PlanReport, problem: Problem) -> str:
         op = old.producer[number]
         cause = (
             f"is for another model or batch: the operators agree, but {old.ops[op].name} in "
-            f"{names.shown(stored._ledger.module(op))} made {was.size} bytes and here makes {now.size}"
+            f"{names.shown(stored._ledger.module(op))} made {was.size} bytes "
+            f"and here makes {now.size}"
         )
     elif [op.name for op in old.ops] == [op.name for op in problem.ops]:
         cause = "is for another model, policy or outputs=: the same operators are tied differently"

@@ -165,7 +165,7 @@ def show(
             json=as_json,
         )
         report = autoremat.load_plan(path)
-        _show(report, explain, html, as_json, diff and autoremat.load_plan(diff))
+        _show(report, explain, html, as_json, autoremat.load_plan(diff) if diff else None)
 
 
 def _limit(budget: str, total: bool) -> budgets.BudgetLike:

@@ -33,7 +33,7 @@ def schedule(problem: Problem, modules: Sequence[str]) -> Schedule | None:
 
 
 def _inner_storages(problem: Problem, block_of: dict[int, int]) -> dict[int, int]:
-    """The block of each storage that can be dropped, and that no other part of the forward reads."""
+    """The block of each storage that can be dropped and is read only within that block."""
     inner = {
         storage: block_of[op]
         for storage, op in enumerate(problem.producer)
