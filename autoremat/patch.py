@@ -53,7 +53,9 @@ class _Forward:
             attributes.update({"forward": self.inner} if self.inner else {})
 
     def _stands_in(self, forward: object) -> bool:
-        is_rebound = isinstance(forward, types.MethodType) and isinstance(forward.__func__, _Unbound)
+        is_rebound = isinstance(forward, types.MethodType) and isinstance(
+            forward.__func__, _Unbound
+        )
         return forward is self or is_rebound
 
     def __reduce__(self) -> tuple[Any, ...]:

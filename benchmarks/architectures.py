@@ -14,7 +14,9 @@ import torch
 from torch import nn
 
 Batch = dict[str, Any] | tuple[Any, ...]
-Built = tuple[nn.Module, Callable[[], Batch]]
+Draw = Callable[[int], Batch]
+"""Makes a random batch. The larger its argument, the smaller the batch: 0 is full size."""
+Built = tuple[nn.Module, Draw]
 
 VOCABULARY = 128
 LAYERS = 4
@@ -28,19 +30,20 @@ class Architecture:
     build: Callable[[], Built]
 
 
-def _tokens(batch: int = 4, length: int = 64) -> dict[str, Any]:
+def _tokens(less: int, batch: int = 4, length: int = 64) -> dict[str, Any]:
     """Padded, with some labels left out."""
-    ids = torch.randint(4, VOCABULARY, (batch, length))
+    ids = torch.randint(4, VOCABULARY, (batch, length - 5 * less))
     mask = torch.ones_like(ids)
     mask[0, -int(torch.randint(1, 9, ())) :] = 0
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
-def _images(side: int = 32, batch: int = 8) -> dict[str, Any]:
+def _images(less: int, side: int = 32) -> dict[str, Any]:
+    batch = 8 - less
     return {"pixel_values": torch.randn(batch, 3, side, side), "labels": torch.randint(2, (batch,))}
 
 
-def _transformers(head: str, kind: str, batch: Callable[[], Batch], sizes: dict[str, Any]) -> Built:
+def _transformers(head: str, kind: str, batch: Draw, sizes: dict[str, Any]) -> Built:
     import transformers
 
     config = transformers.AutoConfig.for_model(kind, **sizes)
@@ -109,28 +112,31 @@ _CLASSIFIERS: dict[str, tuple[int, dict[str, Any]]] = {
 }
 
 
-def _speech() -> dict[str, Any]:
-    return {"input_features": torch.randn(4, 16, 128), "labels": _tokens(4, 32)["labels"]}
+def _speech(less: int) -> dict[str, Any]:
+    return {"input_features": torch.randn(4, 16, 128), "labels": _tokens(less, 4, 32)["labels"]}
 
 
-def _waves() -> dict[str, Any]:
-    return {"input_values": torch.randn(4, 1600), "labels": torch.randint(1, 32, (4, 8))}
+def _waves(less: int) -> dict[str, Any]:
+    return {
+        "input_values": torch.randn(4, 1600 - 90 * less),
+        "labels": torch.randint(1, 32, (4, 8)),
+    }
 
 
-def _captions() -> dict[str, Any]:
-    ids = _tokens(8, 32)["input_ids"]
-    return {"input_ids": ids, "pixel_values": _images()["pixel_values"], "return_loss": True}
+def _captions(less: int) -> dict[str, Any]:
+    ids = _tokens(less, 8 - less, 32)["input_ids"]
+    return {"input_ids": ids, "pixel_values": _images(less)["pixel_values"], "return_loss": True}
 
 
-def _from_transformers() -> dict[str, tuple[str, Callable[[], Batch], dict[str, Any]]]:
+def _from_transformers() -> dict[str, tuple[str, Draw, dict[str, Any]]]:
     texts = {"ForCausalLM": _DECODERS, "ForMaskedLM": _MASKED, "ForSeq2SeqLM": _TRANSLATORS}
-    found: dict[str, tuple[str, Callable[[], Batch], dict[str, Any]]] = {
+    found: dict[str, tuple[str, Draw, dict[str, Any]]] = {
         kind: (head, _tokens, _WORDS | sizes)
         for head, kinds in texts.items()
         for kind, sizes in kinds.items()
     }
     for kind, (side, sizes) in _CLASSIFIERS.items():
-        found[kind] = "ForImageClassification", functools.partial(_images, side), sizes
+        found[kind] = "ForImageClassification", functools.partial(_images, side=side), sizes
     whisper = {"num_mel_bins": 16, "max_source_positions": 64, "max_target_positions": 32}
     whisper |= {"decoder_start_token_id": 1}
     found["whisper"] = "ForSpeechSeq2Seq", _speech, _WORDS | _BART | whisper
@@ -161,10 +167,11 @@ _TIMM: dict[str, tuple[int, dict[str, Any]]] = {
 def _timm(side: int, sizes: dict[str, Any]) -> Built:
     import timm
 
-    return timm.create_model(num_classes=10, **sizes), lambda: (torch.randn(8, 3, side, side),)
+    model = timm.create_model(num_classes=10, **sizes)
+    return model, lambda less: (torch.randn(8 - less, 3, side, side),)
 
 
-def _noisy(channels: int, side: int, batch: int = 4) -> tuple[torch.Tensor, torch.Tensor]:
+def _noisy(channels: int, side: int, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.randn(batch, channels, side, side), torch.randint(1000, (batch,))
 
 
@@ -178,7 +185,7 @@ def _unet() -> Built:
         layers_per_block=1,
         norm_num_groups=4,
     )
-    return model, lambda: _noisy(3, 32)
+    return model, lambda less: _noisy(3, 32, 4 - less)
 
 
 def _conditional_unet() -> Built:
@@ -193,7 +200,7 @@ def _conditional_unet() -> Built:
         cross_attention_dim=16,
         attention_head_dim=2,
     )
-    return model, lambda: (*_noisy(4, 16), torch.randn(4, 8, 16))
+    return model, lambda less: (*_noisy(4, 16, 4), torch.randn(4, 8 - less, 16))
 
 
 def _autoencoder() -> Built:
@@ -205,7 +212,10 @@ def _autoencoder() -> Built:
         up_block_types=("UpDecoderBlock2D",) * 2,
         norm_num_groups=4,
     )
-    return model, lambda: {"sample": torch.randn(4, 3, 32, 32), "sample_posterior": True}
+    return model, lambda less: {
+        "sample": torch.randn(4, 3, 32, 32 - 4 * less),
+        "sample_posterior": True,
+    }
 
 
 def _dit() -> Built:
@@ -218,7 +228,7 @@ def _dit() -> Built:
         sample_size=16,
         num_embeds_ada_norm=10,
     )
-    return model, lambda: (*_noisy(4, 16, 8), torch.randint(10, (8,)))
+    return model, lambda less: (*_noisy(4, 16, 8 - less), torch.randint(10, (8 - less,)))
 
 
 def _flux() -> Built:
@@ -234,12 +244,12 @@ def _flux() -> Built:
         pooled_projection_dim=16,
         axes_dims_rope=(4, 4, 8),
     )
-    return model, lambda: {
-        "hidden_states": torch.randn(4, 96, 4),
+    return model, lambda less: {
+        "hidden_states": torch.randn(4, 96 - less, 4),
         "encoder_hidden_states": torch.randn(4, 16, 16),
         "pooled_projections": torch.randn(4, 16),
         "timestep": torch.rand(4),
-        "img_ids": torch.rand(96, 3),
+        "img_ids": torch.rand(96 - less, 3),
         "txt_ids": torch.rand(16, 3),
     }
 
@@ -247,11 +257,11 @@ def _flux() -> Built:
 def _transformer() -> Built:
     model = nn.Transformer(32, 4, 2, 2, 96, batch_first=True)
     mask = model.generate_square_subsequent_mask(48)
-    return model, lambda: (torch.randn(4, 64, 32), torch.randn(4, 48, 32), None, mask)
+    return model, lambda less: (torch.randn(4, 64 - less, 32), torch.randn(4, 48, 32), None, mask)
 
 
 def _recurrent(kind: type[nn.RNNBase]) -> Built:
-    return kind(32, 32, LAYERS, dropout=0.1), lambda: (torch.randn(12, 64, 32),)
+    return kind(32, 32, LAYERS, dropout=0.1), lambda less: (torch.randn(12, 64 - less, 32),)
 
 
 def _convolutions() -> Built:
@@ -259,7 +269,8 @@ def _convolutions() -> Built:
         return nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True))
 
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2)
-    return nn.Sequential(*(block() for _ in range(8)), *head), lambda: (torch.randn(8, 8, 32, 32),)
+    model = nn.Sequential(*(block() for _ in range(8)), *head)
+    return model, lambda less: (torch.randn(8, 8, 32 - less, 32),)
 
 
 def _everything() -> list[Architecture]:

@@ -3,9 +3,9 @@
     python benchmarks/sweep.py                     # everything whose library is installed
     python benchmarks/sweep.py --only 'timm|gpt'
 
-Each model is optimized twice, and each time takes three optimizer steps on different batches:
-with `exact=True` at the minimum budget, where every bit must match, and with the default options
-at 60% of plain PyTorch's measured peak, where results must match to rounding. The exit status is
+Each model is optimized twice, and takes optimizer steps on different batches. With `exact=True` at
+the minimum budget, every bit must match. With the default options at 60% of plain PyTorch's
+measured peak, on batches of three sizes, results must match to rounding. The exit status is
 1 if a result differs, a peak is over its budget, or anything but `BudgetError` is raised.
 """
 
@@ -24,15 +24,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from architectures import ARCHITECTURES, Architecture, Batch
 from torch import nn
 
 import autoremat
 
 import meter
-from architectures import ARCHITECTURES, Architecture, Batch
 
 SHARE = 0.6
-STEPS = 3
 ROUNDING = 1e-4
 """The error allowed without `exact=True`, over the largest entry of any tensor of its kind."""
 
@@ -78,6 +77,7 @@ class Row:
             exact + ", OVER BUDGET" * lowest.over_budget,
             f"{lowest.peak / self.eager_peak:.0%}",
             fitted,
+            str(default.report.captures) if default else "",
         )
         return f"| {' | '.join(cells)} |"
 
@@ -137,16 +137,17 @@ def trial(plain: nn.Module, batches: list[Batch], budget: int | str, **options: 
     return Trial(autoremat.report(model), highest, over, error)
 
 
-def examine(architecture: Architecture, time_limit: float, steps: int = STEPS) -> Row:
+def examine(architecture: Architecture, time_limit: float, quick: bool = False) -> Row:
+    """If `quick`, each trial has one batch."""
     torch.manual_seed(0)
     model, draw = architecture.build()
     model.train()
-    batches = [draw() for _ in range(steps)]
-    eager = max(peak(model, batch, seed) for seed, batch in enumerate(batches))
+    same, smaller = ([draw(0)], []) if quick else ([draw(0), draw(0)], [draw(1), draw(2)])
+    eager = max(peak(model, batch, seed) for seed, batch in enumerate(same))
     model.zero_grad()
-    lowest = trial(model, batches, "min", exact=True, time_limit=time_limit)
+    lowest = trial(model, same, "min", exact=True, time_limit=time_limit)
     try:
-        default = trial(model, batches, int(SHARE * eager), time_limit=time_limit)
+        default = trial(model, [same[0], *smaller], int(SHARE * eager), time_limit=time_limit)
     except autoremat.BudgetError:
         default = None
     return Row(architecture.name, eager, lowest, default)
@@ -167,8 +168,8 @@ def main() -> int:
         parser.error(f"nothing to run for --only {arguments.only!r}")
     if not arguments.verbose:
         warnings.simplefilter("ignore")
-    print(f"| Architecture | Runs as | `exact=True` | Lowest peak | Defaults, {SHARE:.0%} |")
-    print("|---|---|---|---|---|")
+    print(f"| Model | Runs as | `exact=True` | Lowest peak | Defaults, {SHARE:.0%} | Captures |")
+    print("|---|---|---|---|---|---|")
     rows = []
     for architecture in chosen:
         try:
@@ -176,7 +177,7 @@ def main() -> int:
             print(rows[-1], flush=True)
         except Exception as error:
             traceback.print_exc()
-            print(f"| {architecture.name} | FAILED: {type(error).__name__} | | | |", flush=True)
+            print(f"| {architecture.name} | FAILED: {type(error).__name__} | | | | |", flush=True)
     right = sum(row.is_right for row in rows)
     fit = sum(row.is_right and row.default is not None for row in rows)
     print(f"\n{right} of {len(chosen)} are right, and {fit} fit in {SHARE:.0%} of the plain peak.")

@@ -25,7 +25,9 @@ def example(tokenizer, digits):
     question = [{"role": "user", "content": f"Spell out the digits of {digits}."}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
     answer = ", ".join(DIGITS[int(digit)] for digit in digits) + tokenizer.eos_token
-    prompt_ids, answer_ids = (tokenizer.encode(t, add_special_tokens=False) for t in (prompt, answer))
+    prompt_ids, answer_ids = (
+        tokenizer.encode(t, add_special_tokens=False) for t in (prompt, answer)
+    )
     return {"input_ids": prompt_ids + answer_ids, "labels": [-100] * len(prompt_ids) + answer_ids}
 
 

@@ -57,8 +57,10 @@ class _Output:
     """Holds no reference to the tensor, which would make a cycle through its graph."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = weakref.ref(tensor)
-        self._counter, self._version = compat.version_holder(tensor), compat.version(tensor)
+        counter, versions = compat.version_holder(tensor), [compat.version(tensor)]
+        self._counter, self._versions = counter, versions
+        """At first, and when the caller let go of it."""
+        self._tensor = weakref.ref(tensor, lambda _: versions.append(compat.version(counter)))
         self._maker = type(tensor.grad_fn)
         tensor.register_hook(lambda _: None).remove()
         self._hooks = compat.tensor_hooks(tensor)
@@ -71,8 +73,10 @@ class _Output:
 
     def may_have_been_written(self) -> bool:
         tensor = self._tensor()
-        has_new_history = tensor is None or type(tensor.grad_fn) is not self._maker
-        return has_new_history and compat.version(self._counter) != self._version
+        if tensor is None:
+            return self._versions[0] != self._versions[-1]
+        has_new_history = type(tensor.grad_fn) is not self._maker
+        return has_new_history and compat.version(self._counter) != self._versions[0]
 
 
 def _is_users(hook: Any) -> bool:

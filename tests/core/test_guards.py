@@ -203,7 +203,9 @@ def test_a_custom_operator_is_one_node():
 
 
 def test_a_lazy_module_is_refused_until_it_has_weights():
-    model = autoremat.optimize(models.Wrapped(lambda m, x: m.part(x), part=nn.LazyLinear(32)), "1MB")
+    model = autoremat.optimize(
+        models.Wrapped(lambda m, x: m.part(x), part=nn.LazyLinear(32)), "1MB"
+    )
     with pytest.raises(ValueError, match="lazy module 'part'"):
         step(model)
     with torch.no_grad():

@@ -53,7 +53,9 @@ def test_a_thousand_steps_leak_nothing(body, forward):
 
     def steps(count):
         for index in range(count):
-            hook = model.after[0].weight.register_hook(_interrupt if index % 5 == 3 else lambda g: g)
+            hook = model.after[0].weight.register_hook(
+                _interrupt if index % 5 == 3 else lambda g: g
+            )
             with contextlib.suppress(IndexError, KeyboardInterrupt):
                 loss = forward(model, IDS + 8 * (index % 5 == 2))
                 if index % 5 != 1:

@@ -271,7 +271,10 @@ class Forces(nn.Module):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("make", [Forces, lambda: torch.jit.script(nn.Linear(32, 32))])
 def test_modules_that_have_to_stay_whole(make):
-    model, plain = (torch.manual_seed(0) and models.Wrapped(lambda m, x: m.part(x), part=make()) for _ in range(2))
+    model, plain = (
+        torch.manual_seed(0) and models.Wrapped(lambda m, x: m.part(x), part=make())
+        for _ in range(2)
+    )
     autoremat.optimize(model, "min", exact=True, time_limit=0.2)
     assert_trains_alike(model, plain, step)
     assert [name for name, _ in autoremat.report(model).opaque] == ["part"]

@@ -1,9 +1,9 @@
 """A quick part of the sweep in benchmarks/sweep.py."""
 
 import pytest
-
 import sweep
 from architectures import ARCHITECTURES
+
 from helpers import QUICK
 
 pytestmark = pytest.mark.filterwarnings("ignore:autoremat cannot trace")
@@ -14,14 +14,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:autoremat cannot trace")
 )
 def test_right_and_within_sixty_percent(name):
     pytest.importorskip(ARCHITECTURES[name].library)
-    row = sweep.examine(ARCHITECTURES[name], QUICK, steps=1)
+    row = sweep.examine(ARCHITECTURES[name], QUICK, quick=True)
     assert row.is_right, str(row)
     assert row.default is not None
 
 
 def test_the_sweep_notices_a_wrong_gradient():
     model, draw = ARCHITECTURES["torch/conv_batchnorm"].build()
-    batch = draw()
+    batch = draw(0)
     right = sweep.results(model, batch, 0)
     assert sweep.difference(right, right) == 0
     for wrong in (None, right["gradient 10.weight"] * 1.01):

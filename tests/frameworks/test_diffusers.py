@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from architectures import ARCHITECTURES
 
 import autoremat
 
-from architectures import ARCHITECTURES
 from helpers import assert_same, assert_trains_alike, twins
 
 diffusers = pytest.importorskip("diffusers")
@@ -18,7 +18,7 @@ def test_denoising_with_checkpointing_left_on_an_average_and_saving(tmp_path):
     model, draw = ARCHITECTURES["diffusers/unet"].build()
     model.enable_gradient_checkpointing()
     model, plain = twins(model, "50%")
-    clean, times = draw()
+    clean, times = draw(0)
     noise = torch.randn_like(clean)
     noisy = diffusers.DDPMScheduler().add_noise(clean, noise, times)
 

@@ -110,7 +110,10 @@ def test_four_bit_weights(exact, tmp_path):
         )
         return adapted(peft.prepare_model_for_kbit_training(model))
 
-    model, plain = autoremat.optimize(quantized(), "60%", exact=exact, time_limit=QUICK), quantized()
+    model, plain = (
+        autoremat.optimize(quantized(), "60%", exact=exact, time_limit=QUICK),
+        quantized(),
+    )
     assert any(type(weight).__name__ == "Params4bit" for weight in model.parameters())
     tolerance = {} if exact else {"rtol": 1e-4, "atol": 1e-6}
     with pytest.warns(UserWarning, match="takes it over"):
