@@ -24,6 +24,7 @@ from autoremat.policy import Policy
 from autoremat.reports import PlanReport, live
 from autoremat.step import Step
 from autoremat.stored import load_plan
+from autoremat.targets import check_modules
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -71,6 +72,7 @@ def optimize(
         time_limit=time_limit,
         plan=plan if plan is None or isinstance(plan, PlanReport) else load_plan(plan),
     )
+    check_modules(model, policy)
     with patch.installing(model, options) as planned, torch.enable_grad():
         if example_inputs is not None:
             planned.engine.prepare(*split_inputs(example_inputs))

@@ -25,6 +25,7 @@ from autoremat.options import (
 from autoremat.passes.spec import leaves
 from autoremat.policy import Policy
 from autoremat.region import device_of
+from autoremat.targets import check_modules
 
 LossFunction = Callable[..., torch.Tensor]
 
@@ -78,6 +79,7 @@ def compile_step(
         time_limit=time_limit,
         update=updating.needs(optimizer, update_in_backward) if optimizer else None,
     )
+    check_modules(model, policy)
     forward = functools.partial(_loss, model, loss_fn)
     step = Step(patch.PlannedForward(model, options, forward), loop)
     if example_inputs is not None:

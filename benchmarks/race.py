@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--log", type=Path, help="a file to append the rows to, as JSON lines")
     args = parser.parse_args()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     race = Race(args.workload, args.device, args.rounds, args.log)
     asked = [(mode, budget) for mode in MODES for budget in getattr(args, mode)]

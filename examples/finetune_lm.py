@@ -53,7 +53,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--compile", action="store_true", help="run through Inductor")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--length", type=int, default=192, help="tokens in each sequence")
+    parser.add_argument("--length", type=int, default=256, help="tokens in each sequence")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     return parser.parse_args()
@@ -94,7 +94,7 @@ def train(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
         train(arguments())
     except (autoremat.BudgetError, OSError, ValueError) as error:

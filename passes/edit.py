@@ -102,6 +102,8 @@ class Editor:
             node = self.call(aten._to_copy.default, node, dtype=spec.dtype)
         if self.spec(node).same_layout(spec):
             return node
+        if spec.same_layout(spec._replace(stride=torch.empty(spec.shape, device="meta").stride())):
+            return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
         empty = self.call(aten.new_empty_strided.default, node, spec.shape, spec.stride)
         return self.call(aten.copy.default, empty, node)
 

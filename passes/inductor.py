@@ -141,7 +141,11 @@ def _is_fusible(lowered: Lowered, number: int, again: bool) -> bool:
         return False
     computation = joint.computations[node]
     # Random operators stay in ATen, so that they draw what they draw in plain PyTorch.
-    if computation.generator is not None or (access.ordered and not again):
+    if computation.generator is not None:
+        return False
+    # Batch norm's backward is given the running statistics, but has no use for them.
+    ignores_state = operators.statistics(node.target, node.args, dict(node.kwargs))
+    if access.ordered and not again and (computation.writes or not ignores_state):
         return False
     if again and any(lowered.problem.storages[s].held for s in lowered.problem.ops[number].makes):
         return False

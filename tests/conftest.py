@@ -3,7 +3,7 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("helpers")
-os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers share the cores.
 
