@@ -12,8 +12,9 @@ from torch import nn
 
 from autoremat import patch
 from autoremat.budgets import format_bytes
+from autoremat.distributed import fsdp
 from autoremat.options import Inputs, split_inputs
-from autoremat.passes import allocator
+from autoremat.passes import allocator, wrappers
 from autoremat.passes.request import Request
 from autoremat.region import device_of
 from autoremat.rehearsal import Rehearsal
@@ -92,6 +93,11 @@ def _compare(
     kwargs: dict[str, Any],
 ) -> Verification:
     model, options = planned.__self__, planned.options
+    if fsdp.states_in(model) or any(map(wrappers.is_distributed, model.parameters())):
+        raise NotImplementedError(
+            "verify cannot check a sharded model, whose step cannot be undone on one rank. "
+            "Verify it before sharding, at a size that one device can hold."
+        )
     device = device_of(model, args, kwargs)
     request = Request(model, forward, args, kwargs, options.outputs)
     with planned.suspended():
@@ -133,9 +139,8 @@ def _compare(
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    """Dense and off the device. Of a distributed tensor, this rank's part."""
-    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return local.detach().to("cpu", copy=True).to_dense()
+    """Dense and off the device."""
+    return tensor.detach().to("cpu", copy=True).to_dense()
 
 
 def _is_gradient(name: str) -> bool:
