@@ -46,9 +46,10 @@ def breakdown(report: PlanReport) -> Breakdown:
     ledger, room = report._ledger, report.predicted_peak
     gradients = set(ledger.record.gradients).intersection(ledger.peak.alive)
     forward = (s for s in ledger.peak.alive if s in ledger.decisions and s not in gradients)
-    # Compiled code may peak lower than the schedule that is being counted here.
+    # Compiled code may peak lower than its schedule, and other micro-batches add to a pipeline's.
+    others = max(room - ledger.simulation.peak, 0)
     gradient_bytes = min(sum(map(ledger.size, gradients)), room)
-    activations = min(sum(map(ledger.size, forward)), room - gradient_bytes)
+    activations = min(sum(map(ledger.size, forward)) + others, room - gradient_bytes)
     workspace = room - gradient_bytes - activations
     return Breakdown(report._weights, report._optimizer, gradient_bytes, activations, workspace)
 

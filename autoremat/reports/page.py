@@ -29,7 +29,7 @@ def render(report: PlanReport, seconds: float) -> str:
         "budget": report.budget,
         "planned": _steps(ledger.curve, ledger, texts),
         "unplanned": _steps(ledger.record.unplanned, None, texts),
-        "plan": {"peak": report.predicted_peak, "overhead": report.overhead},
+        "plan": vars(tradeoff.own_point(report)),
         "checkpointing": rival and vars(rival),
         "frontier": [vars(point) for point in tradeoff.frontier(report, seconds)],
         "maps": _maps(ledger, texts),

@@ -20,11 +20,17 @@ _STOPS = (1 / 2, 3 / 4, 1 / 4, 7 / 8, 5 / 8, 3 / 8, 1 / 8, 1 / 16, 3 / 16, 15 / 
 """Between the least peak and the most, in an order that spans the range if time runs out."""
 
 
+def own_point(report: PlanReport) -> Point:
+    """Of one pass, as the rest of the frontier is. A pipeline's peak is for many."""
+    return Point(min(report.predicted_peak, report._ledger.simulation.peak), report.overhead)
+
+
 def frontier(report: PlanReport, seconds: float) -> list[Point]:
     """By rising peak. Each is a real schedule, but a full solve may find a faster one."""
     problem, ledger, clock = report._problem, report._ledger, Clock(seconds)
     changed = problem.step_cost - ledger.step_seconds
-    points = [Point(report.predicted_peak, report.overhead), Point(report.unplanned_peak, 0.0)]
+    unplanned = max(ledger.record.unplanned.held)
+    points = [own_point(report), Point(unplanned, 0.0)]
     found: dict[int, Schedule] = {ledger.simulation.peak: report._schedule}
 
     def note(solution: Solution) -> None:
@@ -51,7 +57,7 @@ def frontier(report: PlanReport, seconds: float) -> list[Point]:
         if start.peak < min(found):
             note(Solution.of(problem, relaxed(problem, start.schedule, start.peak), None))
     attempt(None, 0.25)
-    low, high = max(min(found), 1), max(report.unplanned_peak, *found)
+    low, high = max(min(found), 1), max(unplanned, *found)
     for stop in _STOPS:
         if not clock.expired():
             attempt(int(low * (high / low) ** stop), 0.5)

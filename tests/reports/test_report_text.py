@@ -88,10 +88,11 @@ def test_a_faster_variant_is_timed_against_the_models_own_graph():
     assert_adds_up(report)
 
 
-def test_a_compiled_peak_below_the_schedules_still_adds_up():
-    report = dataclasses.replace(kit.example(), predicted_peak=30 * kit.MIB)
+@pytest.mark.parametrize(("peak", "activations"), [(30, 30), (200, 188)])
+def test_a_compiled_or_pipelined_peak_still_adds_up(peak, activations):
+    report = dataclasses.replace(kit.example(), predicted_peak=peak * kit.MIB)
     assert_adds_up(report)
-    assert min(json.loads(report.to_json())["memory"].values()) >= 0
+    assert round(json.loads(report.to_json())["memory"]["activations"] / kit.MIB) == activations
 
 
 def test_an_estimate_says_whether_the_gpu_holds_it_all():
