@@ -22,11 +22,11 @@ from autoremat.options import (
 from autoremat.passes.as_cuda import cuda_operators
 from autoremat.passes.costed import CostedGraph
 from autoremat.passes.rewrite import Program, rewrite
-from autoremat.passes.spec import substitute
+from autoremat.passes.spec import Probe, substitute
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import Solution
 from autoremat.progress import Progress
-from autoremat.region import Region, device_of
+from autoremat.region import Match, Region, device_of
 from autoremat.reports import PlanReport, live
 
 
@@ -44,7 +44,6 @@ class Study:
         args, kwargs = split_inputs(inputs)
         hardware, tick = self._options.hardware, self.progress.stage("tracing")
         device = self._device = device_of(self._model, args, kwargs, meta_ok=hardware is not None)
-        forward: Callable[..., Any] = self._model.forward
         context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if hardware is None:
             probe = tracing_probe(self._options, device, tick)
@@ -53,8 +52,7 @@ class Study:
             args, kwargs = substitute((args, kwargs), torch.Tensor, _readable)
             context = cuda_operators() if device.type == "cpu" else context
         with torch.enable_grad(), context:
-            region = Region(self._model, forward, self._options.outputs)
-            capture = region.capture(args, kwargs, probe, device).capture
+            capture = self._trace(self._model.forward, (args, kwargs), probe).capture
         if not any(capture.differentiable_outputs):
             raise ValueError(
                 "No output of the model needs a gradient, so there is no backward pass to plan. "
@@ -63,6 +61,11 @@ class Study:
         tick = self.progress.stage("comparing variants")
         self.menu = Menu(capture.joint(capture.seeds), self._options, self.budgeter, tick)
         return self.menu.traced.graph
+
+    def _trace(self, forward: Callable[..., Any], inputs: Any, probe: Probe) -> Match:
+        args, kwargs = inputs
+        region = Region(self._model, forward, self._options.outputs)
+        return region.capture(args, kwargs, probe, self._device)
 
     def allowance(self, graph: CostedGraph) -> Allowance:
         return self.budgeter.allowance(graph, self._device)
