@@ -16,6 +16,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import autoremat
 
 import alternatives
@@ -34,7 +36,7 @@ class Race:
         self._name, self._device, self._rounds, self._log = name, device, rounds, log
         work = self._build()
         self._eager = alternatives.stepper(work.model, work.batch)
-        self._eager()
+        self._expected = _results(work)
         self._base = meter.read(self._eager, device)
         print(
             f"{name}: eager peak {self._base.peak / 2**20:.0f} MiB, "
@@ -46,8 +48,11 @@ class Race:
         start = time.perf_counter()
         autoremat.optimize(work.model, budget, outputs=["loss"], **MODES[mode])
         step = alternatives.stepper(work.model, work.batch)
-        step()
+        results = _results(work)
         first_step = time.perf_counter() - start
+        error = _error(results, self._expected)
+        if error > (0 if mode == "exact" else 1e-4):
+            print(f"  {mode} {budget}: results differ from eager's by {error:.1e}")
         report, row = autoremat.report(work.model), self._read(step)
         if row["bytes"] > report.budget:
             raise SystemExit(f"{row['bytes']} bytes were used, over the budget of {report.budget}")
@@ -55,6 +60,7 @@ class Race:
             "peak/predicted": row["bytes"] / report.predicted_peak,
             "predicted time": 1 + report.overhead,
             "first step s": first_step,
+            "error": error,
         }
 
     def alternative(self, name: str) -> tuple[meter.Step, dict[str, Any]]:
@@ -67,7 +73,11 @@ class Race:
         times = meter.race(steps, self._rounds, self._device) if self._rounds else {}
         for name, (_, row) in entries.items():
             row = ({"time": times[name]} if times else {}) | row
-            figures = (f"{key} {value:.3f}" for key, value in row.items() if key != "bytes")
+            figures = (
+                f"{key} {value:{'.1e' if key == 'error' else '.3f'}}"
+                for key, value in row.items()
+                if key != "bytes"
+            )
             print(f"  {name:36}", "  ".join(figures), flush=True)
             if self._log is not None:
                 with self._log.open("a") as log:
@@ -83,6 +93,24 @@ class Race:
         work.model.to(self._device)
         work.batch = {key: tensor.to(self._device) for key, tensor in work.batch.items()}
         return work
+
+
+def _results(work: workloads.Workload) -> list[torch.Tensor]:
+    """The loss, gradients, buffers and generator state of a first step."""
+    torch.manual_seed(1)
+    loss = work.model(**work.batch).loss
+    loss.backward()
+    gradients = [parameter.grad for parameter in work.model.parameters()]
+    work.model.zero_grad()
+    buffers = [buffer.clone() for buffer in work.model.buffers()]
+    state = torch.cuda.get_rng_state() if loss.is_cuda else torch.get_rng_state()
+    return [loss.detach(), state, torch.cat([g.flatten() for g in gradients]), *buffers]
+
+
+def _error(results: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """The largest relative difference in norm. Zero only if every bit is the same."""
+    pairs = ((a.double(), b.double()) for a, b in zip(results, expected, strict=True))
+    return max(0.0 if a.equal(b) else ((a - b).norm() / b.norm()).item() for a, b in pairs)
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
+import gc
 import os
+import time
+import types
 
 import pytest
 
@@ -12,6 +15,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _time_limits_ignore_the_load():
+    """Tests give the planner fractions of a second, which a busy machine must not use up."""
+    from autoremat.planner import clock
+
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(clock, "time", types.SimpleNamespace(monotonic=time.process_time))
         yield
 
 
