@@ -67,7 +67,7 @@ def run_region(fn: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) 
     if outer is not None and not outer.tape.is_written:
         outer.tape.entries.append(tape)
     # The closure holds no tensor argument, since a region around this one may drop it.
-    given = {**dict(enumerate(args)), **kwargs}
+    given: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
     slots = [key for key, value in given.items() if isinstance(value, torch.Tensor)]
     others = {key: None if key in slots else value for key, value in given.items()}
     count, is_first = len(args), True
@@ -85,7 +85,7 @@ def run_region(fn: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) 
                 stack.enter_context(_rewound(tape.generators))
                 stack.enter_context(_statistics_restored())
             is_first = False
-            result = fn(*positional, **filled)  # type: ignore[misc]
+            result = fn(*positional, **filled)
         tape.is_written = True
         return result
 
