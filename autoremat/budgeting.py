@@ -104,7 +104,8 @@ class Budgeter:
     def fallback(self, budget: int | None) -> int | None:
         """More bytes for a share that a small batch cannot meet, as its gradients do not shrink:
         the same share of the largest batch so far."""
-        return self._largest_share if budget is not None and budget < self._largest_share else None
+        is_less = budget is not None and 0 <= budget < self._largest_share
+        return self._largest_share if is_less else None
 
     def solve_or_fall_back(
         self, graph: CostedGraph, allowance: Allowance, reorder: bool = True
