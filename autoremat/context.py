@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat import costs
+from autoremat.choices import tracing_probe
 from autoremat.distributed.rank_budget import RankBudgeter
 from autoremat.options import Options
 from autoremat.passes.errors import CaptureError, Origin
@@ -46,7 +46,8 @@ class Context:
         device = device or device_of(self.model, args, kwargs)
         had_reason = region.fixed_shapes
         with self.progress.shown():
-            probe = costs.measuring(device, self.progress.stage("tracing and measuring"))
+            tick = self.progress.stage("tracing and measuring")
+            probe = tracing_probe(self.options, device, tick)
             try:
                 match = region.capture(args, kwargs, probe, device)
             except (CaptureError, MemoryError, torch.OutOfMemoryError):
