@@ -35,7 +35,7 @@ class Engine:
         self.is_whole = True
         self._driver = Driver(context, forward)
         self._stages: dict[nn.Module, Engine] = {}
-        """For a model that only holds a rank's chunks of a pipeline, the one called last at the end."""
+        """For a model that only holds a rank's chunks of a pipeline. The latest comes last."""
 
     def report(self) -> PlanReport | None:
         if self._stages:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -12,6 +12,8 @@ from autoremat import budgets
 from autoremat.budgeting import Allowance
 from autoremat.budgets import BudgetError, BudgetLike, Limit
 from autoremat.choices import pick
+from autoremat.distributed import cluster
+from autoremat.distributed.studies import RankStudy
 from autoremat.options import (
     DEFAULT_TIME_LIMIT,
     Inputs,
@@ -27,7 +29,6 @@ from autoremat.passes.spec import leaves, substitute
 from autoremat.planner.solver import peak_floor
 from autoremat.policy import Policy
 from autoremat.reports import PlanReport
-from autoremat.study import Study
 
 _LARGEST_BATCH = 1 << 24
 
@@ -38,6 +39,8 @@ def plan(
     example_inputs: Inputs,
     *,
     hardware: str | Hardware | None = None,
+    mesh: Mapping[str, int] | None = None,
+    stage: int | None = None,
     exact: bool = False,
     outputs: Outputs = None,
     policy: Policy | None = None,
@@ -48,9 +51,16 @@ def plan(
 
     With `hardware`, a GPU's name or a `Hardware`, it is an estimate for that GPU, and the model may
     be on the meta device. The other arguments are those of `optimize`.
+
+    With `mesh`, such as `{"dp": 8, "tp": 8, "pp": 4}`, the model is split on paper and the plan is
+    for one rank: of pipeline stage `stage`, or else of the stage that adds the most time. The
+    budget is a rank's, and `example_inputs` is one of its micro-batches.
     """
     limit = limit_of(memory_budget, policy)
-    study = _study(model, limit, hardware, exact, outputs, policy, optimizer, time_limit)
+    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit)
+    if mesh is not None or stage is not None:
+        return cluster.plan(model, options, example_inputs, mesh, stage)
+    study = RankStudy(model, options)
     with study.progress.shown():
         graph = study.capture(example_inputs)
         return study.report(*study.solve(study.allowance(graph)))
@@ -73,7 +83,8 @@ def frontier(
     """
     if type(points) is not int or points < 2:
         raise ValueError(f"points must be a whole number of at least 2, not {points!r}")
-    study = _study(model, Limit("min"), hardware, exact, outputs, policy, None, time_limit)
+    options = _options(Limit("min"), hardware, exact, outputs, policy, None, time_limit)
+    study = RankStudy(model, options)
     with study.progress.shown():
         graph = study.capture(example_inputs)
         plans = [study.solve(Allowance(None))]
@@ -113,7 +124,8 @@ def max_batch_size(
             f"max_batch_size needs a fixed amount of memory, but {memory_budget!r} grows with the "
             'batch. Give bytes, "auto" or Budget(total=...).'
         )
-    study = _study(model, limit, hardware, exact, outputs, policy, optimizer, time_limit)
+    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit)
+    study = RankStudy(model, options)
     batch_of = example_inputs if callable(example_inputs) else _resizer(example_inputs)
     floors: dict[int, int] = {}
     room = 0
@@ -136,8 +148,7 @@ def max_batch_size(
         return _largest(fits, floors, lambda: room)
 
 
-def _study(
-    model: nn.Module,
+def _options(
     limit: Limit,
     hardware: str | Hardware | None,
     exact: bool,
@@ -145,8 +156,8 @@ def _study(
     policy: Policy | None,
     optimizer: torch.optim.Optimizer | None,
     time_limit: float,
-) -> Study:
-    options = Options(
+) -> Options:
+    return Options(
         limit=limit,
         exact=exact,
         outputs=output_names(outputs),
@@ -155,7 +166,6 @@ def _study(
         time_limit=time_limit,
         hardware=None if hardware is None else gpus.find(hardware),
     )
-    return Study(model, options)
 
 
 def _largest(fits: Callable[[int], bool], floors: dict[int, int], room: Callable[[], int]) -> int:

@@ -50,6 +50,10 @@ _COPIED_PER_SECOND = {"cpu": 1e10, "cuda": 2e12}
 _measured: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
 
 
+def assumed_link(size: int, kind: str) -> Link:
+    return Link(size, *_ASSUMED[kind])
+
+
 def imagined(link: Link) -> str:
     """The name of a group that can be planned for and never run."""
     return _IMAGINED + json.dumps(astuple(link))
@@ -59,7 +63,7 @@ def link_of(group: str, kind: str) -> Link:
     if group.startswith(_IMAGINED):
         return Link(*json.loads(group.removeprefix(_IMAGINED)))
     found = group_compat.resolve(group)
-    return _measured.get(found) or Link(found.size(), *_ASSUMED[kind])
+    return _measured.get(found) or assumed_link(found.size(), kind)
 
 
 def measure_link(group: Any, nbytes: int, device: torch.device) -> None:

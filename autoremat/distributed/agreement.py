@@ -11,7 +11,7 @@ import collections
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 

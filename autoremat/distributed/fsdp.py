@@ -69,7 +69,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def abandoned_on_failure(self) -> Iterator[None]:
-        """If no plan is found, undo the model's own hook, so that its parameters are shards again."""
+        """If no plan is found, undo the model's own hook, which has gathered parameters."""
         try:
             yield
         except Exception:

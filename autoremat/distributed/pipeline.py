@@ -75,7 +75,7 @@ def chunk_of(lowered: Lowered, parameters: Collection[int], is_last: bool) -> Ch
     own = _gradients(lowered, parameters)
     gradients = sum(sizes[storage] for storage in own)
     first = accumulating(lowered, (), is_last).problem
-    outputs = (lowered.joint.values[node].spec for node in lowered.joint.outputs)
+    outputs = (lowered.joint.values[node].spec for node in lowered.joint.tangents.values())
     return Chunk(
         problem=accumulating(lowered, parameters, is_last).problem,
         first_peak=simulate(first, range(len(first.ops))).peak,

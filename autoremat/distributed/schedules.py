@@ -95,7 +95,7 @@ def current() -> StageCall | None:
         return None
     if schedule is None:
         raise NotImplementedError(
-            "This pipeline stage runs outside a torch.distributed.pipelining schedule, so autoremat "
+            "This stage runs outside a torch.distributed.pipelining schedule, so autoremat "
             "cannot tell how many micro-batches are in flight. Run it with a schedule's step()."
         )
     return StageCall(schedule, stage, returns_outputs, is_rehearsal)

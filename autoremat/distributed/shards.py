@@ -13,6 +13,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -158,5 +159,5 @@ def priced(problem: Problem) -> Problem:
 def allows(problem: Problem, schedule: Schedule) -> bool:
     """In the forward the whole tensor waits for its gather, which must therefore come next."""
     forward = schedule[: schedule.index(problem.boundary) + 1]
-    pairs = zip(forward, forward[1:], strict=False)
+    pairs = itertools.pairwise(forward)
     return all(after == op + 1 for op, after in pairs if problem.ops[op].name == "shard")

@@ -135,7 +135,7 @@ class ShardedForward:
         self._waiting: dict[Unit, set[nn.Module]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tracer = _tracer()
+        tracer = current_tracer()
         compat_trees.show_parameters(self.units[0].modules[0])
         with tracer.paused(), compat.no_torch_function():
             self._sharded = {unit: [w.sharded for w in unit.weights] for unit in self.units}
@@ -159,7 +159,7 @@ class ShardedForward:
         return compat_trees.map_differentiable(inputs, functools.partial(self._gather, unit))
 
     def _gather(self, unit: Unit, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        tracer = _tracer()
+        tracer = current_tracer()
         with tracer.paused(), compat.no_torch_function():
             # A unit that runs twice has one set of weights, whose gradients add up.
             wanted = [] if unit in self._gathered else self._sharded[unit]
@@ -174,7 +174,7 @@ class ShardedForward:
         self._waiting[unit].discard(module)
         if not self._waiting[unit]:
             del self._waiting[unit]
-            tracer = _tracer()
+            tracer = current_tracer()
             tracer.record(release, (unit.number,), Outcome(None))
             with tracer.paused(), compat.no_torch_function():
                 if unit.traffic().after_forward < unit.traffic().gathered:
@@ -281,5 +281,5 @@ def _install(unit: Unit, tensors: Sequence[torch.Tensor]) -> None:
             compat_trees.set_parameter(module, name, tensor)
 
 
-def _tracer() -> Tracer:
+def current_tracer() -> Tracer:
     return next(mode for mode in compat.dispatch_modes() if isinstance(mode, Tracer))

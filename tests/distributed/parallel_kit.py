@@ -1,4 +1,4 @@
-"""A small transformer, the ways to split it, and a comparison with the same run in plain PyTorch."""
+"""A small transformer, the ways to split it, and a comparison with plain PyTorch."""
 
 import torch
 from torch import nn
