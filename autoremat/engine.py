@@ -37,6 +37,11 @@ class Engine:
         self._stages: dict[nn.Module, Engine] = {}
         """For a model that only holds a rank's chunks of a pipeline. The latest comes last."""
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a step involves other ranks, so that it cannot be rehearsed on this one."""
+        return self._driver.is_needed()
+
     def report(self) -> PlanReport | None:
         if self._stages:
             return next(reversed(self._stages.values())).report()

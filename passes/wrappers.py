@@ -67,10 +67,27 @@ def wrap(tensor: torch.Tensor, place: Placed, requires_grad: bool = False) -> An
 
 
 def wrap_differentiably(tensor: torch.Tensor, place: Placed) -> Any:
-    dtensor = sys.modules["torch.distributed.tensor"].DTensor
-    return dtensor.from_local(
-        tensor, place.mesh, place.placements, shape=place.shape, stride=place.stride
-    )
+    return _Wrapped.apply(tensor, place)
+
+
+class _Wrapped(torch.autograd.Function):
+    """As `DTensor.from_local`, which would flatten the empty tensor of a rank outside the mesh."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, place: Placed) -> Any:
+        ctx.place, ctx.shape = place, tensor.shape
+        ctx.set_materialize_grads(False)
+        return wrap(tensor.detach(), place)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[torch.Tensor | None, None]:  # type: ignore[override]
+        if gradient is None:
+            return None, None
+        if ctx.place.mesh.get_coordinate() is None:
+            return local(gradient).reshape(ctx.shape), None
+        replicate = sys.modules["torch.distributed.tensor"].Replicate()
+        wanted = tuple(replicate if p.is_partial() else p for p in ctx.place.placements)
+        return local(gradient.redistribute(placements=wanted)), None
 
 
 def new_place(

@@ -119,9 +119,7 @@ class Agreement:
 
         def offer() -> tuple[bytes, float, int]:
             graph = lower(joint).graph
-            step = (
-                None if budgeter.setting.stage else budgeter.allowance(graph, capture.device).step
-            )
+            step = budgeter.in_all(graph, capture.device)
             peak = graph.unplanned.peak
             return graph.problem.outline, (step or 1) / peak, peak
 
@@ -131,9 +129,12 @@ class Agreement:
             # Ranks with equal offers would find the same plan, so one of them is enough.
             leaders = {offers[rank][1:]: rank for rank in reversed(offers)}
             for _, leader in sorted(leaders.items()):
+                undo = setting.stage.pipeline.undoing() if setting.stage else None
                 plan = self._follow(peers, match, leader)
                 if plan is not None:
                     return Agreed(plan, setting, peers, _sources(setting, plan))
+                if undo is not None:
+                    undo()
             self._change(replicas=None)
         return peers.together(lambda: self.alone(match))
 

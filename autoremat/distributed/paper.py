@@ -74,7 +74,9 @@ class Part:
         lists = (m for m in self.model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
         found = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=None)
         if found is None:
-            raise ValueError("mesh= needs a model whose blocks are in a ModuleList or a Sequential.")
+            raise ValueError(
+                "mesh= needs a model whose blocks are in a ModuleList or a Sequential."
+            )
         [own] = PipelineLayout(layers=len(found), pp=stages).chunks(stage)
         inside, is_owned = set(found.modules()), self._is_first
         for module in self.model.modules():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -152,9 +153,13 @@ class Pipeline:
             if allowance.step is None:
                 self.allowance = Allowance(least)
             elif least > allowance.step:
-                raise self._shortfall(flight, allowance, min(least, flight.unplanned))
+                raise self.shortfall(min(least, flight.unplanned))
             pairs = self.chunks.items()
             self.caps = {s: Footprint.of(c.problem, self.leanest[s]).kept for s, c in pairs}
+
+    def undoing(self) -> Callable[[], None]:
+        """Puts back the present caps, should the next ones not suit every rank of a group."""
+        return functools.partial(vars(self).update, caps=self.caps, leanest=self.leanest)
 
     @property
     def has_room(self) -> bool:
@@ -199,7 +204,8 @@ class Pipeline:
         counts = (f"{self.flight.most_in_flight(s)} of stage {s}" for s in sorted(self._stages))
         return f"micro-batches in flight (up to {' and '.join(counts)})"
 
-    def _shortfall(self, flight: Flight, allowance: Allowance, least: int) -> BudgetError:
+    def shortfall(self, least: int) -> BudgetError:
+        allowance = self.allowance or Allowance(None)
         minimum = max(least + allowance.resident, LEAST_BARE_BYTES)
         gradients = sum(chunk.gradients for chunk in self.chunks.values())
         is_last = self.course.stages - 1 in self._stages and self.course.returns_outputs

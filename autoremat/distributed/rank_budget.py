@@ -125,6 +125,25 @@ class RankBudgeter(Budgeter):
             return super().allowance(graph, device)
         return Allowance(None if stage.is_lean else stage.pipeline.room(stage.index))
 
+    def in_all(self, graph: CostedGraph, device: torch.device) -> int | None:
+        """The rank's budget, before any of it is set aside for other micro-batches."""
+        stage = self._stage
+        if stage is None or stage.is_lean:
+            return self.allowance(graph, device).step
+        return (stage.pipeline.allowance or self._of_the_rank(stage, device)).step
+
+    def solve_or_fall_back(
+        self, graph: CostedGraph, allowance: Allowance, reorder: bool = True
+    ) -> Solution:
+        stage = self._stage
+        try:
+            return super().solve_or_fall_back(graph, allowance, reorder)
+        except BudgetError as error:
+            if stage is None or stage.pipeline.flight is None:
+                raise
+            # The caps were made for another graph, so only this much is known to work.
+            raise stage.pipeline.shortfall(stage.pipeline.flight.unplanned) from error
+
     def for_resuming(self, budget: int, graph: CostedGraph) -> Allowance:
         stage = self._stage
         if stage is None:
