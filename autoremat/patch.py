@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import types
@@ -42,6 +43,11 @@ class _Forward:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.inner or _class_forward(self.__self__))
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """Libraries read the arguments' names from it."""
+        return (self.inner or _class_forward(self.__self__)).__code__
 
     def put_in(self) -> None:
         vars(self.__self__)["forward"] = self
@@ -92,9 +98,11 @@ class PlannedForward(_Forward):
         super().__init__(model, inner)
         self.options, self.is_active = options, True
         self.children: list[PartForward] = []
-        """Patched for good, because a training step may call them and not the model."""
+        """Patched because a training step may call them and not the model. Once the model itself
+        has been called, only the outermost stay."""
+        self._is_called = False
         self.conversions: list[Callable[[Any], Any]] = []
-        """Applied to the result inside the graph. Guards watch this list, so it is never replaced."""
+        """Applied to the result inside the graph. Guards watch this very list."""
         self.unprepared = vars(model).get(wrappers.UNPREPARED_FORWARD)
 
     @functools.cached_property
@@ -140,8 +148,19 @@ class PlannedForward(_Forward):
     @compat.hidden_from_dynamo
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _check_autograd_modes()
+        if not self._is_called:
+            self._keep_outermost_children()
         self.conversions[:] = wrappers.conversions_ahead()
         return self.engine.run(args, kwargs)
+
+    def _keep_outermost_children(self) -> None:
+        outermost = set(_callable_children(self.__self__))
+        for child in self.children:
+            if child.__self__ not in outermost:
+                child.take_out()
+                child.owner = None
+        self.children = [child for child in self.children if child.owner is self]
+        self._is_called = True
 
     @compat.hidden_from_dynamo
     def run_part(self, request: Request) -> Any:
@@ -169,6 +188,12 @@ class PlannedForward(_Forward):
                 self._deeper[module].put_in()
                 stack.callback(self._deeper[module].take_out)
             yield
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, arguments, state = super().__reduce__()
+        if self.options.update is None:  # A copy is not what the optimizer trains.
+            state["options"] = dataclasses.replace(self.options, optimizer=None)
+        return make, arguments, state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -227,7 +252,8 @@ def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
     else:
         before = {}
         patch = PlannedForward(model, options, vars(model).get("forward"))
-        patch.children = [PartForward(m, name, patch) for name, m in _callable_children(model, "")]
+        inside = (named for named in model.named_modules() if named[0] and _is_patchable(named[1]))
+        patch.children = [PartForward(module, name, patch) for name, module in inside]
         for forward in (patch, *patch.children):
             forward.put_in()
         vars(model).update({_ATTRIBUTE: patch, compat.DATA_PARALLEL_HOOK: refuse_data_parallel})
@@ -257,12 +283,13 @@ def _remove(model: nn.Module) -> None:
             forward.take_out()
 
 
-def _callable_children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    for name, child in module.named_children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _callable_children(child, f"{prefix}{name}.")
-        elif not isinstance(child, torch.jit.ScriptModule):
-            yield prefix + name, child
+def _is_patchable(module: nn.Module) -> bool:
+    return not isinstance(module, nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule)
+
+
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if _is_patchable(child) else _callable_children(child)
 
 
 def _class_forward(module: nn.Module) -> Callable[..., Any]:
@@ -298,4 +325,7 @@ def _check_autograd_modes(warn: bool = True) -> None:
 
 
 def _in_a_tracer() -> bool:
-    return not torch.compiler.is_compiling() and is_tracing()
+    """Ours, or one that records the model for export, which has to see it as it is written."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return is_tracing() or torch.jit.is_tracing() or compat.in_fx_tracer()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from autoremat.passes import compat
 from autoremat.passes.capture import Capture
@@ -148,8 +149,9 @@ class Region:
             symbolic, traced = self._trace(request, probe, concrete.device, varying)
         except Exception as error:
             _log.debug("tracing with symbolic sizes failed", exc_info=True)
-            cause = f"it {error.reason}" if isinstance(error, CaptureError) else str(error)
-            self.fixed_shapes = cause.partition("\n")[0]
+            text = str(error).partition("\n")[0].rpartition(": ")[2].rstrip(".")
+            cause = f"an operator does not take symbolic sizes ({text})"
+            self.fixed_shapes = f"it {error.reason}" if isinstance(error, CaptureError) else cause
             return None
         if not symbolic.is_symbolic:
             return None
@@ -209,7 +211,7 @@ def device_of(
 ) -> torch.device:
     """The device that the budget is for."""
     for name, module in model.named_modules():
-        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+        if isinstance(module, LazyModuleMixin) and any(map(is_lazy, _own_tensors(module))):
             raise ValueError(
                 f"The lazy module {name!r} has no weights yet, so its memory cannot be planned. "
                 "Call the model once under torch.no_grad() first."
@@ -230,6 +232,10 @@ def device_of(
             f"{', '.join(map(str, accelerators))}. Optimize each device's part of the model."
         )
     return accelerators[0]
+
+
+def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
 def ambient_state() -> tuple[object, ...]:

@@ -28,6 +28,7 @@ class Architecture:
     library: str
     """The package that has to be installed."""
     build: Callable[[], Built]
+    outputs: tuple[str, ...] | None = None
 
 
 def _tokens(less: int, batch: int = 4, length: int = 64) -> dict[str, Any]:
@@ -64,6 +65,8 @@ _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 96, "num_layers": 2, "num_heads": 4}
 _T5 |= {"decoder_start_token_id": 0}
 _PATCHES = _ENCODER | {"image_size": 32, "patch_size": 4}
 
+_WORDY = ("qwen2", "gemma", "cohere")
+"""Their logits hold most of the memory, so they are run with `outputs=["loss"]`."""
 _DECODERS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 16},
@@ -72,6 +75,7 @@ _DECODERS: dict[str, dict[str, Any]] = {
     "gemma3_text": _LLAMA | {"sliding_window": 16},
     "phi3": _LLAMA,
     "olmo2": _LLAMA,
+    **dict.fromkeys(_WORDY, _LLAMA | {"vocab_size": 4096}),
     "gpt2": _BODY,
     "gpt_neox": _ENCODER,
     "gptj": _BODY | {"rotary_dim": 4},
@@ -296,7 +300,7 @@ def _everything() -> list[Architecture]:
         },
     }
     return [
-        Architecture(f"{library}/{name}", library, build)
+        Architecture(f"{library}/{name}", library, build, ("loss",) if name in _WORDY else None)
         for library, named in builders.items()
         for name, build in named.items()
     ]

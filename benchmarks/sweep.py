@@ -145,9 +145,10 @@ def examine(architecture: Architecture, time_limit: float, quick: bool = False) 
     same, smaller = ([draw(0)], []) if quick else ([draw(0), draw(0)], [draw(1), draw(2)])
     eager = max(peak(model, batch, seed) for seed, batch in enumerate(same))
     model.zero_grad()
-    lowest = trial(model, same, "min", exact=True, time_limit=time_limit)
+    options = {"outputs": architecture.outputs, "time_limit": time_limit}
+    lowest = trial(model, same, "min", exact=True, **options)
     try:
-        default = trial(model, [same[0], *smaller], int(SHARE * eager), time_limit=time_limit)
+        default = trial(model, [same[0], *smaller], int(SHARE * eager), **options)
     except autoremat.BudgetError:
         default = None
     return Row(architecture.name, eager, lowest, default)
@@ -156,7 +157,7 @@ def examine(architecture: Architecture, time_limit: float, quick: bool = False) 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", default="", help="a regular expression for the names to run")
-    parser.add_argument("--time-limit", type=float, default=1.0, help="seconds for each solve")
+    parser.add_argument("--time-limit", type=float, default=0.5, help="seconds for each solve")
     parser.add_argument("--verbose", action="store_true", help="show warnings")
     arguments = parser.parse_args()
     chosen = [a for name, a in ARCHITECTURES.items() if re.search(arguments.only, name)]

@@ -176,6 +176,10 @@ def in_functorch_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def in_fx_tracer() -> bool:
+    return bool(torch.fx._symbolic_trace._is_fx_tracing_flag)
+
+
 def in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 

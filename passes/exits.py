@@ -18,7 +18,7 @@ from autoremat.passes import compat
 _UNSEEN = (
     "{what} on a tensor that the optimized model returned or stored, and which other outputs are "
     "computed from. The planned backward does not stop at that tensor, so it would miss their "
-    "gradient. Make the call inside the forward or a forward hook, or call autoremat.restore(model)."
+    "gradient. Do that inside the forward or a forward hook, or call autoremat.restore(model)."
 )
 _ALIASED = (
     "An output of the optimized model was changed in place, and the gradient comes through another "

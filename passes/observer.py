@@ -182,7 +182,7 @@ def _impurity(frame: types.FrameType, native: Any) -> str | None:
         return None if sources.package(frame) == "autoremat" else "seeds or saves a generator"
     if name in compat.SETTING_CHANGERS:
         return "switches a backend setting or stream"
-    is_impure = (native.__module__ or type(owner).__module__) in _IMPURE_MODULES
+    is_impure = name == "print" or (native.__module__ or type(owner).__module__) in _IMPURE_MODULES
     return f"calls {name}()" if is_impure and sources.is_users(frame) else None
 
 

@@ -36,7 +36,7 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def held_back(before: Snapshot, notice: Callable[[str], None] = lambda _: None) -> Iterator[None]:
     """`before` has the objects that outlive the run. `notice` hears of each effect."""
-    thread = threading.get_ident()
+    thread: int | None = threading.get_ident()
     copies: dict[int, Any] = {}
     show, advance, handle = builtins.print, builtins.next, logging.Logger.handle
 
@@ -66,7 +66,10 @@ def held_back(before: Snapshot, notice: Callable[[str], None] = lambda _: None) 
         patched(builtins, "next", next_of_copy),
         patched(logging.Logger, "handle", quiet_handle),
     ):
-        yield
+        try:
+            yield
+        finally:
+            thread = None  # A module that was imported meanwhile may have kept a replacement.
 
 
 def _copy(iterator: Any) -> Any:

@@ -18,7 +18,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -52,6 +52,7 @@ _BY_IDENTITY = (
 _SEQUENCES = (list, set, collections.deque, bytearray)
 _MISSING = object()
 
+T = TypeVar("T")
 Lookup = Callable[[int], Any]
 """Gives a snapshot's object by its number."""
 
@@ -342,7 +343,7 @@ def _now(owner: Any) -> dict[Any, Any] | list[Any]:
 
 
 def _same(owner: Any, saved: Any) -> bool:
-    held = owner if type(owner) in (dict, list, collections.OrderedDict) else _now(owner)
+    held: Any = owner if type(owner) in (dict, list, collections.OrderedDict) else _now(owner)
     if len(held) != len(saved) or not all(map(operator.is_, held, saved)):
         return False
     return isinstance(saved, list) or all(map(operator.is_, held.values(), saved.values()))
@@ -365,7 +366,11 @@ def _difference(owner: Any, old: Any, new: Any) -> Change:
     return Change(target, entries, tuple(key for key in old if key not in new))
 
 
-@functools.cache
+def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.cache(function)
+
+
+@_per_class
 def _slots(kind: type) -> tuple[str, ...]:
     return tuple(
         name
@@ -376,7 +381,7 @@ def _slots(kind: type) -> tuple[str, ...]:
     )
 
 
-@functools.cache
+@_per_class
 def _renames_attributes(kind: type) -> bool:
     """Whether an instance may answer to names that it does not store, as configurations do."""
     hooks = (getattr(kind, hook, None) for hook in ("__getattribute__", "__getattr__"))

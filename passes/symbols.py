@@ -103,7 +103,9 @@ class Symbols:
         if key not in self._inferred:
             with self._env.fake_tensors():
                 args, kwargs = call.bind([self._env.fake(o.spec) for o in call.operands])
-                fakes = list(leaves(call.op(*args, **kwargs), torch.Tensor))
+                fakes = list(
+                    leaves(_FAKE_KERNELS.get(call.op, call.op)(*args, **kwargs), torch.Tensor)
+                )
             pending = iter(fakes)
             if len(fakes) != len(list(leaves(real, Spec | Result))):
                 raise CaptureError(f"calls {call.op}, whose fake kernel returns other tensors")
@@ -126,8 +128,8 @@ class Symbols:
         # Sizes of 0 and 1 broadcast differently, and the trace has assumed that there are none.
         if min(values.values(), default=2) < 2:
             return None
-        pairs = zip(sizes.of(list(specs)), tensors, strict=True)
-        return sizes if all(spec.same_layout(Spec.of(tensor)) for spec, tensor in pairs) else None
+        layouts = zip(sizes.of(list(specs)), map(Spec.of, tensors), strict=True)
+        return sizes if all(wanted.same_layout(given) for wanted, given in layouts) else None
 
     def allows(self, sizes: Sizes) -> bool:
         """Whether every decision that the trace took from a size would be the same."""
@@ -150,9 +152,8 @@ class Symbols:
 
     def _reconcile(self, call: Call, fake: torch.Tensor, result: Spec | Result) -> Spec:
         real = result if isinstance(result, Spec) else result.spec
-        spec = real._replace(
-            shape=tuple(fake.shape), stride=fake.stride(), offset=fake.storage_offset()
-        )
+        offset: Any = fake.storage_offset()
+        spec = real._replace(shape=tuple(fake.shape), stride=fake.stride(), offset=offset)
         if isinstance(result, Result) and result.operand is None:
             if real.is_dense:
                 spec = spec._replace(stride=Layout.of(real).strides_for(spec.shape))
@@ -165,11 +166,22 @@ class Symbols:
         return spec
 
 
+def _grouped_mm(
+    left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any
+) -> torch.Tensor:
+    """torch's own fake kernel refuses fp32, which mixtures of experts run in on the CPU."""
+    groups = [] if left.dim() != right.dim() else [(left if offs is None else offs).shape[0]]
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
+
+
+_FAKE_KERNELS: dict[Any, Any] = {torch.ops.aten._grouped_mm.default: _grouped_mm}
+
+
 def is_symbolic(tree: Any) -> bool:
     return any(True for _ in leaves(tree, SYMBOLIC))
 
 
-def _hashable(tree: Any) -> Hashable:
+def _hashable(tree: Any) -> Any:
     if isinstance(tree, Operand):
         return _hashable(tree.spec)
     if isinstance(tree, dict):

@@ -295,3 +295,14 @@ def test_mixtral_with_tied_scores_and_then_an_empty_expert(implementation):
             layer.mlp.gate.weight.data *= scale
         assert_trains_alike(model, plain, lambda m: train_step(m, batch), steps=1)
     assert autoremat.report(model).solves == 1
+    if implementation == "grouped_mm":
+        for shorter in (models.tokens(4, 51), models.tokens(4, 58)):
+            assert_trains_alike(model, plain, lambda m, x=shorter: train_step(m, x), steps=1)
+        assert autoremat.report(model).captures == 2
+
+
+def test_a_step_that_only_calls_deeper_modules():
+    model = nn.Sequential(Stack())
+    budget = sixty_percent(model)
+    model, plain = twins(model, budget)
+    assert assert_trains_alike(model, plain, lambda m: _by_children(m[0])) <= budget

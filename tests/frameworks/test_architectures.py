@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:autoremat cannot trace")
 
 
 @pytest.mark.parametrize(
-    "name", ["transformers/gemma2", "transformers/wav2vec2", "timm/vit", "torch/transformer"]
+    "name", ["transformers/qwen2", "transformers/wav2vec2", "timm/vit", "torch/transformer"]
 )
 def test_right_and_within_sixty_percent(name):
     pytest.importorskip(ARCHITECTURES[name].library)

@@ -131,3 +131,26 @@ def test_restore_leaves_nothing_behind(trained):
     autoremat.restore(model)
     assert [list(vars(m)) for m in model.modules()] == [list(vars(m)) for m in plain.modules()]
     assert b"autoremat" not in pickle.dumps(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "export",
+    [
+        torch.jit.trace,
+        lambda model, inputs: torch.export.export(model, inputs).module(),
+        lambda model, inputs: torch.fx.symbolic_trace(model),
+    ],
+    ids=["jit.trace", "export", "fx"],
+)
+def test_exporting_sees_the_model_as_written(export):
+    model, plain = twins(models.Wrapped(unchanged), "90%")
+    assert export(model, models.rows())(*models.rows()) == plain(*models.rows())
+    assert_trains_alike(model, plain, step, steps=1)
+    assert not autoremat.report(model).opaque
+
+
+def test_a_copy_leaves_the_optimizer_behind():
+    model = models.Wrapped(unchanged)
+    autoremat.optimize(model, "auto", optimizer=torch.optim.Adam(model.parameters()))
+    assert b"Adam" not in pickle.dumps(model)
