@@ -57,8 +57,8 @@ def solution_for(stored: PlanReport, problem: Problem, budget: int | None) -> So
     # The bound was proved for the stored costs and budget, and holds for no others.
     if old == problem and solution.budget <= stored.budget:
         step = stored._ledger.step_seconds
-        bound = stored.lower_bound * step + (step - old.step_cost)
-        return dataclasses.replace(solution, lower_bound=min(bound, solution.added_cost))
+        bound = (stored.lower_bound - stored.saving) * step + (step - old.step_cost)
+        return dataclasses.replace(solution, lower_bound=min(max(bound, 0.0), solution.added_cost))
     return solution
 
 

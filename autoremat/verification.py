@@ -12,9 +12,8 @@ from torch import nn
 
 from autoremat import patch
 from autoremat.budgets import format_bytes
-from autoremat.distributed import fsdp
 from autoremat.options import Inputs, split_inputs
-from autoremat.passes import allocator, wrappers
+from autoremat.passes import allocator
 from autoremat.passes.request import Request
 from autoremat.region import device_of
 from autoremat.rehearsal import Rehearsal
@@ -93,7 +92,7 @@ def _compare(
     kwargs: dict[str, Any],
 ) -> Verification:
     model, options = planned.__self__, planned.options
-    if fsdp.states_in(model) or any(map(wrappers.is_distributed, model.parameters())):
+    if planned.engine.is_sharded:
         raise NotImplementedError(
             "verify cannot check a sharded model, whose step cannot be undone on one rank. "
             "Verify it before sharding, at a size that one device can hold."

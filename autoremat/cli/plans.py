@@ -120,7 +120,8 @@ def frontier(points: int, as_json: bool, **request: Any) -> None:
         from autoremat.reports import listing, summary
 
         if as_json:
-            fields = "budget", "predicted_peak", "unplanned_peak", "overhead", "lower_bound"
+            sizes = "budget", "predicted_peak", "unplanned_peak"
+            fields = *sizes, "overhead", "lower_bound", "saving"
             found = [{name: getattr(report, name) for name in fields} for report in reports]
             _echo_json(
                 "frontier", device=reports[0].device, estimated=reports[0].estimated, points=found
@@ -200,7 +201,7 @@ def _asking(
     from autoremat.passes.hardware import find
 
     hardware = None if hardware is None else find(hardware).name
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # The profiler that measures is talkative.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler that measures is talkative.
     # Whatever the model's code prints must stay out of the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         with _uncollected():

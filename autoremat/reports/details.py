@@ -108,6 +108,8 @@ def difference(this: PlanReport, other: PlanReport) -> list[Block]:
         ("added time", *shares(this.overhead, other.overhead)),
         ("lower bound", *shares(this.lower_bound, other.lower_bound)),
     ]
+    if this.saving or other.saving:
+        rows.append(("saved by fusing", *shares(this.saving, other.saving)))
     if this.device != other.device:
         rows.insert(0, ("device", this.device, other.device, ""))
     figures = Table("<>>>", ("", "this plan", "the other", "change"), rows)

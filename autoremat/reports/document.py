@@ -29,6 +29,7 @@ class Stored:
     unplanned_peak: int
     overhead: float
     lower_bound: float
+    saving: float
     captures: int
     solves: int
     opaque: tuple[tuple[str, str], ...]
@@ -42,8 +43,7 @@ class Stored:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            least = -1 if isinstance(value, float) else 0
-            if isinstance(value, int | float) and not least <= value < 1 << 63:
+            if isinstance(value, int | float) and not 0 <= value < 1 << 63:
                 raise ValueError(f"{field.name} cannot be {value}")
 
 

@@ -40,6 +40,7 @@ def render(report: PlanReport, seconds: float) -> str:
         "report": report,
         "headline": _headline(report),
         "rival": rival,
+        "step_time": summary.step_time(report),
         "parts": vars(memory.breakdown(report)),
         "device": summary.device(report),
         "alive": summary.alive(report, _PEAK_ROWS),
@@ -57,10 +58,11 @@ def _headline(report: PlanReport) -> str:
         return f"The peak is over the budget of {budget}"
     if total > (memory.capacity(report) or total):
         return f"Needs {format_bytes(total)} in all, more than one {report.device} has"
-    if percent(report.overhead) == percent(0):
+    net = report.overhead - report.saving
+    if percent(net) == percent(0):
         return f"Fits in {budget} at the same speed"
-    change = "more" if report.overhead > 0 else "less"
-    return f"Fits in {budget} and takes {percent(abs(report.overhead))} {change} time"
+    change = "more" if net > 0 else "less"
+    return f"Fits in {budget} and takes {percent(abs(net))} {change} time"
 
 
 class _Texts(dict[str, int]):

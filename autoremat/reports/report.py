@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,8 @@ Programs = Callable[[], Mapping[str, "Program"]]
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PlanReport:
-    """Sizes are bytes. `overhead` and `lower_bound` are shares of the unplanned step's time."""
+    """Sizes are bytes. `overhead`, `lower_bound` and `saving` are shares of the unplanned step's
+    time, none below zero. The planned step takes `1 + overhead - saving` of that time."""
 
     budget: int
     predicted_peak: int
@@ -35,6 +36,8 @@ class PlanReport:
     captures: int
     solves: int
     device: str
+    saving: float = 0.0
+    """What fused operators take off the step's time."""
     measured_peak: int | None = None
     """What `verify` measured for this plan, if it has been run."""
     estimated: bool = False
@@ -126,8 +129,9 @@ def describe(
         budget=solution.budget,
         predicted_peak=ledger.simulation.peak,
         unplanned_peak=graph.unplanned.peak,
-        overhead=(changed + ledger.simulation.added_cost) / (step or 1.0),
-        lower_bound=(changed + solution.lower_bound) / (step or 1.0),
+        overhead=(max(changed, 0.0) + ledger.simulation.added_cost) / (step or 1.0),
+        lower_bound=(max(changed, 0.0) + solution.lower_bound) / (step or 1.0),
+        saving=max(0.0, -changed) / (step or 1.0),
         captures=1,
         solves=1,
         device=device,
@@ -137,6 +141,20 @@ def describe(
         _ledger=ledger,
         _programs=programs,
     )
+
+
+def on_one_scale(reports: Sequence[PlanReport]) -> list[PlanReport]:
+    """The same plans, with time added to the fastest variant's, so that `overhead` ranks them."""
+    saving = max((report.saving for report in reports), default=0.0)
+    return [
+        replace(
+            report,
+            saving=saving,
+            overhead=report.overhead + (saving - report.saving),
+            lower_bound=report.lower_bound + (saving - report.saving),
+        )
+        for report in reports
+    ]
 
 
 def destination(path: PathLike) -> Path:

@@ -33,11 +33,12 @@ def frontier(reports: Sequence[PlanReport]) -> list[Block]:
             f"{report.predicted_peak / max(report.unplanned_peak, 1):.0%}",
             percent(report.overhead),
             percent(report.lower_bound),
+            step_time(report) if report.saving else "",
         )
         for report in reports
     ]
     table = Table(
-        ">>>>", ("peak", "of unplanned", "added time", "lower bound"), [*dict.fromkeys(rows)]
+        ">>>><", ("peak", "of unplanned", "added time", "lower bound", ""), [*dict.fromkeys(rows)]
     )
     found: list[Block] = [title(reports[0], "frontier"), table]
     if rival := reports[0]._ledger.record.checkpointing:
@@ -63,10 +64,16 @@ def figures(report: PlanReport) -> Table:
         ("unplanned peak", format_bytes(report.unplanned_peak), ""),
         ("added time", percent(report.overhead), f"lower bound {percent(report.lower_bound)}"),
     ]
+    if report.saving:
+        rows.append(("saved by fusing", percent(report.saving), step_time(report)))
     if rival := report._ledger.record.checkpointing:
         remark = f"for comparison; would add {percent(rival.overhead)}"
         rows.append(("block checkpointing", format_bytes(rival.peak), remark))
     return Table("<><", None, rows)
+
+
+def step_time(report: PlanReport) -> str:
+    return f"step time {1 + report.overhead - report.saving:.2f} of plain"
 
 
 def measured(report: PlanReport) -> str:

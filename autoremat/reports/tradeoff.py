@@ -22,7 +22,8 @@ _STOPS = (1 / 2, 3 / 4, 1 / 4, 7 / 8, 5 / 8, 3 / 8, 1 / 8, 1 / 16, 3 / 16, 15 / 
 
 def own_point(report: PlanReport) -> Point:
     """Of one pass, as the rest of the frontier is. A pipeline's peak is for many."""
-    return Point(min(report.predicted_peak, report._ledger.simulation.peak), report.overhead)
+    peak = min(report.predicted_peak, report._ledger.simulation.peak)
+    return Point(peak, report.overhead - report.saving)
 
 
 def frontier(report: PlanReport, seconds: float) -> list[Point]:

@@ -81,11 +81,22 @@ def test_a_faster_variant_is_timed_against_the_models_own_graph():
     traced, fused = kit.graph(layers=5), kit.graph(layers=4, picks=True)
     graph = dataclasses.replace(fused, traced=traced, variant=("fused",))
     report = kit.plan(graph, lambda module: module.endswith("act"))
-    assert report.overhead == pytest.approx((192 + 4 - 232) / 232)
-    assert report.lower_bound == pytest.approx((192 + 3.6 - 232) / 232)
+    figures = report.overhead, report.lower_bound, report.saving
+    assert figures == pytest.approx((4 / 232, 3.6 / 232, (232 - 192) / 232))
     assert report.unplanned_peak == traced.unplanned.peak
-    assert re.search(r"\(changed operators\) .* -17.2%", str(report))
+    assert re.search(r"saved by fusing +17.2%  step time 0.84 of plain", str(report))
     assert_adds_up(report)
+
+    plain, same = reports.on_one_scale([kit.plan(traced, lambda module: False), report])
+    assert same == report and plain.overhead == plain.lower_bound == plain.saving == report.saving
+    assert_adds_up(plain)
+
+
+def test_a_slower_variant_adds_its_time():
+    graph = dataclasses.replace(kit.graph(layers=5), traced=kit.graph(layers=4))
+    report = kit.plan(graph, lambda module: False)
+    assert (report.overhead, report.saving) == pytest.approx((40 / 192, 0))
+    assert re.search(r"\(changed operators\) .* 20.8%", str(report))
 
 
 @pytest.mark.parametrize(("peak", "activations"), [(30, 30), (200, 188)])
