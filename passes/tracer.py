@@ -270,7 +270,7 @@ class Tracer(compat.TorchDispatchMode):
             raise CaptureError("runs a collective")
         call = self._call(op, args, kwargs, symbolic=True)
         if not operators.is_view(op):
-            self.symbols.calls[next(reversed(self.graph.nodes))] = call
+            self.symbols.calls[next(iter(reversed(self.graph.nodes)))] = call
         return leaves(self.symbols.infer(call, real), Spec) if real is not None else iter(())
 
     def _reshape_in_place(
