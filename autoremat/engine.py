@@ -76,7 +76,8 @@ class Engine:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._driver.is_needed():
             return self._driver.run(args, kwargs)
-        return among_replicas(functools.partial(self._planned, args, kwargs))()
+        plan = functools.partial(self._planned, args, kwargs)
+        return among_replicas(self._context.model, plan)()
 
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """Do all that can fail for want of a plan, and return the rest."""

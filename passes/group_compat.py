@@ -58,12 +58,12 @@ def until_held_by(tensor: torch.Tensor, count: int) -> None:
         time.sleep(1e-5)
 
 
-def replicating_wrapper() -> Any:
-    """The DistributedDataParallel whose forward is running, if its ranks are in step.
+def replicating_wrapper(model: torch.nn.Module) -> Any:
+    """The running DistributedDataParallel, if every one of its ranks is now calling `model`.
 
-    Under `join` they are not, as some have run out of data.
+    That is not certain of a module further inside, nor under `join`, where some have no data left.
     """
     wrapper: Any = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     if wrapper is None or wrapper._join_config.enable:
         return None
-    return wrapper
+    return wrapper if getattr(wrapper.module, "_orig_mod", wrapper.module) is model else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -15,10 +14,11 @@ from torch import fx
 from autoremat.passes import collectives, compat, guards, operators, randomness, wrappers
 from autoremat.passes.compat import OpOverload
 from autoremat.passes.distribution import Distribution
-from autoremat.passes.errors import CaptureError, Origin
+from autoremat.passes.errors import CaptureError
 from autoremat.passes.ghost import Ghost
 from autoremat.passes.graph import Computation, Value
 from autoremat.passes.observer import Observer
+from autoremat.passes.recorder import Recorder
 from autoremat.passes.spec import (
     Call,
     Operand,
@@ -30,7 +30,7 @@ from autoremat.passes.spec import (
     substitute,
     view_specs,
 )
-from autoremat.passes.symbols import SYMBOLIC, Symbols, Varying, is_symbolic
+from autoremat.passes.symbols import Varying, is_symbolic
 
 aten = torch.ops.aten
 
@@ -38,35 +38,25 @@ _NO_DATA = torch.empty(0, device="meta")
 _DATA_DEPENDENT_FIX = "Keep the value in a tensor, for instance with torch.where."
 
 
-class Tracer(compat.TorchDispatchMode):
+class Tracer(Recorder):
     def __init__(
         self, probe: Probe, observer: Observer, device: torch.device, varying: Varying
     ) -> None:
-        super().__init__()
-        self.graph = fx.Graph()
-        self.values: dict[fx.Node, Value] = {}
+        super().__init__(observer, varying)
         self.computations: dict[fx.Node, Computation] = {}
-        self.origins: dict[fx.Node, Origin] = {}
         self.inputs: dict[fx.Node, torch.Tensor] = {}
         """The real tensor behind each placeholder."""
-        self.generators: dict[fx.Node, torch.Generator] = {}
         self.expected: dict[fx.Node, Any] = {}
         """The guards: what Python has read, by the node that reads it."""
         self.lifted: dict[int, Ghost] = {}
         self.ghosts: list[weakref.ref[Ghost]] = []
         self.slicer = guards.Slicer(self.values, self.computations)
-        self.symbols = Symbols(self.graph, varying)
         self.distribution = Distribution(self)
-        self.backward_nodes: dict[fx.Node, None] = {}
-        """The nodes of the latest backward pass, in order."""
-        self._in_backward = False
-        self.observer, self._probe, self._device = observer, probe, device
+        self._probe, self._device = probe, device
         self._unknown: set[fx.Node] = set()
         """Roots whose data depends on a weight or a random draw."""
         self._views: dict[str, Spec | list[Spec]] = {}
         self._constants: dict[fx.Node, bool] = {}
-        self.firsts: dict[int | None, fx.Node] = {}
-        """By an autograd node's sequence number, the first node to follow its creation."""
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return self.observer.paused()
@@ -100,9 +90,6 @@ class Tracer(compat.TorchDispatchMode):
         if self._in_backward:
             self.backward_nodes[node] = None
         return self._ghost(node)
-
-    def begin_backward(self) -> None:
-        self._in_backward, self.backward_nodes = True, {}
 
     def forget_data(self) -> None:
         """Let go of the traced call's tensors. Later backward passes get stand-ins for them."""
@@ -394,46 +381,6 @@ class Tracer(compat.TorchDispatchMode):
         return Call(
             op, args, kwargs, operators.needs_grad_mode(op) and torch.is_grad_enabled(), shapes
         )
-
-    def _node(
-        self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
-    ) -> fx.Node:
-        def argument(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Generator):
-                return self._generator_node(leaf)
-            if isinstance(leaf, SYMBOLIC):
-                return self.symbols.node(leaf)
-            return leaf.node if isinstance(leaf, Ghost) else leaf
-
-        args, kwargs = substitute((args, kwargs or {}), object, argument)
-        node = self.graph.create_node("call_function", op, args, kwargs, operators.name(op))
-        if self._in_backward:
-            self.backward_nodes[node] = None
-            first = self.firsts.get(compat.running_sequence_number())
-            origin = self.observer.root if first is None else self.origins[first]
-        else:
-            origin = self.observer.origin()
-            self.firsts.setdefault(compat.last_sequence_number(), node)
-        self.origins[node] = origin
-        return node
-
-    def _generator_node(self, generator: torch.Generator) -> fx.Node:
-        for node, known in self.generators.items():
-            if compat.generator_id(known) == compat.generator_id(generator):
-                return node
-        node = self.graph.placeholder(f"generator_{len(self.generators)}")
-        self.generators[node] = generator
-        return node
-
-    def _item(self, node: fx.Node, index: int) -> fx.Node:
-        item = self.graph.call_function(operator.getitem, (node, index))
-        self.origins[item] = self.origins[node]
-        if self._in_backward:
-            self.backward_nodes[item] = None
-        return item
-
-    def _spec(self, node: fx.Node) -> Spec:
-        return self.symbols.specs.get(node) or self.values[node].spec
 
     def _ghost(self, node: fx.Node, symbolic: Spec | None = None) -> Ghost:
         if symbolic is not None:

@@ -31,14 +31,16 @@ class Placements:
     has_collectives: bool = False
 
 
-@functools.cache
-def _kind(cls: type) -> str | None:
+def _classify(cls: type) -> str | None:
     names = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch.dist")}
     if cls.__name__ == "DTensor" and names:
         return "distributed"
     if "AsyncCollectiveTensor" in names:
         return "pending"
     return "value" if names & {"DeviceMesh", "DTensorSpec", "Placement"} else None
+
+
+_kind: Callable[[type], str | None] = functools.cache(_classify)
 
 
 def is_distributed_type(cls: type) -> bool:

@@ -1,4 +1,4 @@
-"""Pipeline layouts, and checkpoints that load under any of them."""
+"""Plans for the ranks of a distributed run, pipeline layouts, and checkpoints for any layout."""
 
 from __future__ import annotations
 

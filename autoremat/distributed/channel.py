@@ -44,7 +44,7 @@ class _Channel:
         # A store can outlive its process group, and still holds the old addresses then.
         generation = store.add(f"joined/{self._index}", 1)
         store = dist.PrefixStore(str(generation), store)
-        self._group = dist.ProcessGroupGloo(store, self._index, self._size, timeout)
+        self._group: Any = dist.ProcessGroupGloo(store, self._index, self._size, timeout)
 
     def share(self, message: bytes) -> list[bytes]:
         framed = len(message).to_bytes(_HEADER, "little") + message

@@ -33,12 +33,14 @@ _pipelines: weakref.WeakKeyDictionary[Any, dict[Course, Pipeline]] = weakref.Wea
 _UNSHARED_NOTE = "No collective is rerun, since the ranks do not have one graph and plan in common."
 
 
-def among_replicas(work: Callable[[], Any], groups: Any = (), always: bool = False) -> Any:
+def among_replicas(
+    model: nn.Module, work: Callable[[], Any], groups: Any = (), always: bool = False
+) -> Any:
     """Do `work`. If it fails on one data-parallel rank, raise on all.
 
     Under DDP's `no_sync` ranks may be out of step, so a failure waits for the call that syncs.
     """
-    wrapper = group_compat.replicating_wrapper() if group_compat.is_started() else None
+    wrapper = group_compat.replicating_wrapper(model) if group_compat.is_started() else None
     if wrapper is None and not groups:
         return work()
     peers = Peers([*groups, *([wrapper.process_group] if wrapper else [])])
@@ -104,7 +106,7 @@ class Driver:
         if self._sharding and self._context.model in (top := self._sharding.top).modules:
             args, kwargs = top.cast_inputs((args, kwargs), True)
         _, agreed = self._plan(args, kwargs, None, is_hooked=True)
-        return agreed and agreed.plan.budget
+        return None if agreed is None else agreed.plan.budget
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, sharding = schedules.current(), self._sharding
@@ -167,7 +169,7 @@ class Driver:
             return match, agreed
 
         groups = self._sharding.groups if self._sharding else ()
-        return among_replicas(plan, groups, always=call is not None)  # type: ignore[no-any-return]
+        return among_replicas(self._context.model, plan, groups, always=call is not None)
 
     def _measure_links(self) -> None:
         groups = [group for group in self._groups if group not in self._measured]

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from autoremat import solves
 from autoremat.budgeting import Allowance
@@ -138,7 +139,7 @@ class Pipeline:
             if budget is not None and peak_floor(problem) > 1.25 * budget:
                 return None
             limit = time_limit if budget is None else time_limit * _TRIAL_SHARE
-            settings = {"time_limit": limit, "gap": math.inf, "reorder": False}
+            settings: dict[str, Any] = {"time_limit": limit, "gap": math.inf, "reorder": False}
             try:
                 return solves.cached_solve(problem, budget, tick, (), **settings).schedule
             except InfeasibleError:
@@ -162,9 +163,13 @@ class Pipeline:
         return functools.partial(vars(self).update, caps=self.caps, leanest=self.leanest)
 
     @property
+    def _budget(self) -> int | None:
+        return None if self.allowance is None else self.allowance.step
+
+    @property
     def has_room(self) -> bool:
         """Whether the rank fits with nothing recomputed."""
-        budget = self.allowance and self.allowance.step
+        budget = self._budget
         return self.flight is not None and budget is not None and self.flight.unplanned <= budget
 
     def room(self, stage: int) -> int:
@@ -175,7 +180,7 @@ class Pipeline:
 
     def reported(self, report: PlanReport, is_compiled: bool) -> PlanReport:
         """`report`, which is of one pass, with the figures of the rank's whole step."""
-        flight, budget = self.flight, self.allowance and self.allowance.step
+        flight, budget = self.flight, self._budget
         if flight is None or budget is None:
             return dataclasses.replace(report, notes=(*report.notes, _LEAN_NOTE))
         peak = flight.unplanned if self.has_room else budget

@@ -145,10 +145,11 @@ class _Reshard(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor | None, ...]:  # type: ignore[override]
-        if not _is_same(ctx.source[0], ctx.target[0]):
+        (source, old), (target, new) = ctx.source, ctx.target
+        if not _is_same(source, target):
             # Ranks outside the mesh cannot know what placements the gradient has come in.
-            gradient = _move(gradient, *ctx.target, ctx.whole)
-        moved = _move(gradient, *ctx.source, ctx.whole)
+            gradient = _move(gradient, target, new, ctx.whole)
+        moved = _move(gradient, source, old, ctx.whole)
         return None if ctx.is_placeholder else moved, None, None, None, None
 
 
