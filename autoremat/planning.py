@@ -28,7 +28,7 @@ from autoremat.passes.hardware import Hardware
 from autoremat.passes.spec import leaves, substitute
 from autoremat.planner.solver import peak_floor
 from autoremat.policy import Policy
-from autoremat.reports import PlanReport
+from autoremat.reports import PlanReport, on_one_scale
 
 _LARGEST_BATCH = 1 << 24
 
@@ -98,7 +98,7 @@ def frontier(
             if pick(study.menu, budget) != graph.variant:
                 found.insert(0, study.solve(Allowance(budget)))
             plans.append(min(found, key=lambda p: p[0].problem.step_cost + p[1].added_cost))
-    return [study.report(*point) for point in plans]
+    return on_one_scale([study.report(*point) for point in plans])
 
 
 def max_batch_size(
