@@ -10,12 +10,12 @@ from torch import nn
 
 from autoremat.budgeting import Allowance, Budgeter
 from autoremat.budgets import Limit, format_bytes
+from autoremat.distributed.studies import RankStudy
 from autoremat.options import DEFAULT_TIME_LIMIT, Inputs, Options, Outputs, output_names
 from autoremat.passes import hardware as gpus
 from autoremat.passes.hardware import Hardware
 from autoremat.policy import Policy, settings
 from autoremat.reports import PlanReport, printable
-from autoremat.study import Study
 from autoremat.targets import check_modules
 
 
@@ -84,7 +84,7 @@ def compare(
         time_limit=time_limit,
         hardware=None if hardware is None else gpus.find(hardware),
     )
-    study = Study(model, options)
+    study = RankStudy(model, options)
     for _, policy in named:
         check_modules(model, policy)
     rows = []

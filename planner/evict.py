@@ -50,6 +50,7 @@ class Evictor:
         barriers: Sequence[int],
         budget: int,
         reach: float,
+        costs: Sequence[float],
         tries: Counter[tuple[int, int]],
         spared: Collection[int],
     ) -> None:
@@ -59,7 +60,7 @@ class Evictor:
         barriers = [*barriers, timeline.boundary] if self._tables.dropped else barriers
         self._barriers = sorted({peak, *(p for p in barriers if p > peak), len(timeline.runs)})
         self._excess = int(timeline.memory[peak]) - budget
-        self._spared = spared
+        self._spared, self._costs = spared, costs
         self._reach, self._tries, self._stage = reach, tries, int(timeline.stage[peak])
         self._over = np.cumsum(np.maximum(timeline.memory - budget, 0))
         self._all_events = ((timeline.position + 1) * self._span - 1) * 2 + timeline.made
@@ -158,7 +159,7 @@ class Evictor:
                 if op in runs:
                     continue
                 runs[op] = replaces
-                cost += tables.cost[op] if replaces is None else 0.0
+                cost += self._costs[op] if replaces is None else 0.0
                 for source in tables.reads[op]:
                     if source in seen:
                         continue

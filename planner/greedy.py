@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,6 @@ from autoremat.planner.timeline import Tables, Timeline
 
 _MAX_GROWTH = 8
 """A schedule may be this many times as long as the graph; nesting has no other limit."""
-_PATIENCE = 60
-"""Rounds of eviction without less overflow, after which the budget counts as out of reach."""
 
 
 def start(tables: Tables) -> Timeline:
@@ -35,6 +33,10 @@ class Style:
     """From 0 to 1: how much to favour evictions that also relieve other peaks."""
     wary: bool
     """Whether to expect a peak in every layer. If so, reruns that two layers need count twice."""
+    costs: Sequence[float] | None = None
+    """Seconds by operator to go by, in place of the true ones."""
+    patience: int = 60
+    """Rounds of eviction without less overflow, after which the budget counts as out of reach."""
 
 
 PLAIN, WARY, FARSIGHTED = Style(0.0, False), Style(0.0, True), Style(0.5, True)
@@ -45,14 +47,15 @@ def fit(
 ) -> Timeline:
     """Evict until `budget` is met, sparing some storages, and return the lowest schedule seen."""
     longest = _MAX_GROWTH * len(timeline.tables.cost) + 64
-    lowest = timeline
+    lowest, costs = timeline, style.costs or timeline.tables.cost
     tries: Counter[tuple[int, int]] = Counter()
     stages = set(timeline.tables.heavy if style.wary else ())
     least_overflow, stalled = None, 0
-    while timeline.peak > budget and stalled < _PATIENCE and not clock.expired():
+    while timeline.peak > budget and stalled < style.patience and not clock.expired():
         peak = int(timeline.memory.argmax())
         barriers = np.flatnonzero(~timeline.again)[sorted(stages)].tolist()
-        lowered = Evictor(timeline, peak, barriers, budget, style.reach, tries, spared).lower()
+        evictor = Evictor(timeline, peak, barriers, budget, style.reach, costs, tries, spared)
+        lowered = evictor.lower()
         if lowered is None or len(lowered.runs) > longest:
             break
         stages.add(int(timeline.stage[peak]))

@@ -21,6 +21,10 @@ argument for all the intervals at once:
       P[j,o] <= R[j,o] + P[j+1,o]        P[j,o] >= R[j,o]        P[j,o] >= P[j+1,o]
       S[j,v] + P[j,producer(v)] >= 1            v is read after pj
       S[j,v] + P[j,producer(v)] >= P[j,u]       v is an input of u
+
+Storages are whole, so for any size u, with `room` left beside the inputs and results of pj:
+
+      sum floor(size(v) / u) S[j,v] <= floor(room / u)
 """
 
 from __future__ import annotations
@@ -39,14 +43,21 @@ from autoremat.planner.timeline import Tables
 _TOLERANCE = 1e-6
 """The solvers' own relative tolerance, taken off the bound."""
 
+_MOST_PIECES = 32
+_MOST_UNITS = 6
+"""Rounding rows are for the largest sizes, and of those only for ones of which few fit."""
+
 _SCIP_SETTINGS = """
 misc/catchctrlc = FALSE
 branching/pscost/priority = 100000
+"""
+_SCIP_SHORTCUTS = """
 presolving/maxrestarts = 0
 propagating/probing/maxprerounds = 0
 separating/maxroundsroot = 3
 """
-"""Strong branching, restarts, probing and long rounds of cuts take seconds here and gain little."""
+"""Restarts, probing and long rounds of cuts close the gap at one point. At several they take
+seconds and gain little."""
 
 Terms = list[tuple[Any, float]]
 
@@ -107,9 +118,8 @@ class PointProgram:
         solver.SetTimeLimit(int(min(clock.left(), 1e6) * 1000) + 1)
         if self._integral:
             options.SetDoubleParam(options.RELATIVE_MIP_GAP, gap)
-            solver.SetSolverSpecificParametersAsString(
-                f"{_SCIP_SETTINGS}limits/totalnodes = {nodes}"
-            )
+            settings = _SCIP_SETTINGS + (_SCIP_SHORTCUTS if len(self._limits) > 1 else "")
+            solver.SetSolverSpecificParametersAsString(f"{settings}limits/totalnodes = {nodes}")
         else:
             solver.SetSolverSpecificParametersAsString("use_dual_simplex: true")
         status = clock.run(lambda: solver.Solve(options), solver.InterruptSolve)
@@ -200,6 +210,21 @@ class PointProgram:
         self._limits[point] = self._at_least(-room / unit, terms)
         if len(reused) > 1:
             self._at_least(-1, [(flag, -1) for flag in reused.values()])
+        inputs = tables.reads[point]
+        room -= sum(tables.size[storage] for storage in inputs)
+        room += max((tables.size[storage] for storage in reused), default=0)
+        self._count_whole({s: flag for s, flag in resident.items() if s not in inputs}, room)
+
+    def _count_whole(self, flags: dict[int, Any], room: int) -> None:
+        """Only whole storages fit, which the linear program has to be told for the large ones."""
+        size = self._tables.size
+        units = {size[s] for s in flags if size[s] * _MOST_PIECES > room >= 0 and size[s]}
+        for unit in sorted(units, reverse=True)[:_MOST_UNITS]:
+            terms = [(flag, -(size[s] // unit)) for s, flag in flags.items() if size[s] >= unit]
+            self._at_least(-(room // unit), terms)
+        for storage, flag in flags.items():
+            if size[storage] > room >= 0:
+                flag.SetUb(0)
 
     def _ancestors(self, storages: Iterable[int]) -> list[int]:
         """The operators that may rerun in order to make `storages` again."""

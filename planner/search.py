@@ -5,21 +5,22 @@
    as an integer one.
 3. The program over many points with reruns of limited depth, adding the points where its own
    proposal overflows. The greedy repairs each proposal.
-4. The full program over the points that step 3 found dearest, for a better bound.
-5. Shaking: undo a dear rerun, let the greedy find the room elsewhere, and keep what is better.
-6. For a small graph, the exact model.
+4. The full program for a better bound: over the points that step 3 found dearest, those with the
+   least room, and those where its own proposals overflow, added a few at a time.
+5. Local search.
+6. Step 4 as an integer program, while that is small.
+7. For a small graph, the exact model.
 
 Every limit here counts work and not time, so the result does not depend on the machine.
 """
 
 from __future__ import annotations
 
-import random
 from collections.abc import Collection
 
 import numpy as np
 
-from autoremat.planner import greedy, slots
+from autoremat.planner import greedy, shake, slots
 from autoremat.planner.clock import Clock
 from autoremat.planner.ilp import PointProgram, Proposal
 from autoremat.planner.timeline import Tables, Timeline, summits
@@ -30,12 +31,11 @@ _DEPTH = 18
 """About half a transformer block. Deeper programs were slower and gave no better schedules."""
 _NODES = 30
 _LARGEST_INTEGRAL = 2000
+_LARGEST_REPEATED = 900
 _LARGEST_LINEAR = 15_000
 _LARGEST_BOUNDING = 7000
 """Limits on a program's variables, each about a second of solving."""
-_SHAKEN_RUNS = 120_000
-"""The number of shakes times the schedule's length."""
-_MOST_SHAKES = 120
+_GROWTHS = 4
 
 
 class Search:
@@ -71,15 +71,14 @@ class Search:
     def refine(self) -> None:
         worst = {int(self._start.stage[self._start.memory.argmax()])}
         self._propose(worst, integral=False)
-        depth = _DEPTH
-        points = self._iterate(self._likely_points(), depth, integral=False, rounds=2)
+        points = self._iterate(self._likely_points(), _DEPTH, rounds=2)
         if not self._prices:
-            depth = _DEPTH * 3
-            points = self._iterate(points, depth, integral=False, rounds=1)
+            self._iterate(points, _DEPTH * 3, rounds=1)
         self._propose(worst, integral=True)
-        self._tighten_bound()
-        self._iterate(points, depth, integral=True, rounds=2)
+        telling = self._tighten_bound(worst)
+        self._grow(worst, integral=False)
         self._shake()
+        self._grow(telling, integral=True)
         self.run_exact()
 
     def run_exact(self) -> bool:
@@ -137,9 +136,9 @@ class Search:
         heavy = (point for point in self.tables.heavy if unplanned[point] > self._budget)
         return {int(unplanned.argmax()), *heavy}
 
-    def _iterate(self, points: set[int], depth: int, *, integral: bool, rounds: int) -> set[int]:
+    def _iterate(self, points: set[int], depth: int, *, rounds: int) -> set[int]:
         for _ in range(rounds):
-            proposed = self._propose(points, integral=integral, depth=depth)
+            proposed = self._propose(points, integral=False, depth=depth)
             if proposed is None:
                 break
             memory = proposed.memory[~proposed.again]
@@ -149,30 +148,53 @@ class Search:
             points = points | overflowing
         return points
 
-    def _tighten_bound(self) -> None:
+    def _tighten_bound(self, worst: set[int]) -> set[int]:
+        """Try a few small sets of points, as more points can weaken a linear program. Returns the
+        set that gave the best bound."""
+        floors, unplanned = self.tables.floors, self._start.memory[~self._start.again]
+        overflowing = (point for point in summits(floors, 2) if unplanned[point] > self._budget)
+        tightest = sorted(set(overflowing) - worst, key=lambda point: (-floors[point], point))
         dearest = sorted(self._prices, key=lambda point: (-self._prices[point], point))
-        for count in (1, 2, 4, 8):
-            if self._is_done() or count >= 2 * len(dearest):
-                return
-            program = PointProgram(self.tables, self._budget, dearest[:count], integral=False)
-            if program.size > _LARGEST_BOUNDING and count > 1:
-                return
-            proposal = program.solve(self._clock, 0.0, _NODES)
-            self.bound = max(self.bound, proposal.bound if proposal else 0.0)
+        best = worst
+        for ranking, base, counts in ((dearest, set(), (1, 2, 4, 8)), (tightest, worst, (2, 4))):
+            for count in counts:
+                if self._is_done() or count >= 2 * len(ranking):
+                    break
+                points = base.union(ranking[:count])
+                program = PointProgram(self.tables, self._budget, points, integral=False)
+                if program.size > _LARGEST_BOUNDING and count > 1:
+                    break
+                proposal = program.solve(self._clock, 0.0, _NODES)
+                if proposal is not None and proposal.bound > self.bound:
+                    self.bound, best = proposal.bound, points
+        return best
 
-    def _shake(self) -> None:
-        rng = random.Random(0)
-        assert self.best is not None
-        reruns = int(self.best.again.sum())
-        for _ in range(min(_MOST_SHAKES, _SHAKEN_RUNS // len(self.best.runs), 2 * reruns)):
+    def _grow(self, points: set[int], *, integral: bool) -> None:
+        """Solve the full program, add the points where its proposal overflows most, and repeat."""
+        largest = _LARGEST_REPEATED if integral else _LARGEST_BOUNDING
+        for turn in range(_GROWTHS):
             if self._is_done():
                 return
-            best = self.best
-            positions = np.flatnonzero(best.again)
-            ops = best.runs[positions]
-            weights = (self.tables.costs[ops] + 1e-12) * np.bincount(ops)[ops] ** 2
-            [position] = rng.choices(positions.tolist(), weights.tolist())
-            spared = self.tables.makes[best.runs[position]]
-            if self.tables.dropped.isdisjoint(spared):
-                shaken = Timeline(self.tables, np.delete(best.runs, position)).pruned()
-                self.offer(shaken, rng.choice((greedy.WARY, greedy.FARSIGHTED)), spared)
+            program = PointProgram(self.tables, self._budget, points, integral=integral)
+            # Two points are always worth it: they show when everything must rerun twice.
+            if program.size > largest and (integral or len(points) > 2):
+                return
+            proposal = program.solve(self._clock, self._gap / 4, _NODES)
+            if proposal is None:
+                return
+            self.bound = max(self.bound, proposal.bound)
+            timeline = greedy.from_residents(self.tables, proposal.rounded(0.5))
+            if len(points) > 1:
+                self._repair(timeline, proposal)
+            memory = timeline.memory[~timeline.again]
+            overflowing = (p for p in summits(memory, 3) if memory[p] > self._budget)
+            worst = sorted(set(overflowing) - points, key=lambda point: (-memory[point], point))
+            if not worst:
+                return
+            points = points.union(worst[: 3 if integral else turn + 1])
+
+    def _shake(self) -> None:
+        assert self.best is not None
+        better = shake.improvements(self.best, self._budget, self._clock)
+        while not self._is_done() and (timeline := next(better, None)):
+            self.best = timeline
