@@ -30,6 +30,7 @@ Storages are whole, so for any size u, with `room` left beside the inputs and re
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -219,7 +220,13 @@ class PointProgram:
         """Only whole storages fit, which the linear program has to be told for the large ones."""
         size = self._tables.size
         units = {size[s] for s in flags if size[s] * _MOST_PIECES > room >= 0 and size[s]}
-        for unit in sorted(units, reverse=True)[:_MOST_UNITS]:
+        units = set(sorted(units)[-_MOST_UNITS:])
+        # Activations are multiples of one size, and what room is left over stays unused.
+        largest = max((size[s] for s in flags), default=0)
+        common = math.gcd(*(size[s] for s in flags if size[s] * _MOST_PIECES >= largest))
+        if room >= 0 and 0 < largest <= common * _MOST_PIECES**2:
+            units.add(common)
+        for unit in sorted(units, reverse=True):
             terms = [(flag, -(size[s] // unit)) for s, flag in flags.items() if size[s] >= unit]
             self._at_least(-(room // unit), terms)
         for storage, flag in flags.items():

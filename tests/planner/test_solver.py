@@ -1,5 +1,7 @@
 import dataclasses
+import itertools
 import math
+import random
 import signal
 import subprocess
 import sys
@@ -7,7 +9,7 @@ import threading
 
 import pytest
 
-from autoremat.planner import InfeasibleError, Op, Problem, Storage, simulate, solve
+from autoremat.planner import InfeasibleError, Op, Problem, Storage, greedy, shake, simulate, solve
 from autoremat.planner.clock import Clock
 from autoremat.planner.ilp import PointProgram
 from autoremat.planner.solver import peak_floor
@@ -135,3 +137,35 @@ def test_runs_on_a_file_without_torch_and_prints_nothing(tmp_path):
     command = [sys.executable, "-c", program, tmp_path / "graph.json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("500\n", "")
+
+
+def test_the_bound_sees_that_everything_runs_again_twice():
+    """The loss leaves room to keep nothing, and later there is room for few of the layers."""
+    problem = chain(30)
+    ops = list(problem.ops)
+    ops[30] = dataclasses.replace(ops[30], workspace=900)
+    solution = solve(dataclasses.replace(problem, ops=tuple(ops)), 1000, time_limit=2)
+    assert 1.5 * 30 < solution.lower_bound <= solution.added_cost
+
+
+def test_a_spare_schedule_serves_when_there_is_no_time_to_search():
+    problem = chain(8)
+    spare = solve(problem, 600).schedule
+    with pytest.raises(InfeasibleError):
+        solve(problem, 600, time_limit=0)
+    assert solve(problem, 600, time_limit=0, spares=lambda: [spare]).peak <= 600
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_local_search_only_gives_valid_and_ever_cheaper_schedules(seed):
+    problem = chain(12)
+    rng = random.Random(seed)
+    ops = [dataclasses.replace(op, cost=rng.uniform(1, 9)) for op in problem.ops]
+    dropped = rng.sample(range(12), 3)
+    storages = [Storage(rng.randint(50, 150), dropped=s in dropped) for s in range(25)]
+    tables = Tables(Problem(tuple(ops), tuple(storages), problem.boundary))
+    start = greedy.fit(greedy.start(tables), 500, Clock(60), greedy.PLAIN)
+    found = [start, *shake.improvements(start, start.peak + 100, Clock(60))]
+    runs = [simulate(tables.problem, timeline.schedule) for timeline in found]
+    assert len(runs) > 1 and all(run.peak <= start.peak + 100 for run in runs)
+    assert all(a.added_cost > b.added_cost for a, b in itertools.pairwise(runs))

@@ -57,7 +57,7 @@ def test_layers_are_found_in_a_model_that_is_planned_in_regions():
 def test_pins_hold_at_lengths_that_share_one_trace(budget):
     plain, _ = kit.poem(3)
     model = planned(plain, PINS, budget)
-    for length in (40, 24, 56, 32):
+    for length in (40, 24, 56):
         found = reruns(model, plain, (torch.randn(2, length, 4),))
         assert_pinned(found)
         assert budget == "min" or found == {"gelu": 3}

@@ -47,8 +47,7 @@ def test_refined_operators_are_kept_in_the_first_layer_only(family):
 
     by_role = [{name for name in first if any(word in name for word in words)} for words in names]
     by_role[3] = first.difference(*by_role[:3])
-    # Two policies that between them give each role a different pattern.
-    for chosen, flash in (((0, 1), 1), ((0, 2), 0), ((3,), 0)):
+    for chosen, flash in (((0, 3), 1), ((1, 2), 0)):
         text = ",".join(f"{ROLES[role]}:1" for role in chosen) + f",flash_attn:{flash}"
         model = planned(plain, Policy(**region, refined_recompute=text))
         found = reruns(model, plain, inputs)
