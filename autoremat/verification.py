@@ -97,6 +97,8 @@ def _compare(
             "verify cannot check a sharded model, whose step cannot be undone on one rank. "
             "Verify it before sharding, at a size that one device can hold."
         )
+    # The first call does this. Undoing it with that step would make the next one trace again.
+    planned._keep_outermost_children()
     device = device_of(model, args, kwargs)
     request = Request(model, forward, args, kwargs, options.outputs)
     with planned.suspended():
