@@ -140,7 +140,7 @@ def pick(menu: Menu, budget: int | None) -> Variant:
     problem = menu.lowered(()).problem
     # The least peak must not depend on measured times: once reported, it has to work again.
     operators = [op if budget else dataclasses.replace(op, cost=0.0) for op in problem.ops]
-    key = repr((operators, problem.storages, budget, offers))
+    key = repr((operators, problem.storages, budget, offers, budget and menu.options.time_limit))
     stored = cache.load("variants", key)
     if isinstance(stored, list):
         return tuple(map(str, stored))

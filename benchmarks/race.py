@@ -58,7 +58,7 @@ class Race:
             raise SystemExit(f"{row['bytes']} bytes were used, over the budget of {report.budget}")
         return step, row | {
             "peak/predicted": row["bytes"] / report.predicted_peak,
-            "predicted time": 1 + report.overhead,
+            "predicted time": 1 + report.overhead - report.saving,
             "first step s": first_step,
             "error": error,
         }

@@ -31,7 +31,7 @@ def plan(case: str, exact: bool, budget: str) -> None:
     print(
         f"{case:7} exact={exact!s:5} {len(report._problem.ops):6} operators  {seconds:5.1f} s  "
         f"{gigabytes:.2f} GB  estimated added time {report.overhead:.2%}, "
-        f"bound {report.lower_bound:.2%}"
+        f"bound {report.lower_bound:.2%}, saved by fusing {report.saving:.1%}"
     )
 
 

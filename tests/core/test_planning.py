@@ -80,7 +80,7 @@ def test_along_a_frontier_more_memory_never_costs_more_time(exact):
         assert low.predicted_peak <= low.budget < high.budget
         assert high.overhead <= low.overhead
     assert points[0].overhead > points[-1].overhead
-    assert points[-1].overhead <= 0
+    assert points[-1].overhead == 0
     assert points[-1].budget == points[-1].unplanned_peak
 
 
