@@ -61,7 +61,8 @@ def optimize(
     Raises:
         BudgetError: No plan fits. Its `minimum` is a budget that does.
     """
-    check_model(model)
+    inner = _without_ddp(model)
+    check_model(inner)
     options = Options(
         limit=limit_of(memory_budget, policy),
         exact=exact,
@@ -72,8 +73,8 @@ def optimize(
         time_limit=time_limit,
         plan=plan if plan is None or isinstance(plan, PlanReport) else load_plan(plan),
     )
-    check_modules(model, policy)
-    with patch.installing(model, options) as planned, torch.enable_grad():
+    check_modules(inner, policy)
+    with patch.installing(inner, options) as planned, torch.enable_grad():
         if example_inputs is not None:
             planned.engine.prepare(*split_inputs(example_inputs))
     return model
@@ -95,6 +96,10 @@ def report(model_or_step: nn.Module | Step) -> PlanReport:
 
 def restore(model: Model) -> Model:
     """Undo `optimize`, and return the model. A model that is not optimized stays as it is."""
-    check_model(model)
+    check_model(_without_ddp(model))
     patch.uninstall(model)
     return model
+
+
+def _without_ddp(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
