@@ -2,8 +2,7 @@
 
     python benchmarks/race.py llama --exact 50% 25% min --compiled 50% --only checkpoint
 
-With --match, autoremat is also given the peak that each alternative reached, and the two are
-timed in the same rounds.
+With --match, autoremat is also given the peak that each alternative reached.
 """
 
 from __future__ import annotations
@@ -68,20 +67,17 @@ class Race:
         step()
         return step, self._read(step)
 
-    def time(self, entries: dict[str, tuple[meter.Step, dict[str, Any]]]) -> None:
-        steps = {"eager": self._eager} | {name: step for name, (step, _) in entries.items()}
-        times = meter.race(steps, self._rounds, self._device) if self._rounds else {}
-        for name, (_, row) in entries.items():
-            row = ({"time": times[name]} if times else {}) | row
-            figures = (
-                f"{key} {value:{'.1e' if key == 'error' else '.3f'}}"
-                for key, value in row.items()
-                if key != "bytes"
-            )
-            print(f"  {name:36}", "  ".join(figures), flush=True)
-            if self._log is not None:
-                with self._log.open("a") as log:
-                    print(json.dumps({"workload": self._name, "setting": name, **row}), file=log)
+    def time(self, name: str, step: meter.Step, row: dict[str, Any]) -> None:
+        """Against eager alone, since a step's time depends on the heap that the last one left."""
+        if self._rounds:
+            times = meter.race({"eager": self._eager, name: step}, self._rounds, self._device)
+            row = {"time": times[name]} | row
+        shown = {key: f"{value:.3f}" for key, value in row.items() if key != "bytes"}
+        shown |= {"error": f"{row['error']:.1e}"} if "error" in row else {}
+        print(f"  {name:34}", "  ".join(map(" ".join, shown.items())), flush=True)
+        if self._log is not None:
+            with self._log.open("a") as log:
+                print(json.dumps({"workload": self._name, "setting": name, **row}), file=log)
 
     def _read(self, step: meter.Step) -> dict[str, Any]:
         got, base = meter.read(step, self._device), self._base
@@ -132,16 +128,15 @@ def main() -> None:
     asked = [(mode, budget) for mode in MODES for budget in getattr(args, mode)]
     if not asked and not args.match:
         asked = [("default", "50%"), ("default", "25%"), ("compiled", "50%")]
-    race.time({f"autoremat {mode} {budget}": race.ours(mode, budget) for mode, budget in asked})
+    for mode, budget in asked:
+        race.time(f"autoremat {mode} {budget}", *race.ours(mode, budget))
     for name in alternatives.SETTINGS:
         if re.search(args.only, name):
-            entries = {name: race.alternative(name)}
+            step, row = race.alternative(name)
+            race.time(name, step, row)
             if args.match:
                 mode = "compiled" if "inductor" in name else "default"
-                entries[f"autoremat {mode} at that peak"] = race.ours(
-                    mode, entries[name][1]["bytes"]
-                )
-            race.time(entries)
+                race.time(f"autoremat {mode} at that peak", *race.ours(mode, row["bytes"]))
 
 
 if __name__ == "__main__":
