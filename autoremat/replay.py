@@ -167,12 +167,12 @@ class _Saved:
         if index is not None:
             offset = tensor.storage_offset() - inputs[index].storage_offset()
             self._tensor, self._view = None, (tensor.shape, tensor.stride(), offset)
-            self._node = _give_to_region(inputs[index])
+            self._receipt = _give_to_region(inputs[index])
         return index
 
     def unpack(self) -> torch.Tensor:
         if self._tensor is None:
-            [base], (shape, stride, offset) = self._node.saved_tensors, self._view
+            [base], (shape, stride, offset) = self._receipt.grad_fn.saved_tensors, self._view
             return base.detach().as_strided(shape, stride, base.storage_offset() + offset)
         if compat.version(self._tensor) != self._version:
             raise modified_error(self._tensor, self._version)
@@ -189,8 +189,9 @@ class _Save(torch.autograd.Function):
 
 
 def _give_to_region(tensor: torch.Tensor) -> Any:
+    """An empty tensor whose node has saved `tensor`. In torch 2.11 the node goes with it."""
     with torch.enable_grad():
-        return _Save.apply(torch.empty(0, requires_grad=True), tensor.detach()).grad_fn
+        return _Save.apply(torch.empty(0, requires_grad=True), tensor.detach())
 
 
 def _is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
