@@ -21,6 +21,7 @@ from autoremat.options import Options, refuse_data_parallel
 from autoremat.passes import compat, sources
 from autoremat.passes.capture import is_tracing
 from autoremat.passes.request import Request
+from autoremat.region import collector_paused
 
 _ATTRIBUTE = "_autoremat"
 
@@ -151,7 +152,8 @@ class PlannedForward(_Forward):
         if not self._is_called:
             self._keep_outermost_children()
         self.conversions[:] = wrappers.conversions_ahead()
-        return self.engine.run(args, kwargs)
+        with collector_paused():
+            return self.engine.run(args, kwargs)
 
     def _keep_outermost_children(self) -> None:
         outermost = set(_callable_children(self.__self__))

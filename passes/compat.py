@@ -177,7 +177,7 @@ def in_functorch_transform() -> bool:
 
 
 def in_fx_tracer() -> bool:
-    return bool(torch.fx._symbolic_trace._is_fx_tracing_flag)
+    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
 
 
 def in_forward_mode() -> bool:
