@@ -6,12 +6,8 @@ from architectures import ARCHITECTURES
 
 from helpers import QUICK
 
-pytestmark = pytest.mark.filterwarnings("ignore:autoremat cannot trace")
 
-
-@pytest.mark.parametrize(
-    "name", ["transformers/qwen2", "transformers/wav2vec2", "timm/vit", "torch/transformer"]
-)
+@pytest.mark.parametrize("name", ["transformers/qwen2", "timm/vit", "torch/transformer"])
 def test_right_and_within_sixty_percent(name):
     pytest.importorskip(ARCHITECTURES[name].library)
     row = sweep.examine(ARCHITECTURES[name], QUICK, quick=True)

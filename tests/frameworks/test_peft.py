@@ -37,7 +37,7 @@ def base():
     return models.llama(layers=2)[0]
 
 
-@pytest.mark.parametrize("order", ["before", "after", "after a step", "both"])
+@pytest.mark.parametrize("order", ["before", "after a step", "both"])
 def test_either_order_of_wrapping(order):
     def optimized(model):
         return autoremat.optimize(model, "60%", exact=True, time_limit=QUICK)

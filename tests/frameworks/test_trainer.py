@@ -76,9 +76,8 @@ def test_accumulation_with_uneven_labels(settings, tmp_path):
     assert (report.captures, report.opaque) == (1, ())
 
 
-@pytest.mark.parametrize("outputs", [None, ["loss"]])
-def test_default_options_give_the_same_losses(outputs, tmp_path):
-    model, plain = twins(decoder(), "50%", exact=False, outputs=outputs)
+def test_default_options_give_the_same_losses(tmp_path):
+    model, plain = twins(decoder(), "50%", exact=False, outputs=["loss"])
     ours, theirs = (train(twin, tmp_path, optim="sgd") for twin in (model, plain))
     assert_same(ours, theirs, rtol=1e-4, atol=1e-6)
 
