@@ -13,13 +13,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.profiler import profile
 
 import autoremat
 from autoremat.distributed.rank_budget import RankBudgeter
 
 import meter
 
-WIDTH, TOKENS, BLOCKS, BUDGET = 256, 2048, 12, "22MiB"
+WIDTH, TOKENS, BLOCKS, BUDGET = 128, 2048, 24, "10MiB"
 
 
 class Block(nn.Sequential):
@@ -47,6 +48,14 @@ def step(model: nn.Module, x: torch.Tensor) -> None:
     model.zero_grad()
 
 
+def collectives(run: meter.Step) -> str:
+    with profile() as recorded:
+        run()
+    names = [event.name() for event in recorded.profiler.kineto_results.events()]
+    sums = names.count("_c10d_functional::all_reduce")
+    return f"{sums} all-reduces, {names.count('_c10d_functional::all_gather_into_tensor')} gathers"
+
+
 def main() -> None:
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -59,11 +68,12 @@ def main() -> None:
     for run in steps.values():
         run()
     peaks = {name: meter.peak(run) for name, run in steps.items()}
-    times = meter.race(steps, rounds=5)
+    calls = {name: collectives(run) for name, run in steps.items()}
+    times = meter.race(steps, rounds=3)
     for name, model in models.items() if dist.get_rank() == 0 else ():
         predicted = 0 if name == "plain" else autoremat.report(model).overhead
         print(
-            f"{name:20} peak {peaks[name] / 2**20:6.1f} MiB, "
+            f"{name:20} peak {peaks[name] / 2**20:6.1f} MiB, {calls[name]}, "
             f"added time {times[name] - 1:+.0%} (predicted {predicted:+.0%})"
         )
     dist.destroy_process_group()
