@@ -113,9 +113,13 @@ class WholeGraph:
                 "The stored plan uses fused operators, which exact=True forbids. Leave out one of "
                 "plan= and exact=."
             )
+        if saved._variant and not menu.is_open:
+            raise ValueError(
+                "The stored plan changes the model's operators, which a policy or a marked region "
+                "forbids. Leave out plan= to make a new one."
+            )
         lowered = menu.lowered(saved._variant)
-        solution = stored.solution_for(saved, lowered.problem, allowance.step)
-        return menu.settled(saved._variant, lambda _: solution)
+        return lowered, stored.solution_for(saved, lowered.problem, allowance.step)
 
     def _shared(self, menu: Menu, allowance: Allowance) -> tuple[Lowered, Solution]:
         """A schedule that other sizes have used, with a smaller loss head only if it must be."""

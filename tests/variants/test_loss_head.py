@@ -212,3 +212,7 @@ def test_a_transformers_model_and_its_saved_plan(tmp_path):
     autoremat.optimize(model, "20%", outputs=["loss"], exact=True, plan=tmp_path / "plan.json")
     with pytest.raises(ValueError, match="exact=True forbids"):
         model(**inputs)
+    policy = autoremat.Policy(keep=["*.mlp"])
+    autoremat.optimize(model, "20%", outputs=["loss"], policy=policy, plan=tmp_path / "plan.json")
+    with pytest.raises(ValueError, match="a policy or a marked region forbids"):
+        model(**inputs)
