@@ -25,7 +25,8 @@ def test_a_wheel_has_every_file_and_runs_the_quickstart_elsewhere(tmp_path):
     subprocess.run([*install, "--no-index", "-q", "--target", site, source], check=True)
     assert {path for path in expected if not (site / path).is_file()} == set()
 
-    script = f"import runpy, autoremat; print(autoremat.__file__); runpy.run_path({str(ROOT / 'examples/quickstart.py')!r})"
+    example = str(ROOT / "examples/quickstart.py")
+    script = f"import runpy, autoremat; print(autoremat.__file__); runpy.run_path({example!r})"
     environment = os.environ | {"PYTHONPATH": str(site)}
     run = subprocess.run(
         [sys.executable, "-c", script],

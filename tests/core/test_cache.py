@@ -29,13 +29,12 @@ def work(monkeypatch, empty_cache):
             costs._OUTCOMES.clear()
 
     done = Work()
+
+    def counted(real, name):
+        return lambda *args, **kwargs: done.append(name) or real(*args, **kwargs)
+
     for owner, name in ((costs, "measure"), (solves, "solve")):
-
-        def counted(*args, _name=name, _real=getattr(owner, name), **kwargs):
-            done.append(_name)
-            return _real(*args, **kwargs)
-
-        monkeypatch.setattr(owner, name, counted)
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name), name))
     return done
 
 
