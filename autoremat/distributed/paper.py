@@ -35,7 +35,7 @@ class Part:
     def __init__(
         self, model: nn.Module, degrees: Degrees, stage: int, device: torch.device, kind: str
     ) -> None:
-        """`device` is where the traced tensors claim to be, and `kind` is the device planned for."""
+        """`device` is where traced tensors claim to be, and `kind` is the device planned for."""
         tensors = (*model.parameters(), *model.buffers())
         self.model = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
         self.origins = {parameter: parameter for parameter in model.parameters()}

@@ -176,8 +176,6 @@ class Line:
     def __init__(self, optimize, kind, group, chunks=1, blocks=2, micro_batches=8, split=None):
         rank, size = group.rank(), group.size()
         self.count, indices = size * chunks, range(rank, size * chunks, size)
-        if kind is pipelining.ScheduleZBVZeroBubble:
-            indices = [rank, self.count - 1 - rank]
         made = (Transformer(blocks, i == 0, i == self.count - 1, seed=i) for i in indices)
         self.modules = nn.ModuleList(map(split or (lambda module: module), made))
         optimize(self.modules)

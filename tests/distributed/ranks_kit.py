@@ -1,6 +1,7 @@
 """Real gloo processes on loopback. They are forked from one interpreter that has imported torch."""
 
 import datetime
+import gc
 import importlib
 import multiprocessing
 import os
@@ -16,6 +17,15 @@ from pathlib import Path
 import pytest
 
 TIMEOUT = 120
+_PRELOADED = (
+    "torch._dynamo",
+    "torch._inductor.config",
+    "torch.distributed.pipelining",
+    "ortools.linear_solver.pywraplp",
+    "ortools.sat.python.cp_model",
+    "autoremat.api",
+    "autoremat.distributed.resharding",
+)
 
 
 class Results:
@@ -74,9 +84,10 @@ def _rank(module, rank, world, timeout, folder, cases):
 
 
 def _main(name, world, timeout, folder, *cases):
-    for heavy in ("torch._dynamo", "torch.distributed.pipelining", "autoremat.api"):
+    for heavy in _PRELOADED:
         importlib.import_module(heavy)
     module, context = importlib.import_module(name), multiprocessing.get_context("fork")
+    gc.freeze()  # Or each rank's collector would walk, and so copy, all that is loaded.
     arguments = [(module, r, int(world), int(timeout), folder, cases) for r in range(int(world))]
     processes = [context.Process(target=_rank, args=given) for given in arguments]
     for process in processes:

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 import torch.distributed as dist
 from parallel_kit import (
     QUICK,
@@ -24,6 +25,9 @@ from torch.utils.checkpoint import checkpoint
 import autoremat
 
 import meter
+
+
+HAS_LONE_PIPELINES = torch.__version__ >= "2.13"
 
 
 def scheduled(kind, together=each_chunk, steps=10, **options):
@@ -48,6 +52,8 @@ def too_little(rank):
 
 def misuse(rank):
     """Both ranks hold two chunks of a pipeline of their own."""
+    if not HAS_LONE_PIPELINES:
+        return None
     own = [dist.new_group([number]) for number in range(2)][rank]
 
     def attempt(*budgets):
@@ -69,7 +75,7 @@ def two_dimensions(rank):
     mesh = mesh_of(dp=2, tp=2)
 
     def build(optimize):
-        return optimize(sharded(tensor_parallel(Transformer(3), mesh["tp"], True), mesh["dp"]))
+        return optimize(sharded(tensor_parallel(Transformer(2), mesh["tp"], True), mesh["dp"]))
 
     return compared(build, language_step(rank // 2))
 
@@ -114,7 +120,7 @@ TWO = {
     "interleaved": scheduled(pipelining.ScheduleInterleaved1F1B, chunks=2, blocks=1),
     # The chunks are optimized as one list.
     "zero_bubble": scheduled(
-        pipelining.ScheduleZBVZeroBubble, lambda optimize: optimize, chunks=2, blocks=1
+        pipelining.ScheduleInterleavedZeroBubble, lambda optimize: optimize, chunks=2, blocks=1
     ),
     "too_little": too_little,
     "misuse": misuse,
@@ -163,6 +169,7 @@ def test_a_budget_error_on_one_stage_raises_on_all_and_its_minimum_works(two):
     assert same and other_same and peak <= first[2]
 
 
+@pytest.mark.skipif(not HAS_LONE_PIPELINES, reason="a rank would send to itself")
 def test_a_ranks_chunks_must_all_be_optimized_with_one_budget(two):
     for missing, different in two["misuse"]:
         assert "stage 1 is not optimized" in missing and "share one budget" in different

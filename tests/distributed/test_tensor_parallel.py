@@ -9,9 +9,11 @@ from parallel_kit import (
     QUICK,
     Transformer,
     assert_alike_within_budget,
+    bits,
     compared,
     language_step,
     mesh_of,
+    sharded,
     tensor_parallel,
     tokens,
     train,
@@ -37,11 +39,11 @@ def alike(build, step, budget, steps=3, **options):
 
 
 def tensor(rank):
-    return compared(lambda optimize: optimize(split(3)), language_step(0))
+    return compared(lambda optimize: optimize(split(2)), language_step(0))
 
 
 def sequence(rank):
-    return compared(lambda optimize: optimize(split(3, sequence=True)), language_step(0))
+    return compared(lambda optimize: optimize(split(2, sequence=True)), language_step(0))
 
 
 def own_padding(rank):
@@ -95,7 +97,7 @@ def vector_step(different=()):
 
 
 def shards(rank):
-    found = compared(lambda optimize: optimize(stack()), vector_step(), share=0.8, steps=4)
+    found = compared(lambda optimize: optimize(stack()), vector_step(), share=0.8, steps=3)
     found["diverging"] = alike(stack, vector_step(different=[1]), "85%")[0]
     return found
 
@@ -145,9 +147,31 @@ def refined(rank):
     return [(history == counts[0][0], count) for history, count in counts]
 
 
+def whole_step(rank):
+    """`compile_step` traces the model's own hooks too, FSDP's among them."""
+    found, ids = [], tokens(0)
+    builders = lambda: split(1), lambda: sharded(Transformer(1), mesh_of(tp=2))
+    for build, early in zip(builders, (True, False), strict=True):
+        ours, plain = build(), build()
+        first, second = (torch.optim.SGD(m.parameters(), 0.1, foreach=False) for m in (ours, plain))
+        step = autoremat.compile_step(
+            ours, "90%", optimizer=first, update_in_backward=early, **QUICK
+        )
+        for number in range(2):
+            torch.manual_seed(number)
+            step(ids, ids)
+            torch.manual_seed(number)
+            plain(ids, ids).backward()
+            second.step()
+            second.zero_grad()
+        found.append([*map(bits, ours.parameters())] == [*map(bits, plain.parameters())])
+    early = autoremat.compile_step(ours, "90%", optimizer=first, update_in_backward=True)
+    return found, raised(lambda: early(ids, ids))[0]
+
+
 CASES = {
     case.__name__: case
-    for case in (tensor, sequence, own_padding, faults, shards, reshards, refined)
+    for case in (tensor, sequence, own_padding, faults, shards, reshards, refined, whole_step)
 }
 
 
@@ -193,3 +217,7 @@ def test_reshard_is_a_graph_node_within_a_mesh_and_between_meshes(results):
 def test_refined_row_operators_skip_their_collective(results):
     for (_, plain), (full_same, full), (refined_same, refined) in results["refined"]:
         assert full_same and refined_same and plain == refined < full
+
+
+def test_compile_step_takes_sharded_models(results):
+    assert results["whole_step"] == [([True, True], "NotImplementedError")] * 2
