@@ -80,6 +80,11 @@ class PartForward(_Forward):
         super().__init__(module, vars(module).get("forward"))
         self.name, self.owner = name, owner
 
+    @property
+    def is_transparent(self) -> bool:
+        """Guards overlook it then, so that a graph stays valid when it is put in or taken out."""
+        return self.inner is None
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.owner is None or not self.owner.is_planning():
             return self.original(*args, **kwargs)
@@ -160,8 +165,6 @@ class PlannedForward(_Forward):
         for child in self.children:
             if child.__self__ not in outermost:
                 child.take_out()
-                child.owner = None
-        self.children = [child for child in self.children if child.owner is self]
         self._is_called = True
 
     @compat.hidden_from_dynamo

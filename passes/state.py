@@ -309,6 +309,8 @@ class Snapshot:
         for name, value in attributes.items():
             if name.startswith("__") and name != "__call__":
                 continue
+            if name == "forward" and getattr(value, "is_transparent", False) is True:
+                continue
             if names is None or name in names:
                 followed.append(name)
                 queue.append(value)

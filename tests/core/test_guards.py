@@ -211,3 +211,9 @@ def test_a_lazy_module_is_refused_until_it_has_weights():
     with torch.no_grad():
         model(*models.rows())
     assert_same(outcome(model, step), outcome(autoremat.restore(copy.deepcopy(model)), step))
+
+
+def test_the_examples_plan_serves_the_first_step():
+    model, _ = twins(models.Wrapped(lambda m, x: x), "90%", example_inputs=models.rows())
+    step(model)
+    assert (autoremat.report(model).captures, autoremat.report(model).solves) == (1, 1)

@@ -7,7 +7,7 @@ from architectures import ARCHITECTURES
 from helpers import QUICK
 
 
-@pytest.mark.parametrize("name", ["transformers/qwen2", "timm/vit", "torch/transformer"])
+@pytest.mark.parametrize("name", ["transformers/qwen2", "timm/vit", "torch/conv_batchnorm"])
 def test_right_and_within_sixty_percent(name):
     pytest.importorskip(ARCHITECTURES[name].library)
     row = sweep.examine(ARCHITECTURES[name], QUICK, quick=True)
