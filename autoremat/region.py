@@ -234,7 +234,7 @@ def device_of(
     return accelerators[0]
 
 
-def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+def _own_tensors(module: Any) -> list[torch.Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
