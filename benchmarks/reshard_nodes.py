@@ -20,7 +20,7 @@ from autoremat.distributed.rank_budget import RankBudgeter
 
 import meter
 
-WIDTH, TOKENS, BLOCKS, BUDGET = 128, 2048, 24, "10MiB"
+WIDTH, TOKENS, BLOCKS, BUDGET = 128, 2048, 12, "9MiB"
 
 
 class Block(nn.Sequential):
@@ -60,10 +60,11 @@ def main() -> None:
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     x = torch.randn(TOKENS, WIDTH, generator=torch.Generator().manual_seed(0))
-    optimize = functools.partial(autoremat.optimize, example_inputs=(x,), exact=True)
+    optimize = functools.partial(autoremat.optimize, exact=True, time_limit=3)
     models = {"plain": build(mesh), "with reshard nodes": optimize(build(mesh), BUDGET)}
     with mock.patch.object(RankBudgeter, "stash_finders", return_value=[]):
         models["without"] = optimize(build(mesh), BUDGET)
+        step(models["without"], x)
     steps = {name: functools.partial(step, model, x) for name, model in models.items()}
     for run in steps.values():
         run()
