@@ -26,7 +26,6 @@ import autoremat
 
 import meter
 
-
 HAS_LONE_PIPELINES = torch.__version__ >= "2.13"
 
 
