@@ -77,6 +77,7 @@ class Capture:
         ghosts = Template(returned, changes, observer.snapshot).ghosts
         self._outputs = [ghost for ghost in ghosts if id(ghost) not in inputs]
         self._refuse_new_leaves()
+        interceptor.holders += self._function_contexts()
         self._exits = Exits(self._outputs, [tracer.values[g.node].root for g in self._outputs])
         self._backward = Backward(tracer, self._outputs, is_part=bool(request.name))
         self._joints: dict[Seeds, JointGraph] = {}
@@ -218,6 +219,25 @@ class Capture:
                         tracer.origins[tracer.slicer.writers[node][0]], module=self._origin.module
                     ),
                 )
+
+    def _function_contexts(self) -> list[dict[str, Any]]:
+        """What custom functions have stored. An `apply` that was bound before the trace may have
+        bypassed it, and so have tied the graph to a real tensor, whose gradient would be lost."""
+        with compat.no_torch_function():
+            todo: list[Any] = [g.grad_fn for g in self._outputs if g.grad_fn is not None]
+        nodes = set(todo)
+        while todo:
+            following = {node for node, _ in todo.pop().next_functions if node} - nodes
+            nodes |= following
+            todo += following
+        leaves = (n.variable for n in nodes if type(n).__name__ == "AccumulateGrad")
+        if not all(isinstance(leaf, Ghost) for leaf in leaves):
+            raise CaptureError(
+                "passes a weight or an input to a custom function's apply that it bound earlier",
+                "Call it as Function.apply(...).",
+                self._origin,
+            )
+        return [vars(node) for node in nodes if hasattr(node, "__dict__")]
 
     def _refuse_new_leaves(self) -> None:
         """The caller may read such a tensor's `grad`, and a graph's outputs get none."""

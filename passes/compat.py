@@ -46,8 +46,17 @@ DATA_PARALLEL_HOOK = "_replicate_for_data_parallel"
 
 # Attributes that capture replaces while it runs, as (owner, name).
 MODULE_CALL = (torch.nn.Module, "_call_impl")
-FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
-CHECKPOINT_STEPS = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+# Newer versions have a native `Function.apply`, which no longer goes through the base class.
+_HAS_NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+FUNCTION_APPLY: tuple[Any, str] = (
+    torch.autograd.Function if _HAS_NATIVE_APPLY else torch.autograd.function._SingleLevelFunction,
+    "apply",
+)
+_STEPS = "_checkpoint_without_reentrant_generator"
+CHECKPOINT_STEPS = (
+    torch.utils.checkpoint,
+    f"{_STEPS}_impl" if hasattr(torch.utils.checkpoint, f"{_STEPS}_impl") else _STEPS,
+)
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -102,7 +111,8 @@ def generator_id(generator: torch.Generator) -> int:
 
 def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
     """What `FUNCTION_APPLY` does when it has not been replaced."""
-    return super(FUNCTION_APPLY[0], function).apply(*args, **kwargs)  # type: ignore[arg-type,misc]
+    native = vars(torch._C._FunctionBase)["apply"]
+    return native.__get__(None, function)(*args, **kwargs)
 
 
 def tensor_without_data(cls: type, shape: Sequence[int], **layout: Any) -> Any:

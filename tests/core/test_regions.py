@@ -271,6 +271,8 @@ class Forces(nn.Module):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("make", [Forces, lambda: torch.jit.script(nn.Linear(32, 32))])
 def test_modules_that_have_to_stay_whole(make):
+    if make is not Forces and not hasattr(torch.jit, "script"):
+        pytest.skip("no TorchScript")
     model, plain = (
         torch.manual_seed(0) and models.Wrapped(lambda m, x: m.part(x), part=make())
         for _ in range(2)

@@ -137,7 +137,10 @@ def test_restore_leaves_nothing_behind(trained):
 @pytest.mark.parametrize(
     "export",
     [
-        torch.jit.trace,
+        pytest.param(
+            lambda model, inputs: torch.jit.trace(model, inputs),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript"),
+        ),
         lambda model, inputs: torch.export.export(model, inputs).module(),
         lambda model, inputs: torch.fx.symbolic_trace(model),
     ],
