@@ -99,7 +99,7 @@ class Backward:
             first, *rest = (g.node if isinstance(g, Ghost) else None for g in (received[0], *given))
             derivatives[node] = Derivative(first, tuple(rest))
 
-        for function in _functions(self._outputs):
+        for function in functions(self._outputs):
             node = self._tracer.firsts.get(compat.sequence_number(function))
             if node is not None and _differentiates(function, node):
                 handle = function.register_hook(functools.partial(record, node))
@@ -122,7 +122,7 @@ class Backward:
         return tracer.lift(gradient.new_empty_strided(gradient.shape, strides).copy_(gradient))
 
 
-def _functions(outputs: Sequence[Ghost]) -> set[Any]:
+def functions(outputs: Sequence[torch.Tensor]) -> set[Any]:
     """Every node of the autograd graph."""
     with compat.no_torch_function():
         todo: list[Any] = [ghost.grad_fn for ghost in outputs if ghost.grad_fn is not None]
@@ -147,7 +147,7 @@ def _uses(outputs: Sequence[Ghost], inputs: Sequence[Ghost]) -> dict[int, list[_
     with compat.no_torch_function():
         uses: dict[int, list[_Use | None]] = {id(ghost): [] for ghost in inputs}
         made_by = {ghost.grad_fn: id(ghost) for ghost in inputs if not ghost.is_leaf}
-    seen = _functions(outputs) if inputs else set()
+    seen = functions(outputs) if inputs else set()
     for node in sorted(seen - made_by.keys(), key=compat.sequence_number, reverse=True):
         for index, (target, _) in enumerate(node.next_functions):
             key = made_by.get(target, id(getattr(target, "variable", None)))

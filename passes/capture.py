@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoremat.passes import compat, operators, state, template
-from autoremat.passes.backward import Backward
+from autoremat.passes import compat, operators, state, template, wrappers
+from autoremat.passes.backward import Backward, functions
 from autoremat.passes.errors import CaptureError, LeakError, Origin
 from autoremat.passes.exits import Exits
 from autoremat.passes.ghost import Ghost
@@ -223,15 +223,9 @@ class Capture:
     def _function_contexts(self) -> list[dict[str, Any]]:
         """What custom functions have stored. An `apply` that was bound before the trace may have
         bypassed it, and so have tied the graph to a real tensor, whose gradient would be lost."""
-        with compat.no_torch_function():
-            todo: list[Any] = [g.grad_fn for g in self._outputs if g.grad_fn is not None]
-        nodes = set(todo)
-        while todo:
-            following = {node for node, _ in todo.pop().next_functions if node} - nodes
-            nodes |= following
-            todo += following
+        nodes = functions(self._outputs)
         leaves = (n.variable for n in nodes if type(n).__name__ == "AccumulateGrad")
-        if not all(isinstance(leaf, Ghost) for leaf in leaves):
+        if not all(isinstance(wrappers.local(leaf), Ghost) for leaf in leaves):
             raise CaptureError(
                 "passes a weight or an input to a custom function's apply that it bound earlier",
                 "Call it as Function.apply(...).",

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from autoremat.passes import compat
+from autoremat.passes.backward import functions
 
 _UNSEEN = (
     "{what} on a tensor that the optimized model returned or stored, and which other outputs are "
@@ -90,11 +91,7 @@ def _later_outputs(outputs: Sequence[torch.Tensor], wanted: list[int]) -> dict[i
     starts: dict[Any, int] = {}
     for index in wanted:
         starts[outputs[index].grad_fn] = starts.get(outputs[index].grad_fn, 0) | 1 << index
-    nodes, todo = set(starts), list(starts)
-    while todo:
-        following = {node for node, _ in todo.pop().next_functions if node} - nodes
-        nodes |= following
-        todo += following
+    nodes = functions([outputs[index] for index in wanted])
     by_edge: dict[tuple[Any, int], int] = {}
     for node in sorted(nodes, key=compat.sequence_number, reverse=True):
         for edge in node.next_functions:

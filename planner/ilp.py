@@ -227,7 +227,7 @@ class PointProgram:
         if room >= 0 and 0 < largest <= common * _MOST_PIECES**2:
             units.add(common)
         for unit in sorted(units, reverse=True):
-            terms = [(flag, -(size[s] // unit)) for s, flag in flags.items() if size[s] >= unit]
+            terms: Terms = [(x, -(size[s] // unit)) for s, x in flags.items() if size[s] >= unit]
             self._at_least(-(room // unit), terms)
         for storage, flag in flags.items():
             if size[storage] > room >= 0:
