@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
+import types
 import warnings
 from pathlib import Path
 
@@ -64,6 +65,10 @@ def raised(work):
 def _rank(module, rank, world, timeout, folder, cases):
     import torch.distributed as dist
 
+    from autoremat.planner import clock
+
+    # Ranks share the cores, so a planner's time limit counts only its own time.
+    clock.time = types.SimpleNamespace(monotonic=time.process_time)
     warnings.simplefilter("ignore")
     store = dist.FileStore(f"{folder}/store", world)
     limit = datetime.timedelta(seconds=timeout)

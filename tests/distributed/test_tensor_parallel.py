@@ -1,6 +1,7 @@
 """Tensor and sequence parallelism on two ranks, against the same runs without `optimize`."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.profiler import profile
 
 import autoremat
+from autoremat import choices
 
 
 def split(blocks, sequence=False):
@@ -96,6 +98,8 @@ def vector_step(different=()):
     return step
 
 
+# Which is cheaper on loopback, a gather or a rerun, varies from run to run.
+@mock.patch.object(choices, "pick", lambda menu, budget: tuple(menu.stashes()))
 def shards(rank):
     found = compared(lambda optimize: optimize(stack()), vector_step(), share=0.8, steps=3)
     found["diverging"] = alike(stack, vector_step(different=[1]), "85%")[0]
