@@ -100,6 +100,7 @@ class Cover:
         with context.progress.shown():
             with context.suspended(), _NoLayerDrop():
                 rehearsal = Rehearsal(request, device)
+            self.parts.note_outdated(rehearsal.pilot.outdated)
             splice = self._measure(rehearsal, drive, device, outside)
             graph = splice.graph
             allowance = context.budgeter.allowance(graph, device)

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,7 @@ class Parts:
         self._parts: dict[nn.Module, _Part] = {}
         self._names: dict[nn.Module, str] = {}
         self._failures: dict[str, CaptureError] = {}
+        self._outdated: set[str] = set()
         self._seeds: dict[Hashable, Seeds] = {}
         self._graphs, self._schedules, self._programs = PerCapture(32), PerCapture(32), Programs()
         self._counts: collections.Counter[nn.Module] = collections.Counter()
@@ -97,6 +99,14 @@ class Parts:
     def note_failure(self, failure: CaptureError) -> None:
         """The module that failed cannot be a region, and nor can any that contains it."""
         self._failures.setdefault((failure.origin or Origin()).module, failure)
+
+    def note_outdated(self, modules: Collection[nn.Module]) -> None:
+        """A rerun of these modules would read other weights than their first run did."""
+        for name, module in self._context.model.named_modules():
+            if module in modules:
+                reason = "has a weight or buffer that is overwritten later in the forward"
+                self.note_failure(CaptureError(reason, "", Origin(name)))
+                self._outdated.add(name)
 
     def untraced(self) -> tuple[tuple[str, str], ...]:
         """Each module that is itself the reason why there is no single graph."""
@@ -177,6 +187,8 @@ class Parts:
         undecided = part.name in self._failures and not part.is_decided
         if undecided or (part.profile is not None and current.mark is None and not current.choices):
             profile = opaque.profile(request, current.device)
+            if any(f"{name}.".startswith(f"{part.name}.") for name in self._outdated):
+                profile = dataclasses.replace(profile, is_repeatable=False)
             part.is_decided = True
             part.profile = profile if is_leaf or profile.is_dynamic or part.profile else None
         return part.profile is not None

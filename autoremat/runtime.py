@@ -68,7 +68,9 @@ def run(
         outputs = [
             wrappers.wrap_differentiably(x, places[n]) if n in places else x for x, n in pairs
         ]
-    return capture.result(binding, outputs)
+    returned = capture.result(binding, outputs)
+    step.check_python_state = capture.late_guard(binding)
+    return returned
 
 
 class _Step:
@@ -86,6 +88,7 @@ class _Step:
         self._program, self._replan, self._mark = program, replan, mark
         self._places = capture.placements.gradients
         self.always_asks = False
+        self.check_python_state: Callable[[], None] | None = None
         self.owners: dict[int, torch.Tensor] | None = None
         """In a split backward, the parameter that each slot's gradient is added to."""
         self._state: dict[str, Any] = {}
@@ -125,6 +128,8 @@ class _Step:
                 "Trying to backward through the graph a second time, after its saved tensors have "
                 "been freed. Specify retain_graph=True in the earlier call."
             )
+        if self.check_python_state is not None:
+            self.check_python_state()
         self._mark("backward")
         gradients = [None if g is None else wrappers.local(g) for g in gradients]
         if self._symbols.specs:
@@ -153,7 +158,7 @@ class _Step:
                     break
                 self._take(segment.gradients, segment.module.forward(self._state))
         if last and (self.owners is not None or not compat.backward_retains_graph()):
-            self._state = {}
+            self._state, self.check_python_state = {}, None
         if last:
             self._mark("done")
         return [self._ready.pop(slot, None) for slot in group]

@@ -20,6 +20,7 @@ from autoremat.passes.exits import Exits
 from autoremat.passes.ghost import Ghost
 from autoremat.passes.graph import JointGraph, Value
 from autoremat.passes.intercept import Interceptor
+from autoremat.passes.late_state import BackwardCode, LateState
 from autoremat.passes.observer import Observer
 from autoremat.passes.request import Request
 from autoremat.passes.seeds import Seeds
@@ -64,7 +65,8 @@ class Capture:
         names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
         interceptor = Interceptor(tracer, names, must_be_pure)
         try:
-            with self._tracing() as changes, interceptor.installed():
+            sizes = compat.symbolic_matmul() if varying else contextlib.nullcontext()
+            with self._tracing() as changes, interceptor.installed(), sizes:
                 returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
         except BaseException:
             self._clear_function_caches()
@@ -84,9 +86,13 @@ class Capture:
         self.seeds = self._likely_seeds(returned)
         """The seeds that the next backward pass is expected to start from."""
         # Hooks and custom functions have Python in the backward too, with names to add to `reads`.
+        observer.backward, observer.follows_code = BackwardCode(), not varying or reads.in_backward
         self._joints[self.seeds] = self._trace_backward(self.seeds, changes)
 
         before = request.snapshot(reads)
+        self._late = LateState(observer.backward, before) if observer.backward.given else None
+        reads.in_backward |= self._late is not None
+        observer.backward = None
         self._template = Template(returned, changes, before)
         self.has_effects = bool(changes)
         del returned, changes
@@ -113,6 +119,10 @@ class Capture:
         tensors = [*binding.tensors, *outputs]
         found = [tensors[slot] for slot in self._slots]
         return self._template.build(found, binding.sizes, binding.objects)
+
+    def late_guard(self, binding: Binding) -> Callable[[], None] | None:
+        """A check for the start of the backward, if Python of the model's own runs in that."""
+        return None if self._late is None else self._late.guard(binding.objects)
 
     def joint(self, seeds: Seeds) -> JointGraph:
         if seeds not in self._joints:

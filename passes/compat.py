@@ -152,8 +152,9 @@ def dispatch_modes() -> list[TorchDispatchMode]:
     return _get_current_dispatch_mode_stack()
 
 
-def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
-    return tensor._backward_hooks
+def tensor_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any] | None, dict[int, Any] | None]:
+    """Those that get its gradient, and those that run once that has been accumulated."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
 def no_torch_function() -> contextlib.AbstractContextManager[None]:
@@ -314,6 +315,27 @@ def allows_tf32(op: str) -> bool:
 def expression(size: Any) -> Any:
     """The SymPy expression of a symbolic number, as it was made."""
     return size.node._expr
+
+
+@contextlib.contextmanager
+def symbolic_matmul() -> Iterator[None]:
+    """Before torch 2.13 the native `matmul` reads sizes as plain numbers, and its twin in Python
+    does not. This goes when 2.13 is the oldest version supported."""
+    if torch.__version__ >= "2.13":
+        yield
+        return
+    from torch._decomp.decompositions import matmul as twin
+
+    def matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
+        if all(type(size) is int for size in (*left.shape, *right.shape)):
+            native = torch._C.DispatchKey.CompositeImplicitAutograd
+            return torch.ops.aten.matmul.default._op_dk(native, left, right)
+        return twin(left, right)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl("matmul", matmul, key)
+        yield
 
 
 class SizeEnvironment:

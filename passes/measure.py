@@ -16,6 +16,7 @@ import torch
 
 from autoremat.passes import allocator, compat, operators, randomness
 from autoremat.passes.compat import OpOverload
+from autoremat.passes.errors import CaptureError
 from autoremat.passes.spec import Call, Operand, Outcome, Result, describe_results, leaves
 
 _TIMING_SECONDS = 0.015
@@ -70,7 +71,10 @@ def _measure(
     args, kwargs = call.bind(tensors)
     run = functools.partial(call.op, *args, **kwargs)
     state = randomness.fingerprint(generator)
+    shapes = [tensor.shape for tensor in tensors]
     returns = describe_results(run(), tensors)
+    if shapes != [tensor.shape for tensor in tensors]:
+        raise CaptureError(f"calls {call.op}, which resizes one of its inputs")
     random = operators.may_draw(call) or state != randomness.fingerprint(generator)
     made = _made(returns, device)
     seconds, peak = time_and_peak(run, device)

@@ -18,6 +18,7 @@ import torch
 
 from autoremat.passes import compat, marks, sources, volatile
 from autoremat.passes.errors import CaptureError, Origin
+from autoremat.passes.late_state import BackwardCode
 from autoremat.passes.outside import held_back, patched
 from autoremat.passes.state import Reads, Snapshot
 
@@ -43,6 +44,8 @@ class Observer:
         self._thread: int | None = None
         self.follows_code = True
         """May be switched off for code that has been observed, which then runs twice as fast."""
+        self.backward: BackwardCode | None = None
+        """Filled in from the moment that it is given."""
 
     @property
     def is_active(self) -> bool:
@@ -119,6 +122,8 @@ class Observer:
                 self.snapshot.reveal(name)
 
     def _on_event(self, frame: types.FrameType, event: str, native: Any) -> None:
+        if event == "call" and self.backward is not None:
+            _note_backward_call(self.backward, frame)
         if event == "call" and frame.f_code is _READS_THE_ENVIRONMENT:
             self._watch(*volatile.environment_entry(frame.f_locals["self"], frame.f_locals["key"]))
         elif event == "call" and frame.f_code not in self._seen:
@@ -174,6 +179,17 @@ class Observer:
         self.is_repeatable = False
         if self._strict:
             self.refuse(reason, "Do that outside the forward.")
+
+
+def _note_backward_call(code: BackwardCode, frame: types.FrameType) -> None:
+    if sources.package(frame) in _OUR_OWN_WORK:
+        return
+    names, variables = _names_in(frame.f_code)
+    code.reads.names.update(names)
+    if not sources.is_framework(frame):
+        code.given += frame.f_locals.values()
+        code.cells.update(frame.f_code.co_freevars)
+        code.reads.variables |= {(id(frame.f_globals), n): frame.f_globals for n in variables}
 
 
 def _impurity(frame: types.FrameType, native: Any) -> str | None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from autoremat.passes import allocator, compat, operators, randomness
+from autoremat.passes.edits import Edits
 from autoremat.passes.observer import Observer
+from autoremat.passes.outside import patched
 from autoremat.passes.spec import leaves
 
 _ROUTERS = frozenset({"argmax", "argmin", "max", "multinomial", "sort", "topk"})
@@ -24,6 +29,8 @@ class NothingSaved(RuntimeError):
 class Pilot(compat.TorchDispatchMode):
     """Unless it `saves` for a backward pass, it runs in about the memory of inference."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, observer: Observer, device: torch.device, saves: bool) -> None:
         super().__init__()
         self._observer, self._device, self._saves = observer, device, saves
@@ -31,6 +38,12 @@ class Pilot(compat.TorchDispatchMode):
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._states: list[tuple[torch.Generator, torch.Generator]] = []
+        self._edits = Edits(self._is_old, lambda tensor: self._note_write(id(tensor)))
+        self._running: list[nn.Module] = []
+        self._finished: dict[object, set[nn.Module]] = collections.defaultdict(set)
+        """The modules that have run, by the id and by the storage of each of their tensors."""
+        self.outdated: set[nn.Module] = set()
+        """Modules that cannot rerun, since a weight or buffer was overwritten after they ran."""
         self._selected = self._offered = 0
         self._routes = False
         self.saved_bytes = 0
@@ -39,7 +52,7 @@ class Pilot(compat.TorchDispatchMode):
 
     @property
     def is_repeatable(self) -> bool:
-        return not (self._tensors or self._states or self._saves)
+        return not (self._tensors or self._states or self._saves or self._edits.has_changed)
 
     @property
     def generators(self) -> list[torch.Generator]:
@@ -56,11 +69,28 @@ class Pilot(compat.TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with torch.autograd.graph.saved_tensors_hooks(self._count, _unpack), self:
+        call_module = getattr(*compat.MODULE_CALL)
+
+        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not self._observer.is_active:
+                return call_module(module, *args, **kwargs)
+            self._running.append(module)
+            try:
+                return call_module(module, *args, **kwargs)
+            finally:
+                self._note_finished(self._running.pop())
+
+        with (
+            patched(*compat.MODULE_CALL, call),
+            torch.autograd.graph.saved_tensors_hooks(self._count, _unpack),
+            self._edits,
+            self,
+        ):
             yield
 
     def restore(self) -> None:
         """Put back the tensors and generators from before the pass."""
+        self._edits.undo()
         for tensor, copy in reversed(self._tensors):
             tensor.copy_(copy)
         for generator, saved in reversed(self._states):
@@ -71,13 +101,17 @@ class Pilot(compat.TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         with self._observer.paused():
+            if not isinstance(func, compat.OpOverload):  # Such as cond, which may change nothing.
+                return func(*args, **kwargs)
             if operators.is_collective(func):
                 raise NotImplementedError(
                     f"autoremat cannot plan {self._observer.origin()}: it runs a collective. "
                     "DistributedDataParallel works, but communication inside a forward does not."
                 )
             for tensor in _dense(operators.written(func, args, kwargs)):
-                if tensor.untyped_storage() not in self._fresh:
+                self._note_write(tensor.untyped_storage())
+                if self._is_old(tensor):
+                    self._edits.save(tensor)  # The operator may resize it.
                     self._tensors.append((compat.unversioned(tensor), tensor.detach().clone()))
             for generator in leaves((args, kwargs), torch.Generator):
                 self._states.append((generator, randomness.save(generator)))
@@ -87,6 +121,19 @@ class Pilot(compat.TorchDispatchMode):
             self._fresh.update(storages - {tensor.untyped_storage() for tensor in old})
             self._note_shapes(func, args, kwargs)
             return returned
+
+    def _is_old(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() not in self._fresh
+
+    def _note_finished(self, module: nn.Module) -> None:
+        with self._observer.paused(), compat.no_torch_function():
+            own = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
+            for tensor in _dense(list(own)) if torch.is_grad_enabled() else ():
+                self._finished[id(tensor)].add(module)
+                self._finished[tensor.untyped_storage()].add(module)
+
+    def _note_write(self, target: object) -> None:
+        self.outdated |= self._finished.get(target, set()) - set(self._running)
 
     def _note_shapes(self, op: compat.OpOverload, args: Sequence[Any], kwargs: Any) -> None:
         name = operators.name(op)

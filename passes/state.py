@@ -64,6 +64,8 @@ class Reads:
     names: set[str] = field(default_factory=lambda: {"forward"})
     variables: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
     """The namespace of each global, by that namespace's id and the global's name."""
+    in_backward: bool = False
+    """Whether any of that code runs in the backward pass."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,6 +39,9 @@ _DATA_DEPENDENT_FIX = "Keep the value in a tensor, for instance with torch.where
 
 
 class Tracer(Recorder):
+    supports_higher_order_operators = True
+    """So that it gets to refuse them."""
+
     def __init__(
         self, probe: Probe, observer: Observer, device: torch.device, varying: Varying
     ) -> None:
@@ -110,6 +113,8 @@ class Tracer(Recorder):
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if not isinstance(func, OpOverload):
+            self.refuse(f"calls {func}, which takes a function as an argument", "")
         if any(map(wrappers.is_distributed_type, types)):
             return self.distribution.dispatch(func, args, kwargs or {})
         if wrappers.is_inferring_shapes():

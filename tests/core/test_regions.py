@@ -308,3 +308,15 @@ def test_a_step_that_only_calls_deeper_modules():
     budget = sixty_percent(model)
     model, plain = twins(model, budget)
     assert assert_trains_alike(model, plain, lambda m: _by_children(m[0])) <= budget
+
+
+def test_an_operator_that_takes_functions_is_opaque():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t.cos(), (x,))
+
+    model, plain = twins(Stack(Branches), "70%")
+    inputs = (torch.randn(64, 16),)
+    step = lambda m: train_step(m, inputs)  # noqa: E731
+    assert_same(outcome(model, step), outcome(plain, step))
+    assert "calls cond" in autoremat.report(model).opaque[0][1]
