@@ -153,11 +153,15 @@ class Cover:
         parameters = dict(self._context.model.named_parameters())
         unseen = (parameters[name] for name in missing if name.startswith(dynamic))
         late = sum(allocator.footprint(weight.nbytes, device.type) for weight in unseen)
-        seeds = sum(allocator.footprint(s.nbytes, device.type) for s in rehearsal.seeds if s.dim())
+        seeds = [
+            (allocator.footprint(s.nbytes, device.type), s.dtype)
+            for s in rehearsal.seeds
+            if s.dim()
+        ]
+        lasting, passing = lower.loss_room(seeds)
         outside += lower.loop_scalars(device.type)
-        return Splice(
-            marks, readings, outside, late + seeds, (1 + lower.OUTSIDE_LOSS_COPIES) * seeds
-        )
+        passing += sum(nbytes for nbytes, _ in seeds)
+        return Splice(marks, readings, outside, late + lasting, passing)
 
     def _as_plan(
         self, key: Request, splice: Splice, solution: Solution, device: torch.device
@@ -188,7 +192,7 @@ class Cover:
             tuple(request.kwargs),
             tuple((t.dim(), t.dtype, t.device, t.requires_grad) for t in tensors),
             tuple(module.training for module in model.modules()),
-            tuple((p.shape, p.dtype, p.requires_grad) for p in model.parameters()),
+            tuple((p.shape, p.dtype, p.grad_dtype, p.requires_grad) for p in model.parameters()),
             ambient_state(),
             self._context.budgeter.situation(device_of(model, request.args, request.kwargs)),
         )

@@ -96,6 +96,16 @@ def version_holder(tensor: torch.Tensor) -> torch.Tensor:
     return holder
 
 
+def grad_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """What autograd casts each gradient of `tensor` to. Only a leaf can have a choice."""
+    return tensor.grad_dtype if tensor.is_leaf else tensor.dtype
+
+
+def copy_grad_dtype(source: torch.Tensor, leaf: torch.Tensor) -> None:
+    if grad_dtype(source) != source.dtype:
+        leaf.grad_dtype = source.grad_dtype
+
+
 def unversioned(tensor: torch.Tensor) -> torch.Tensor:
     """An alias that can be written to without autograd noticing."""
     return tensor.data

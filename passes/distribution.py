@@ -28,6 +28,7 @@ class Distribution:
         with tracer.paused(), compat.no_torch_function():
             ghost.requires_grad_(False)
             wrapper = wrappers.wrap(ghost, wrappers.placed(real), real.requires_grad)
+            compat.copy_grad_dtype(real, wrapper)
             with torch.enable_grad():
                 wrapper = wrapper if real.is_leaf else _Intermediate.apply(wrapper)
             wrapper.node = ghost.node

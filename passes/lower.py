@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,7 +23,7 @@ from autoremat.planner.simulator import Run
 
 _LOOSE_SCALARS = 8
 """Room for the scalars that a training loop makes from the loss, such as `loss / steps`."""
-OUTSIDE_LOSS_COPIES = 3
+_OUTSIDE_LOSS_COPIES = 3
 """Room for a loss computed outside the model, in copies of each output besides its gradient
 and the copy that stays. `(output - y).pow(2).mean()` needs all three."""
 
@@ -128,8 +128,7 @@ def lower(joint: JointGraph, allocator_type: str | None = None) -> Lowered:
     held = {*flow.outputs.values(), *flow.gradients.values(), *flow.irreplaceable}
     storages = [Storage(_size(joint, root, kind), name in held) for name, root in roots.items()]
     # One more storage, which has no tensor, stands for what the training loop adds.
-    # A loss such as `mse_loss` is a view of a tensor as large as the output, and keeps it alive.
-    storages.append(Storage(loop_scalars(kind) + _seed_bytes(joint, kind), held=True))
+    storages.append(Storage(loop_scalars(kind) + _loss_room(joint, kind)[0], held=True))
     ops = tuple(
         _boundary(joint, access, numbers, kind)
         if access.node is None
@@ -144,10 +143,19 @@ def loop_scalars(kind: str) -> int:
     return _LOOSE_SCALARS * allocator.footprint(4, kind)
 
 
-def _seed_bytes(joint: JointGraph, kind: str) -> int:
-    """The gradients of the outputs from which a loss is computed outside the model."""
-    tensors = (node for node in joint.tangents.values() if joint.values[node].spec.shape)
-    return sum(_size(joint, node, kind) for node in tensors)
+def loss_room(seeds: Sequence[tuple[int, torch.dtype]]) -> tuple[int, int]:
+    """The lasting and the passing bytes of a loss outside the model, beyond the outputs' gradients.
+
+    `seeds` has those gradients' sizes and types. A loss such as `mse_loss` is a view of a tensor as
+    large as the output, and keeps it alive. Autocast and most loops take a loss in fp32.
+    """
+    wide = sum(nbytes * max(1, 4 // dtype.itemsize) for nbytes, dtype in seeds)
+    return wide, (_OUTSIDE_LOSS_COPIES + 1) * wide - sum(nbytes for nbytes, _ in seeds)
+
+
+def _loss_room(joint: JointGraph, kind: str) -> tuple[int, int]:
+    specs = {node: joint.values[node].spec for node in joint.tangents.values()}
+    return loss_room([(_size(joint, n, kind), s.dtype) for n, s in specs.items() if s.shape])
 
 
 def _size(joint: JointGraph, root: fx.Node, kind: str) -> int:
@@ -208,7 +216,7 @@ def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int], kin
         name="output gradients",
         cost=0.0,
         makes=(*(numbers[name] for name in access.makes.values()), len(numbers)),
-        workspace=OUTSIDE_LOSS_COPIES * _seed_bytes(joint, kind),
+        workspace=_loss_room(joint, kind)[1],
         recomputable=False,
         ordered=True,
     )

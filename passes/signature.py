@@ -67,6 +67,7 @@ class Signature:
                 tensor.device,
                 tensor.requires_grad,
                 tensor.is_leaf,
+                compat.grad_dtype(tensor),
                 tensor.is_conj(),
                 tensor.is_neg(),
             )

@@ -154,6 +154,7 @@ class Tracer(Recorder):
         is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
         if not (is_weight or tensor.is_meta or inner is not tensor):
             self._unknown.remove(ghost.node)
+        compat.copy_grad_dtype(tensor, ghost)
         return ghost.requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
 
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

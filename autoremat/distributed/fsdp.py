@@ -121,6 +121,11 @@ def _groups(state: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # Up to torch 2.11.
 
 
+def _follows_grad_dtype(group: Any) -> bool:
+    """Whether FSDP leaves the widening of gradients to `Tensor.grad_dtype`, as torch 2.16 does."""
+    return hasattr(group, "_set_unsharded_grad_dtypes")
+
+
 class _Unit(Unit):
     def __init__(self, sharding: Sharding, state: Any, is_top: bool) -> None:
         self._sharding, self._state, self._is_top = sharding, state, is_top
@@ -158,6 +163,11 @@ class _Unit(Unit):
             weight, stored = weights[param], param.sharded_param.dtype
             count, size = math.prod(param.padded_sharded_param_size), weight.spec.dtype.itemsize
             reducing = (policy.reduce_dtype or weight.spec.dtype).itemsize
+            is_widened = False
+            if _follows_grad_dtype(group):
+                stored = param.sharded_param.grad_dtype or stored
+                reducing = (policy.reduce_dtype or stored).itemsize
+                is_widened = reducing != size and weight.place is not None
             # A weight that is not split along its first dimension is rearranged in a copy.
             copied = count * ranks * size if param.fsdp_placement.dim else 0
             sizes["gathered"] += allocator.footprint(count * ranks * size, kind)
@@ -169,6 +179,7 @@ class _Unit(Unit):
             sizes["accumulated"] += allocator.footprint(weight.spec.numel * reducing, kind)
             sizes["reduce_input"] += count * ranks * reducing
             sizes["reduce_scratch"] += copied + weight.spec.nbytes * is_summed
+            sizes["reduce_scratch"] += weight.spec.numel * reducing * is_widened * (1 + is_summed)
             sizes["reduce_scratch"] += count * reducing if reducing != stored.itemsize else 0
             sizes["reduced"] += count * stored.itemsize
         for name in ("gather_scratch", "reduce_input", "reduce_scratch", "reduced"):
@@ -232,9 +243,12 @@ class _Unit(Unit):
     def _accumulate(self, gradients: Sequence[torch.Tensor | None], places: int) -> None:
         if not any(g is not None for g in gradients) or not self._sharding.accumulates:
             return
+        for group in filter(_follows_grad_dtype, self._groups):
+            group._set_unsharded_grad_dtypes()  # FSDP's hook skips it in a plan, where grad is off.
         triples = zip(self._params, gradients, self.gradient_places[places], strict=True)
         for param, gradient, place in triples:
             if gradient is not None:
+                gradient = gradient.to(param.unsharded_param.grad_dtype or gradient.dtype)
                 gradient = gradient if place is None else wrappers.wrap(gradient, place)
                 if param.unsharded_param.grad is None:
                     param.unsharded_param.grad = gradient

@@ -252,9 +252,11 @@ def test_an_optimizer_that_steps_inside_the_backward():
     "loss",
     [nn.functional.mse_loss, nn.functional.cross_entropy, lambda y, x: ((y - x) ** 2).mean()],
 )
-def test_common_losses_outside_the_model_fit_the_minimum(loss):
-    model, plain = twins(models.mlp(depth=3)[0][:-1], "min")
-    assert_trains_alike(model, plain, lambda m: loss(m(X), X).backward(), steps=1)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_common_losses_outside_the_model_fit_the_minimum(loss, dtype):
+    model, plain = twins(models.mlp(depth=3)[0][:-1].to(dtype), "min")
+    x = X.to(dtype)
+    assert_trains_alike(model, plain, lambda m: loss(m(x).float(), X).backward(), steps=1)
 
 
 def test_forward_mode_is_refused():
@@ -275,3 +277,26 @@ def test_anomaly_detection_leaves_the_graph_whole():
     with torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="nan values"):
         train_step(model, (models.rows()[0] * torch.nan,))
     assert not autoremat.report(model).opaque
+
+
+@pytest.mark.parametrize("reads_a_value", [False, True])
+@pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+def test_gradients_that_are_wider_than_their_weights(reads_a_value):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(
+                nn.Sequential(nn.Linear(128, 128), nn.Tanh(), nn.GELU()) for _ in range(4)
+            )
+
+        def forward(self, x):
+            for layer in [*self.layers, *self.layers]:
+                x = layer(x)
+            return x * x.max().item() if reads_a_value else x
+
+    model, plain = twins(Twice().bfloat16(), "min")
+    inputs = (torch.randn(128, 128).bfloat16(),)
+    for dtype in (torch.bfloat16, torch.float32):
+        for parameter in [*model.parameters(), *plain.parameters()]:
+            parameter.grad_dtype = dtype
+        assert_trains_alike(model, plain, lambda m: train_step(m, inputs))
