@@ -174,7 +174,18 @@ def _grouped_mm(
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
 
 
-_FAKE_KERNELS: dict[Any, Any] = {torch.ops.aten._grouped_mm.default: _grouped_mm}
+def _batch_norm_backward(*args: Any) -> list[torch.Tensor | None]:
+    """torch's own fake kernel returns the input's gradient even when it is not asked for."""
+    gradients = torch.ops.aten.native_batch_norm_backward.default(*args)
+    return [
+        gradient if wanted else None for gradient, wanted in zip(gradients, args[-1], strict=True)
+    ]
+
+
+_FAKE_KERNELS: dict[Any, Any] = {
+    torch.ops.aten._grouped_mm.default: _grouped_mm,
+    torch.ops.aten.native_batch_norm_backward.default: _batch_norm_backward,
+}
 
 
 def is_symbolic(tree: Any) -> bool:

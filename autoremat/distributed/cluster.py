@@ -13,11 +13,12 @@ from torch import nn
 
 from autoremat.budgets import BudgetError, format_bytes
 from autoremat.distributed import fsdp
-from autoremat.distributed.flight import Course, one_forward_one_backward
+from autoremat.distributed.flight import one_forward_one_backward
 from autoremat.distributed.layout import check_count
 from autoremat.distributed.paper import Degrees, Part
 from autoremat.distributed.pipeline import Pipeline
 from autoremat.distributed.rank_budget import Stage
+from autoremat.distributed.schedules import course_of
 from autoremat.distributed.studies import RankStudy
 from autoremat.options import Inputs, Options, check_model, split_inputs
 from autoremat.passes import wrappers
@@ -89,7 +90,7 @@ class _StageStudy(RankStudy):
         self._degrees, self._index = degrees, index
         # Enough micro-batches for every stage to reach its steady state.
         actions = one_forward_one_backward(index, degrees.pp, degrees.pp + 3)
-        self._line = Pipeline(Course(actions, degrees.pp, False, holds_sends=False), [index])
+        self._line = Pipeline(course_of(actions, degrees.pp, False, holds_sends=False), [index])
         options = dataclasses.replace(
             options,
             outputs=options.outputs if index == degrees.pp - 1 else None,

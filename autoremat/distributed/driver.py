@@ -21,7 +21,7 @@ from autoremat.distributed.flight import Course
 from autoremat.distributed.pipeline import Pipeline
 from autoremat.distributed.rank_budget import Setting, Stage
 from autoremat.distributed.schedules import StageCall
-from autoremat.passes import collectives, group_compat, sources, wrappers
+from autoremat.passes import allocator, collectives, group_compat, sources, wrappers
 from autoremat.passes.errors import CaptureError
 from autoremat.passes.lower import lower
 from autoremat.programs import PerCapture, joint_at
@@ -233,6 +233,10 @@ class Driver:
             (capture.seeds, sizes, stage.is_last),
             lambda: budgeter.chunk(lower(joint_at(capture, capture.seeds, sizes))),
         )
+        own = {*self._context.model.parameters(), *self._context.model.buffers()}
+        given = (wrappers.local(tensor) for tensor in match.binding.tensors if tensor not in own)
+        inputs = sum(allocator.footprint(tensor.nbytes, tensor.device.type) for tensor in given)
+        chunk = dataclasses.replace(chunk, inputs=inputs)
         stage.pipeline.register(call.index, self, self._context.options.limit, chunk)
 
 

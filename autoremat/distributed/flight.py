@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,7 +18,8 @@ from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.simulator import simulate
 
 Action = tuple[int, str]
-"""A stage, and "F", "B", or for a split backward "I" and "W"."""
+"""A stage, and "F", "B", or for a split backward "I" and "W". Where the schedule allocates its
+receive buffers as it goes, also "RECV_F" and "RECV_B"."""
 Caps = Mapping[int, int]
 Solve = Callable[[Problem, int | None], Schedule | None]
 """Quickly, within a budget or on the least memory. None if nothing was found to fit."""
@@ -33,6 +34,16 @@ def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> tup
     return tuple((stage, kind) for kind in kinds)
 
 
+def receiving(actions: Iterable[Action], stages: int) -> Iterator[Action]:
+    """With a receive just before each pass that needs one."""
+    for stage, kind in actions:
+        if kind == "F" and stage > 0:
+            yield stage, "RECV_F"
+        elif kind in ("B", "I") and stage < stages - 1:
+            yield stage, "RECV_B"
+        yield stage, kind
+
+
 @dataclass(frozen=True)
 class Course:
     """What one rank does in a step."""
@@ -42,6 +53,12 @@ class Course:
     returns_outputs: bool
     holds_sends: bool
     """Whether what is sent stays in memory to the end of the step, as it does outside 1F1B."""
+    lingering: tuple[int, int] = (2, 2)
+    """Otherwise, of how many finished passes the output and the input's gradient may remain."""
+
+    @property
+    def allocates_receives(self) -> bool:
+        return any(kind.startswith("RECV") for _, kind in self.actions)
 
     def splits(self, stage: int) -> bool:
         """The first stage has no input gradient, so its whole backward waits for "W"."""
@@ -77,6 +94,8 @@ class Chunk:
     input_gradients: int
     loss: int
     """What the schedule's loss function keeps for its backward."""
+    inputs: int = 0
+    """What a pass is given, where that is more than the inputs that get a gradient."""
     standing: int = 0
     closing: int = 0
 
@@ -199,13 +218,17 @@ class Flight:
     def _replay(self) -> Iterator[_Moment]:
         flying: collections.Counter[int] = collections.Counter()
         done: collections.Counter[int] = collections.Counter()
+        received: collections.Counter[Action] = collections.Counter()
 
         def moment(stage: int | None, kind: str, extra: int = 0) -> _Moment:
             fixed = extra + sum(self._left(s, flying[s], done[s]) for s in self.chunks)
+            fixed += sum(count * self._buffer(*action) for action, count in received.items())
             return _Moment(stage, kind, tuple(sorted((+flying).items())), fixed)
 
         for stage, kind in self.course.actions:
-            if kind == "F":
+            if kind.startswith("RECV"):
+                received[stage, kind] += 1
+            elif kind == "F":
                 yield moment(stage, "F")
                 flying[stage] += 1
             elif kind in ("B", "I" if self.course.splits(stage) else "W"):
@@ -215,16 +238,21 @@ class Flight:
                 else:
                     yield moment(stage, "first", self.chunks[stage].gradients)
                 done[stage] += 1
+            if kind in ("B", "W"):
+                received -= collections.Counter([(stage, "RECV_F"), (stage, "RECV_B")])
         last = self.course.stages - 1
         is_merged = last in self.chunks and self.course.returns_outputs
         merged = done[last] * self.chunks[last].outputs if is_merged else 0
         yield moment(None, "end", merged + sum(chunk.closing for chunk in self.chunks.values()))
 
+    def _buffer(self, stage: int, kind: str) -> int:
+        chunk = self.chunks[stage]
+        return max(chunk.inputs, chunk.input_gradients) if kind == "RECV_F" else chunk.outputs
+
     def _left(self, stage: int, flying: int, done: int) -> int:
         """What the schedule holds for a stage, besides what its passes in flight have kept."""
         chunk, course = self.chunks[stage], self.course
-        recent = done if course.holds_sends else min(done, 2)
-        outputs = recent
+        outputs, recent = (done if course.holds_sends else min(done, n) for n in course.lingering)
         if stage == course.stages - 1:
             outputs = done if course.returns_outputs else min(done, 1)
         sent = outputs * chunk.outputs + recent * chunk.input_gradients

@@ -245,9 +245,10 @@ class RankBudgeter(Budgeter):
         if limit.kind == "auto" and hardware is None:
             return Allowance(resident.free_bytes(self._options.optimizer, device))
         held = resident.total_bytes(nn.ModuleList(stage.modules), self._options.optimizer, device)
-        # The schedule has a buffer for every activation and gradient that it will receive.
-        passes = (line.chunks[s] for s, kind in line.course.actions if kind == "F")
-        held += sum(chunk.outputs + chunk.input_gradients for chunk in passes)
+        if not line.course.allocates_receives:
+            # The schedule has a buffer for every activation and gradient that it will receive.
+            passes = (line.chunks[s] for s, kind in line.course.actions if kind == "F")
+            held += sum(chunk.outputs + chunk.input_gradients for chunk in passes)
         total = resident.usable_bytes(hardware) if hardware and not limit.amount else limit.amount
         return Allowance(int(total) - held, held if limit.amount else 0)
 

@@ -6,13 +6,14 @@ Nothing is passed to `optimize`: a stage and its schedule are found on the call 
 from __future__ import annotations
 
 import collections
+import importlib.util
 import os
 import pickle
 import sys
 import types
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from torch import nn
 
 from autoremat.budgets import BudgetError
 from autoremat.distributed import channel
-from autoremat.distributed.flight import Action, Course, one_forward_one_backward
+from autoremat.distributed.flight import Action, Course, one_forward_one_backward, receiving
 from autoremat.passes import group_compat
 
 _FOLDER = os.path.join("distributed", "pipelining", "")
@@ -53,13 +54,13 @@ class StageCall:
         count, package = schedule._n_microbatches, sys.modules["torch.distributed.pipelining"]
         if isinstance(schedule, package.Schedule1F1B):
             actions = one_forward_one_backward(self.index, stage.num_stages, count)
-            return Course(actions, stage.num_stages, self.returns_outputs, holds_sends=False)
+            return course_of(actions, stage.num_stages, self.returns_outputs, holds_sends=False)
         order = getattr(schedule, "pipeline_order_with_comms", None) or schedule.pipeline_order
         if order:
             actions = tuple(_actions(order[stage.group_rank]))
         else:  # No order has more in flight than this one.
             actions = ((self.index, "F"),) * count + ((self.index, "B"),) * count
-        return Course(actions, stage.num_stages, self.returns_outputs, holds_sends=True)
+        return course_of(actions, stage.num_stages, self.returns_outputs, holds_sends=True)
 
     def watch(self) -> Ending:
         if not isinstance(self.schedule._update_losses, Ending):
@@ -67,10 +68,25 @@ class StageCall:
         return self.schedule._update_losses  # type: ignore[no-any-return]
 
 
+def course_of(
+    actions: tuple[Action, ...], stages: int, returns_outputs: bool, *, holds_sends: bool
+) -> Course:
+    """Up to torch 2.14 the receive buffers exist before the step, so they are left out."""
+    course = Course(actions, stages, returns_outputs, holds_sends)
+    schedules = importlib.import_module("torch.distributed.pipelining.schedules")
+    if hasattr(schedules, "_wait_and_release_fwd_send"):
+        course = replace(course, lingering=(0, 1))
+    if importlib.util.find_spec("torch.distributed.pipelining._recv_buffers") is None:
+        actions = tuple(action for action in actions if not action[1].startswith("RECV"))
+    elif not course.allocates_receives:
+        actions = tuple(receiving(actions, stages))
+    return replace(course, actions=actions)
+
+
 def _actions(listed: Any) -> Iterator[Action]:
     for action in filter(None, listed):
         yield from _actions(getattr(action, "sub_actions", None) or ())
-        if action.computation_type.value in ("F", "B", "I", "W"):
+        if action.computation_type.value in ("F", "B", "I", "W", "RECV_F", "RECV_B"):
             yield action.stage_index, action.computation_type.value
 
 

@@ -97,3 +97,13 @@ def test_a_length_that_cannot_fit_raises_and_the_next_works():
     with pytest.raises(autoremat.BudgetError):
         model(**padded(300))
     run_all(model, plain, [padded(36)])
+
+
+@pytest.mark.filterwarnings("error:autoremat has to trace")
+def test_a_batch_norm_whose_input_needs_no_gradient():
+    layers = torch.nn.Sequential(torch.nn.BatchNorm1d(16), torch.nn.Linear(16, 16), torch.nn.GELU())
+    model, plain = twins(layers, "1MB")
+    for count in (100, 110, 120, 130):
+        step = lambda m, count=count: train_step(m, models.rows(count))  # noqa: E731
+        assert_same(outcome(model, step), outcome(plain, step))
+    assert autoremat.report(model).captures == 2

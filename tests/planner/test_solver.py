@@ -120,8 +120,13 @@ def test_ctrl_c_stops_native_work():
         signal.raise_signal(signal.SIGINT)
         stopped.wait(60)
 
-    with pytest.raises(KeyboardInterrupt):
-        Clock(60).run(work, stopped.set)
+    # A job in the background starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Clock(60).run(work, stopped.set)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert stopped.is_set()
 
 
