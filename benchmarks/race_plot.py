@@ -12,12 +12,12 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 SERIES = {
-    "autoremat compiled": ("autoremat, compile=True", "#0b5cad", "o", "-"),
-    "autoremat": ("autoremat", "#4aa3df", "o", "-"),
-    "inductor": ("torch.compile", "#c2410c", "^", ""),
-    "": ("torch.utils.checkpoint", "#6b7280", "s", ""),
+    "autoremat compiled": ("autoremat, compile=True", "#0b5cad", "o"),
+    "autoremat": ("autoremat", "#4aa3df", "o"),
+    "inductor": ("torch.compile", "#c2410c", "^"),
+    "": ("torch.utils.checkpoint", "#6b7280", "s"),
 }
-"""By the start of a setting's name: the label, colour, marker and line."""
+"""By the start of a setting's name: the label, colour and marker."""
 
 
 def main() -> None:
@@ -32,11 +32,11 @@ def main() -> None:
     panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
     for name, panel in zip(names, panels, strict=True):
         left = [row for row in rows if row["workload"] == name and "time" in row]
-        for start, (label, colour, marker, line) in SERIES.items():
+        for start, (label, colour, marker) in SERIES.items():
             points = sorted((r["peak"], r["time"]) for r in left if r["setting"].startswith(start))
             left = [row for row in left if not row["setting"].startswith(start)]
             peaks, times = [peak for peak, _ in points], [time for _, time in points]
-            panel.plot(peaks, times, color=colour, marker=marker, ls=line, ms=4, label=label)
+            panel.plot(peaks, times, color=colour, marker=marker, ls="", ms=5, label=label)
         panel.axhline(1, color="#d1d5db", zorder=0)
         panel.set(title=name, xlabel="peak over eager", xlim=(0, 1.05))
         panel.spines[["top", "right"]].set_visible(False)

@@ -25,7 +25,12 @@ def plan(case: str, exact: bool, budget: str) -> None:
     is_large = size == "70B"
     model, batch = shapes.llama3(int(layers or (80 if is_large else 32)), is_large)
     start = time.perf_counter()
-    report = autoremat.plan(model, budget, batch, hardware="h100", exact=exact, outputs=["loss"])
+    try:
+        options = {"hardware": "h100", "exact": exact, "outputs": ["loss"]}
+        report = autoremat.plan(model, budget, batch, **options)
+    except autoremat.BudgetError as error:
+        print(f"{case:7} exact={exact!s:5} needs {error.minimum / 2**30:.2f} GiB, over the budget")
+        return
     seconds = time.perf_counter() - start
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(
