@@ -46,7 +46,10 @@ def too_little(rank):
     if not rank:
         autoremat.optimize(ours.modules[0], error[2], **QUICK)
     history, peak = train(ours, Line.step, 2, 1)
-    return error, history == train(line(lambda model: model), Line.step, 2, 0)[0], peak
+    plain = line(lambda model: model)
+    plain.step(0)  # On torch 2.11 a first step infers shapes, which draws random numbers.
+    plain.modules.zero_grad()
+    return error, history == train(plain, Line.step, 2, 0)[0], peak
 
 
 def misuse(rank):
