@@ -57,7 +57,7 @@ class Rehearsal:
             for generator in self._generators:
                 stack.enter_context(randomness.kept(generator))
             for tensor in self._differentiable().values():
-                hooks = compat.tensor_hooks(tensor)[0]
+                hooks = compat.tensor_hooks(tensor)
                 if hooks:
                     stack.callback(hooks.update, dict(hooks))
                     hooks.clear()

@@ -33,7 +33,7 @@ def main() -> None:
     for name, panel in zip(names, panels, strict=True):
         left = [row for row in rows if row["workload"] == name and "time" in row]
         for start, (label, colour, marker) in SERIES.items():
-            points = sorted((r["peak"], r["time"]) for r in left if r["setting"].startswith(start))
+            points = [(r["peak"], r["time"]) for r in left if r["setting"].startswith(start)]
             left = [row for row in left if not row["setting"].startswith(start)]
             peaks, times = [peak for peak, _ in points], [time for _, time in points]
             panel.plot(peaks, times, color=colour, marker=marker, ls="", ms=5, label=label)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoremat.passes import compat, operators, state, template, wrappers
+from autoremat.passes import compat, operators, size_compat, state, template, wrappers
 from autoremat.passes.backward import Backward, functions
 from autoremat.passes.errors import CaptureError, LeakError, Origin
 from autoremat.passes.exits import Exits
@@ -65,7 +65,7 @@ class Capture:
         names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
         interceptor = Interceptor(tracer, names, must_be_pure)
         try:
-            sizes = compat.symbolic_matmul() if varying else contextlib.nullcontext()
+            sizes = size_compat.symbolic_matmul() if varying else contextlib.nullcontext()
             with self._tracing() as changes, interceptor.installed(), sizes:
                 returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
         except BaseException:

@@ -1,16 +1,17 @@
-"""Every private torch API that the project uses. Each goes when torch has a public equal."""
+"""The private torch APIs that tracing and measuring use. Each goes when torch has a public equal.
+
+Those for symbolic sizes are in `size_compat`, and those for process groups in `group_compat`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-import torch._dispatch.python
 import torch.utils.checkpoint
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
@@ -162,9 +163,12 @@ def dispatch_modes() -> list[TorchDispatchMode]:
     return _get_current_dispatch_mode_stack()
 
 
-def tensor_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any] | None, dict[int, Any] | None]:
-    """Those that get its gradient, and those that run once that has been accumulated."""
-    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
+    return tensor._post_accumulate_grad_hooks
 
 
 def no_torch_function() -> contextlib.AbstractContextManager[None]:
@@ -320,83 +324,3 @@ def allows_tf32(op: str) -> bool:
     """Whether CUDA may use tensor cores for an fp32 "matmul" or "conv"."""
     native: Any = torch._C
     return bool(native._get_fp32_precision_getter("cuda", op) == "tf32")
-
-
-def expression(size: Any) -> Any:
-    """The SymPy expression of a symbolic number, as it was made."""
-    return size.node._expr
-
-
-@contextlib.contextmanager
-def symbolic_matmul() -> Iterator[None]:
-    """Before torch 2.13 the native `matmul` reads sizes as plain numbers, and its twin in Python
-    does not. This goes when 2.13 is the oldest version supported."""
-    if torch.__version__ >= "2.13":
-        yield
-        return
-    from torch._decomp.decompositions import matmul as twin
-
-    def matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
-        if all(type(size) is int for size in (*left.shape, *right.shape)):
-            native = torch._C.DispatchKey.CompositeImplicitAutograd
-            return torch.ops.aten.matmul.default._op_dk(native, left, right)
-        return twin(left, right)
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            library.impl("matmul", matmul, key)
-        yield
-
-
-class SizeEnvironment:
-    """torch's machinery for symbolic sizes, which is loaded only if sizes do vary."""
-
-    @functools.cached_property
-    def _mode(self) -> Any:
-        from torch._subclasses.fake_tensor import FakeTensorMode
-        from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-        mode = FakeTensorMode(shape_env=ShapeEnv(allow_scalar_outputs=False), static_shapes=False)
-        mode.cache_enabled = False  # Each distinct call is inferred only once.
-        return mode
-
-    def symbol(self, name: str, value: int) -> torch.SymInt:
-        from torch._dynamo.source import ConstantSource
-        from torch.fx.experimental.symbolic_shapes import DimDynamic
-
-        env, source = self._mode.shape_env, ConstantSource(name)
-        symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
-        size = env.create_symintnode(symbol, hint=value, source=source)
-        # Indexing skips a slice like `[:]` only if it can prove that the size is below its end.
-        torch._check(size < 1 << 31)
-        return cast(torch.SymInt, size)
-
-    def guards(self) -> list[Any]:
-        if "_mode" not in vars(self):
-            return []
-        env = self._mode.shape_env
-        asserted = [
-            check.expr for checks in env.deferred_runtime_asserts.values() for check in checks
-        ]
-        return [guard.expr for guard in env.guards] + asserted
-
-    def is_constant(self, size: torch.SymInt) -> bool:
-        return bool(size.node.expr.is_number)
-
-    @contextlib.contextmanager
-    def fake_tensors(self) -> Iterator[None]:
-        with (
-            real_tensors(),
-            torch.no_grad(),
-            self._mode,
-            torch._dispatch.python.enable_python_dispatcher(),
-        ):
-            yield
-
-    def fake(self, spec: Any) -> torch.Tensor:
-        from torch._subclasses.fake_tensor import FakeTensor
-
-        with _disable_current_modes():
-            meta = torch.empty(1 << 50, dtype=spec.dtype, device="meta")
-            meta = torch.ops.aten.as_strided.default(meta, spec.shape, spec.stride, spec.offset)
-            return FakeTensor(self._mode, meta, spec.device)

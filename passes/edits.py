@@ -21,11 +21,15 @@ _EDITS = frozenset(
 )
 
 
+def _hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    return [compat.tensor_hooks(tensor) or {}, compat.accumulation_hooks(tensor) or {}]
+
+
 class _Saved:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self._data = tensor, compat.unversioned(tensor)
         self._requires_grad, self._grad = tensor.requires_grad, tensor.grad
-        self._hooks = [dict(hooks or {}) for hooks in compat.tensor_hooks(tensor)]
+        self._hooks = [dict(hooks) for hooks in _hooks(tensor)]
 
     def is_same(self) -> bool:
         tensor = self.tensor
@@ -33,16 +37,16 @@ class _Saved:
             tensor.is_set_to(self._data)
             and tensor.requires_grad == self._requires_grad
             and tensor.grad is self._grad
-            and [dict(hooks or {}) for hooks in compat.tensor_hooks(tensor)] == self._hooks
+            and _hooks(tensor) == self._hooks
         )
 
     def put_back(self) -> None:
         tensor = self.tensor
         tensor.data = self._data
         tensor.requires_grad_(self._requires_grad).grad = self._grad
-        for hooks, saved in zip(compat.tensor_hooks(tensor), self._hooks, strict=True):
-            for key in set(hooks or ()) - set(saved):
-                del hooks[key]  # type: ignore[union-attr]
+        for hooks, saved in zip(_hooks(tensor), self._hooks, strict=True):
+            for key in set(hooks) - set(saved):
+                del hooks[key]
 
 
 class Edits(TorchFunctionMode):

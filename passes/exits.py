@@ -64,7 +64,7 @@ class _Output:
         self._tensor = weakref.ref(tensor, lambda _: versions.append(compat.version(counter)))
         self._maker = type(tensor.grad_fn)
         tensor.register_hook(lambda _: None).remove()
-        self._hooks = compat.tensor_hooks(tensor)[0]
+        self._hooks = compat.tensor_hooks(tensor)
 
     def observer(self) -> str | None:
         tensor = self._tensor()

@@ -15,7 +15,7 @@ import sympy
 import torch
 from torch import fx
 
-from autoremat.passes import compat
+from autoremat.passes import size_compat
 from autoremat.passes.errors import CaptureError
 from autoremat.passes.spec import Call, Layout, Operand, Result, Spec, leaves, substitute
 
@@ -50,13 +50,13 @@ class Sizes:
         if isinstance(leaf, Spec):
             shape, stride, offset = self.of((leaf.shape, leaf.stride, leaf.offset))
             return leaf._replace(shape=shape, stride=stride, offset=offset)
-        return int(self.evaluate(compat.expression(leaf)))
+        return int(self.evaluate(size_compat.expression(leaf)))
 
 
 class Symbols:
     def __init__(self, graph: fx.Graph, varying: Varying) -> None:
         self._graph, self._varying = graph, varying
-        self._env = compat.SizeEnvironment()
+        self._env = size_compat.SizeEnvironment()
         self._by_label: dict[Hashable, torch.SymInt] = {}
         self._inferred: dict[object, Any] = {}
         self.nodes: dict[sympy.Basic, fx.Node] = {}
@@ -84,7 +84,7 @@ class Symbols:
         if not isinstance(size, torch.SymInt):
             # SymPy reorders floating-point arithmetic, which would change the last bit.
             raise CaptureError("computes a fraction from a size that varies")
-        expression = compat.expression(size)
+        expression = size_compat.expression(size)
         if expression.is_number:
             return int(expression)
         if expression not in self.nodes:
@@ -123,7 +123,7 @@ class Symbols:
             pairs = zip((*spec.shape, *spec.stride), (*tensor.shape, *tensor.stride()), strict=True)
             for size, value in pairs:
                 if any(size is symbol for symbol in self._by_label.values()):
-                    values.setdefault(compat.expression(size), value)
+                    values.setdefault(size_compat.expression(size), value)
         sizes = Sizes(tuple(values.items()))
         # Sizes of 0 and 1 broadcast differently, and the trace has assumed that there are none.
         if min(values.values(), default=2) < 2:
@@ -147,7 +147,7 @@ class Symbols:
             return value
         if label not in self._by_label:
             size = self._by_label[label] = self._env.symbol(f"size{len(self._by_label)}", value)
-            self.traced = Sizes((*self.traced.values, (compat.expression(size), value)))
+            self.traced = Sizes((*self.traced.values, (size_compat.expression(size), value)))
         return self._by_label[label]
 
     def _reconcile(self, call: Call, fake: torch.Tensor, result: Spec | Result) -> Spec:
@@ -199,4 +199,4 @@ def _hashable(tree: Any) -> Any:
         return _hashable(list(tree.items()))
     if isinstance(tree, list | tuple):
         return tuple(map(_hashable, tree))
-    return compat.expression(tree) if isinstance(tree, SYMBOLIC) else (type(tree), tree)
+    return size_compat.expression(tree) if isinstance(tree, SYMBOLIC) else (type(tree), tree)

@@ -17,7 +17,7 @@ from autoremat.context import Context
 from autoremat.distributed import fsdp, schedules
 from autoremat.distributed.agreement import Agreed, Agreement, Talk
 from autoremat.distributed.channel import Peers, Ranks
-from autoremat.distributed.flight import Course
+from autoremat.distributed.flight import Chunk, Course
 from autoremat.distributed.pipeline import Pipeline
 from autoremat.distributed.rank_budget import Setting, Stage
 from autoremat.distributed.schedules import StageCall
@@ -228,16 +228,17 @@ class Driver:
         stage = Stage(lines[course], call.index, [*chunks.values()], parameters, has_failed)
         # The schedule sets FSDP's switches itself, and always in the same way.
         budgeter.setting = Setting(is_distributed=True, stage=stage)
-        chunk = self._chunks.get(
-            capture,
-            (capture.seeds, sizes, stage.is_last),
-            lambda: budgeter.chunk(lower(joint_at(capture, capture.seeds, sizes))),
-        )
-        own = {*self._context.model.parameters(), *self._context.model.buffers()}
+        key = capture.seeds, sizes, stage.is_last
+        chunk = self._chunks.get(capture, key, lambda: self._chunk_of(match))
+        stage.pipeline.register(call.index, self, self._context.options.limit, chunk)
+
+    def _chunk_of(self, match: Match) -> Chunk:
+        capture, model = match.capture, self._context.model
+        chunk = self._budgeter.chunk(lower(joint_at(capture, capture.seeds, match.binding.sizes)))
+        own = {*model.parameters(), *model.buffers()}
         given = (wrappers.local(tensor) for tensor in match.binding.tensors if tensor not in own)
         inputs = sum(allocator.footprint(tensor.nbytes, tensor.device.type) for tensor in given)
-        chunk = dataclasses.replace(chunk, inputs=inputs)
-        stage.pipeline.register(call.index, self, self._context.options.limit, chunk)
+        return dataclasses.replace(chunk, inputs=inputs)
 
 
 def _check_chunks(call: StageCall, model: nn.Module) -> None:

@@ -6,6 +6,7 @@ Nothing is passed to `optimize`: a stage and its schedule are found on the call 
 from __future__ import annotations
 
 import collections
+import functools
 import importlib.util
 import os
 import pickle
@@ -68,6 +69,7 @@ class StageCall:
         return self.schedule._update_losses  # type: ignore[no-any-return]
 
 
+@functools.lru_cache(maxsize=64)  # Every micro-batch asks.
 def course_of(
     actions: tuple[Action, ...], stages: int, returns_outputs: bool, *, holds_sends: bool
 ) -> Course:
