@@ -6,19 +6,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autoremat.api import optimize, report, restore
-    from autoremat.budgets import Budget, BudgetError
-    from autoremat.comparison import compare
-    from autoremat.distributed.resharding import reshard
-    from autoremat.marked import no_recompute, recompute
-    from autoremat.passes.errors import CaptureError
-    from autoremat.passes.hardware import Hardware
-    from autoremat.planning import frontier, max_batch_size, plan
-    from autoremat.policy import Policy
+    from autoremat.api.comparison import compare
+    from autoremat.api.estimates import frontier, max_batch_size, plan
+    from autoremat.api.optimizing import optimize, report, restore
+    from autoremat.api.verification import verify
+    from autoremat.distributed.ranks.resharding import reshard
+    from autoremat.engine.step import compile_step
+    from autoremat.policies.policy import Policy
     from autoremat.reports import PlanReport
-    from autoremat.step import compile_step
-    from autoremat.stored import load_plan
-    from autoremat.verification import verify
+    from autoremat.reports.loading import load_plan
+    from autoremat.runtime.marked import no_recompute, recompute
+    from autoremat.values.budgets import Budget, BudgetError
+    from autoremat.values.errors import CaptureError
+    from autoremat.values.hardware import Hardware
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,25 +45,25 @@ __all__ = [
 
 # Loaded on first use, so that importing `autoremat.planner` does not import torch.
 _HOMES = {
-    "Budget": "budgets",
-    "BudgetError": "budgets",
-    "CaptureError": "passes.errors",
-    "Hardware": "passes.hardware",
+    "Budget": "values.budgets",
+    "BudgetError": "values.budgets",
+    "CaptureError": "values.errors",
+    "Hardware": "values.hardware",
     "PlanReport": "reports",
-    "Policy": "policy",
-    "compare": "comparison",
-    "compile_step": "step",
-    "frontier": "planning",
-    "load_plan": "stored",
-    "max_batch_size": "planning",
-    "no_recompute": "marked",
-    "optimize": "api",
-    "plan": "planning",
-    "recompute": "marked",
-    "report": "api",
-    "reshard": "distributed.resharding",
-    "restore": "api",
-    "verify": "verification",
+    "Policy": "policies.policy",
+    "compare": "api.comparison",
+    "compile_step": "engine.step",
+    "frontier": "api.estimates",
+    "load_plan": "reports.loading",
+    "max_batch_size": "api.estimates",
+    "no_recompute": "runtime.marked",
+    "optimize": "api.optimizing",
+    "plan": "api.estimates",
+    "recompute": "runtime.marked",
+    "report": "api.optimizing",
+    "reshard": "distributed.ranks.resharding",
+    "restore": "api.optimizing",
+    "verify": "api.verification",
 }
 
 

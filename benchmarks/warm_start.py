@@ -22,7 +22,7 @@ def timed(work: Callable[[], object]) -> float:
 
 def first_step(name: str, budget: str, label: str) -> None:
     import autoremat
-    from autoremat.region import Region
+    from autoremat.passes.capture.captures import Region
 
     import alternatives
     import workloads

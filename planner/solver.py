@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from autoremat.planner import greedy, order
-from autoremat.planner.clock import Clock
-from autoremat.planner.lowest import lowest
 from autoremat.planner.problem import Problem, Schedule
-from autoremat.planner.search import Search
+from autoremat.planner.search import greedy, order
+from autoremat.planner.search.clock import Clock
+from autoremat.planner.search.lowest import lowest
+from autoremat.planner.search.search import Search
+from autoremat.planner.search.timeline import Tables, Timeline
 from autoremat.planner.simulator import simulate
-from autoremat.planner.timeline import Tables, Timeline
 
 
 class InfeasibleError(Exception):

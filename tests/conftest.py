@@ -21,7 +21,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def _time_limits_ignore_the_load():
     """Tests give the planner fractions of a second, which a busy machine must not use up."""
-    from autoremat.planner import clock
+    from autoremat.planner.search import clock
 
     gc.freeze()
     with pytest.MonkeyPatch.context() as patch:

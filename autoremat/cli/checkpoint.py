@@ -10,10 +10,10 @@ import click
 
 from autoremat.cli.console import reporting
 from autoremat.distributed import CheckpointError, PipelineLayout
-from autoremat.distributed.errors import quoted
+from autoremat.distributed.checkpoints.errors import quoted
 
 if TYPE_CHECKING:
-    from autoremat.distributed.convert import Source
+    from autoremat.distributed.checkpoints.convert import Source
 
 _COUNT = click.IntRange(min=1)
 _PATH = click.Path(path_type=Path)
@@ -118,8 +118,8 @@ def convert(
         raise click.UsageError("A merged file has no layout: drop --pp, --vpp, --method, --blocks.")
     if format != "merged" and pp is None:
         raise click.UsageError("Give the new layout with --pp, or use --format merged.")
-    from autoremat.distributed import convert as conversion
-    from autoremat.distributed.summary import describe_layout
+    from autoremat.distributed.checkpoints import convert as conversion
+    from autoremat.distributed.checkpoints.summary import describe_layout
 
     with reporting(CheckpointError, ValueError):
         source = _open(src, **hints)
@@ -141,7 +141,7 @@ def convert(
 @_source_options
 def inspect(src: Path, **hints: Any) -> None:
     """List the layout, layers and sizes of SRC."""
-    from autoremat.distributed.summary import summarise
+    from autoremat.distributed.checkpoints.summary import summarise
 
     with reporting(CheckpointError, ValueError):
         click.echo(summarise(_open(src, **hints)))
@@ -154,7 +154,7 @@ def _open(
     layer_prefix: str | None,
     tie: tuple[tuple[str, str], ...],
 ) -> Source:
-    from autoremat.distributed.convert import open_source
-    from autoremat.distributed.rank_reader import Hints
+    from autoremat.distributed.checkpoints.convert import open_source
+    from autoremat.distributed.checkpoints.rank_reader import Hints
 
     return open_source(path, Hints(from_pp, from_boundaries, layer_prefix, tie))

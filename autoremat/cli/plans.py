@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import autoremat
-from autoremat import budgets
 from autoremat.cli.console import reporting
+from autoremat.values import budgets
 
 if TYPE_CHECKING:
     from autoremat.cli.subjects import Subject
@@ -198,7 +198,7 @@ def _asking(
     **settings: Any,
 ) -> Iterator[tuple[Subject, dict[str, Any], str]]:
     """The model, the keywords for planning it, and a sentence that says what was assumed."""
-    from autoremat.passes.hardware import find
+    from autoremat.values.hardware import find
 
     hardware = None if hardware is None else find(hardware).name
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler that measures is talkative.
@@ -268,7 +268,7 @@ def _answering() -> Iterator[None]:
         except (click.ClickException, OSError):
             raise
         except Exception as error:
-            from autoremat.reports import printable
+            from autoremat.values.text import printable
 
             is_worded = isinstance(error, ValueError | RuntimeError) and str(error)
             message = str(error) if is_worded else f"{type(error).__name__}: {error}"

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from autoremat.cli import huggingface
-from autoremat.options import Inputs
+from autoremat.planning.options import Inputs
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from autoremat.distributed.errors import CheckpointError
-from autoremat.distributed.layout import PipelineLayout
+from autoremat.distributed.checkpoints.errors import CheckpointError
+from autoremat.values.layout import PipelineLayout
 
 if TYPE_CHECKING:
-    from autoremat.distributed.load import load_checkpoint
-    from autoremat.distributed.save import save_checkpoint
+    from autoremat.distributed.checkpoints.load import load_checkpoint
+    from autoremat.distributed.checkpoints.save import save_checkpoint
 
 __all__ = ["CheckpointError", "PipelineLayout", "load_checkpoint", "save_checkpoint"]
 
@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a layout can be had without importing torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{name.removesuffix('_checkpoint')}")
+    module = importlib.import_module(f"{__name__}.checkpoints.{name.removesuffix('_checkpoint')}")
     return getattr(module, name)
 
 

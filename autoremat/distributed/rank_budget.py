@@ -10,21 +10,23 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from autoremat import resident
-from autoremat.budgeting import Allowance, Budgeter
-from autoremat.budgets import BudgetError
-from autoremat.distributed import buffers, flight, pipeline, shards
-from autoremat.distributed.buffers import Buffers
-from autoremat.distributed.flight import Chunk
-from autoremat.distributed.pipeline import Pipeline
-from autoremat.options import Options
-from autoremat.passes import collectives
-from autoremat.passes.costed import CostedGraph
-from autoremat.passes.lower import Lowered
-from autoremat.passes.stash import StashFinder
+from autoremat.distributed.fsdp import buffers
+from autoremat.distributed.fsdp.buffers import Buffers
+from autoremat.distributed.pipelines import flight, pipeline
+from autoremat.distributed.pipelines.flight import Chunk
+from autoremat.distributed.pipelines.pipeline import Pipeline
+from autoremat.distributed.ranks import shards
+from autoremat.ir import collectives
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.variants.stash import StashFinder
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.solver import Solution
+from autoremat.planning import resident
+from autoremat.planning.budgeting import Allowance, Budgeter
+from autoremat.planning.options import Options
 from autoremat.progress import Progress
+from autoremat.values.budgets import BudgetError
+from autoremat.values.costed import CostedGraph
 
 _FORBIDDING = 1e3
 """The cost, in steps, of a rerun that must not be chosen."""

@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from autoremat.budgets import format_bytes
 from autoremat.reports import names
 from autoremat.reports.ledger import Ledger, Tensor
 from autoremat.reports.listing import Block, Table, counted, duration, percent
 from autoremat.reports.summary import typed_shape
+from autoremat.values.text import format_bytes
 
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport

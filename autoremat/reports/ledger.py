@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from autoremat.passes.costed import CostedGraph
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import Simulation, simulate
 from autoremat.reports import names
 from autoremat.reports.record import Curve, Record
+from autoremat.values.costed import CostedGraph
 
 Decision = Literal["kept", "recomputed", "freed", "gradient"]
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from autoremat.budgets import format_bytes
+from autoremat.values.text import format_bytes, printable
 
 if TYPE_CHECKING:
     import jinja2
@@ -52,13 +52,6 @@ class Listing(str):
 
     def _repr_html_(self) -> str:
         return templates().get_template("notebook.html").render(blocks=self._blocks)
-
-
-def printable(text: str) -> str:
-    """`text` with the characters that a terminal would act on written out as escapes."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 @functools.cache

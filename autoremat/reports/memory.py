@@ -6,9 +6,9 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from autoremat.passes import hardware
-from autoremat.passes.costed import Label
 from autoremat.reports import names
+from autoremat.values import hardware
+from autoremat.values.costed import Label
 
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport

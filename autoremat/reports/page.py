@@ -6,11 +6,11 @@ import collections
 import math
 from typing import TYPE_CHECKING, Any
 
-from autoremat.budgets import format_bytes
 from autoremat.reports import details, memory, names, summary, tradeoff
 from autoremat.reports.ledger import Ledger
-from autoremat.reports.listing import percent, printable, templates
+from autoremat.reports.listing import percent, templates
 from autoremat.reports.record import Curve
+from autoremat.values.text import format_bytes, printable
 
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from autoremat.passes.costed import CostedGraph, Label, Pick
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.simulator import simulate
 from autoremat.reports import blockwise
+from autoremat.values.costed import CostedGraph, Label, Pick
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autoremat.passes.costed import CostedGraph
 from autoremat.planner import files
 from autoremat.planner.files import PathLike
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.solver import Solution
 from autoremat.reports import details, document, names, summary
 from autoremat.reports.ledger import LayerReport, Ledger
-from autoremat.reports.listing import Listing, printable
+from autoremat.reports.listing import Listing
+from autoremat.values.costed import CostedGraph
+from autoremat.values.text import printable
 
 if TYPE_CHECKING:
-    from autoremat.passes.rewrite import Program
+    from autoremat.passes.emit.rewrite import Program
 
 Programs = Callable[[], Mapping[str, "Program"]]
 """Gives the code that runs, by the name of the module that it stands for."""

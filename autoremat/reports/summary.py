@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from autoremat.budgets import format_bytes
 from autoremat.reports import folding, memory, names
 from autoremat.reports.ledger import Choice
 from autoremat.reports.listing import Block, Table, byte_column, percent, percent_column
+from autoremat.values.text import format_bytes
 
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport

@@ -6,8 +6,8 @@ import contextlib
 import math
 from typing import TYPE_CHECKING
 
-from autoremat.planner.clock import Clock
 from autoremat.planner.problem import Schedule
+from autoremat.planner.search.clock import Clock
 from autoremat.planner.simulator import ScheduleError
 from autoremat.planner.solver import InfeasibleError, Solution, relaxed, solve
 from autoremat.reports import blockwise

@@ -24,8 +24,8 @@ _PRELOADED = (
     "torch.distributed.pipelining",
     "ortools.linear_solver.pywraplp",
     "ortools.sat.python.cp_model",
-    "autoremat.api",
-    "autoremat.distributed.resharding",
+    "autoremat.api.optimizing",
+    "autoremat.distributed.ranks.resharding",
 )
 
 
@@ -65,7 +65,7 @@ def raised(work):
 def _rank(module, rank, world, timeout, folder, cases):
     import torch.distributed as dist
 
-    from autoremat.planner import clock
+    from autoremat.planner.search import clock
 
     # Ranks share the cores, so a planner's time limit counts only its own time.
     clock.time = types.SimpleNamespace(monotonic=time.process_time)

@@ -27,7 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.profiler import profile
 
 import autoremat
-from autoremat import choices
+from autoremat.planning import choices
 
 
 def split(blocks, sequence=False):

@@ -3,8 +3,9 @@ import random
 
 import pytest
 
-from autoremat.planner import Op, Problem, Storage, greedy, simulate
-from autoremat.planner.timeline import Tables
+from autoremat.planner import Op, Problem, Storage, simulate
+from autoremat.planner.search import greedy
+from autoremat.planner.search.timeline import Tables
 
 from graphs import chain, random_problem
 

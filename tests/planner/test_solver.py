@@ -9,11 +9,12 @@ import threading
 
 import pytest
 
-from autoremat.planner import InfeasibleError, Op, Problem, Storage, greedy, shake, simulate, solve
-from autoremat.planner.clock import Clock
-from autoremat.planner.ilp import PointProgram
+from autoremat.planner import InfeasibleError, Op, Problem, Storage, simulate, solve
+from autoremat.planner.search import greedy, shake
+from autoremat.planner.search.clock import Clock
+from autoremat.planner.search.ilp import PointProgram
+from autoremat.planner.search.timeline import Tables
 from autoremat.planner.solver import peak_floor
-from autoremat.planner.timeline import Tables
 
 from graphs import brute_force, chain, random_problem
 

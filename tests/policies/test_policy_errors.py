@@ -12,7 +12,7 @@ from torch import nn
 import autoremat
 from autoremat import Policy
 from autoremat.distributed import PipelineLayout
-from autoremat.layering import Layering
+from autoremat.policies.layering import Layering
 
 import models
 

@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from autoremat import reports
-from autoremat.passes.costed import CostedGraph, Label, Pick
-from autoremat.passes.errors import Origin
 from autoremat.planner import Op, Problem, Solution, Storage
+from autoremat.values.costed import CostedGraph, Label, Pick
+from autoremat.values.errors import Origin
 
 MIB = 1 << 20
 FIXTURES = Path(__file__).parent / "fixtures"

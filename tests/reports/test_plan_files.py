@@ -9,8 +9,8 @@ import pytest
 import report_kit as kit
 
 import autoremat
-from autoremat import stored
 from autoremat.planner import load_graph, solve
+from autoremat.planning import stored
 
 import helpers
 import models

@@ -1,0 +1,1 @@
+"""The entry points, which check the user's arguments."""

@@ -1,0 +1,208 @@
+"""Answers about a model that need no training step: `plan`, `frontier` and `max_batch_size`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from autoremat.distributed.cluster import cluster
+from autoremat.engine.studies import RankStudy
+from autoremat.ir.spec import leaves, substitute
+from autoremat.planner.solver import peak_floor
+from autoremat.planning.budgeting import Allowance
+from autoremat.planning.choices import pick
+from autoremat.planning.options import (
+    DEFAULT_TIME_LIMIT,
+    Inputs,
+    Options,
+    Outputs,
+    limit_of,
+    output_names,
+    split_inputs,
+)
+from autoremat.policies.policy import Policy
+from autoremat.reports import PlanReport, on_one_scale
+from autoremat.values import budgets
+from autoremat.values import hardware as gpus
+from autoremat.values.budgets import BudgetError, BudgetLike, Limit
+from autoremat.values.hardware import Hardware
+
+_LARGEST_BATCH = 1 << 24
+
+
+def plan(
+    model: nn.Module,
+    memory_budget: BudgetLike | None,
+    example_inputs: Inputs,
+    *,
+    hardware: str | Hardware | None = None,
+    mesh: Mapping[str, int] | None = None,
+    stage: int | None = None,
+    exact: bool = False,
+    outputs: Outputs = None,
+    policy: Policy | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> PlanReport:
+    """The plan that `optimize` would make, without patching the model or running a step.
+
+    With `hardware`, a GPU's name or a `Hardware`, it is an estimate for that GPU, and the model may
+    be on the meta device. The other arguments are those of `optimize`.
+
+    With `mesh`, such as `{"dp": 8, "tp": 8, "pp": 4}`, the model is split on paper and the plan is
+    for one rank: of pipeline stage `stage`, or else of the stage that adds the most time. The
+    budget is a rank's, and `example_inputs` is one of its micro-batches.
+    """
+    limit = limit_of(memory_budget, policy)
+    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit)
+    if mesh is not None or stage is not None:
+        return cluster.plan(model, options, example_inputs, mesh, stage)
+    study = RankStudy(model, options)
+    with study.progress.shown():
+        graph = study.capture(example_inputs)
+        return study.report(*study.solve(study.allowance(graph)))
+
+
+def frontier(
+    model: nn.Module,
+    example_inputs: Inputs,
+    *,
+    points: int = 8,
+    hardware: str | Hardware | None = None,
+    exact: bool = False,
+    outputs: Outputs = None,
+    policy: Policy | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> list[PlanReport]:
+    """Plans at `points` budgets, from the minimum to no recomputation, from one capture.
+
+    A larger budget never has more added time. `time_limit` is for each point.
+    """
+    if type(points) is not int or points < 2:
+        raise ValueError(f"points must be a whole number of at least 2, not {points!r}")
+    options = _options(Limit("min"), hardware, exact, outputs, policy, None, time_limit)
+    study = RankStudy(model, options)
+    with study.progress.shown():
+        graph = study.capture(example_inputs)
+        plans = [study.solve(Allowance(None))]
+        low = plans[0][1].budget
+        high = max(graph.unplanned.peak, low)
+        # Spaced by ratio, since the added time changes fastest near the minimum.
+        between = (int(low * (high / low) ** (k / (points - 1))) for k in range(1, points - 1))
+        for budget in sorted({*between, high} - {low}):
+            graph, below = plans[-1]
+            found = [(graph, study.budgeter.solve(graph, Allowance(budget), below.schedule))]
+            if pick(study.menu, budget) != graph.variant:
+                found.insert(0, study.solve(Allowance(budget)))
+            plans.append(min(found, key=lambda p: p[0].problem.step_cost + p[1].added_cost))
+    return on_one_scale([study.report(*point) for point in plans])
+
+
+def max_batch_size(
+    model: nn.Module,
+    memory_budget: BudgetLike,
+    example_inputs: Inputs | Callable[[int], Inputs],
+    *,
+    hardware: str | Hardware | None = None,
+    exact: bool = False,
+    outputs: Outputs = None,
+    policy: Policy | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> int:
+    """The largest batch for which a plan fits `memory_budget`.
+
+    `example_inputs` is a batch whose tensors have the batch dimension first, or a function from a
+    batch size to such inputs. Raises `BudgetError` if a batch of one does not fit.
+    """
+    limit = budgets.parse(memory_budget)
+    if limit.kind in ("share", "min"):
+        raise ValueError(
+            f"max_batch_size needs a fixed amount of memory, but {memory_budget!r} grows with the "
+            'batch. Give bytes, "auto" or Budget(total=...).'
+        )
+    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit)
+    study = RankStudy(model, options)
+    batch_of = example_inputs if callable(example_inputs) else _resizer(example_inputs)
+    floors: dict[int, int] = {}
+    room = 0
+
+    def fits(size: int) -> bool:
+        nonlocal room
+        graph = study.capture(batch_of(size))
+        allowance = study.allowance(graph)
+        room = allowance.step or 0
+        floors[size] = peak_floor(study.menu.lowered(pick(study.menu, room)).problem)
+        try:
+            study.solve(allowance, gap=math.inf)
+        except BudgetError:
+            if size == 1:
+                raise
+            return False
+        return True
+
+    with study.progress.shown():
+        return _largest(fits, floors, lambda: room)
+
+
+def _options(
+    limit: Limit,
+    hardware: str | Hardware | None,
+    exact: bool,
+    outputs: Outputs,
+    policy: Policy | None,
+    optimizer: torch.optim.Optimizer | None,
+    time_limit: float,
+) -> Options:
+    return Options(
+        limit=limit,
+        exact=exact,
+        outputs=output_names(outputs),
+        policy=policy,
+        optimizer=optimizer,
+        time_limit=time_limit,
+        hardware=None if hardware is None else gpus.find(hardware),
+    )
+
+
+def _largest(fits: Callable[[int], bool], floors: dict[int, int], room: Callable[[], int]) -> int:
+    """The least peak is nearly linear in the batch, so two sizes tell where to look next."""
+    fits(1)
+    low, high, stride = 1, None, 1
+    while high is None or high - low > 1:
+        if high is not None:
+            size, stride = max(high - stride, (low + high) // 2), stride * 2
+        elif low >= _LARGEST_BATCH:
+            raise ValueError("The step's memory does not grow with the batch size that is given.")
+        elif low == 1:
+            size = 2
+        else:
+            before = sorted(floors)[-2]
+            slope = max((floors[low] - floors[before]) / (low - before), 1.0)
+            size = max(low + 1, min(low + int((room() - floors[low]) / slope), 16 * low))
+        low, high = (size, high) if fits(size) else (low, size)
+    return low
+
+
+def _resizer(inputs: Inputs) -> Callable[[int], Inputs]:
+    args, kwargs = split_inputs(inputs)
+    sizes = {len(tensor) for tensor in leaves((args, kwargs), torch.Tensor) if tensor.dim()}
+    if len(sizes) != 1 or sizes == {0}:
+        raise ValueError(
+            f"Cannot tell the batch dimension of example_inputs, whose first dimensions are "
+            f"{sorted(sizes)}. Pass a function from a batch size to inputs."
+        )
+
+    def resize(size: int) -> Inputs:
+        def repeat(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.dim():
+                return tensor
+            rows = torch.arange(size, device=tensor.device) % len(tensor)
+            return tensor.detach()[rows].requires_grad_(tensor.requires_grad)
+
+        return substitute(args or kwargs, torch.Tensor, repeat)
+
+    return resize

@@ -1,0 +1,106 @@
+"""`optimize`, `report` and `restore`."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from autoremat.engine import patch
+from autoremat.engine.step import Step
+from autoremat.planner.files import PathLike
+from autoremat.planning import live
+from autoremat.planning.options import (
+    DEFAULT_TIME_LIMIT,
+    Inputs,
+    Options,
+    Outputs,
+    check_model,
+    limit_of,
+    output_names,
+    split_inputs,
+)
+from autoremat.policies.policy import Policy
+from autoremat.policies.targets import check_modules
+from autoremat.reports import PlanReport
+from autoremat.reports.loading import load_plan
+from autoremat.values.budgets import BudgetLike
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def optimize(
+    model: Model,
+    memory_budget: BudgetLike | None,
+    *,
+    example_inputs: Inputs | None = None,
+    exact: bool = False,
+    compile: bool = False,
+    outputs: Outputs = None,
+    policy: Policy | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    plan: PlanReport | PathLike | None = None,
+) -> Model:
+    """Make `model`'s forward and backward pass fit in `memory_budget`, and return the same model.
+
+    Args:
+        memory_budget: Bytes (`6e9`, `"6GiB"`), a share of the unplanned peak (`0.4`, `"40%"`),
+            `"min"`, `"auto"` or `Budget(total="24GiB")`.
+        example_inputs: A tuple of arguments or a dict of keywords to plan for at once. Without
+            it, planning happens at the first call that needs gradients.
+        exact: Allow only plans whose results are bit-identical to plain PyTorch's.
+        compile: Run the light operators through Inductor. Results are equal to rounding.
+        outputs: The names or positions of the outputs needed. The others come back as None.
+        policy: What to keep or recompute whatever it costs. With `memory_budget=None` it runs as
+            written, and with a budget the solver decides the rest.
+        optimizer: Counted by the `"auto"` and total budgets. It is never stepped or changed.
+        time_limit: Seconds for each solve.
+        plan: A saved plan, or its file, to use for the first call in place of a solve.
+
+    Raises:
+        BudgetError: No plan fits. Its `minimum` is a budget that does.
+    """
+    inner = _without_ddp(model)
+    check_model(inner)
+    options = Options(
+        limit=limit_of(memory_budget, policy),
+        exact=exact,
+        compile=compile,
+        outputs=output_names(outputs),
+        policy=policy,
+        optimizer=optimizer,
+        time_limit=time_limit,
+        plan=plan if plan is None or isinstance(plan, PlanReport) else load_plan(plan),
+    )
+    check_modules(inner, policy)
+    with patch.installing(inner, options) as planned, torch.enable_grad():
+        if example_inputs is not None:
+            planned.engine.prepare(*split_inputs(example_inputs))
+    return model
+
+
+def report(model_or_step: nn.Module | Step) -> PlanReport:
+    """The plan that the model's latest call used. Print it for a summary by layer."""
+    if isinstance(model_or_step, Step):
+        planned = model_or_step._planned
+    else:
+        planned = patch.require(model_or_step)
+    found = planned.engine.report()
+    if found is None:
+        raise RuntimeError(
+            "There is no plan yet. Run one training step first, or pass example_inputs to optimize."
+        )
+    return live.completed(found, planned.__self__, planned.options.optimizer)
+
+
+def restore(model: Model) -> Model:
+    """Undo `optimize`, and return the model. A model that is not optimized stays as it is."""
+    check_model(_without_ddp(model))
+    patch.uninstall(model)
+    return model
+
+
+def _without_ddp(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model

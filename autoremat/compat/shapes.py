@@ -1,0 +1,93 @@
+"""The private torch APIs behind symbolic sizes. Each goes when torch has a public equal."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+import torch._dispatch.python
+
+from autoremat import compat
+
+
+def expression(size: Any) -> Any:
+    """The SymPy expression of a symbolic number, as it was made."""
+    return size.node._expr
+
+
+@contextlib.contextmanager
+def symbolic_matmul() -> Iterator[None]:
+    """Before torch 2.13 the native `matmul` reads sizes as plain numbers, and its twin in Python
+    does not. This goes when 2.13 is the oldest version supported."""
+    if torch.__version__ >= "2.13":
+        yield
+        return
+    from torch._decomp.decompositions import matmul as twin
+
+    def matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
+        if all(type(size) is int for size in (*left.shape, *right.shape)):
+            native = torch._C.DispatchKey.CompositeImplicitAutograd
+            return torch.ops.aten.matmul.default._op_dk(native, left, right)
+        return twin(left, right)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl("matmul", matmul, key)
+        yield
+
+
+class SizeEnvironment:
+    """torch's machinery for symbolic sizes, which is loaded only if sizes do vary."""
+
+    @functools.cached_property
+    def _mode(self) -> Any:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        mode = FakeTensorMode(shape_env=ShapeEnv(allow_scalar_outputs=False), static_shapes=False)
+        mode.cache_enabled = False  # Each distinct call is inferred only once.
+        return mode
+
+    def symbol(self, name: str, value: int) -> torch.SymInt:
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        env, source = self._mode.shape_env, ConstantSource(name)
+        symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
+        size = env.create_symintnode(symbol, hint=value, source=source)
+        # Indexing skips a slice like `[:]` only if it can prove that the size is below its end.
+        torch._check(size < 1 << 31)
+        return cast(torch.SymInt, size)
+
+    def guards(self) -> list[Any]:
+        if "_mode" not in vars(self):
+            return []
+        env = self._mode.shape_env
+        asserted = [
+            check.expr for checks in env.deferred_runtime_asserts.values() for check in checks
+        ]
+        return [guard.expr for guard in env.guards] + asserted
+
+    def is_constant(self, size: torch.SymInt) -> bool:
+        return bool(size.node.expr.is_number)
+
+    @contextlib.contextmanager
+    def fake_tensors(self) -> Iterator[None]:
+        with (
+            compat.real_tensors(),
+            torch.no_grad(),
+            self._mode,
+            torch._dispatch.python.enable_python_dispatcher(),
+        ):
+            yield
+
+    def fake(self, spec: Any) -> torch.Tensor:
+        from torch._subclasses.fake_tensor import FakeTensor
+
+        with compat.without_modes():
+            meta = torch.empty(1 << 50, dtype=spec.dtype, device="meta")
+            meta = torch.ops.aten.as_strided.default(meta, spec.shape, spec.stride, spec.offset)
+            return FakeTensor(self._mode, meta, spec.device)

@@ -1,0 +1,1 @@
+"""Answers for the hardware: bytes, times and generators."""

@@ -1,0 +1,45 @@
+"""Which device a step runs on."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
+
+from autoremat.ir.spec import leaves
+
+
+def device_of(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], meta_ok: bool = False
+) -> torch.device:
+    """The device that the budget is for."""
+    for name, module in model.named_modules():
+        if isinstance(module, LazyModuleMixin) and any(map(is_lazy, _own_tensors(module))):
+            raise ValueError(
+                f"The lazy module {name!r} has no weights yet, so its memory cannot be planned. "
+                "Call the model once under torch.no_grad() first."
+            )
+    given = leaves((args, kwargs), torch.Tensor)
+    devices = {t.device for t in itertools.chain(model.parameters(), model.buffers(), given)}
+    if torch.device("meta") in devices and not meta_ok:
+        raise ValueError(
+            "The model or its inputs are on the meta device, where nothing can be run or measured. "
+            'Load the weights, or ask for an estimate: autoremat.plan(..., hardware="h100").'
+        )
+    accelerators = sorted(devices - {torch.device("cpu"), torch.device("meta")}, key=str)
+    if not accelerators:
+        return torch.device("cpu")
+    if len(accelerators) > 1 or accelerators[0].type != "cuda":
+        raise ValueError(
+            f"A budget covers the CPU or one CUDA device, but this call uses "
+            f"{', '.join(map(str, accelerators))}. Optimize each device's part of the model."
+        )
+    return accelerators[0]
+
+
+def _own_tensors(module: Any) -> list[torch.Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]

@@ -1,0 +1,63 @@
+"""Saving and replaying random generators, so that a rerun draws what the first run drew."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from autoremat.ir.spec import Call, leaves
+
+CPU_STATE_BYTES = len(torch.Generator().get_state())
+"""Setting a CPU generator's state takes a tensor of this size for a moment."""
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    torch.cuda.init()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+def generator_of(call: Call) -> torch.Generator:
+    """The generator that `call` would draw from, if it draws."""
+    given = next(leaves((call.args, call.kwargs), torch.Generator), None)
+    if given is not None:
+        return given
+    device = call.kwargs.get("device") or next((o.spec.device for o in call.operands), None)
+    return default_generator(device or torch.device("cpu"))
+
+
+def fingerprint(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def save(generator: torch.Generator) -> torch.Generator:
+    return generator.clone_state()
+
+
+@contextlib.contextmanager
+def kept(generator: torch.Generator) -> Iterator[None]:
+    """Put the generator back as it was on exit."""
+    saved = save(generator)
+    try:
+        yield
+    finally:
+        generator.set_state(saved.get_state())
+
+
+def replay(
+    source: torch.Generator,
+    saved: torch.Generator,
+    op: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Run `op` with `source` in the state of `saved`."""
+    with kept(source):
+        source.set_state(saved.get_state())
+        return op(*args, **kwargs)

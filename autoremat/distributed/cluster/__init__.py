@@ -1,0 +1,1 @@
+"""Plans for a cluster, made in one process."""

@@ -1,0 +1,147 @@
+"""`plan(mesh=)`: each rank's plan for a cluster, made in one process."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoremat.compat import dtensors
+from autoremat.devices.placement import device_of
+from autoremat.distributed.cluster.paper import Degrees, Part
+from autoremat.distributed.fsdp import fsdp
+from autoremat.distributed.pipelines.flight import one_forward_one_backward
+from autoremat.distributed.pipelines.pipeline import Pipeline
+from autoremat.distributed.pipelines.schedules import course_of
+from autoremat.distributed.rank_budget import Stage
+from autoremat.engine.studies import RankStudy
+from autoremat.ir.spec import Probe
+from autoremat.passes.capture.captures import Match
+from autoremat.passes.lowering.lower import lower
+from autoremat.planning.options import Inputs, Options, check_model, split_inputs
+from autoremat.reports import PlanReport
+from autoremat.values.budgets import BudgetError
+from autoremat.values.layout import check_count
+from autoremat.values.text import format_bytes
+
+_NAMES = {"dp": "dp", "fsdp": "dp", "dp_shard": "dp", "tp": "tp", "pp": "pp"}
+
+
+def plan(
+    model: nn.Module, options: Options, inputs: Inputs, mesh: object, stage: int | None
+) -> PlanReport:
+    check_model(model)
+    degrees = _degrees(mesh)
+    if stage is not None and (type(stage) is not int or not 0 <= stage < degrees.pp):
+        raise ValueError(f"stage must be from 0 to {degrees.pp - 1}, not {stage!r}.")
+    if fsdp.states_in(model) or any(map(dtensors.is_distributed, model.parameters())):
+        raise ValueError("mesh= splits a whole model, but this one is sharded. Leave mesh= out.")
+    reports, errors = {}, []
+    for index in range(degrees.pp) if stage is None else [stage]:
+        try:
+            reports[index] = _StageStudy(model, options, inputs, degrees, index).plan(inputs)
+        except BudgetError as error:
+            errors.append(BudgetError(f"On stage {index}: {error}", error.minimum))
+    if errors:
+        raise max(errors, key=lambda error: error.minimum)
+    shown = max(reports, key=lambda index: (reports[index].overhead, reports[index].predicted_peak))
+    notes = [
+        f"This is a rank of stage {shown}, with dp={degrees.dp} (sharded), tp={degrees.tp} and "
+        f"pp={degrees.pp} (1F1B). The model was split on paper, and communication is estimated."
+    ]
+    notes += [
+        f"stage {index}: peak {format_bytes(report.predicted_peak)} of "
+        f"{format_bytes(report.unplanned_peak)} unplanned, added time {report.overhead:.1%}"
+        for index, report in reports.items()
+        if len(reports) > 1
+    ]
+    report = reports[shown]
+    return dataclasses.replace(report, estimated=True, notes=(*report.notes, *notes))
+
+
+def _degrees(mesh: object) -> Degrees:
+    if not isinstance(mesh, Mapping):
+        raise TypeError(
+            'mesh= names the size of each dimension, as in {"dp": 8, "tp": 8, "pp": 4}, and '
+            f"stage= needs it too. Got {mesh!r}."
+        )
+    sizes = {}
+    for name, size in mesh.items():
+        if name not in _NAMES or _NAMES[name] in sizes:
+            raise ValueError(
+                f"mesh= has the dimension {name!r}. It takes one each of dp (sharded data "
+                "parallelism), tp and pp. Replicas do not change a rank's plan, so leave them out."
+            )
+        check_count(name, size)
+        sizes[_NAMES[name]] = size
+    return Degrees(**sizes)
+
+
+class _StageStudy(RankStudy):
+    def __init__(
+        self, model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
+    ) -> None:
+        device = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
+        self._kind = "cuda" if options.hardware else device.type
+        self._part = part = Part(model, degrees, index, device, self._kind)
+        self._degrees, self._index = degrees, index
+        # Enough micro-batches for every stage to reach its steady state.
+        actions = one_forward_one_backward(index, degrees.pp, degrees.pp + 3)
+        self._line = Pipeline(course_of(actions, degrees.pp, False, holds_sends=False), [index])
+        options = dataclasses.replace(
+            options,
+            outputs=options.outputs if index == degrees.pp - 1 else None,
+            optimizer=options.optimizer and _for_part(options.optimizer, part),
+        )
+        super().__init__(part.model, options)
+
+    def plan(self, inputs: Inputs) -> PlanReport:
+        with self.progress.shown():
+            graph = self.capture(inputs)
+            report = self.report(*self.solve(self.allowance(graph)))
+        if self._degrees.pp == 1:
+            return report
+        self._line.plans[self._index] = lambda: report
+        return self._line.reported(report, is_compiled=False)
+
+    def _is_shard(self, tensor: torch.Tensor) -> bool:
+        return self._part.is_split(tensor)
+
+    def _trace(self, forward: Callable[..., Any], inputs: Any, probe: Probe) -> Match:
+        try:
+            match = super()._trace(self._part.forward(forward), inputs, probe)
+        except RuntimeError as error:
+            if self._degrees.tp == 1 or type(error) is not RuntimeError:
+                raise
+            raise ValueError(
+                f"The model fails once its linear layers are split {self._degrees.tp} ways "
+                f"({error}). Attention must take its number of heads from its tensors' shapes."
+            ) from error
+        budgeter, capture, stage = self.budgeter, match.capture, None
+        if self._degrees.pp > 1:
+            tensors = enumerate(match.binding.tensors)
+            parameters = frozenset(n for n, tensor in tensors if isinstance(tensor, nn.Parameter))
+            stage = Stage(self._line, self._index, [self._model], parameters)
+        budgeter.setting = dataclasses.replace(budgeter.setting, is_distributed=True, stage=stage)
+        if stage is not None:
+            chunk = budgeter.chunk(lower(capture.joint(capture.seeds), self._kind))
+            self._line.register(self._index, self, self._options.limit, chunk)
+            budgeter.share_out(self._device)
+        return match
+
+
+def _for_part(optimizer: torch.optim.Optimizer, part: Part) -> torch.optim.Optimizer:
+    """A stand-in, never stepped, whose state is the size of the rank's."""
+    held = {part.origins[p]: p for p in part.model.parameters() if p in part.origins}
+    twin = copy.copy(optimizer)
+    twin.state = collections.defaultdict(dict)
+    twin.param_groups = [
+        {**group, "params": [held[p] for p in group["params"] if p in held]}
+        for group in optimizer.param_groups
+    ]
+    return twin

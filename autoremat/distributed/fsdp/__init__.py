@@ -1,0 +1,1 @@
+"""FSDP2's gathers and reductions inside a graph."""

@@ -1,0 +1,211 @@
+"""Counts FSDP's gathered weights and its gather and reduce buffers in a problem.
+
+The events of the graph are replayed with FSDP's rules for when it allocates and frees. What it
+holds between events becomes storages, and the rest of each event's peak becomes workspace.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from autoremat.distributed.fsdp import units
+from autoremat.distributed.fsdp.units import Traffic
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.planner.problem import Problem, Schedule, Storage
+
+Event = tuple[int, str, int]
+"""An operator's number, its name, and its unit's number."""
+
+
+class _Replay:
+    def __init__(self, traffic: Mapping[int, Traffic], copies: bool) -> None:
+        """With `copies`, a collective makes a copy of its largest tensor, as gloo's do."""
+        self._traffic, self._copies = traffic, copies
+        self._held: dict[Hashable, int] = {}
+        self._released: list[int] = []
+        self._started: set[int] = set()
+        self.whole: set[int] = set()
+        """The units whose weights are gathered."""
+        self.peak = 0
+
+    @property
+    def held(self) -> int:
+        return sum(self._held.values())
+
+    def step(self, name: str, unit: int) -> None:
+        self.peak = self.held
+        traffic = self._traffic[unit]
+        if name in ("gather", "start"):
+            self._gather(unit, is_forward=True)
+            for other in traffic.forward_prefetch:
+                self._fetch(other)
+        elif name == "release":
+            self._release(unit)
+        elif name == "turn":
+            self._release(unit)
+            self._held.pop("last fetch", None)
+            self._regather(unit)
+        elif name == "regather":
+            self._held.pop("last fetch", None)
+            self._regather(unit)
+        elif name in ("reduce", "finish"):
+            self._reduce(unit, is_outer=name == "finish")
+
+    def _hold(self, key: Hashable, size: int, scratch: int = 0) -> None:
+        self._held[key] = size
+        self.peak = max(self.peak, self.held + scratch)
+
+    def _fetch(self, unit: int) -> None:
+        traffic = self._traffic[unit]
+        if unit not in self.whole and ("fetch", unit) not in self._held:
+            scratch = traffic.gather_scratch + traffic.gathered * self._copies
+            self._hold(("fetch", unit), traffic.gathered, scratch)
+
+    def _gather(self, unit: int, is_forward: bool) -> None:
+        if unit in self.whole:
+            return
+        self._fetch(unit)
+        self._held.pop("last fetch", None)
+        traffic = self._traffic[unit]
+        self._hold(("weights", unit), traffic.gathered, traffic.gather_scratch)
+        self.whole.add(unit)
+        fetched = self._held.pop(("fetch", unit))
+        self._held["last fetch"] = fetched if is_forward else 0
+
+    def _release(self, unit: int) -> None:
+        traffic = self._traffic[unit]
+        self._released.append(unit)
+        if traffic.after_forward < traffic.gathered:
+            self.peak = max(self.peak, self.held + traffic.after_forward)
+            self._held["weights", unit] = traffic.after_forward
+            self.whole.discard(unit)
+
+    def _regather(self, unit: int) -> None:
+        if unit in self._started:
+            return
+        self._started.add(unit)
+        self._gather(unit, is_forward=False)
+        calls = [index for index, other in enumerate(self._released) if other == unit]
+        previous = self._released[max(calls[-1] - 1, 0) : calls[-1]] if calls else []
+        for index in calls[-1:]:
+            self._released[index] = -1
+        for other in self._traffic[unit].backward_prefetch or previous:
+            if other in self._traffic:
+                self._fetch(other)
+
+    def _reduce(self, unit: int, is_outer: bool) -> None:
+        traffic = self._traffic[unit]
+        self._started.discard(unit)
+        # Those of an inner unit are the graph's own storages until the event is over.
+        self._hold("gradients", traffic.gradients * is_outer)
+        if traffic.frees_after_backward:
+            self._held.pop(("weights", unit), None)
+            self.whole.discard(unit)
+        if not traffic.reduces:
+            self._hold(("gradients", unit), traffic.accumulated)
+            return
+        self._hold("reduce input", traffic.reduce_input, traffic.reduce_scratch)
+        self._held["gradients"] = 0
+        copy = traffic.reduce_input if self._copies and is_outer else 0
+        self._hold(("gradients", unit), traffic.reduced, traffic.reduce_scratch + copy)
+
+
+class Buffers:
+    def __init__(self, lowered: Lowered, copies: bool) -> None:
+        self._lowered, self._copies = lowered, copies
+        found = {n: units.unit_of(access.node) for n, access in enumerate(lowered.accesses)}
+        self.traffic = {u.number: u.traffic() for u in set(found.values()) if u is not None}
+        ops = lowered.problem.ops
+        events = [(n, ops[n].name, unit.number) for n, unit in found.items() if unit is not None]
+        outer = [unit for _, name, unit in events if name == "start"]
+        self.events = sorted([*events, *((lowered.problem.boundary, "turn", u) for u in outer)])
+
+    def counted(self) -> Lowered:
+        """The graph with the bytes that FSDP holds."""
+        problem = self._lowered.problem
+        ops, storages = list(problem.ops), list(problem.storages)
+        layers: list[tuple[int, int]] = []
+
+        def add(start: int, size: int, stop: int | None) -> None:
+            number = len(storages)
+            storages.append(Storage(size, held=stop is None))
+            ops[start] = dataclasses.replace(ops[start], makes=(*ops[start].makes, number))
+            if stop is not None:
+                ops[stop] = dataclasses.replace(ops[stop], reads=(*ops[stop].reads, number))
+
+        level = 0
+        for number, replay in self._replayed():
+            extra = replay.peak - max(level, replay.held)
+            ops[number] = dataclasses.replace(ops[number], workspace=ops[number].workspace + extra)
+            # Each rise is a storage that lasts until the level falls below it again.
+            while level > replay.held:
+                start, size = layers.pop()
+                gone = min(size, level - replay.held)
+                add(start, gone, number)
+                layers += [(start, size - gone)] if gone < size else []
+                level -= gone
+            if replay.held > level:
+                layers.append((number, replay.held - level))
+                level = replay.held
+        for start, size in layers:
+            add(start, size, None)
+        added = (f"FSDP buffer {n}" for n in range(len(self._lowered.names), len(storages)))
+        problem = Problem(tuple(ops), tuple(storages), problem.boundary)
+        return dataclasses.replace(
+            self._lowered, problem=problem, names=(*self._lowered.names, *added)
+        )
+
+    def leaving(self) -> set[int]:
+        """The operators whose results leave a unit that frees its weights, and so are kept."""
+        problem = self._lowered.problem
+        events = {number: (name, unit) for number, name, unit in self.events}
+        open_calls: list[int] = []
+        calls: list[tuple[int, ...]] = []
+        for number in range(problem.boundary):
+            name, unit = events.get(number, ("", 0))
+            if name == "gather" and self._frees(unit):
+                open_calls.append(number)
+            elif name == "release" and self._frees(unit):
+                open_calls.remove(max(n for n in open_calls if events[n][1] == unit))
+            calls.append(tuple(open_calls))
+        return {
+            maker
+            for number in range(problem.boundary)
+            for maker in (problem.producer[storage] for storage in problem.ops[number].reads)
+            if not set(calls[maker]).issubset(calls[number])
+        }
+
+    def allows(self, schedule: Schedule) -> bool:
+        """Whether every run finds the weights that it reads gathered."""
+        problem = self._lowered.problem
+        owners = {
+            s: u for n, name, u in self.events if name == "weights" for s in problem.ops[n].makes
+        }
+        after = {number: frozenset(replay.whole) for number, replay in self._replayed()}
+        whole: frozenset[int] = frozenset()
+        for number in schedule:
+            if any(owners[s] not in whole for s in problem.ops[number].reads if s in owners):
+                return False
+            whole = after.get(number, whole)
+        return True
+
+    def _frees(self, unit: int) -> bool:
+        return self.traffic[unit].after_forward < self.traffic[unit].gathered
+
+    def _replayed(self) -> Iterator[tuple[int, _Replay]]:
+        replay = _Replay(self.traffic, self._copies)
+        for number, name, unit in self.events:
+            replay.step(name, unit)
+            yield number, replay
+
+
+def in_a_pipeline(traffic: Sequence[Traffic], copies: bool) -> tuple[int, int]:
+    """The bytes that FSDP holds all through a pipeline's step, and the most it adds at the end.
+
+    A stage keeps its weights gathered and its gradients whole until its last micro-batch is done.
+    """
+    fetching = max((2 + copies) * t.gathered + t.gather_scratch for t in traffic)
+    reducing = max((1 + copies) * t.reduce_input + t.reduce_scratch for t in traffic)
+    standing = sum(t.gathered + t.accumulated for t in traffic) + fetching
+    return standing, reducing + sum(t.reduced for t in traffic)

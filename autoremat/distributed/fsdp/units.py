@@ -1,0 +1,285 @@
+"""Fully sharded modules inside a graph.
+
+FSDP's hooks cannot be traced through, so a trace puts an operator in the place of each. When the
+plan runs, that operator calls the hook. So FSDP gathers, prefetches and reduces just as it would
+have, and the whole model is still one graph, traced by each rank alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from autoremat import compat
+from autoremat.compat import OpOverload, dtensors, trees
+from autoremat.ir import operators
+from autoremat.ir.spec import Outcome, Result, Spec
+from autoremat.passes.capture.tracer import Tracer
+
+_OWN_GRADIENT = frozenset(
+    {"addmm", "bmm", "convolution", "embedding", "mm", "mul", "native_layer_norm"}
+)
+"""Operators that give a weight a gradient which is no other tensor's too."""
+
+_library = torch.library.Library("autoremat_fsdp", "DEF")
+_units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter as it is once gathered."""
+
+    slots: tuple[tuple[nn.Module, str], ...]
+    spec: Spec
+    place: dtensors.Placed | None = None
+    """Given if tensor parallelism has made it a DTensor."""
+
+    @property
+    def sharded(self) -> torch.Tensor:
+        module, name = self.slots[0]
+        return getattr(module, name)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The sizes and settings that decide what a unit allocates. Sizes are bytes."""
+
+    gathered: int
+    gather_scratch: int
+    after_forward: int
+    """What stays of `gathered` between the forward and the backward."""
+    gradients: int
+    accumulated: int
+    """The whole gradients, as they are kept while they are not reduced."""
+    reduce_input: int
+    reduce_scratch: int
+    reduced: int
+    reduces: bool = True
+    frees_after_backward: bool = True
+    forward_prefetch: tuple[int, ...] = ()
+    backward_prefetch: tuple[int, ...] = ()
+
+
+class Unit:
+    """The modules of one `fully_shard` call. A subclass says what each event does."""
+
+    def __init__(self, modules: Sequence[nn.Module], weights: Sequence[Weight]) -> None:
+        self.modules, self.weights = tuple(modules), tuple(weights)
+        self.number = next(_numbers)
+        self.gradient_places: list[Sequence[dtensors.Placed | None]] = []
+        _units[self.number] = self
+
+    def traffic(self) -> Traffic:
+        raise NotImplementedError
+
+    def cast_inputs(self, inputs: Any, is_first: bool) -> Any:
+        return inputs
+
+    def cast_output(self, output: Any) -> Any:
+        return output
+
+    def run(self, event: str, *args: Any) -> Any:
+        raise NotImplementedError("These modules are sharded on paper only, and cannot be run.")
+
+
+def unit_of(node: fx.Node | None) -> Unit | None:
+    """The unit whose event `node` is."""
+    is_event = node is not None and getattr(node.target, "namespace", None) == "autoremat_fsdp"
+    return _units[node.args[0]] if node is not None and is_event else None  # type: ignore[index]
+
+
+def _event(schema: str) -> OpOverload:
+    name = _library.define(schema)
+    # Implicit, so that a dispatch mode sees FSDP's collectives and not one opaque call.
+    _library.impl(
+        name, lambda unit, *rest: _units[unit].run(name, *rest), "CompositeImplicitAutograd"
+    )
+    return getattr(torch.ops.autoremat_fsdp, name).default
+
+
+gather = _event("gather(int unit) -> ()")
+weights = _event("weights(int unit) -> Tensor[]")
+release = _event("release(int unit) -> ()")
+regather = _event("regather(int unit) -> ()")
+reduce = _event("reduce(int unit, Tensor?[] gradients, int places) -> ()")
+# The model's own hooks run outside its forward, for real. These only mark where.
+start = _event("start(int unit) -> ()")
+accumulate = _event("accumulate(int unit, Tensor?[] gradients, int places) -> ()")
+finish = _event("finish(int unit) -> ()")
+
+
+class ShardedForward:
+    """A model's forward, for tracing while `hooks` stand in for FSDP's."""
+
+    def __init__(
+        self,
+        inner: Callable[..., Any],
+        units: Sequence[Unit],
+        outer: Unit | None,
+        anchor: torch.Tensor,
+    ) -> None:
+        """`outer` is the unit whose hooks run around `inner`. `anchor` is a parameter that stands
+        for the weights in autograd, as they are no inputs of the graph."""
+        self.inner, self.units, self.outer, self.anchor = inner, units, outer, anchor
+        self.hooks = {u: (_Hook(self._enter, u), _Hook(self._leave, u)) for u in units}
+        self._gathered: dict[Unit, Sequence[torch.Tensor]] = {}
+        self._sharded: dict[Unit, Sequence[torch.Tensor]] = {}
+        self._waiting: dict[Unit, set[nn.Module]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tracer = current_tracer()
+        trees.show_parameters(self.units[0].modules[0])
+        with tracer.paused(), compat.no_torch_function():
+            self._sharded = {unit: [w.sharded for w in unit.weights] for unit in self.units}
+        try:
+            if self.outer is not None:
+                self._gather(self.outer, [])
+            returned = self.inner(*args, **kwargs)
+            self._check(tracer)
+            return returned
+        finally:
+            for unit, tensors in self._sharded.items():
+                _install(unit, tensors)
+            self._gathered, self._sharded, self._waiting = {}, {}, {}
+
+    def _enter(self, unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        is_first = unit not in self._waiting
+        inputs = unit.cast_inputs((args, kwargs), is_first)
+        if not is_first:
+            return inputs
+        self._waiting[unit] = set(unit.modules)
+        return trees.map_differentiable(inputs, functools.partial(self._gather, unit))
+
+    def _gather(self, unit: Unit, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        tracer = current_tracer()
+        with tracer.paused(), compat.no_torch_function():
+            # A unit that runs twice has one set of weights, whose gradients add up.
+            wanted = [] if unit in self._gathered else self._sharded[unit]
+            trained = [weight.requires_grad for weight in wanted]
+            anchor = tracer.lift(self.anchor) if any(trained) else None
+            call = _Call(tracer, unit, unit is self.outer, trained)
+            results = _Gathered.apply(call, anchor, *map(tracer.lift, inputs))
+            _install(unit, self._gathered.setdefault(unit, results[len(inputs) :]))
+            return results[: len(inputs)]
+
+    def _leave(self, unit: Unit, module: nn.Module, _: Any, output: Any) -> Any:
+        self._waiting[unit].discard(module)
+        if not self._waiting[unit]:
+            del self._waiting[unit]
+            tracer = current_tracer()
+            tracer.record(release, (unit.number,), Outcome(None))
+            with tracer.paused(), compat.no_torch_function():
+                if unit.traffic().after_forward < unit.traffic().gathered:
+                    _install(unit, self._sharded[unit])
+                for tensor in trees.differentiable(output):
+                    tracer.lift(tensor).register_hook(_Hook(_before_backward, tracer, unit))
+        return unit.cast_output(output)
+
+    def _check(self, tracer: Tracer) -> None:
+        if self._waiting:
+            tracer.refuse(
+                "runs only some of the modules that one fully_shard call groups",
+                "Shard them separately.",
+            )
+        sharded = {id(tensor) for tensors in self._sharded.values() for tensor in tensors}
+        if any(node.users and id(tensor) in sharded for node, tensor in tracer.inputs.items()):
+            tracer.refuse(
+                "uses a sharded parameter outside the forward of the module that gathers it",
+                "Call the module, or leave the parameter to an outer fully_shard.",
+            )
+
+
+class _Hook:
+    """Not a closure or a partial, which guards would look into."""
+
+    def __init__(self, function: Callable[..., Any], *first: Any) -> None:
+        self._function, self._first = function, first
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*self._first, *args)
+
+
+def _before_backward(tracer: Tracer, unit: Unit, _: torch.Tensor) -> None:
+    tracer.record(regather, (unit.number,), Outcome(None))
+
+
+@dataclass
+class _Call:
+    tracer: Tracer
+    unit: Unit
+    is_outer: bool
+    trained: Sequence[bool]
+    """For each weight. Empty if an earlier call has made them."""
+    nodes: Sequence[fx.Node] = ()
+
+
+class _Gathered(torch.autograd.Function):
+    """Passes a unit's inputs through and makes its weights, so that its backward comes last."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, _: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tracer, unit, made = call.tracer, call.unit, []
+        ctx.call, ctx.count = call, len(inputs)
+        ctx.set_materialize_grads(False)
+        tracer.record(start if call.is_outer else gather, (unit.number,), Outcome(None))
+        if call.trained:
+            # Of no size: FSDP owns their memory, and frees and refills it under the same tensors.
+            results = [Result(weight.spec, 0) for weight in unit.weights]
+            ghosts = tracer.record(weights, (unit.number,), Outcome(results))
+            call.nodes = [ghost.node for ghost in ghosts]
+            pairs = zip(ghosts, unit.weights, strict=True)
+            made = [g if w.place is None else dtensors.wrap(g, w.place) for g, w in pairs]
+            tracer.distribution.excuse(ghosts)
+        ctx.mark_non_differentiable(*(w for w, t in zip(made, call.trained, strict=True) if not t))
+        return (*inputs, *made)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        call, own = ctx.call, gradients[ctx.count :]
+        tracer, unit = call.tracer, call.unit
+        with tracer.paused(), compat.no_torch_function():
+            places = [dtensors.placed(g) if dtensors.is_distributed(g) else None for g in own]
+            if places not in unit.gradient_places:
+                unit.gradient_places.append(places)
+            owned = [g if g is None else _owned(g, n) for g, n in zip(own, call.nodes, strict=True)]
+            arguments = unit.number, owned, unit.gradient_places.index(places)
+            tracer.record(accumulate if call.is_outer else reduce, arguments, Outcome(None))
+            if call.is_outer:
+                tracer.record(finish, (unit.number,), Outcome(None))
+        return None, None, *gradients[: ctx.count]
+
+
+def _owned(gradient: torch.Tensor, weight: fx.Node) -> torch.Tensor:
+    """The gradient outlives its operator as a `.grad`, so nothing else may read or overwrite it."""
+    local = dtensors.local(gradient)
+    is_own = all(name in _OWN_GRADIENT for name in _readers(weight))
+    if is_own and local.is_contiguous():
+        return local
+    return local.clone(memory_format=torch.contiguous_format)
+
+
+def _readers(node: fx.Node) -> Iterator[str]:
+    for user in node.users:
+        assert not isinstance(user.target, str)
+        if operators.is_view(user.target):
+            yield from _readers(user)
+        elif not operators.name(user.target).endswith("_backward"):
+            yield operators.name(user.target)
+
+
+def _install(unit: Unit, tensors: Sequence[torch.Tensor]) -> None:
+    for weight, tensor in zip(unit.weights, tensors, strict=True):
+        for module, name in weight.slots:
+            trees.set_parameter(module, name, tensor)
+
+
+def current_tracer() -> Tracer:
+    return next(mode for mode in compat.dispatch_modes() if isinstance(mode, Tracer))

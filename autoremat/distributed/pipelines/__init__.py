@@ -1,0 +1,1 @@
+"""One budget for a rank's chunks and their micro-batches."""

@@ -1,0 +1,1 @@
+"""How ranks talk, agree on a plan and exchange tensors."""

@@ -1,0 +1,165 @@
+"""Keeps a tensor that is the same on all ranks of a group as one shard on each.
+
+The graph gets two operators after the tensor is made: one cuts the shard, and one gathers the
+tensor that everything later reads. In the forward the gather costs nothing, as the whole tensor is
+still at hand. So the solver can keep the tensor, keep the shard and gather again, or recompute.
+
+Nothing is taken on trust. A tensor counts as replicated only if every rank computes it by the same
+operators from collectives' results and from inputs whose bytes are the same.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from autoremat import compat
+from autoremat.compat import dtensors
+from autoremat.ir import collectives, operators
+from autoremat.ir.edit import Editor
+from autoremat.ir.graph import JointGraph
+from autoremat.ir.uses import Uses
+from autoremat.passes.variants.stash import Stash
+from autoremat.planner.problem import Problem, Schedule
+from autoremat.values.costed import Pick
+
+_SPREADING = (collectives.all_reduce, collectives.all_gather, collectives.broadcast)
+_MOST_COPIED, _COLUMNS = 1 << 20, 1024
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a storage's contents come about."""
+
+    digest: str
+    sources: frozenset[int]
+    """The positions of the inputs that they depend on."""
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The storages that can be kept as shards, by name."""
+
+    group: str
+    size: int
+    index: int
+    recipes: Mapping[str, Recipe]
+
+    def find(self, uses: Uses) -> Iterator[Stash]:
+        roots = (self._settled(uses, node) for node in uses.calls(collectives.all_reduce))
+        for root in dict.fromkeys(filter(None, roots)):
+            last = max(uses.position[node] for node in (root, *uses.writers[root]))
+            later = (node for node in uses.joint.forward[last + 1 :] if node.op != "placeholder")
+            following, value = next(later, None), uses.joint.values[root]
+            is_whole = value.spec.is_dense and value.nbytes == value.spec.nbytes > 0
+            is_returned = any(uses.root(node) is root for node in uses.returned)
+            if following and is_whole and not is_returned and value.spec.numel % self.size == 0:
+                pack, unpack = (functools.partial(f, root) for f in (self._cut, self._gather))
+                yield Stash(root, pack, unpack, following, following)
+
+    def _settled(self, uses: Uses, node: fx.Node) -> fx.Node | None:
+        """What a sum becomes once its bias and residual are added: the tensor to recompute from."""
+        while len(readers := uses.readers[node]) == 1 and readers[0].name in self.recipes:
+            if uses.spec(readers[0]).numel != uses.spec(node).numel:
+                break
+            node = readers[0]
+        return node if node.name in self.recipes else None
+
+    def _cut(self, root: fx.Node, editor: Editor) -> fx.Node:
+        pick = Pick("resharded", f"cut to 1/{self.size}")
+        return editor.call(collectives.shard, root, self.index, self.size, self.group, pick=pick)
+
+    def _gather(self, root: fx.Node, editor: Editor, shard: fx.Node) -> fx.Node:
+        spec, pick = editor.spec(root), Pick("resharded", f"gathered from 1/{self.size}")
+        layout = [*spec.shape], [*spec.stride]
+        return editor.call(collectives.unshard, shard, *layout, self.group, pick=pick)
+
+
+def recipes(joint: JointGraph, checksum: Callable[[int], str | None]) -> dict[str, Recipe]:
+    """By name, for the forward's storages that may be the same on every rank of its one group.
+
+    `checksum` stands for the input at a position, and is None for one that is a rank's own.
+    """
+    contents: dict[fx.Node, Recipe | None] = {}
+    for position, node in enumerate(joint.inputs):
+        digest = checksum(position)
+        contents[node] = None if digest is None else Recipe(digest, frozenset([position]))
+    for number, node in enumerate(n for n in joint.forward if n in joint.computations):
+        computation = joint.computations[node]
+        values = [joint.values[n] for n in node.all_input_nodes if n in joint.values]
+        used = [contents.get(value.root) for value in values]
+        known = [recipe for recipe in used if recipe is not None]
+        recipe = None
+        if node.target in _SPREADING:
+            recipe = Recipe(f"collective {number}", frozenset())
+        elif len(known) == len(used) and not operators.is_shared(node.target):
+            arguments = fx.map_arg((node.args, node.kwargs), lambda n: _seen(joint, n))
+            text = repr((str(node.target), _portable(arguments), [r.digest for r in known]))
+            sources = frozenset[int]().union(*(r.sources for r in known))
+            recipe = None if computation.generator else Recipe(_digest(text.encode()), sources)
+        for index, root in enumerate((*computation.results, *computation.writes)):
+            digest = f"{recipe.digest}.{index}" if recipe else ""
+            contents[root] = recipe and dataclasses.replace(recipe, digest=digest)
+    return {root.name: recipe for root, recipe in contents.items() if recipe is not None}
+
+
+def _seen(joint: JointGraph, node: fx.Node) -> str:
+    """Which part of its storage a node is. The device is left out, as each rank has its own."""
+    value = joint.values.get(node)
+    return node.name if value is None else repr(value.spec._replace(device=torch.device("meta")))
+
+
+def _portable(arguments: object) -> object:
+    return fx.node.map_aggregate(
+        arguments,  # type: ignore[type-var]
+        lambda leaf: leaf.type if isinstance(leaf, torch.device) else leaf,
+    )
+
+
+def checksum(tensor: torch.Tensor) -> str | None:
+    """Of the tensor's bytes. None if it is a shard, which no other rank has."""
+    if dtensors.is_distributed(tensor) and not dtensors.placed(tensor).is_replicated():
+        return None
+    with compat.real_tensors(), torch.no_grad():
+        local = dtensors.local(tensor).detach()
+        if not local.is_contiguous() and local.nbytes > _MOST_COPIED:
+            return None
+        data = local.resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+        parts = [data]
+        if data.is_cuda and len(data) > _MOST_COPIED and data.storage_offset() % 4 == 0:
+            # The sums of rows and of columns, so that little has to leave the GPU.
+            count = len(data) - len(data) % (4 * _COLUMNS)
+            words = data[:count].view(torch.int32).view(-1, _COLUMNS)
+            parts = [words.sum(0, dtype=torch.int32), words.sum(1, dtype=torch.int32), data[count:]]
+        return "".join(_digest(part.cpu().numpy().data) for part in parts)
+
+
+def _digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def priced(problem: Problem) -> Problem:
+    """A gather costs only when it is rerun, so the step's time is made to leave out its first run.
+
+    That time comes off the backward's operators, which never run twice and so sway no choice.
+    """
+    free = sum(op.cost for op in problem.ops if op.name == "unshard")
+    backward = problem.ops[problem.boundary :]
+    scale = max(1 - free / (sum(op.cost for op in backward) or 1), 0.0)
+    cheaper = (dataclasses.replace(op, cost=op.cost * scale) for op in backward)
+    ops = (*problem.ops[: problem.boundary], *cheaper)
+    return dataclasses.replace(problem, ops=ops) if free else problem
+
+
+def allows(problem: Problem, schedule: Schedule) -> bool:
+    """In the forward the whole tensor waits for its gather, which must therefore come next."""
+    forward = schedule[: schedule.index(problem.boundary) + 1]
+    pairs = itertools.pairwise(forward)
+    return all(after == op + 1 for op, after in pairs if problem.ops[op].name == "shard")

@@ -1,0 +1,1 @@
+"""Finds and runs each step's plan."""

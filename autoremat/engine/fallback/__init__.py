@@ -1,0 +1,1 @@
+"""Runs a model that cannot be captured whole, part by part."""

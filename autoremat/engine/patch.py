@@ -1,0 +1,337 @@
+"""The objects that take the place of `forward` in a model and in its modules."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoremat import compat
+from autoremat.compat.patches import collector_paused
+from autoremat.engine import wrappers
+from autoremat.engine.context import Context
+from autoremat.engine.engine import Engine
+from autoremat.passes.capture.capture import is_tracing
+from autoremat.passes.capture.python import sources
+from autoremat.passes.capture.request import Request
+from autoremat.planning.options import Options, refuse_data_parallel
+
+_ATTRIBUTE = "_autoremat"
+
+
+class _Forward:
+    """Looks like a bound method, but unlike one it survives pickling."""
+
+    __name__ = "forward"
+    _TRANSIENT: tuple[str, ...] = ()
+
+    def __init__(self, module: nn.Module, inner: Callable[..., Any] | None) -> None:
+        """`inner` is the `forward` that the instance had, if it had its own."""
+        self.__self__, self.inner = module, inner
+
+    def original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        return _call_class_forward(self.__self__, args, kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.inner or _class_forward(self.__self__))
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """Libraries read the arguments' names from it."""
+        return (self.inner or _class_forward(self.__self__)).__code__
+
+    def put_in(self) -> None:
+        vars(self.__self__)["forward"] = self
+
+    def take_out(self) -> None:
+        attributes = vars(self.__self__)
+        if self._stands_in(attributes.get("forward")):
+            del attributes["forward"]
+            attributes.update({"forward": self.inner} if self.inner else {})
+
+    def _stands_in(self, forward: object) -> bool:
+        is_rebound = isinstance(forward, types.MethodType) and isinstance(
+            forward.__func__, _Unbound
+        )
+        return forward is self or is_rebound
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {k: v for k, v in vars(self).items() if k not in self._TRANSIENT}
+        return object.__new__, (type(self),), state
+
+
+class PartForward(_Forward):
+    """In a module inside the model. Copied without the model, it does nothing but pass calls on."""
+
+    _TRANSIENT = ("owner",)
+    owner: PlannedForward | None = None
+
+    def __init__(self, module: nn.Module, name: str, owner: PlannedForward) -> None:
+        super().__init__(module, vars(module).get("forward"))
+        self.name, self.owner = name, owner
+
+    @property
+    def is_transparent(self) -> bool:
+        """Guards overlook it then, so that a graph stays valid when it is put in or taken out."""
+        return self.inner is None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.owner is None or not self.owner.is_planning():
+            return self.original(*args, **kwargs)
+        return self.owner.run_part(
+            Request(self.__self__, self.original, args, kwargs, name=self.name)
+        )
+
+
+class PlannedForward(_Forward):
+    """In the model. Copies keep the options and plan again, as a plan is tied to its objects."""
+
+    _TRANSIENT = ("engine", "_deeper")
+
+    def __init__(
+        self, model: nn.Module, options: Options, inner: Callable[..., Any] | None
+    ) -> None:
+        super().__init__(model, inner)
+        self.options, self.is_active = options, True
+        self.children: list[PartForward] = []
+        """Patched because a training step may call them and not the model. Once the model itself
+        has been called, only the outermost stay."""
+        self._is_called = False
+        self.conversions: list[Callable[[Any], Any]] = []
+        """Applied to the result inside the graph. Guards watch this very list."""
+        self.unprepared = vars(model).get(wrappers.UNPREPARED_FORWARD)
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        context = Context(self.__self__, self.options, self.suspended, self._redirected)
+        return Engine(context, self._converted)
+
+    def _converted(self, /, *args: Any, **kwargs: Any) -> Any:
+        returned = self.original(*args, **kwargs)
+        for convert in self.conversions:
+            returned = convert(returned)
+        return returned
+
+    @functools.cached_property
+    def _deeper(self) -> dict[nn.Module, PartForward]:
+        return {}
+
+    @property
+    def __func__(self) -> _Unbound:
+        """For libraries that unbind `forward` in order to wrap it."""
+        return _Unbound(self.__signature__)
+
+    @property
+    def __wrapped__(self) -> _Unbound:
+        """accelerate takes mixed precision off by binding the end of this chain to the model."""
+        if self.unprepared is None:
+            raise AttributeError("__wrapped__")
+        return _Unbound(self.__signature__, unprepares=True)
+
+    def unprepare(self) -> None:
+        if self.unprepared is not None:
+            self.inner, self.unprepared = self.unprepared, None
+            vars(self).pop("engine", None)
+
+    def is_planning(self) -> bool:
+        return self.is_active and torch.is_grad_enabled() and not _in_a_tracer()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_planning():
+            return self.original(*args, **kwargs)
+        return self._run(args, kwargs)
+
+    @compat.hidden_from_dynamo
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _check_autograd_modes()
+        if not self._is_called:
+            self._keep_outermost_children()
+        self.conversions[:] = wrappers.conversions_ahead()
+        with collector_paused():
+            return self.engine.run(args, kwargs)
+
+    def _keep_outermost_children(self) -> None:
+        outermost = set(_callable_children(self.__self__))
+        for child in self.children:
+            if child.__self__ not in outermost:
+                child.take_out()
+        self._is_called = True
+
+    @compat.hidden_from_dynamo
+    def run_part(self, request: Request) -> Any:
+        _check_autograd_modes(warn=False)
+        return self.engine.run_part(request)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        was_active, self.is_active = self.is_active, False
+        try:
+            yield
+        finally:
+            self.is_active = was_active
+
+    @contextlib.contextmanager
+    def _redirected(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name, module in self.__self__.named_modules():
+                inner = vars(module).get("forward")
+                if not name or (isinstance(inner, PartForward) and inner.owner is self):
+                    continue
+                # The same object each time, since guards compare it by identity.
+                if module not in self._deeper or self._deeper[module].inner is not inner:
+                    self._deeper[module] = PartForward(module, name, self)
+                self._deeper[module].put_in()
+                stack.callback(self._deeper[module].take_out)
+            yield
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, arguments, state = super().__reduce__()
+        if self.options.update is None:  # A copy is not what the optimizer trains.
+            state["options"] = dataclasses.replace(self.options, optimizer=None)
+        return make, arguments, state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for child in self.children:
+            child.owner = self
+
+
+class _Unbound:
+    """A patch as a plain function, which runs whichever model it is given: copies share it."""
+
+    __name__ = "forward"
+
+    def __init__(self, signature: inspect.Signature, unprepares: bool = False) -> None:
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        self.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])
+        self._unprepares = unprepares
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        patch = find(model)
+        if patch is None:
+            return _call_class_forward(model, args, kwargs)
+        if self._unprepares:
+            patch.unprepare()
+        return patch(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """On unwrapping, accelerate puts back the earlier `forward` if it finds its equal."""
+        return other is self or (isinstance(other, PlannedForward) and not self._unprepares)
+
+    __hash__ = object.__hash__
+
+
+def find(model: nn.Module) -> PlannedForward | None:
+    return vars(model).get(_ATTRIBUTE)
+
+
+def require(model: object) -> PlannedForward:
+    """The patch of `model`, or of the model inside wrappers such as DDP and `torch.compile`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an optimized torch.nn.Module, not a {type(model).__name__}")
+    patch = next(filter(None, map(find, model.modules())), None)
+    if patch is None:
+        raise ValueError("This model is not optimized. Call autoremat.optimize on it first.")
+    return patch
+
+
+@contextlib.contextmanager
+def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
+    """Patch `model` in place of any patch that it has. If the block fails, nothing has changed."""
+    patch = find(model)
+    if patch is not None:
+        # A library may have wrapped it since, so the object stays and its contents change.
+        before = dict(vars(patch))
+        patch.options = options
+        vars(patch).pop("engine", None)
+    else:
+        before = {}
+        patch = PlannedForward(model, options, vars(model).get("forward"))
+        inside = (named for named in model.named_modules() if named[0] and _is_patchable(named[1]))
+        patch.children = [PartForward(module, name, patch) for name, module in inside]
+        for forward in (patch, *patch.children):
+            forward.put_in()
+        vars(model).update({_ATTRIBUTE: patch, compat.DATA_PARALLEL_HOOK: refuse_data_parallel})
+    try:
+        yield patch
+    except BaseException:
+        vars(patch).pop("engine", None)
+        vars(patch).update(before)
+        if not before:
+            _remove(model)
+        raise
+
+
+def uninstall(model: nn.Module) -> None:
+    """Remove the patch of `model` and any inside it, as when PEFT or DDP has wrapped one."""
+    for module in model.modules():
+        _remove(module)
+
+
+def _remove(model: nn.Module) -> None:
+    patch = vars(model).pop(_ATTRIBUTE, None)
+    if patch is not None:
+        patch.is_active = False
+        vars(patch).pop("engine", None)
+        del vars(model)[compat.DATA_PARALLEL_HOOK]
+        for forward in (patch, *reversed(patch.children)):
+            forward.take_out()
+
+
+def _is_patchable(module: nn.Module) -> bool:
+    return not isinstance(module, nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule)
+
+
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if _is_patchable(child) else _callable_children(child)
+
+
+def _class_forward(module: nn.Module) -> Callable[..., Any]:
+    forward = _unbound_forward(type(module))
+    return forward.__get__(module, type(module)) if hasattr(forward, "__get__") else forward
+
+
+def _call_class_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Dynamo rebuilds a bound method by looking its name up on the module, where the patch is.
+    forward = _unbound_forward(type(module))
+    if isinstance(forward, types.FunctionType):
+        return forward(module, *args, **kwargs)
+    return _class_forward(module)(*args, **kwargs)
+
+
+def _unbound_forward(kind: type) -> Any:
+    return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+
+
+def _check_autograd_modes(warn: bool = True) -> None:
+    if compat.in_functorch_transform() or compat.in_forward_mode():
+        raise RuntimeError(
+            "autoremat does not work under forward-mode differentiation or inside torch.func "
+            "transforms such as grad and vmap. Call autoremat.restore(model) first."
+        )
+    pack = compat.saved_tensor_packer() if warn else None
+    if pack is not None and not sources.is_ours(pack):
+        warnings.warn(
+            "The optimized model was called under saved-tensor hooks, such as save_on_cpu or "
+            "checkpoint. They do not apply to what its plan keeps.",
+            stacklevel=1,
+        )
+
+
+def _in_a_tracer() -> bool:
+    """Ours, or one that records the model for export, which has to see it as it is written."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return is_tracing() or torch.jit.is_tracing() or compat.in_fx_tracer()

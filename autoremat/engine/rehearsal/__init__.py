@@ -1,0 +1,1 @@
+"""Real steps that leave no trace."""

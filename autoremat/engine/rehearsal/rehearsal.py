@@ -1,0 +1,108 @@
+"""Real steps that leave no trace on the model, its inputs or the generators."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from autoremat import compat
+from autoremat.devices import randomness
+from autoremat.engine.rehearsal.pilot import NothingSaved, Pilot
+from autoremat.ir.spec import leaves
+from autoremat.passes.capture import template
+from autoremat.passes.capture.python import outside
+from autoremat.passes.capture.python.observer import Observer
+from autoremat.passes.capture.python.state import Reads
+from autoremat.passes.capture.request import Request
+
+
+class Rehearsal:
+    """Learns what a call reads and changes, from one plain forward pass that saves nothing."""
+
+    def __init__(self, request: Request, device: torch.device) -> None:
+        self._request, self.reads = request, Reads()
+        self.seeds: list[torch.Tensor] = []
+        self._generators = [*{torch.default_generator: 0, randomness.default_generator(device): 0}]
+        start = time.perf_counter()
+        try:
+            observer, returned = self._watch(device, saves=False)
+        except NothingSaved:
+            observer, returned = self._watch(device, saves=True)
+        observer.anticipate()
+        self.seconds = time.perf_counter() - start
+        self.is_repeatable = observer.is_repeatable and self.pilot.is_repeatable
+        """Whether running it again, with the Python state put back, does no harm."""
+        if request.outputs is not None:
+            template.select(returned, request.outputs)
+
+    def _watch(self, device: torch.device, saves: bool) -> tuple[Observer, object]:
+        request = self._request
+        with request.cut_off():
+            snapshot = request.full_snapshot(self.reads)
+            observer = Observer(self.reads, snapshot, request.name, strict=False)
+            self.pilot = Pilot(observer, device, saves)
+            with self.undone(), snapshot.undone(), self.pilot.watching():
+                return observer, observer.run(request.run)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)
+            stack.callback(self.pilot.restore)
+            stack.enter_context(self._request.cut_off())
+            snapshot = self._request.full_snapshot(self.reads)
+            stack.enter_context(snapshot.undone())
+            stack.enter_context(outside.held_back(snapshot))
+            for generator in self._generators:
+                stack.enter_context(randomness.kept(generator))
+            for tensor in self._differentiable().values():
+                hooks = compat.tensor_hooks(tensor)
+                if hooks:
+                    stack.callback(hooks.update, dict(hooks))
+                    hooks.clear()
+            stack.enter_context(torch.enable_grad())
+            yield
+
+    def step(
+        self, forward: Callable[[], object], between: Callable[[], None] = lambda: None
+    ) -> dict[str, torch.Tensor | None]:
+        """Differentiate as a training loop most likely would. Returns outputs and gradients."""
+        returned = forward()
+        if self._request.outputs is not None:
+            returned = template.select(returned, self._request.outputs)
+        roots, wanted = template.likely_roots(returned), self._differentiable()
+        found: dict[str, torch.Tensor | None] = {f"output {i}": r for i, r in enumerate(roots)}
+        if not roots or not wanted:
+            return found
+        if [seed.shape for seed in self.seeds] != [root.shape for root in roots]:
+            self.seeds = [_seed(root) for root in roots]
+        between()
+        with compat.no_autocast():
+            gradients = torch.autograd.grad(
+                roots, [*wanted.values()], self.seeds, allow_unused=True
+            )
+        return found | {f"gradient of {n}": g for n, g in zip(wanted, gradients, strict=True)}
+
+    def state(self) -> dict[str, torch.Tensor]:
+        generators = enumerate([*self._generators, *self.pilot.generators])
+        buffers = {f"buffer {name}": b for name, b in self._request.model.named_buffers()}
+        return buffers | {f"generator {i}": generator.get_state() for i, generator in generators}
+
+    def _differentiable(self) -> dict[str, torch.Tensor]:
+        request = self._request
+        given = enumerate(leaves((request.args, request.kwargs), torch.Tensor))
+        inputs = ((f"input {index}", tensor) for index, tensor in given)
+        named = itertools.chain(request.model.named_parameters(), inputs)
+        return {name: tensor for name, tensor in named if tensor.requires_grad}
+
+
+def _seed(root: torch.Tensor) -> torch.Tensor:
+    """Not all ones, which a final normalisation would turn into no gradient at all."""
+    seed = torch.ones_like(root)
+    if root.dim():
+        seed[..., ::2] = -0.5
+    return seed

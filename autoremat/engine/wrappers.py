@@ -1,0 +1,43 @@
+"""What libraries do to a model's `forward` from outside, and accelerate above all."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+_CONVERTER = "accelerate.utils.operations", "__call__"
+_PASS_RESULTS_ON = frozenset(
+    {
+        ("accelerate.hooks", "new_forward"),
+        ("peft.peft_model", "forward"),
+        ("peft.tuners.tuners_utils", "forward"),
+        ("torch._compile", "inner"),
+        ("torch._dynamo.eval_frame", "_fn"),
+        ("torch.amp.autocast_mode", "decorate_autocast"),
+        # A module that has hooks, which would see the result, runs in a frame of another name.
+        ("torch.nn.modules.module", "_call_impl"),
+        ("torch.nn.modules.module", "_wrapped_call_impl"),
+    }
+)
+
+UNPREPARED_FORWARD = "_original_forward"
+"""Where accelerate keeps the `forward` that a model had before mixed precision was put on it."""
+
+
+def conversions_ahead() -> list[Callable[[Any], Any]]:
+    """What the running forward's callers are certain to do to its result before anyone sees it.
+
+    Under mixed precision accelerate copies every output to fp32. Made inside the graph, those
+    copies are planned for, and accelerate then finds nothing left to convert.
+    """
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        place = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if place == _CONVERTER and "convert_to_fp32" in frame.f_code.co_names:
+            return [frame.f_globals["convert_to_fp32"]]
+        if place not in _PASS_RESULTS_ON and place[0] != "autoremat.engine.patch":
+            break
+        frame = frame.f_back
+    return []

@@ -1,0 +1,1 @@
+"""The joint graph, and facts about its operators."""

@@ -1,0 +1,78 @@
+"""The joint graph: forward and backward as ATen operators, in the order that they ran."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from autoremat.ir.seeds import Seeds
+from autoremat.ir.spec import Outcome, Spec
+from autoremat.values.costed import Pick
+from autoremat.values.errors import Origin
+
+
+@dataclass(frozen=True)
+class Value:
+    """What is known about a node that is a tensor."""
+
+    spec: Spec
+    root: fx.Node
+    """The node that owns its storage: itself, unless it is a view."""
+    nbytes: int
+    """The size of that storage."""
+
+
+@dataclass(frozen=True)
+class Computation:
+    """What is known about a node that runs a kernel."""
+
+    signature: str
+    outcome: Outcome
+    results: tuple[fx.Node, ...]
+    """The roots that it allocates."""
+    writes: tuple[fx.Node, ...]
+    """The roots that it changes in place. Later nodes that use them see the change."""
+    generator: torch.Generator | None
+    """What it draws from, if it is random."""
+    grad_mode: bool
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """What autograd did for one of the forward's operators."""
+
+    received: fx.Node | None
+    """The gradient of its first result."""
+    given: tuple[fx.Node | None, ...]
+    """Its part of the gradient of each tensor argument."""
+
+
+@dataclass(frozen=True)
+class JointGraph:
+    """One forward pass, and one backward pass for a given set of output gradients."""
+
+    device: torch.device
+    inputs: tuple[fx.Node, ...]
+    forward: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+    seeds: Seeds
+    tangents: Mapping[int, fx.Node]
+    """The placeholder for the gradient of each output that gets one."""
+    backward: tuple[fx.Node, ...]
+    gradients: Mapping[int, fx.Node]
+    """The gradient for each slot that gets one."""
+    slot_inputs: tuple[int, ...]
+    """For each slot, the position of the input whose gradient it is, or is part of."""
+    split: frozenset[int]
+    """The slots that stand for one use of an input, and that autograd adds up."""
+    values: Mapping[fx.Node, Value]
+    computations: Mapping[fx.Node, Computation]
+    origins: Mapping[fx.Node, Origin]
+    generators: Mapping[str, torch.Generator]
+    """The user's own generators, by the name of their placeholder."""
+    derivatives: Mapping[fx.Node, Derivative] = field(default_factory=dict)
+    """Only for operators whose backward is PyTorch's own."""
+    picks: Mapping[fx.Node, Pick] = field(default_factory=dict)

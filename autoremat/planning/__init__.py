@@ -1,0 +1,1 @@
+"""Makes a plan for a capture."""

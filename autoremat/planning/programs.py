@@ -1,0 +1,67 @@
+"""Costed graphs and programs of captures, each made once."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from autoremat.devices import costs
+from autoremat.ir.graph import JointGraph
+from autoremat.ir.seeds import Seeds
+from autoremat.ir.symbols import Sizes
+from autoremat.passes.capture.capture import Capture
+from autoremat.passes.emit.rewrite import Program, rewrite
+from autoremat.passes.lowering.lower import Lowered, lower
+from autoremat.planner.problem import Schedule
+from autoremat.planner.simulator import simulate
+
+T = TypeVar("T")
+
+
+class PerCapture:
+    """A cache whose entries go with their capture, and of which only the latest are kept."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._entries: weakref.WeakKeyDictionary[Capture, collections.OrderedDict[Hashable, Any]]
+        self._entries = weakref.WeakKeyDictionary()
+
+    def get(self, capture: Capture, key: Hashable, make: Callable[[], T]) -> T:
+        entries = self._entries.setdefault(capture, collections.OrderedDict())
+        if key not in entries:
+            entries[key] = make()
+            if len(entries) > self._most:
+                entries.popitem(last=False)
+        entries.move_to_end(key)
+        return entries[key]
+
+
+def lowered_at(capture: Capture, seeds: Seeds, sizes: Sizes) -> Lowered:
+    return lower(joint_at(capture, seeds, sizes))
+
+
+def joint_at(capture: Capture, seeds: Seeds, sizes: Sizes) -> JointGraph:
+    capture.joint(seeds)
+    if not capture.symbols.allows(sizes):
+        raise RuntimeError(
+            "This backward pass starts from other outputs than the earlier ones, and does not "
+            "hold for this batch's sizes. Run the step again: it will be traced anew."
+        )
+    return capture.resized(seeds, sizes, costs.workspaces(capture.device))
+
+
+class Programs:
+    """Generated code does not depend on sizes, so one program serves them all."""
+
+    def __init__(self) -> None:
+        self._cache = PerCapture(64)
+
+    def get(self, capture: Capture, lowered: Lowered, schedule: Schedule) -> Program:
+        # The operators that a variant adds may have sizes among their arguments.
+        sizes = (lowered.variant, lowered.graph.tensors) if lowered.variant else None
+        key = lowered.joint.seeds, lowered.problem.outline, schedule, sizes
+        return self._cache.get(
+            capture, key, lambda: rewrite(lowered, simulate(lowered.problem, schedule), {})
+        )

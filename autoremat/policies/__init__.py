@@ -1,0 +1,1 @@
+"""Turns the user's decisions into constraints."""

@@ -1,0 +1,241 @@
+"""Turns a policy and hand-marked regions into constraints on the planner's problem.
+
+There are two: an operator that is kept cannot rerun, and a storage that is dropped cannot be
+resident when the backward pass starts. The least that satisfies both is the policy as written.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from autoremat.planner.problem import Problem
+from autoremat.policies.forward import Ops
+from autoremat.policies.layering import Layering
+from autoremat.policies.policy import Policy, items, refined, region_kinds, settings, spelled
+from autoremat.policies.targets import Anatomy, Span, missing
+from autoremat.values.costed import CostedGraph
+from autoremat.values.errors import Origin
+from autoremat.values.text import printable
+
+_METHOD = ("recompute_method", "recompute_num_layers")
+
+
+@dataclass(frozen=True)
+class Pins:
+    problem: Problem
+    """The graph's problem with the constraints. Its schedules are also the graph's."""
+    kept: Mapping[int, str]
+    """For each operator that must not rerun, the setting that says so."""
+    dropped: Mapping[int, str]
+    """The same for each storage that must be recomputed."""
+
+
+@dataclass(frozen=True)
+class _Pin:
+    cause: str
+    span: Span
+
+
+def are_needed(graph: CostedGraph, policy: Policy | None) -> bool:
+    return policy is not None or any(origin.marks for origin in graph.origins)
+
+
+def resolve(model: nn.Module, graph: CostedGraph, policy: Policy | None) -> Pins:
+    """Raises `ValueError` for a setting that matches nothing or contradicts another."""
+    return resolve_in(Anatomy(model, graph), policy or Policy())
+
+
+def resolve_in(anatomy: Anatomy, policy: Policy, *, quiet: bool = False) -> Pins:
+    graph = anatomy.forward.graph
+    keeps, recomputes = (
+        [
+            _Pin(spelled(option, target), span)
+            for target in items(getattr(policy, option))
+            for span in anatomy.spans(option, target)
+        ]
+        for option in ("keep", "recompute")
+    )
+    regions: list[_Pin] = []
+    refinements: list[_Pin] = []
+    if policy.recompute_granularity is not None:
+        layering = _layering(anatomy, policy)
+        regions += _regions(anatomy, policy, layering)
+        keeps += _whole_layers(anatomy, policy, layering)
+        refinements += _refinements(anatomy, policy, layering)
+    marked_keeps, marked_regions = _marked(graph, "keep"), _marked(graph, "recompute")
+    # A refinement may cover all of a layer's region, and a marked call all of a marked one.
+    _refuse_contradictions(graph, [*keeps, *refinements, *marked_keeps], recomputes)
+    _refuse_contradictions(graph, [*keeps, *marked_keeps], regions)
+    _refuse_contradictions(graph, keeps, marked_regions)
+    recomputes += [*regions, *marked_regions]
+
+    kept = {op: pin.cause for pin in (*keeps, *refinements, *marked_keeps) for op in pin.span.ops}
+    if any(storage.dropped for storage in graph.problem.storages):
+        return _resumed(graph.problem, kept)
+    dropped, idle = _dropped(graph, recomputes, kept)
+    for cause in () if quiet else idle:
+        warnings.warn(
+            printable(
+                f"{cause} has no effect: the backward pass needs nothing that it could drop. What "
+                "the model returns, and what cannot be traced or repeated, is always kept."
+            ),
+            stacklevel=1,
+        )
+    return Pins(_constrained(graph.problem, kept, dropped), kept, dropped)
+
+
+def _layering(anatomy: Anatomy, policy: Policy) -> Layering:
+    if not anatomy.layers:
+        raise ValueError(
+            f"{settings(policy)['recompute_granularity']} matches nothing: the model has no "
+            "attention and no repeated blocks, so it has no layers. Name modules in recompute= "
+            "instead."
+        )
+    return Layering(policy, len(anatomy.layers))
+
+
+def _role(anatomy: Anatomy, role: str, cause: str) -> list[Span]:
+    """By layer."""
+    spans = [anatomy.role(role, layer) for layer in anatomy.layers]
+    if not any(span.ops for span in spans):
+        raise ValueError(f"{cause} matches nothing. {missing(role)}")
+    return spans
+
+
+def _regions(anatomy: Anatomy, policy: Policy, layering: Layering) -> Iterator[_Pin]:
+    option = "recompute_modules" if policy.recompute_modules else "recompute_granularity"
+    for kind in region_kinds(policy):
+        cause = spelled(option, kind)
+        spans = _role(anatomy, kind, cause)
+        for layers in layering.regions():
+            ops = frozenset().union(*(spans[layer].ops for layer in layers))
+            if ops:
+                ops |= _joints(anatomy, ops) if len(layers) > 1 else frozenset()
+                yield _Pin(cause, Span(ops, spans[layers[0]].is_region))
+
+
+def _joints(anatomy: Anatomy, layers: Ops) -> Ops:
+    """What runs between the layers of one region and carries the data from one to the next."""
+    return anatomy.forward.between(layers, layers)
+
+
+def _whole_layers(anatomy: Anatomy, policy: Policy, layering: Layering) -> Iterator[_Pin]:
+    """The layers that keep everything."""
+    written = settings(policy)
+    covered = {layer for region in layering.regions() for layer in region}
+    for layer, ops in enumerate(anatomy.layers):
+        if layer not in covered:
+            options = ("no_recompute_layers",) if layer in layering.skipped else _METHOD
+            yield _Pin(" with ".join(written[option] for option in options), Span(ops))
+
+
+def _refinements(anatomy: Anatomy, policy: Policy, layering: Layering) -> Iterator[_Pin]:
+    for op, count in refined(policy).items():
+        cause = spelled("refined_recompute", f"{op}:{count}")
+        spans = _role(anatomy, op, cause)
+        yield from (_Pin(cause, spans[layer]) for layer in layering.refined(count))
+
+
+def _marked(graph: CostedGraph, kind: str) -> list[_Pin]:
+    """Marks of one kind straight inside each other count as the outer one. A region includes the
+    kept calls in it, since their arguments are still its own to drop."""
+    groups = collections.defaultdict(list)
+    for op, origin in enumerate(graph.origins[: graph.problem.boundary]):
+        marks = [next(same) for _, same in itertools.groupby(origin.marks, lambda mark: mark[0])]
+        for mark in marks if kind == "recompute" else marks[-1:]:
+            if mark[0] == kind:
+                groups[mark].append(op)
+    name = "autoremat.no_recompute()" if kind == "keep" else "autoremat.recompute()"
+    sources = (graph.origins[ops[0]].source for ops in groups.values())
+    return [
+        _Pin(f"{name} around {source}" if source else name, Span(frozenset(ops)))
+        for source, ops in zip(sources, groups.values(), strict=True)
+    ]
+
+
+def _refuse_contradictions(graph: CostedGraph, keeps: list[_Pin], recomputes: list[_Pin]) -> None:
+    """Keeping part of a region is an exception to it. Any other overlap has no meaning."""
+    keepers = {op: pin for pin in keeps for op in pin.span.ops}
+    for pin in recomputes:
+        shared = sorted(op for op in pin.span.ops if op in keepers)
+        if shared and (not pin.span.is_region or len(shared) == len(pin.span.ops)):
+            op = shared[0]
+            raise ValueError(
+                printable(
+                    f"{keepers[op].cause} and {pin.cause} contradict each other: both cover "
+                    f"{graph.problem.ops[op].name} in {graph.origins[op]}. Narrow or remove one."
+                )
+            )
+
+
+def _dropped(
+    graph: CostedGraph, pins: list[_Pin], kept: Mapping[int, str]
+) -> tuple[dict[int, str], list[str]]:
+    """The storages to drop, and the settings that make nothing run again."""
+    problem, boundary = graph.problem, graph.problem.boundary
+    readers = collections.defaultdict(list)
+    for number, op in enumerate(problem.ops):
+        for storage in op.reads:
+            readers[storage].append(number)
+    rerun = {op for pin in pins for op in pin.span.ops if op not in kept}
+
+    def is_wanted_outside(storage: int, region: Ops, origins: set[Origin]) -> bool:
+        others = [op for op in readers[storage] if op < boundary and op not in region]
+        if not others and any(op < boundary for op in readers[storage]):
+            return False
+        # An operator of the backward pass has the origin of the one that it differentiates.
+        theirs = {graph.origins[op] for op in others}
+        later = {graph.origins[op] for op in readers[storage] if op > boundary}
+        return not (rerun.isdisjoint(others) and later <= origins and later.isdisjoint(theirs))
+
+    dropped: dict[int, str] = {}
+    for pin in pins:
+        ops = pin.span.ops
+        origins = {graph.origins[op] for op in ops}
+        free = (op for op in sorted(ops) if op not in kept and problem.ops[op].recomputable)
+        for storage in (storage for op in free for storage in problem.ops[op].makes):
+            stays = pin.span.is_region and is_wanted_outside(storage, ops, origins)
+            if not stays and not problem.storages[storage].held:
+                dropped.setdefault(storage, pin.cause)
+
+    needed = {storage for op in problem.ops[boundary:] for storage in op.reads}
+    for op in reversed(problem.ops[:boundary]):
+        if any(storage in dropped and storage in needed for storage in op.makes):
+            needed.update(op.reads)
+    active = {
+        pin.cause
+        for pin in pins
+        if any(s in dropped and s in needed for op in pin.span.ops for s in problem.ops[op].makes)
+        or all(op in kept for op in pin.span.ops)
+    }
+    return dropped, [cause for cause in dict.fromkeys(p.cause for p in pins) if cause not in active]
+
+
+def _resumed(problem: Problem, kept: Mapping[int, str]) -> Pins:
+    """The forward pass has run, so what it dropped is settled, and has to be made again."""
+    storages = problem.storages
+    kept = {
+        op: cause
+        for op, cause in kept.items()
+        if not any(storages[storage].dropped for storage in problem.ops[op].makes)
+    }
+    return Pins(_constrained(problem, kept, {}), kept, {})
+
+
+def _constrained(problem: Problem, kept: Mapping[int, str], dropped: Mapping[int, str]) -> Problem:
+    ops = tuple(
+        dataclasses.replace(op, recomputable=False) if number in kept else op
+        for number, op in enumerate(problem.ops)
+    )
+    storages = tuple(
+        dataclasses.replace(storage, dropped=True) if number in dropped else storage
+        for number, storage in enumerate(problem.storages)
+    )
+    return Problem(ops, storages, problem.boundary)

@@ -1,0 +1,231 @@
+"""Runs a program as part of autograd.
+
+The backward is a chain of small autograd functions over one shared state. Each hands its
+gradients over as soon as they are ready, so hooks and DDP's overlap work, and no second copy of
+the gradients builds up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from autoremat import compat
+from autoremat.compat import dtensors
+from autoremat.ir.seeds import Seeds
+from autoremat.ir.spec import Layout, Spec
+from autoremat.ir.symbols import Sizes
+from autoremat.passes.capture.capture import Capture
+from autoremat.passes.capture.intercept import modified_error
+from autoremat.passes.capture.signature import Binding
+from autoremat.passes.emit.rewrite import Program, Segment
+
+Gradient = torch.Tensor | None
+Replan = Callable[[Seeds, frozenset[str]], Program]
+"""Gives a program whose backward starts from these seeds and needs only these storages."""
+
+
+def _ignore(event: str) -> None:
+    pass
+
+
+def run_program(
+    capture: Capture,
+    binding: Binding,
+    program: Program,
+    replan: Replan,
+    mark: Callable[[str], None] = _ignore,
+    *,
+    always_asks: bool = False,
+    accumulated: Collection[int] | None = None,
+) -> Any:
+    """Do what the captured forward does. `mark` hears when the backward starts and ends.
+
+    With `always_asks`, `replan` is called even for the backward pass that `program` expects.
+    `accumulated` is for a split backward, which asks for the inputs' gradients first and keeps the
+    graph for the weights'. That first call then does all the work, and adds to the `grad` of the
+    inputs at these positions, which autograd is not shown.
+    """
+    step = _Step(capture, binding.sizes, program, replan, mark)
+    step.always_asks = always_asks
+    groups = [sorted(segment.gradients) for segment in program.backward]
+    # A slot that the expected backward does not reach may be reached by another.
+    earlier = {slot for group in groups[:-1] for slot in group}
+    groups[-1] = [slot for slot in range(len(program.slot_inputs)) if slot not in earlier]
+    if accumulated is not None:
+        slots = dict(enumerate(program.slot_inputs))
+        step.owners = {slot: binding.tensors[at] for slot, at in slots.items() if at in accumulated}
+        groups = [[slot for slot in slots if slot not in step.owners]]
+    token = torch.empty(0, device=capture.device)
+    for group in reversed(groups):
+        inputs = (binding.tensors[program.slot_inputs[slot]] for slot in group)
+        token = _Link.apply(step, group, group is groups[-1], token, *inputs)
+    outputs = _Head.apply(step, list(binding.tensors), capture.differentiable_outputs, token)
+    places = capture.placements.outputs
+    if places:
+        pairs = zip(outputs, capture.joint(program.seeds).outputs, strict=True)
+        outputs = [
+            dtensors.wrap_differentiably(x, places[n]) if n in places else x for x, n in pairs
+        ]
+    returned = capture.result(binding, outputs)
+    step.check_python_state = capture.late_guard(binding)
+    return returned
+
+
+class _Step:
+    """One forward pass, and the backward passes that follow from it."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        sizes: Sizes,
+        program: Program,
+        replan: Replan,
+        mark: Callable[[str], None],
+    ) -> None:
+        self._symbols, self._sizes = capture.symbols, sizes
+        self._program, self._replan, self._mark = program, replan, mark
+        self._places = capture.placements.gradients
+        self.always_asks = False
+        self.check_python_state: Callable[[], None] | None = None
+        self.owners: dict[int, torch.Tensor] | None = None
+        """In a split backward, the parameter that each slot's gradient is added to."""
+        self._state: dict[str, Any] = {}
+        self._wrappers: dict[str, torch.Tensor] = {}
+        """The DTensors among the inputs, which count the writes to their local tensors."""
+        self._versions: dict[str, int] = {}
+        self._base: frozenset[str] = frozenset()
+        """The entries of the state that every backward pass needs."""
+        self._passes = 0
+        self._segments: Iterator[Segment] = iter(())
+        self._pending: set[int] = set()
+        self._ready: dict[int, torch.Tensor] = {}
+
+    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        program = self._program
+        given = dict(zip(program.inputs, inputs, strict=True))
+        state = {name: dtensors.local(x).detach() for name, x in given.items()}
+        self._wrappers = {name: x for name, x in given.items() if dtensors.is_distributed(x)}
+        self._versions = {name: compat.version(x) for name, x in (state | self._wrappers).items()}
+        self._state = {**state, **program.generators, **self._symbols.arguments(self._sizes)}
+        with compat.no_autocast():
+            outputs = program.forward.module.forward(self._state)
+        for name in program.lasting | program.written:
+            self._versions[name] = compat.version(self._versioned(name))
+        self._base = frozenset(self._state) - program.kept | program.lasting
+        # Detached, because autograd forbids changing in place a view that a function returns.
+        return tuple(output.detach() for output in outputs)
+
+    def begin_backward(self, gradients: Sequence[Gradient]) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "autoremat does not support double backward (create_graph=True). "
+                "Call autoremat.restore(model) around the steps that need it."
+            )
+        if not self._state and self._base:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved tensors have "
+                "been freed. Specify retain_graph=True in the earlier call."
+            )
+        if self.check_python_state is not None:
+            self.check_python_state()
+        self._mark("backward")
+        gradients = [None if g is None else dtensors.local(g) for g in gradients]
+        if self._symbols.specs:
+            gradients = [_without_gaps(gradient) for gradient in gradients]
+        seeds, program = Seeds.of(gradients), self._program
+        if self._passes or seeds != program.seeds or self.always_asks:
+            program = self._replan(seeds, program.lasting if self._passes else program.kept)
+            wanted = self._base | program.kept
+            self._state = {name: held for name, held in self._state.items() if name in wanted}
+            self._state.update(dict(program.generators) | self._symbols.arguments(self._sizes))
+        for name in program.watched:
+            if compat.version(self._versioned(name)) != self._versions[name]:
+                raise modified_error(self._versioned(name), self._versions[name])
+        self._passes += 1
+        for index, name in program.tangents.items():
+            self._state[name] = gradients[index].detach()  # type: ignore[union-attr]
+        self._segments = iter(program.backward)
+        self._pending = {p for segment in program.backward for p in segment.gradients}
+        self._ready = {}
+
+    def gradients(self, group: Sequence[int], last: bool) -> list[Gradient]:
+        with compat.no_autocast():
+            while last or not self._pending.isdisjoint(group):
+                segment = next(self._segments, None)
+                if segment is None:
+                    break
+                self._take(segment.gradients, segment.module.forward(self._state))
+        if last and (self.owners is not None or not compat.backward_retains_graph()):
+            self._state, self.check_python_state = {}, None
+        if last:
+            self._mark("done")
+        return [self._ready.pop(slot, None) for slot in group]
+
+    def _take(self, slots: Sequence[int], made: Sequence[torch.Tensor]) -> None:
+        self._pending.difference_update(slots)
+        for slot, gradient in zip(slots, made, strict=True):
+            place = self._places.get(self._program.slot_inputs[slot])
+            gradient = gradient if place is None else dtensors.wrap(gradient, place)
+            owner = self.owners.get(slot) if self.owners else None
+            if owner is None:
+                self._ready[slot] = gradient
+            elif owner.grad is None:
+                owner.grad = gradient
+            else:
+                owner.grad += gradient
+
+    def _versioned(self, name: str) -> torch.Tensor:
+        return self._wrappers[name] if name in self._wrappers else self._state[name]
+
+
+def _without_gaps(gradient: Gradient) -> Gradient:
+    """The gaps in a slice of a larger gradient would differ at every size, so they are closed."""
+    has_gaps = gradient is not None and Layout.of(Spec.of(gradient)).strides is not None
+    return gradient.clone() if gradient is not None and has_gaps else gradient
+
+
+class _Link(torch.autograd.Function):
+    """Owns some of the inputs, and runs the backward until their gradients are ready."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        step: _Step,
+        group: Sequence[int],
+        last: bool,
+        token: torch.Tensor,
+        *_: torch.Tensor,
+    ) -> torch.Tensor:
+        ctx.step, ctx.group, ctx.last = step, group, last
+        return token.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, token: torch.Tensor) -> tuple[Gradient, ...]:  # type: ignore[override]
+        return (None, None, None, token, *ctx.step.gradients(ctx.group, ctx.last))
+
+
+class _Head(torch.autograd.Function):
+    """Runs the forward. Its backward only takes the seeds, so that autograd lets go of them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        step: _Step,
+        inputs: list[torch.Tensor],
+        differentiable: Sequence[bool],
+        token: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        outputs = step.forward(inputs)
+        ctx.step, ctx.device = step, token.device
+        ctx.set_materialize_grads(False)
+        pairs = zip(outputs, differentiable, strict=True)
+        ctx.mark_non_differentiable(*(output for output, needed in pairs if not needed))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Gradient) -> tuple[Gradient, ...]:
+        ctx.step.begin_backward(gradients)
+        return None, None, None, torch.empty(0, device=ctx.device)

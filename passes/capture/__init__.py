@@ -1,0 +1,1 @@
+"""Traces a request into a joint graph and its guards."""

@@ -1,0 +1,302 @@
+"""Traces one call of a model, leaving the model as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoremat import compat
+from autoremat.compat import dtensors, shapes
+from autoremat.ir import operators
+from autoremat.ir.graph import JointGraph, Value
+from autoremat.ir.seeds import Seeds
+from autoremat.ir.spec import Call, Layout, Operand, Probe, Spec, substitute
+from autoremat.ir.symbols import Sizes, Varying
+from autoremat.passes.capture import template
+from autoremat.passes.capture.backward import Backward, functions
+from autoremat.passes.capture.exits import Exits
+from autoremat.passes.capture.ghost import Ghost
+from autoremat.passes.capture.intercept import Interceptor
+from autoremat.passes.capture.python import state
+from autoremat.passes.capture.python.late_state import BackwardCode, LateState
+from autoremat.passes.capture.python.observer import Observer
+from autoremat.passes.capture.python.state import Change, Reads, Snapshot
+from autoremat.passes.capture.request import Request
+from autoremat.passes.capture.signature import Binding, Signature
+from autoremat.passes.capture.template import Template
+from autoremat.passes.capture.tracer import Tracer
+from autoremat.values.errors import CaptureError, LeakError, Origin
+
+_LOCK = threading.RLock()
+"""Tracing replaces attributes of torch's classes, so only one thread traces at a time."""
+_UNCOMPILED = (
+    "The model calls code under torch.compile. autoremat plans it as it is written and runs it "
+    "uncompiled. Pass compile=True to optimize to have Inductor's kernels."
+)
+
+
+def is_tracing() -> bool:
+    return any(isinstance(mode, Tracer) for mode in compat.dispatch_modes())
+
+
+class Capture:
+    """A traced forward pass, from which a backward pass can be traced for any seeds."""
+
+    def __init__(
+        self,
+        request: Request,
+        reads: Reads,
+        probe: Probe,
+        device: torch.device,
+        varying: Varying | None = None,
+        *,
+        must_be_pure: bool = False,
+    ) -> None:
+        """With `must_be_pure`, the first module to change any Python state is refused."""
+        self.device, self._origin = device, Origin(request.name)
+        observer = Observer(reads, request.full_snapshot(reads), request.name)
+        observer.follows_code = not varying  # A trace with symbols repeats one without.
+        self._tracer = tracer = Tracer(probe, observer, device, varying or {})
+        self.symbols, self.placements = tracer.symbols, tracer.distribution.placements
+        names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
+        interceptor = Interceptor(tracer, names, must_be_pure)
+        try:
+            sizes = shapes.symbolic_matmul() if varying else contextlib.nullcontext()
+            with self._tracing() as changes, interceptor.installed(), sizes:
+                returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
+        except BaseException:
+            self._clear_function_caches()
+            raise
+        if request.outputs is not None:
+            returned = template.select(returned, request.outputs)
+        self._refuse_writes_to_inputs()
+        self._forward = tuple(tracer.graph.nodes)
+        inputs = set(map(id, tracer.lifted.values()))
+        ghosts = Template(returned, changes, observer.snapshot).ghosts
+        self._outputs = [ghost for ghost in ghosts if id(ghost) not in inputs]
+        self._refuse_new_leaves()
+        interceptor.holders += self._function_contexts()
+        self._exits = Exits(self._outputs, [tracer.values[g.node].root for g in self._outputs])
+        self._backward = Backward(tracer, self._outputs, is_part=bool(request.name))
+        self._joints: dict[Seeds, JointGraph] = {}
+        self.seeds = self._likely_seeds(returned)
+        """The seeds that the next backward pass is expected to start from."""
+        # Hooks and custom functions have Python in the backward too, with names to add to `reads`.
+        observer.backward, observer.follows_code = BackwardCode(), not varying or reads.in_backward
+        self._joints[self.seeds] = self._trace_backward(self.seeds, changes)
+
+        before = request.snapshot(reads)
+        self._late = LateState(observer.backward, before) if observer.backward.given else None
+        reads.in_backward |= self._late is not None
+        observer.backward = None
+        self._template = Template(returned, changes, before)
+        self.has_effects = bool(changes)
+        del returned, changes
+        self._refuse_leaks(interceptor.holders)
+        self.signature = Signature(tracer, before)
+        slots = {id(ghost): n for n, ghost in enumerate((*tracer.lifted.values(), *self._outputs))}
+        self._slots = [slots[id(ghost)] for ghost in self._template.ghosts]
+        tracer.forget_data()
+        observer.snapshot, observer.follows_code = Snapshot(()), True
+        if observer.calls_compiled:
+            warnings.warn(_UNCOMPILED, stacklevel=1)
+
+    @property
+    def differentiable_outputs(self) -> list[bool]:
+        return [ghost.requires_grad for ghost in self._outputs]
+
+    @property
+    def is_symbolic(self) -> bool:
+        return bool(self.symbols.specs)
+
+    def result(self, binding: Binding, outputs: Sequence[torch.Tensor]) -> Any:
+        """Make the forward's changes to Python state, and return what it returns."""
+        self._exits.watch(outputs)
+        tensors = [*binding.tensors, *outputs]
+        found = [tensors[slot] for slot in self._slots]
+        return self._template.build(found, binding.sizes, binding.objects)
+
+    def late_guard(self, binding: Binding) -> Callable[[], None] | None:
+        """A check for the start of the backward, if Python of the model's own runs in that."""
+        return None if self._late is None else self._late.guard(binding.objects)
+
+    def joint(self, seeds: Seeds) -> JointGraph:
+        if seeds not in self._joints:
+            self._joints[seeds] = self._trace_backward(seeds)
+            self.signature.forget_checks()
+        return self._joints[seeds]
+
+    def resized(self, seeds: Seeds, sizes: Sizes, workspace: Callable[[Call], int]) -> JointGraph:
+        """`joint(seeds)` with the bytes that it takes at `sizes`. The times stay as traced."""
+        joint, symbols = self.joint(seeds), self.symbols
+        if not self.is_symbolic or sizes == symbols.traced:
+            return joint
+        distinct = {id(spec): spec for spec in symbols.specs.values()}
+        concrete = {key: sizes.of(spec) for key, spec in distinct.items()}
+        values = dict(joint.values)
+        for node, symbolic in symbols.specs.items():
+            spec, root = concrete[id(symbolic)], values[node].root
+            nbytes = spec.extent * spec.dtype.itemsize if root is node else values[root].nbytes
+            values[node] = Value(spec, root, nbytes)
+        computations = dict(joint.computations)
+        for node, call in symbols.calls.items():
+            outcome = computations[node].outcome
+            if operators.may_use_workspace(call.op, outcome):
+                outcome = dataclasses.replace(outcome, workspace=workspace(_at(call, sizes)))
+                computations[node] = dataclasses.replace(computations[node], outcome=outcome)
+        return dataclasses.replace(joint, values=values, computations=computations)
+
+    def kernels(self) -> list[str]:
+        """Every call that runs a kernel, for telling whether two traces compute alike."""
+        return [computation.signature for computation in self._tracer.computations.values()]
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[list[Change]]:
+        """Fill the list, on exit, with the changes to Python state, and undo them."""
+        snapshot = self._tracer.observer.snapshot
+        changes: list[Change] = []
+        try:
+            # Anomaly detection reads every gradient. It still checks those that the graph returns.
+            with snapshot.undone(), torch.autograd.set_detect_anomaly(False):
+                with _LOCK, compat.without_modes(), self._tracer:
+                    yield changes
+                changes += snapshot.changes()
+                if snapshot.drifted():
+                    raise CaptureError(
+                        "draws from a Python or NumPy generator, or changes an array or iterator",
+                        "Use torch's random functions and tensors.",
+                        self._origin,
+                    )
+        finally:
+            torch.clear_autocast_cache()
+
+    def _trace_backward(self, seeds: Seeds, forward: Sequence[Change] = ()) -> JointGraph:
+        tracer = self._tracer
+        known_inputs = len(tracer.inputs)
+        tracer.begin_backward()
+        with self._tracing():
+            for change in forward:
+                state.assign(change.owner, change.new, change.removed)
+            is_unchanged = tracer.observer.snapshot.checkpoint()
+            tangents, gradients = self._backward.trace(seeds)
+            if not is_unchanged() or (self._joints and len(tracer.inputs) != known_inputs):
+                raise CaptureError(
+                    "has a hook or custom function whose backward changes Python state",
+                    "Register the hook on a parameter or an output.",
+                    self._origin,
+                )
+        return JointGraph(
+            device=self.device,
+            inputs=tuple(tracer.inputs),
+            forward=self._forward,
+            outputs=tuple(ghost.node for ghost in self._outputs),
+            seeds=seeds,
+            tangents=tangents,
+            backward=tuple(tracer.backward_nodes),
+            gradients=gradients,
+            slot_inputs=self._backward.slot_inputs,
+            split=self._backward.split,
+            values=tracer.values,
+            computations=tracer.computations,
+            origins=tracer.origins,
+            generators={node.name: generator for node, generator in tracer.generators.items()},
+            derivatives=self._backward.derivatives,
+        )
+
+    def _likely_seeds(self, returned: Any) -> Seeds:
+        chosen = set(map(id, template.likely_roots(returned) or self._outputs))
+        return Seeds(
+            tuple(
+                Layout.of(self._tracer.values[ghost.node].spec.packed())
+                if ghost.requires_grad and id(ghost) in chosen
+                else None
+                for ghost in self._outputs
+            )
+        )
+
+    def _refuse_writes_to_inputs(self) -> None:
+        tracer = self._tracer
+        for node, tensor in tracer.inputs.items():
+            if not tensor.is_leaf and node in tracer.slicer.writers:
+                raise CaptureError(
+                    "writes in place to an input that needs a gradient",
+                    "Write to a clone.",
+                    dataclasses.replace(
+                        tracer.origins[tracer.slicer.writers[node][0]], module=self._origin.module
+                    ),
+                )
+
+    def _function_contexts(self) -> list[dict[str, Any]]:
+        """What custom functions have stored. An `apply` that was bound before the trace may have
+        bypassed it, and so have tied the graph to a real tensor, whose gradient would be lost."""
+        nodes = functions(self._outputs)
+        leaves = (n.variable for n in nodes if type(n).__name__ == "AccumulateGrad")
+        if not all(isinstance(dtensors.local(leaf), Ghost) for leaf in leaves):
+            raise CaptureError(
+                "passes a weight or an input to a custom function's apply that it bound earlier",
+                "Call it as Function.apply(...).",
+                self._origin,
+            )
+        return [vars(node) for node in nodes if hasattr(node, "__dict__")]
+
+    def _refuse_new_leaves(self) -> None:
+        """The caller may read such a tensor's `grad`, and a graph's outputs get none."""
+        for ghost in self._outputs:
+            if ghost.requires_grad and ghost.is_leaf:
+                raise CaptureError(
+                    "returns or stores a tensor that it has called requires_grad_() on",
+                    origin=self._tracer.origins.get(ghost.node, self._origin),
+                )
+
+    def _clear_function_caches(self) -> None:
+        """They cannot be looked into or rolled back, and may be holding a ghost."""
+        for thing in self._tracer.observer.snapshot.objects:
+            if hasattr(type(thing), "cache_clear"):
+                thing.cache_clear()
+
+    def _bases(self, node: fx.Node) -> Iterator[fx.Node]:
+        """The views that lie between `node` and the owner of its storage."""
+        root = self._tracer.values[node].root
+        while node is not root and (node := node.all_input_nodes[0]) is not root:
+            yield node
+
+    def _refuse_leaks(self, holders: list[Any]) -> None:
+        """A ghost that is still alive was stored somewhere that the snapshot cannot see."""
+        tracer = self._tracer
+        held = Snapshot(None, tracer.observer.snapshot).add(holders).objects
+        owned = [*held, *self._template.ghosts, *tracer.lifted.values()]
+        owned = [thing for thing in owned if isinstance(thing, Ghost)]
+        excused = {id(ghost) for ghost in (*owned, *map(compat.view_base, owned))}
+        # A view of a view keeps the one in between alive.
+        between = {base for ghost in owned for base in self._bases(ghost.node)}
+
+        def leaked() -> list[Ghost]:
+            alive = (ghost for reference in tracer.ghosts if (ghost := reference()) is not None)
+            return [g for g in alive if id(g) not in excused and g.node not in between]
+
+        if leaked():
+            gc.collect()
+        for ghost in leaked():
+            self._clear_function_caches()
+            raise LeakError(
+                "stores a tensor where a graph cannot put it, such as a cache or a queue",
+                "Store it in an attribute or a list.",
+                tracer.origins.get(ghost.node, self._origin),
+            )
+
+
+def _at(call: Call, sizes: Sizes) -> Call:
+    def operand(leaf: Operand) -> Operand:
+        spec: Spec = sizes.of(leaf.spec)
+        return dataclasses.replace(leaf, spec=spec)
+
+    args, kwargs = substitute(sizes.of((call.args, call.kwargs)), Operand, operand)
+    return dataclasses.replace(call, args=args, kwargs=kwargs)

@@ -1,0 +1,201 @@
+"""The captures of one module, and the search for the one that is valid for a call."""
+
+from __future__ import annotations
+
+import collections
+import logging
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoremat import compat
+from autoremat.compat.patches import collector_paused
+from autoremat.ir.seeds import autocast_state
+from autoremat.ir.spec import Probe
+from autoremat.ir.symbols import Varying
+from autoremat.passes.capture.capture import Capture
+from autoremat.passes.capture.python.state import Reads, Snapshot
+from autoremat.passes.capture.request import Request
+from autoremat.passes.capture.signature import Binding
+from autoremat.values.errors import CaptureError, Origin
+
+_log = logging.getLogger("autoremat")
+
+_MOST_CAPTURES = 64
+"""Kept for one module. The one used longest ago goes first."""
+_MOST_MISSES = 6
+_MOST_MISSES_WITH_EFFECTS = 3
+"""Calls in a row that may each need a capture for a reason other than their shapes."""
+
+Geometry = tuple[tuple[int, ...], ...]
+"""The sizes and then the strides of each tensor argument."""
+
+
+@dataclass(frozen=True)
+class Match:
+    capture: Capture
+    binding: Binding
+
+
+@dataclass
+class _Entry:
+    key: object
+    geometry: Geometry
+    numbers: Sequence[int]
+    """Today's number for each object of the snapshot that the capture was made from."""
+
+
+class Region:
+    def __init__(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        outputs: Collection[str | int] | None = None,
+        name: str = "",
+    ) -> None:
+        self.module, self.forward, self._outputs, self.name = module, forward, outputs, name
+        self.fixed_shapes: str | None = None
+        """Why one graph cannot serve different sizes, once that has been tried."""
+        self._reads = Reads()
+        self._entries: collections.OrderedDict[Capture, _Entry] = collections.OrderedDict()
+        self._model_snapshot: Snapshot | None = None
+        self._model_key: tuple[object, ...] = ()
+        self._misses = 0
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | None:
+        """A capture whose every guard holds for this call."""
+        key, snapshot = self._key(self._request(args, kwargs))
+        # One made for exactly these shapes has the better plan.
+        newest_first = [*self._entries][::-1]
+        for capture in sorted(newest_first, key=lambda capture: capture.is_symbolic):
+            entry = self._entries[capture]
+            if entry.key == key:
+                binding = capture.signature.bind(snapshot.renumbered(entry.numbers))
+                if binding is not None:
+                    self._entries.move_to_end(capture)
+                    self._misses = 0
+                    return Match(capture, binding)
+        return None
+
+    @collector_paused()
+    def capture(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], probe: Probe, device: torch.device
+    ) -> Match:
+        """Trace this call, with symbols for the sizes that earlier calls have shown to vary."""
+        request = self._request(args, kwargs)
+        old_key, old = self._key(request)
+        tensors = [thing for thing in old.objects if isinstance(thing, torch.Tensor)]
+        geometry = tuple(
+            (*t.shape, *(t.stride() if t.layout == torch.strided else ())) for t in tensors
+        )
+        alike = {c: entry for c, entry in self._entries.items() if entry.key == old_key}
+        varying = _varying(tensors, [geometry, *(entry.geometry for entry in alike.values())])
+        is_new_shape = bool(varying) and all(entry.geometry != geometry for entry in alike.values())
+        if not is_new_shape or any(capture.is_symbolic for capture in alike):
+            self._count_miss(request, probe, device)
+        try:
+            capture, traced = self._trace(request, probe, device, None)
+            if varying and self.fixed_shapes is None:
+                capture, traced = self._generalised(capture, request, probe, varying) or (
+                    capture,
+                    traced,
+                )
+        finally:
+            # A trace finds more names to follow, and so changes the key of the very same state.
+            self._model_snapshot = None
+            key, snapshot = self._key(request)
+            for entry in alike.values():
+                entry.key, entry.numbers = key, _renumbering(old, snapshot, entry.numbers)
+        numbers = _renumbering(traced, snapshot)
+        binding = capture.signature.bind(snapshot.renumbered(numbers))
+        if binding is None:
+            raise CaptureError("reads values that differ between two runs", "", Origin(self.name))
+        self._entries[capture] = _Entry(key, geometry, numbers)
+        if len(self._entries) > _MOST_CAPTURES:
+            self._entries.popitem(last=False)
+        return Match(capture, binding)
+
+    def _trace(
+        self, request: Request, probe: Probe, device: torch.device, varying: Varying | None
+    ) -> tuple[Capture, Snapshot]:
+        """A capture, and the snapshot by whose numbers it knows the objects."""
+        capture = Capture(request, self._reads, probe, device, varying)
+        return capture, request.snapshot(self._reads)
+
+    def _generalised(
+        self, concrete: Capture, request: Request, probe: Probe, varying: Varying
+    ) -> tuple[Capture, Snapshot] | None:
+        """The same call traced with symbolic sizes, if that runs the very same kernels."""
+        try:
+            symbolic, traced = self._trace(request, probe, concrete.device, varying)
+        except Exception as error:
+            _log.debug("tracing with symbolic sizes failed", exc_info=True)
+            text = str(error).partition("\n")[0].rpartition(": ")[2].rstrip(".")
+            cause = f"an operator does not take symbolic sizes ({text})"
+            self.fixed_shapes = f"it {error.reason}" if isinstance(error, CaptureError) else cause
+            return None
+        if not symbolic.is_symbolic:
+            return None
+        if symbolic.symbols.is_pinned():
+            self.fixed_shapes = "it uses the size as a plain number, as range() and int() do"
+        elif symbolic.kernels() != concrete.kernels():
+            self.fixed_shapes = "it runs other operators when its sizes are symbols"
+        return None if self.fixed_shapes else (symbolic, traced)
+
+    def _count_miss(self, request: Request, probe: Probe, device: torch.device) -> None:
+        latest = next(reversed(self._entries), None)
+        self._misses += latest is not None
+        has_effects = latest is not None and latest.has_effects
+        if self._misses < (_MOST_MISSES_WITH_EFFECTS if has_effects else _MOST_MISSES):
+            return
+        if has_effects:
+            Capture(request, self._reads, probe, device, must_be_pure=True)
+        raise CaptureError(
+            "depends on Python state or input values that change at every step",
+            "Keep them in tensors.",
+            Origin(self.name),
+        )
+
+    def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+        return Request(self.module, self.forward, args, kwargs, self._outputs, self.name)
+
+    def _key(self, request: Request) -> tuple[object, Snapshot]:
+        if self._model_snapshot is None or not self._model_snapshot.is_current():
+            self._model_snapshot = request.model_snapshot(self._reads)
+            key = tuple(self._model_snapshot.key)
+            # Reusing an equal key makes later comparisons a test of identity.
+            known = (entry.key[-1] for entry in self._entries.values())  # type: ignore[index]
+            self._model_key = next((other for other in known if other == key), key)
+        snapshot = request.snapshot(self._reads, self._model_snapshot)
+        return (ambient_state(), snapshot.key, self._model_key), snapshot
+
+
+def _renumbering(old: Snapshot, new: Snapshot, earlier: Sequence[int] | None = None) -> list[int]:
+    """Both are of the same state, and `new` has followed at least the names that `old` has."""
+    numbers = [new.number(thing) or 0 for thing in old.all_objects()]
+    return numbers if earlier is None else [numbers[number] for number in earlier]
+
+
+def _varying(tensors: Sequence[torch.Tensor], history: Sequence[Geometry]) -> Varying:
+    """Sizes that have always been equal get the same label, and those that never changed none."""
+    varying = {}
+    for tensor, seen in zip(tensors, zip(*history, strict=True), strict=True):
+        same_rank = [geometry for geometry in seen if len(geometry) == len(seen[0])]
+        labels = [past if len(set(past)) > 1 else None for past in zip(*same_rank, strict=True)]
+        if any(labels[: tensor.dim()]):
+            varying[id(tensor)] = labels
+    return varying
+
+
+def ambient_state() -> tuple[object, ...]:
+    """The settings outside the model that decide which operators a call runs."""
+    return (
+        autocast_state(),
+        torch.is_autocast_cache_enabled(),
+        torch.get_default_device(),
+        compat.kernel_settings(),
+        compat.attention_settings(),
+    )

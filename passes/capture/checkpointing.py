@@ -1,0 +1,45 @@
+"""Takes over `torch.utils.checkpoint`: the checkpointed function simply runs."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from autoremat import compat
+from autoremat.compat.patches import patched
+
+
+@contextlib.contextmanager
+def taken_over(is_ours: Callable[[], bool]) -> Iterator[None]:
+    """`is_ours` says whether a call is to be taken over, as other threads' calls are not."""
+    steps, apply = getattr(*compat.CHECKPOINT_STEPS), CheckpointFunction.apply
+    seen = []
+
+    def no_steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if not is_ours():
+            return steps(*args, **kwargs)
+        seen.append(True)
+        return (None for _ in range(1))
+
+    def run(function: Callable[..., Any], keeps_generator: bool, *inputs: Any) -> Any:
+        if not is_ours():
+            return apply(function, keeps_generator, *inputs)
+        seen.append(True)
+        # The reentrant kind gives no gradients at all unless an input needs one.
+        needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+        with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
+            return function(*inputs)
+
+    with patched(*compat.CHECKPOINT_STEPS, no_steps), patched(CheckpointFunction, "apply", run):
+        yield
+    if seen:
+        warnings.warn(
+            "The model uses activation checkpointing. autoremat takes it over and decides what to "
+            "recompute, so it can be switched off.",
+            stacklevel=1,
+        )

@@ -1,0 +1,70 @@
+"""Tensors that have a shape and a device but no data.
+
+They are not `FakeTensor`s, because libraries look for that class and then take other code paths
+than they do in a real step.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import fx
+
+from autoremat import compat
+from autoremat.ir.spec import Spec
+
+if TYPE_CHECKING:
+    from autoremat.passes.capture.tracer import Tracer
+
+
+class Ghost(torch.Tensor):
+    node: fx.Node
+    tracer: Tracer
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def make(spec: Spec, node: fx.Node, tracer: Tracer) -> Ghost:
+        ghost: Ghost = compat.tensor_without_data(
+            Ghost,
+            spec.shape,
+            strides=spec.stride,
+            storage_offset=spec.offset,
+            dtype=spec.dtype,
+            device=spec.device,
+        )
+        if spec.conj or spec.neg:
+            compat.set_lazy_bits(ghost, spec.conj, spec.neg)
+        ghost.node, ghost.tracer = node, tracer
+        return ghost
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(
+            f"{func} got a tensor without data, which the model stored while autoremat traced "
+            "it. Clear the cache or list that holds it."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"traced tensor(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+    def tolist(self) -> Any:
+        return self.tracer.read(self)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        with self.tracer.paused(), compat.real_tensors():
+            array = torch.tensor(self.tolist(), dtype=self.dtype).reshape(self.shape).numpy()
+        array.flags.writeable = False  # A write could not reach the real tensor.
+        return array
+
+    def _raw_access(self, *_: Any, **__: Any) -> NoReturn:
+        self.tracer.refuse(
+            "hands a tensor's memory to code outside PyTorch",
+            "Register the kernel with torch.library.custom_op.",
+        )
+
+    data_ptr = __dlpack__ = __reduce_ex__ = _raw_access

@@ -1,0 +1,1 @@
+"""The Python state that a traced forward reads and changes."""

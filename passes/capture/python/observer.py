@@ -1,0 +1,212 @@
+"""Watches the Python side of a forward pass: what it can read, and what no graph could repeat."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dis
+import functools
+import os
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from autoremat import compat
+from autoremat.compat.patches import patched
+from autoremat.passes.capture.python import marks, sources, volatile
+from autoremat.passes.capture.python.late_state import BackwardCode
+from autoremat.passes.capture.python.outside import held_back
+from autoremat.passes.capture.python.state import Reads, Snapshot
+from autoremat.values.errors import CaptureError, Origin
+
+_OUR_OWN_WORK = frozenset({"autoremat", "mpmath", "sympy"})
+_IMPURE_MODULES = frozenset({"time", "posix", "nt", "_io", "io", "_queue", "_socket", "sqlite3"})
+_READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_GENERATOR_METHODS = frozenset({"get_state", "manual_seed", "seed", "set_offset", "set_state"})
+
+
+class Observer:
+    """Extends `snapshot` to each thing just before the running code first gets to see it."""
+
+    def __init__(self, reads: Reads, snapshot: Snapshot, name: str, *, strict: bool = True) -> None:
+        """`name` is the observed module's. Unless `strict`, impure calls are noted, not refused."""
+        self._strict, self.root = strict, Origin(name)
+        self.is_repeatable, self.calls_compiled = True, False
+        self.reads, self.snapshot = reads, snapshot
+        self.modules: list[str] = [name]
+        """The names of the modules whose forward is running, outermost first."""
+        self.failure: CaptureError | None = None
+        """The first refusal, in case the model catches it."""
+        self._seen: set[types.CodeType] = set()
+        self._thread: int | None = None
+        self.follows_code = True
+        """May be switched off for code that has been observed, which then runs twice as fast."""
+        self.backward: BackwardCode | None = None
+        """Filled in from the moment that it is given."""
+
+    @property
+    def is_active(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def origin(self) -> Origin:
+        frame: types.FrameType | None = sys._getframe(1)
+        innermost = ""
+        while frame is not None and frame.f_code is not Observer.run.__code__:
+            if sources.package(frame) != "autoremat":
+                place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                if not sources.is_framework(frame):
+                    return Origin(self.modules[-1], place, marks.current())
+                if not innermost and frame.f_code.co_name == "forward":
+                    innermost = place
+            frame = frame.f_back
+        return Origin(self.modules[-1], innermost, marks.current())
+
+    def origin_of(self, error: BaseException) -> Origin:
+        frames = traceback.walk_tb(error.__traceback__)
+        own = [
+            f"{f.f_code.co_filename}:{line}" for f, line in frames if not sources.is_framework(f)
+        ]
+        return Origin(self.modules[-1], own[-1] if own else "")
+
+    def refuse(self, reason: str, fix: str) -> NoReturn:
+        self.failure = self.failure or CaptureError(reason, fix, self.origin())
+        raise self.failure
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(compat.uncompiled())
+            if self.follows_code:
+                stack.enter_context(patched(builtins, "getattr", self._naming(getattr)))
+                stack.enter_context(patched(builtins, "hasattr", self._naming(hasattr)))
+                stack.enter_context(held_back(self.snapshot, self._on_impurity))
+            with self._switched(on=True):
+                result = work()
+        if self.failure is not None:
+            raise self.failure
+        return result
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return self._switched(on=False) if self.is_active else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _switched(self, on: bool) -> Iterator[None]:
+        profile, thread = sys.getprofile(), self._thread
+        sys.setprofile(self._on_event if on and self.follows_code else None)
+        self._thread = threading.get_ident() if on else None
+        try:
+            yield
+        finally:
+            self._thread = thread
+            if profile is None or callable(profile):
+                sys.setprofile(profile)
+            else:
+                profile.enable()  # cProfile, up to Python 3.11
+
+    def _naming(self, lookup: Callable[..., Any]) -> Callable[..., Any]:
+        def look_up(owner: Any, name: str, /, *default: Any) -> Any:
+            if self.is_active and name not in self.reads.names:
+                self.reads.names.add(name)  # First, because pausing looks names up too.
+                with self.paused():
+                    self.snapshot.reveal(name)
+            return lookup(owner, name, *default)
+
+        return look_up
+
+    def _mention(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.reads.names:
+                self.reads.names.add(name)
+                self.snapshot.reveal(name)
+
+    def _on_event(self, frame: types.FrameType, event: str, native: Any) -> None:
+        if event == "call" and self.backward is not None:
+            _note_backward_call(self.backward, frame)
+        if event == "call" and frame.f_code is _READS_THE_ENVIRONMENT:
+            self._watch(*volatile.environment_entry(frame.f_locals["self"], frame.f_locals["key"]))
+        elif event == "call" and frame.f_code not in self._seen:
+            self._seen.add(frame.f_code)
+            thread, self._thread = self._thread, None
+            try:
+                if sources.package(frame) not in _OUR_OWN_WORK:
+                    self._on_new_code(frame)
+            finally:
+                self._thread = thread
+        elif event == "c_call":
+            self._on_native_call(frame, native)
+
+    def anticipate(self) -> None:
+        """Also follow the user's functions that have not run, as backward hooks have not."""
+        self._mention(["backward"])
+        functions = [f for f in self.snapshot.objects if type(f) is types.FunctionType]
+        for function in (f for f in functions if not sources.is_ours(f)):
+            todo = (
+                [function.__code__] if sources.is_users_file(function.__code__.co_filename) else []
+            )
+            while todo:
+                code = todo.pop()
+                todo += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+                self._follow(code, function.__globals__)
+
+    def _on_new_code(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        self.calls_compiled |= compat.is_compiled_call(frame)
+        self._follow(code, None if sources.is_framework(frame) else frame.f_globals)
+        if sources.is_users(frame) and not {"vars", "__dict__"}.isdisjoint(code.co_names):
+            for local in frame.f_locals.values():
+                self._mention(list(getattr(local, "__dict__", ())))
+
+    def _follow(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
+        names, variables = _names_in(code)
+        self._mention(names)
+        if namespace is not None:
+            for name in variables:
+                self._watch(namespace, name)
+
+    def _watch(self, namespace: dict[Any, Any], name: Any) -> None:
+        if (id(namespace), name) not in self.reads.variables:
+            self.reads.variables[id(namespace), name] = namespace
+            self.snapshot.add_variable(namespace, name)
+
+    def _on_native_call(self, frame: types.FrameType, native: Any) -> None:
+        reason = _impurity(frame, native)
+        if reason is not None:
+            self._on_impurity(reason)
+
+    def _on_impurity(self, reason: str) -> None:
+        self.is_repeatable = False
+        if self._strict:
+            self.refuse(reason, "Do that outside the forward.")
+
+
+def _note_backward_call(code: BackwardCode, frame: types.FrameType) -> None:
+    if sources.package(frame) in _OUR_OWN_WORK:
+        return
+    names, variables = _names_in(frame.f_code)
+    code.reads.names.update(names)
+    if not sources.is_framework(frame):
+        code.given += frame.f_locals.values()
+        code.cells.update(frame.f_code.co_freevars)
+        code.reads.variables |= {(id(frame.f_globals), n): frame.f_globals for n in variables}
+
+
+def _impurity(frame: types.FrameType, native: Any) -> str | None:
+    name, owner = native.__name__, native.__self__
+    if name in _GENERATOR_METHODS and isinstance(owner, torch.Generator):
+        return None if sources.package(frame) == "autoremat" else "seeds or saves a generator"
+    if name in compat.SETTING_CHANGERS:
+        return "switches a backend setting or stream"
+    is_impure = name == "print" or (native.__module__ or type(owner).__module__) in _IMPURE_MODULES
+    return f"calls {name}()" if is_impure and sources.is_users(frame) else None
+
+
+@functools.lru_cache(maxsize=8192)
+def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names that `code` may look up on objects, and the globals that it uses."""
+    texts = (constant for constant in code.co_consts if isinstance(constant, str))
+    variables = (i.argval for i in dis.get_instructions(code) if i.opname.endswith("_GLOBAL"))
+    return (*code.co_names, *texts), tuple(dict.fromkeys(variables))

@@ -1,0 +1,72 @@
+"""Effects that leave the process's Python objects, and so cannot be undone afterwards.
+
+A trace or a rehearsal is not a step, so what the user's code prints or logs in one is dropped, and
+it draws from copies of the model's iterators.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import copy
+import logging
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from autoremat.compat.patches import patched
+from autoremat.passes.capture.python import sources, volatile
+from autoremat.passes.capture.python.state import Snapshot
+
+
+@contextlib.contextmanager
+def held_back(before: Snapshot, notice: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+    """`before` has the objects that outlive the run. `notice` hears of each effect."""
+    thread: int | None = threading.get_ident()
+    copies: dict[int, Any] = {}
+    show, advance, handle = builtins.print, builtins.next, logging.Logger.handle
+
+    def is_users_call() -> bool:
+        frame: types.FrameType | None = sys._getframe(2)
+        while frame is not None and sources.package(frame) == "logging":
+            frame = frame.f_back
+        return threading.get_ident() == thread and frame is not None and sources.is_users(frame)
+
+    def quiet_print(*args: Any, **kwargs: Any) -> None:
+        return notice("calls print()") if is_users_call() else show(*args, **kwargs)
+
+    def quiet_handle(logger: logging.Logger, record: logging.LogRecord) -> None:
+        return notice("writes to a log") if is_users_call() else handle(logger, record)
+
+    def next_of_copy(iterator: Any, /, *default: Any) -> Any:
+        is_old = before.number(iterator) is not None and threading.get_ident() == thread
+        if not (is_old and volatile.is_native_iterator(iterator)):
+            return advance(iterator, *default)
+        notice("advances an iterator")
+        if id(iterator) not in copies:
+            copies[id(iterator)] = _copy(iterator)
+        return advance(copies[id(iterator)], *default)
+
+    with (
+        patched(builtins, "print", quiet_print),
+        patched(builtins, "next", next_of_copy),
+        patched(logging.Logger, "handle", quiet_handle),
+    ):
+        try:
+            yield
+        finally:
+            thread = None  # A module that was imported meanwhile may have kept a replacement.
+
+
+def _copy(iterator: Any) -> Any:
+    """Deep, since an iterator may draw from another."""
+    try:
+        return copy.deepcopy(iterator)
+    except TypeError:
+        raise NotImplementedError(
+            f"The model's forward advances a {type(iterator).__name__}, which autoremat cannot put "
+            "back after the trial runs that it plans from. Call next() outside the forward, and "
+            "pass the value in."
+        ) from None

@@ -1,0 +1,1 @@
+"""Writes a schedule out as a program."""

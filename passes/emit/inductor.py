@@ -1,0 +1,233 @@
+"""Compiles stretches of a schedule with Inductor, without letting them break the budget.
+
+A stretch is a run of light operators between heavy ones. A rerun sits just before its consumer, so
+it is fused into it. Compiling more at once would let Inductor reorder the reruns and hold them all.
+Each compiled stretch is measured, and is used only where it is faster and its real peak fits.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from autoremat import compat
+from autoremat.devices import measure
+from autoremat.devices.measure import time_and_peak
+from autoremat.ir import operators
+from autoremat.ir.spec import Operand, Spec
+from autoremat.passes.emit import rewrite
+from autoremat.passes.emit.rewrite import Fused, Views
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.planner.simulator import Run, Simulation
+
+_WORTH_COMPILING = 0.002
+"""The least share of the step's time for which a distinct stretch is worth compiling."""
+_FUSED_SHARE = 0.3
+"""Of its own time, what an operator is taken to cost if its result is never written to memory."""
+_FUSIBLE = frozenset(
+    [
+        "_log_softmax",
+        "_log_softmax_backward_data",
+        "_safe_softmax",
+        "_softmax",
+        "_softmax_backward_data",
+        "_to_copy",
+        "amax",
+        "cat",
+        "clone",
+        "mean",
+        "native_batch_norm",
+        "native_batch_norm_backward",
+        "native_layer_norm",
+        "native_layer_norm_backward",
+        "native_dropout_backward",
+        "select_backward",
+        "slice_backward",
+        "sum",
+        "_fused_rms_norm",
+        "_fused_rms_norm_backward",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    fused: dict[int, Fused]
+    peak: int
+    stretches: int
+    """How many were tried, of which `len(fused)` are used."""
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    start: int
+    runs: tuple[Run, ...]
+    module: fx.GraphModule
+    takes: dict[str, Spec]
+    gives: dict[str, Spec]
+    seconds: float
+
+    @property
+    def key(self) -> str:
+        """Equal for the same stretch of two repeated layers, which then compile once."""
+        return f"{self.module.code}{list(self.takes.values())}{list(self.gives.values())}"
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+    seconds: float
+    peak: int
+
+
+def with_fused_costs(lowered: Lowered) -> Lowered:
+    """The problem as it will run, where an operator that only feeds fusible ones is cheap."""
+    ops = lowered.problem.ops
+    fusible = [_is_fusible(lowered, number, again=False) for number in range(len(ops))]
+    written = {s for op, fuses in zip(ops, fusible, strict=True) if not fuses for s in op.reads}
+    written.update(s for s, storage in enumerate(lowered.problem.storages) if storage.held)
+    ops = tuple(
+        dataclasses.replace(op, cost=op.cost * _FUSED_SHARE)
+        if fuses and written.isdisjoint(op.makes)
+        else op
+        for op, fuses in zip(ops, fusible, strict=True)
+    )
+    return dataclasses.replace(lowered, problem=dataclasses.replace(lowered.problem, ops=ops))
+
+
+def fuse(lowered: Lowered, simulation: Simulation, budget: int, tick: Callable[[], None]) -> Fusion:
+    runs = simulation.runs
+    alike = collections.defaultdict(list)
+    for start, stop in _spans(lowered, runs):
+        stretch = _stretch(lowered, start, runs[start:stop])
+        alike[stretch.key].append(stretch)
+    during = [run.during for run in runs]
+    fused, tried = {}, 0
+    for stretches in alike.values():
+        if sum(s.seconds for s in stretches) < _WORTH_COMPILING * lowered.problem.step_cost:
+            continue
+        tick()
+        tried += len(stretches)
+        kernel = _compile(stretches[0], lowered.joint.device)
+        for stretch in stretches:
+            peak = stretch.runs[0].before + (kernel.peak if kernel else 0)
+            if lowered.early:
+                peak += lowered.problem.ops[stretch.runs[-1].op].workspace
+            if kernel is None or kernel.seconds >= stretch.seconds or peak > budget:
+                continue
+            count = len(stretch.runs)
+            fused[stretch.start] = Fused(count, kernel.call, (*stretch.takes,), (*stretch.gives,))
+            during[stretch.start : stretch.start + count] = [peak] * count
+    return Fusion(fused, max(during), tried)
+
+
+def _spans(lowered: Lowered, runs: Sequence[Run]) -> Iterator[tuple[int, int]]:
+    cuts = rewrite.handovers(lowered, runs)
+    segment = list(itertools.accumulate(position in cuts for position in range(len(runs))))
+    labels = list(zip((_is_fusible(lowered, r.op, r.again) for r in runs), segment, strict=True))
+    for (fusible, _), group in itertools.groupby(range(len(runs)), labels.__getitem__):
+        positions = list(group)
+        if fusible and len(positions) > 1:
+            yield positions[0], positions[-1] + 1
+
+
+def _is_fusible(lowered: Lowered, number: int, again: bool) -> bool:
+    access, joint = lowered.accesses[number], lowered.joint
+    node = access.node
+    if node is None or not isinstance(node.target, compat.OpOverload):
+        return False
+    computation = joint.computations[node]
+    # Random operators stay in ATen, so that they draw what they draw in plain PyTorch.
+    if computation.generator is not None:
+        return False
+    # Batch norm's backward is given the running statistics, but has no use for them.
+    ignores_state = operators.statistics(node.target, node.args, dict(node.kwargs))
+    if access.ordered and not again and (computation.writes or not ignores_state):
+        return False
+    if again and any(lowered.problem.storages[s].held for s in lowered.problem.ops[number].makes):
+        return False
+    tensors = [joint.values[n].spec for n in (*node.all_input_nodes, *access.makes)]
+    if any(spec.device != joint.device or spec.dtype.is_complex for spec in tensors):
+        return False
+    op = node.target
+    if any(root in access.reads for root in access.makes):
+        twin = operators.out_of_place(op)
+        return twin is not None and node.args[0] in access.makes and _is_pointwise(twin)
+    return _is_pointwise(op) or (op.namespace == "aten" and operators.name(op) in _FUSIBLE)
+
+
+def _is_pointwise(op: compat.OpOverload) -> bool:
+    return op.namespace == "aten" and operators.has_tag(op, torch.Tag.pointwise)
+
+
+def _stretch(lowered: Lowered, start: int, runs: Sequence[Run]) -> _Stretch:
+    joint = lowered.joint
+    graph = fx.Graph()
+    views = Views(joint, graph, lambda size: size)
+    holders: dict[str, fx.Node] = {}
+    takes: dict[str, Spec] = {}
+    gives: dict[str, Spec] = {}
+    first = graph.output(None)
+    graph.inserting_before(first).__enter__()
+
+    def tensor(node: fx.Node, versions: dict[fx.Node, str]) -> fx.Node:
+        root = joint.values[node].root
+        name = versions.get(root, root.name)
+        if name not in holders:
+            takes[name] = joint.values[root].spec
+            later = next(n for n in graph.nodes if n.op != "placeholder")
+            with graph.inserting_before(later):
+                holders[name] = graph.placeholder(f"x{len(takes)}")
+        return views.of(holders[name], node)
+
+    for run in runs:
+        access = lowered.accesses[run.op]
+        node = access.node
+        assert node is not None and isinstance(node.target, compat.OpOverload)
+        op, args, kwargs = node.target, node.args, dict(node.kwargs)
+        if operators.statistics(op, args, kwargs):
+            (op, args), kwargs = operators.without_statistics(op, args, kwargs), {}
+        in_place = any(root in access.reads for root in access.makes)
+        args, kwargs = fx.map_arg((args, kwargs), lambda n: tensor(n, dict(access.reads)))  # noqa: B023
+        call = graph.call_function(
+            operators.out_of_place(op) or op if in_place else op, args, kwargs
+        )
+        for root, name in access.makes.items():
+            spec = gives[name] = joint.values[root].spec
+            if in_place:
+                holders[name] = graph.call_function(torch.ops.aten.to.dtype, (call, spec.dtype))
+            else:
+                holders[name] = rewrite.result_of(graph, call, node, root)
+        for name in lowered.freed(run):
+            gives.pop(name, None)
+    first.args = (tuple(holders[name] for name in gives),)
+    graph.eliminate_dead_code()
+    nodes = (lowered.accesses[run.op].node for run in runs)
+    seconds = sum(joint.computations[node].outcome.seconds for node in nodes if node)
+    return _Stretch(start, tuple(runs), fx.GraphModule({}, graph), takes, gives, seconds)
+
+
+def _compile(stretch: _Stretch, device: torch.device) -> _Kernel | None:
+    """None if the compiled code does not give fresh tensors in the layouts that were traced."""
+    operands = [Operand(spec, index, False) for index, spec in enumerate(stretch.takes.values())]
+    with compat.real_tensors(), torch.no_grad():
+        tensors = measure.stand_ins(operands, integers=1)
+        call = compat.compile_with_inductor(stretch.module, tensors)
+        results = call(list(tensors))
+        owners = {id(tensor.untyped_storage()) for tensor in (*tensors, *results)}
+        as_traced = len(owners) == len(tensors) + len(results) and all(
+            spec.same_layout(Spec.of(result))
+            and result.dtype == spec.dtype
+            and result.untyped_storage().nbytes() <= spec.extent * spec.dtype.itemsize
+            for result, spec in zip(results, stretch.gives.values(), strict=True)
+        )
+        del results
+        if not as_traced:
+            return None
+        return _Kernel(call, *time_and_peak(lambda: call(list(tensors)), device))

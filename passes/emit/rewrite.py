@@ -1,0 +1,296 @@
+"""Writes a schedule out as FX code.
+
+The code comes in segments: the forward, then pieces of the backward that each end where some
+gradients are ready. Segments pass tensors to each other by name in one dict, and take a tensor
+out of it when they use it, so that nothing outlives its last use.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoremat.devices import randomness
+from autoremat.ir import operators
+from autoremat.ir.graph import JointGraph
+from autoremat.ir.seeds import Seeds
+from autoremat.passes.lowering import lower
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.planner.simulator import Run, Simulation
+
+_HANDOVERS = 32
+"""About how often the backward stops to hand gradients to autograd, each stop costing a call."""
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Compiled code that stands in for `count` consecutive runs."""
+
+    count: int
+    kernel: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+    takes: tuple[str, ...]
+    gives: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    module: fx.GraphModule
+    """Takes the dict. The forward returns the outputs, and the others these gradients."""
+    gradients: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    forward: Segment
+    backward: tuple[Segment, ...]
+    inputs: tuple[str, ...]
+    seeds: Seeds
+    tangents: Mapping[int, str]
+    slot_inputs: tuple[int, ...]
+    generators: Mapping[str, torch.Generator]
+    kept: frozenset[str]
+    """The storages that the forward leaves for the backward."""
+    lasting: frozenset[str]
+    """The part of `kept` that is never let go, and from which the rest can be recomputed."""
+    watched: frozenset[str]
+    """The inputs and outputs that the backward reads, which the user must leave unchanged."""
+    written: frozenset[str]
+    """The inputs that the step writes to."""
+
+
+def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]) -> Program:
+    """`fused` is keyed by the position of the first run that each entry replaces."""
+    joint, flow, runs = lowered.joint, lowered.flow, simulation.runs
+    boundary, *stops = cuts = handovers(lowered, runs)
+    writer = _Writer(lowered)
+    writer.write(runs, 0, boundary, fused)
+    forward = Segment(writer.finish([writer.tensor(node, flow.outputs) for node in joint.outputs]))
+
+    backward = []
+    start = boundary + 1
+    for stop in stops:
+        writer = _Writer(lowered)
+        writer.write(runs, start, stop, fused)
+        nodes = [joint.gradients[position] for position in cuts[stop]]
+        gradients = [writer.tensor(node, flow.gradients) for node in nodes]
+        writer.let_go([flow.gradients[joint.values[node].root] for node in nodes])
+        backward.append(Segment(writer.finish(gradients), tuple(cuts[stop])))
+        start = stop
+
+    later = [lowered.accesses[run.op] for run in runs[boundary:]]
+    read = {name for access in later for name in access.reads.values()}
+    return Program(
+        forward,
+        tuple(backward),
+        inputs=tuple(node.name for node in joint.inputs),
+        seeds=joint.seeds,
+        tangents={index: node.name for index, node in joint.tangents.items()},
+        slot_inputs=joint.slot_inputs,
+        generators={**joint.generators, **_sources(lowered)},
+        kept=frozenset(lowered.names[storage] for storage in simulation.kept),
+        lasting=flow.irreplaceable.union(flow.outputs.values()),
+        watched=frozenset(root.name for access in later for root in access.inputs).union(
+            read.intersection(flow.outputs.values())
+        ),
+        written=frozenset(root.name for root in flow.written_inputs),
+    )
+
+
+def handovers(lowered: Lowered, runs: Sequence[Run]) -> dict[int, list[int]]:
+    """The positions where segments end, the forward first, each with the gradients then ready."""
+    joint, flow = lowered.joint, lowered.flow
+    touched = lowered.last_uses([run.op for run in runs])
+    late = {
+        joint.values[node].root for slot, node in joint.gradients.items() if slot in joint.split
+    }
+    ready: dict[int, list[int]] = {}
+    for index, node in joint.gradients.items():
+        # A hook may update the parameter as soon as it has its gradient, so wait for its readers.
+        name, source = (
+            flow.gradients[joint.values[node].root],
+            joint.inputs[joint.slot_inputs[index]],
+        )
+        position = max(touched[name], touched.get(source.name, 0)) + 1
+        # The parts of one sum must reach autograd in their order, so they go together.
+        is_late = joint.values[node].root in late
+        ready.setdefault(len(runs) if is_late else position, []).append(index)
+    sizes = {index: joint.values[node].nbytes for index, node in joint.gradients.items()}
+    enough = 0 if lowered.early else sum(sizes.values()) / _HANDOVERS
+
+    boundary = next(p for p, run in enumerate(runs) if run.op == lowered.problem.boundary)
+    cuts: dict[int, list[int]] = {boundary: []}
+    waiting: list[int] = []
+    for position in sorted(ready):
+        waiting += ready[position]
+        if position < len(runs) and sum(sizes[index] for index in waiting) >= enough:
+            cuts[position], waiting = waiting, []
+    return {**cuts, len(runs): waiting}
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A clone with the same strides, whatever they are."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def with_grad_mode(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.enable_grad():
+        return op(*args, **kwargs)
+
+
+def result_of(graph: fx.Graph, call: fx.Node, node: fx.Node, root: fx.Node) -> fx.Node:
+    """The part of what `call` returns that `root` is of the traced `node`."""
+    if root is node:
+        return call
+    parent = result_of(graph, call, node, root.all_input_nodes[0])
+    return graph.call_function(operator.getitem, (parent, root.args[1]))
+
+
+def _sources(lowered: Lowered) -> dict[str, torch.Generator]:
+    nodes = (access.node for access in lowered.accesses if access.node is not None)
+    found = {f"{node.name}.source": lowered.joint.computations[node].generator for node in nodes}
+    return {name: generator for name, generator in found.items() if generator is not None}
+
+
+class Views:
+    """Takes views of a storage anew wherever they are needed, since they cost nothing."""
+
+    def __init__(self, joint: JointGraph, graph: fx.Graph, size: Callable[[fx.Node], Any]) -> None:
+        """`size` gives the argument to pass for a size's placeholder."""
+        self._joint, self._graph, self._size = joint, graph, size
+        self._taken: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
+
+    def of(self, root: fx.Node, node: fx.Node) -> fx.Node:
+        """The traced `node`, given that `root` now holds its storage."""
+        value = self._joint.values.get(node)
+        if value is not None and value.root is node:
+            return root
+        if (root, node) not in self._taken:
+            base, *rest = node.args
+            assert isinstance(base, fx.Node) and callable(node.target)
+            rest, kwargs = fx.map_arg((rest, node.kwargs), self._size)
+            args = (self.of(root, base), *rest)
+            self._taken[root, node] = self._graph.call_function(node.target, args, kwargs)
+        return self._taken[root, node]
+
+
+class _Writer:
+    """Builds one segment."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered, self._joint = lowered, lowered.joint
+        self._graph = fx.Graph()
+        self._state = self._graph.placeholder("state")
+        self._views = Views(lowered.joint, self._graph, lambda size: self._look_up(size.name))
+        self._local: dict[str, fx.Node] = {}
+        self._shared: dict[str, fx.Node] = {}
+        self._constants = torch.nn.Module()
+        self._inputs = {node.name for node in lowered.joint.inputs}
+        flow = lowered.flow
+        self._lasting = flow.irreplaceable.union(flow.outputs.values())
+
+    def write(self, runs: Sequence[Run], start: int, stop: int, fused: Mapping[int, Fused]) -> None:
+        position = start
+        while position < stop:
+            group = fused.get(position)
+            covered = runs[position : position + (group.count if group else 1)]
+            if group is None:
+                self._write_run(covered[0])
+                gives: dict[str, fx.Node] = {}
+            else:
+                call = self._call(run_fused, self._constant(group), *map(self._load, group.takes))
+                gives = {
+                    n: self._call(operator.getitem, call, i) for i, n in enumerate(group.gives)
+                }
+            self.let_go([name for run in covered for name in self._lowered.freed(run)])
+            self._local.update(gives)
+            position += len(covered)
+
+    def let_go(self, names: Sequence[str]) -> None:
+        for name in names:
+            self._local.pop(name, None)
+
+    def tensor(self, node: fx.Node, versions: Mapping[fx.Node, str]) -> fx.Node:
+        if node not in self._joint.values:
+            return self._look_up(node.name)
+        root = self._joint.values[node].root
+        holder = self._load(versions[root]) if root in versions else self._look_up(root.name)
+        return self._views.of(holder, node)
+
+    def finish(self, results: Sequence[fx.Node]) -> fx.GraphModule:
+        for name, node in self._local.items():
+            self._call(operator.setitem, self._state, name, node)
+        self._graph.output(tuple(results))
+        return fx.GraphModule(self._constants, self._graph)
+
+    def _write_run(self, run: Run) -> None:
+        access, names = self._lowered.accesses[run.op], self._lowered.names
+        node = access.node
+        assert node is not None
+        computation = self._joint.computations[node]
+        freed = self._lowered.freed(run)
+        targets = {
+            root: self._load(name) for root, name in access.reads.items() if root in access.makes
+        }
+        for root in targets:
+            if access.reads[root] not in freed:
+                targets[root] = self._call(copy_of, targets[root])
+
+        def argument(source: fx.Node) -> fx.Node:
+            value = self._joint.values.get(source)
+            if value is not None and value.root in targets:
+                return self._views.of(targets[value.root], source)
+            return self.tensor(source, access.reads)
+
+        op: Any = node.target
+        args: tuple[Any, ...] = node.args
+        kwargs = dict(node.kwargs)
+        if run.again and operators.statistics(op, args, kwargs):
+            (op, args), kwargs = operators.without_statistics(op, args, kwargs), {}
+        elif run.reused is not None and not targets:
+            target = lower.reusable_arguments(self._joint, access)[names[run.reused]]
+            op, kwargs = operators.overwriting(op, args, kwargs, target) or (op, kwargs)
+        args, kwargs = fx.map_arg((args, kwargs), argument)
+        if computation.grad_mode:
+            op, args = with_grad_mode, (op, *args)
+        if computation.generator is not None and access.recomputable:
+            source, key = self._look_up(f"{node.name}.source"), f"{node.name}.state"
+            if run.again:
+                op, args = randomness.replay, (source, self._look_up(key), op, *args)
+            else:
+                self._call(operator.setitem, self._state, key, self._call(randomness.save, source))
+        call = self._graph.create_node("call_function", op, args, kwargs, node.name)
+
+        for root, name in access.makes.items():
+            if not (run.again and name in self._lasting):
+                self._local[name] = targets.get(root) or result_of(self._graph, call, node, root)
+
+    def _load(self, name: str) -> fx.Node:
+        if name not in self._local:
+            if name in self._lasting or name in self._inputs:
+                return self._look_up(name)
+            self._local[name] = self._graph.call_method("pop", (self._state, name))
+        return self._local[name]
+
+    def _look_up(self, name: str) -> fx.Node:
+        if name not in self._shared:
+            self._shared[name] = self._call(operator.getitem, self._state, name)
+        return self._shared[name]
+
+    def _constant(self, group: Fused) -> fx.Node:
+        name = f"kernel_{len(vars(self._constants))}"
+        setattr(self._constants, name, group.kernel)
+        return self._graph.get_attr(name)
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+        return self._graph.call_function(function, args)
+
+
+def run_fused(
+    kernel: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]], *tensors: torch.Tensor
+) -> Sequence[torch.Tensor]:
+    return kernel(list(tensors))

@@ -1,0 +1,1 @@
+"""Makes the planner's problem from a joint graph."""

@@ -1,0 +1,1 @@
+"""Finds the changes that a graph allows, and applies them."""

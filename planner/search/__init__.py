@@ -1,0 +1,1 @@
+"""The search for a schedule: a greedy, integer programs and local moves."""
