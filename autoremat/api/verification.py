@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat.devices import allocator
+from autoremat import devices
 from autoremat.devices.placement import device_of
 from autoremat.engine import patch
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
@@ -118,7 +118,7 @@ def _compare(
             "Unfreeze some parameters, and pass the inputs of a training step."
         )
     with rehearsal.undone():
-        peak = allocator.measure_peak(lambda: rehearsal.step(request.run), device)
+        peak = devices.of(device).peak(lambda: rehearsal.step(request.run), worst_case=False)
     # The first backward pass may have led to another plan.
     report = planned.engine.report() or report
     live.note_measured(model, report, peak)
@@ -142,7 +142,7 @@ def _compare(
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
     """Dense and off the device."""
-    return tensor.detach().to("cpu", copy=True).to_dense()
+    return tensor.detach().to(devices.HOST, copy=True).to_dense()
 
 
 def _is_gradient(name: str) -> bool:

@@ -63,7 +63,7 @@ def batches(model: Any, seq: int | None) -> tuple[Callable[[int], dict[str, Any]
     config, kind = model.config.get_text_config(), type(model).__name__
     weight = next(model.parameters())
     # Ids stay real, since models read them.
-    device = "cpu" if weight.is_meta else weight.device
+    device = None if weight.is_meta else weight.device
 
     def integers(*shape: int) -> torch.Tensor:
         return torch.ones(shape, dtype=torch.long, device=device)

@@ -43,6 +43,8 @@ OPERATOR_TYPES = (
 
 _MARK = "autoremat.mark"
 
+AUTOCAST_DEVICES = ("cpu", "cuda")
+
 DATA_PARALLEL_HOOK = "_replicate_for_data_parallel"
 
 # Attributes that capture replaces while it runs, as (owner, name).

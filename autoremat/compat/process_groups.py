@@ -67,3 +67,8 @@ def replicating_wrapper(model: torch.nn.Module) -> Any:
     if wrapper is None or wrapper._join_config.enable:
         return None
     return wrapper if getattr(wrapper.module, "_orig_mod", wrapper.module) is model else None
+
+
+def uses_threads(device: torch.device) -> bool:
+    """Whether collectives there run on gloo's threads, which free memory in their own time."""
+    return device.type == "cpu"

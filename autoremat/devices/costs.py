@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
-import platform
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autoremat import cache, compat
-from autoremat.devices.estimate import estimate
-from autoremat.devices.measure import measure, workspace
+from autoremat.devices import links
+from autoremat.devices.measure import measure, measure_workspace
 from autoremat.ir import collectives
 from autoremat.ir.spec import Call, Outcome, Probe, Result, Spec, substitute
-from autoremat.values.hardware import Hardware
+
+if TYPE_CHECKING:
+    from autoremat.devices.device import Device
 
 _OUTCOMES: dict[str, Outcome] = {}
 _WORKSPACES: dict[str, int] = {}
 
 
-def measuring(device: torch.device, tick: Callable[[], None]) -> Probe:
+def measuring(device: Device, tick: Callable[[], None]) -> Probe:
     """A probe that runs on `device` each call that it has not seen."""
     context = machine(device)
     own: dict[str, Outcome] = {}
@@ -31,7 +30,7 @@ def measuring(device: torch.device, tick: Callable[[], None]) -> Probe:
     def probe(call: Call) -> Outcome:
         tick()
         if collectives.is_blocking(call.op):
-            return collectives.outcome(call, device.type)
+            return links.outcome(call, device)
         key = context + call.signature
         # A custom operator can be redefined with nothing in the key to show for it.
         is_stable = getattr(call.op, "namespace", None) in ("aten", "autoremat")
@@ -46,53 +45,21 @@ def measuring(device: torch.device, tick: Callable[[], None]) -> Probe:
     return probe
 
 
-def workspaces(device: torch.device) -> Callable[[Call], int]:
-    """As `measuring`, for when only the workspace is wanted."""
-    context = machine(device)
-
-    def probe(call: Call) -> int:
-        key = context + call.signature
-        if key not in _WORKSPACES:
-            _WORKSPACES[key] = workspace(call, device)
-        return _WORKSPACES[key]
-
-    return probe
+def workspace(device: Device, call: Call) -> int:
+    key = machine(device) + call.signature
+    if key not in _WORKSPACES:
+        _WORKSPACES[key] = measure_workspace(call, device)
+    return _WORKSPACES[key]
 
 
-def estimating(hardware: Hardware, device: torch.device, tick: Callable[[], None]) -> Probe:
-    """A probe that runs nothing, and estimates each call for `hardware`."""
-    known: dict[str, Outcome] = {}
-
-    def probe(call: Call) -> Outcome:
-        tick()
-        if collectives.is_blocking(call.op):
-            return collectives.outcome(call, "cuda")
-        key = call.signature
-        if key not in known:
-            known[key] = estimate(call, hardware, device)
-        return known[key]
-
-    return probe
-
-
-def machine(device: torch.device) -> str:
+def machine(device: Device) -> str:
     """Everything besides the call that its time, workspace and layout depend on."""
     software = (
         torch.__version__,
         compat.kernel_settings(),
         os.environ.get("CUBLAS_WORKSPACE_CONFIG"),
     )
-    return f"{device}{device_name(device)}{software}{cache.directory()}"
-
-
-@functools.cache
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, cuDNN {torch.backends.cudnn.version()}"
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.processor())}, {torch.backends.cpu.get_cpu_capability()}"
+    return f"{device.place}{device.identity()}{software}{cache.directory()}"
 
 
 def _encode(outcome: Outcome) -> dict[str, Any]:

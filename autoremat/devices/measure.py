@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import functools
 import statistics
-import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autoremat import compat
 from autoremat.compat import OpOverload
-from autoremat.devices import allocator, randomness
+from autoremat.devices import randomness
 from autoremat.ir import operators
 from autoremat.ir.spec import Call, Operand, Outcome, Result, describe_results, leaves
 from autoremat.values.errors import CaptureError
+
+if TYPE_CHECKING:
+    from autoremat.devices.device import Device
 
 _TIMING_SECONDS = 0.015
 """A call is repeated for about this long, and at least once after its warm-up."""
@@ -28,7 +30,7 @@ _PATTERN = 4099
 """Synthetic operands repeat this many random numbers, as drawing them all would take longer."""
 
 
-def measure(call: Call, device: torch.device) -> Outcome:
+def measure(call: Call, device: Device) -> Outcome:
     """Run `call` on stand-ins for its operands. Workspace is counted on `device`."""
     generator = randomness.generator_of(call)
     with compat.real_tensors(), torch.set_grad_enabled(call.grad_mode), randomness.kept(generator):
@@ -41,7 +43,7 @@ def measure(call: Call, device: torch.device) -> Outcome:
         return _measure(call, device, generator, integers=1)
 
 
-def workspace(call: Call, device: torch.device) -> int:
+def measure_workspace(call: Call, device: Device) -> int:
     """Only the workspace, which on the CPU takes a single run."""
     with (
         compat.real_tensors(),
@@ -56,19 +58,17 @@ def workspace(call: Call, device: torch.device) -> int:
         def run() -> None:
             returns.append(describe_results(call.op(*args, **kwargs), tensors))
 
-        if device.type == "cuda":
+        if not device.is_host:
             run()
-        return max(allocator.worst_peak(run, device) - _made(returns[0], device), 0)
+        return max(device.peak(run) - _made(returns[0], device), 0)
 
 
-def _made(returns: Any, device: torch.device) -> int:
+def _made(returns: Any, device: Device) -> int:
     fresh = [r for r in leaves(returns, Result) if r.operand is None and r.sibling is None]
-    return sum(allocator.footprint(r.nbytes, device.type) for r in fresh if r.spec.device == device)
+    return sum(device.footprint(r.nbytes) for r in fresh if r.spec.device == device.place)
 
 
-def _measure(
-    call: Call, device: torch.device, generator: torch.Generator, integers: int
-) -> Outcome:
+def _measure(call: Call, device: Device, generator: torch.Generator, integers: int) -> Outcome:
     tensors = stand_ins(call.operands, integers)
     args, kwargs = call.bind(tensors)
     run = functools.partial(call.op, *args, **kwargs)
@@ -79,7 +79,7 @@ def _measure(
         raise CaptureError(f"calls {call.op}, which resizes one of its inputs")
     random = operators.may_draw(call) or state != randomness.fingerprint(generator)
     made = _made(returns, device)
-    seconds, peak = time_and_peak(run, device)
+    seconds, peak = time_and_peak(run, device, call)
     extra = max(peak - made, 0)
 
     reusable = []
@@ -95,7 +95,7 @@ def _measure(
         in_place = functools.partial(variant[0], *args, **variant[1])
         if not torch.equal(run(), in_place()):
             continue
-        needed = allocator.worst_peak(in_place, device)
+        needed = device.peak(in_place)
         # Some variants only compute the result as usual and then copy it.
         if needed < made:
             reusable.append(index)
@@ -103,27 +103,15 @@ def _measure(
     return Outcome(returns, seconds, extra, random, tuple(reusable))
 
 
-def time_and_peak(run: Callable[[], object], device: torch.device) -> tuple[float, int]:
+def time_and_peak(
+    run: Callable[[], object], device: Device, call: Call | None = None
+) -> tuple[float, int]:
     """The median seconds and the peak bytes of `run`, which has been run before."""
     times: list[float] = []
-    peak = allocator.worst_peak(lambda: times.append(_time(run, device)), device)
+    peak = device.peak(lambda: times.append(device.seconds(call, run)))
     while sum(times) < _TIMING_SECONDS and len(times) < _MOST_REPEATS:
-        times.append(_time(run, device))
+        times.append(device.seconds(call, run))
     return statistics.median_low(times), peak
-
-
-def _time(run: Callable[[], object], device: torch.device) -> float:
-    if device.type != "cuda":
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-    repeats = 4  # Back to back, as in a step, so that one launch's latency is not the cost.
-    torch.cuda.synchronize(device)
-    start = time.perf_counter()
-    for _ in range(repeats):
-        run()
-    torch.cuda.synchronize(device)
-    return (time.perf_counter() - start) / repeats
 
 
 def stand_ins(operands: Sequence[Operand], integers: int = 0) -> list[torch.Tensor]:

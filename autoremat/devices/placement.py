@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
+from autoremat import devices
 from autoremat.ir.spec import leaves
 
 
@@ -24,16 +25,16 @@ def device_of(
                 "Call the model once under torch.no_grad() first."
             )
     given = leaves((args, kwargs), torch.Tensor)
-    devices = {t.device for t in itertools.chain(model.parameters(), model.buffers(), given)}
-    if torch.device("meta") in devices and not meta_ok:
+    places = {t.device for t in itertools.chain(model.parameters(), model.buffers(), given)}
+    if torch.device("meta") in places and not meta_ok:
         raise ValueError(
             "The model or its inputs are on the meta device, where nothing can be run or measured. "
             'Load the weights, or ask for an estimate: autoremat.plan(..., hardware="h100").'
         )
-    accelerators = sorted(devices - {torch.device("cpu"), torch.device("meta")}, key=str)
+    accelerators = sorted(places - {devices.HOST, torch.device("meta")}, key=str)
     if not accelerators:
-        return torch.device("cpu")
-    if len(accelerators) > 1 or accelerators[0].type != "cuda":
+        return devices.HOST
+    if len(accelerators) > 1 or accelerators[0].type not in devices.KINDS:
         raise ValueError(
             f"A budget covers the CPU or one CUDA device, but this call uses "
             f"{', '.join(map(str, accelerators))}. Optimize each device's part of the model."

@@ -10,9 +10,6 @@ import torch
 
 from autoremat.ir.spec import Call, leaves
 
-CPU_STATE_BYTES = len(torch.Generator().get_state())
-"""Setting a CPU generator's state takes a tensor of this size for a moment."""
-
 
 def default_generator(device: torch.device) -> torch.Generator:
     if device.type != "cuda":

@@ -7,9 +7,9 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
+from autoremat.devices import Device
 from autoremat.distributed.fsdp import buffers
 from autoremat.distributed.fsdp.buffers import Buffers
 from autoremat.distributed.pipelines import flight, pipeline
@@ -78,7 +78,7 @@ class RankBudgeter(Budgeter):
         """A policy with no budget leaves nothing to share out."""
         return None if self.runs_as_written else self.setting.stage
 
-    def situation(self, device: torch.device) -> int:
+    def situation(self, device: Device) -> int:
         setting, stage = self.setting, self._stage
         if not setting.is_distributed:
             return super().situation(device)
@@ -121,13 +121,13 @@ class RankBudgeter(Budgeter):
         self._rules[_shape(lowered.problem)] = held, pins
         return lowered
 
-    def allowance(self, graph: CostedGraph, device: torch.device) -> Allowance:
+    def allowance(self, graph: CostedGraph, device: Device) -> Allowance:
         stage = self._stage
         if stage is None:
             return super().allowance(graph, device)
         return Allowance(None if stage.is_lean else stage.pipeline.room(stage.index))
 
-    def in_all(self, graph: CostedGraph, device: torch.device) -> int | None:
+    def in_all(self, graph: CostedGraph, device: Device) -> int | None:
         """The rank's budget, before any of it is set aside for other micro-batches."""
         stage = self._stage
         if stage is None or stage.is_lean:
@@ -152,7 +152,7 @@ class RankBudgeter(Budgeter):
             return super().for_resuming(budget, graph)
         return Allowance(None if stage.is_lean else budget)
 
-    def share_out(self, device: torch.device, caps: flight.Caps | None = None) -> None:
+    def share_out(self, device: Device, caps: flight.Caps | None = None) -> None:
         """Settle the rank's budget and its caps, which are `caps` if another rank has chosen."""
         stage = self._stage
         if stage is None or stage.is_lean:
@@ -203,7 +203,7 @@ class RankBudgeter(Budgeter):
         )
 
     def _copies(self, lowered: Lowered) -> bool:
-        return lowered.joint.device.type == "cpu" and self._options.hardware is None
+        return lowered.device.is_host
 
     def _buffers(self, lowered: Lowered) -> Buffers:
         return Buffers(lowered, self._copies(lowered))
@@ -238,20 +238,20 @@ class RankBudgeter(Budgeter):
             problem = flight.capped(lowered.problem, line.caps[stage.index], line.room(stage.index))
         return dataclasses.replace(lowered, problem=problem)
 
-    def _of_the_rank(self, stage: Stage, device: torch.device) -> Allowance:
-        limit, line, hardware = self._options.limit, stage.pipeline, self._options.hardware
+    def _of_the_rank(self, stage: Stage, device: Device) -> Allowance:
+        limit, line = self._options.limit, stage.pipeline
         assert line.flight is not None
         if limit.kind in ("min", "share", "bytes"):
             scale = line.flight.unplanned if limit.kind == "share" else 1
             return Allowance(int(limit.amount * scale) if limit.amount else None)
-        if limit.kind == "auto" and hardware is None:
+        if limit.kind == "auto" and not device.is_estimate:
             return Allowance(resident.free_bytes(self._options.optimizer, device))
         held = resident.total_bytes(nn.ModuleList(stage.modules), self._options.optimizer, device)
         if not line.course.allocates_receives:
             # The schedule has a buffer for every activation and gradient that it will receive.
             passes = (line.chunks[s] for s, kind in line.course.actions if kind == "F")
             held += sum(chunk.outputs + chunk.input_gradients for chunk in passes)
-        total = resident.usable_bytes(hardware) if hardware and not limit.amount else limit.amount
+        total = limit.amount or resident.free_bytes(None, device)
         return Allowance(int(total) - held, held if limit.amount else 0)
 
 

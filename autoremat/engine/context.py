@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoremat import devices
 from autoremat.devices.placement import device_of
 from autoremat.distributed.rank_budget import RankBudgeter
 from autoremat.passes.capture.captures import Match, Region
@@ -48,7 +49,7 @@ class Context:
         had_reason = region.fixed_shapes
         with self.progress.shown():
             tick = self.progress.stage("tracing and measuring")
-            probe = tracing_probe(self.options, device, tick)
+            probe = tracing_probe(self.options, devices.of(device), tick)
             try:
                 match = region.capture(args, kwargs, probe, device)
             except (CaptureError, MemoryError, torch.OutOfMemoryError):

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import nn
 
+from autoremat import devices
 from autoremat.compat import dtensors, process_groups
-from autoremat.devices import allocator
+from autoremat.devices import links
 from autoremat.distributed.fsdp import fsdp
 from autoremat.distributed.pipelines import schedules
 from autoremat.distributed.pipelines.flight import Chunk, Course
@@ -23,7 +24,6 @@ from autoremat.distributed.ranks.agreement import Agreed, Agreement, Talk
 from autoremat.distributed.ranks.channel import Peers, Ranks
 from autoremat.engine.context import Context
 from autoremat.engine.whole import WholeGraph
-from autoremat.ir import collectives
 from autoremat.passes.capture.captures import Match, Region
 from autoremat.passes.capture.python import sources
 from autoremat.passes.lowering.lower import lower
@@ -183,7 +183,7 @@ class Driver:
             # A gradient of this size is in the budget anyway.
             sizes = Peers([group]).share(max(weight.nbytes for weight in weights))
             if len(sizes) > 1:
-                collectives.measure_link(group, min(sizes.values()), weights[0].device)
+                links.measure_link(group, min(sizes.values()), devices.of(weights[0].device))
 
     def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_hooked: bool) -> Match:
         context, sharding = self._context, self._sharding
@@ -241,7 +241,7 @@ class Driver:
         chunk = self._budgeter.chunk(lower(joint_at(capture, capture.seeds, match.binding.sizes)))
         own = {*model.parameters(), *model.buffers()}
         given = (dtensors.local(tensor) for tensor in match.binding.tensors if tensor not in own)
-        inputs = sum(allocator.footprint(tensor.nbytes, tensor.device.type) for tensor in given)
+        inputs = sum(devices.of(tensor.device).footprint(tensor.nbytes) for tensor in given)
         return dataclasses.replace(chunk, inputs=inputs)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from autoremat.compat import dtensors
+from autoremat.devices import links
 from autoremat.distributed.fsdp import fsdp
 from autoremat.distributed.rank_budget import RankBudgeter, Setting
 from autoremat.distributed.ranks import shards
@@ -55,4 +56,4 @@ class RankStudy(Study):
         if name is None:
             return None
         recipes = shards.recipes(joint, lambda at: None if self._is_shard(tensors[at]) else "")
-        return shards.Replicas(name, collectives.link_of(name, "cpu").size, 0, recipes)
+        return shards.Replicas(name, links.link_of(name, self.device).size, 0, recipes)

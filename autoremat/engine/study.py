@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat import reports
-from autoremat.devices import costs
-from autoremat.devices.as_cuda import cuda_operators
+from autoremat import devices, reports
 from autoremat.devices.placement import device_of
 from autoremat.ir.spec import Probe, substitute
 from autoremat.passes.capture.captures import Match, Region
@@ -34,22 +31,19 @@ class Study:
         self._model, self._options = model, options
         self.progress = Progress()
         self.budgeter = Budgeter(model, self._options, self.progress)
-        self._device = torch.device("cpu")
+        self.device = devices.of(devices.HOST, options.hardware)
         self.menu: Menu
         """Of the latest capture."""
 
     def capture(self, inputs: Inputs) -> CostedGraph:
         args, kwargs = split_inputs(inputs)
         hardware, tick = self._options.hardware, self.progress.stage("tracing")
-        device = self._device = device_of(self._model, args, kwargs, meta_ok=hardware is not None)
-        context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if hardware is None:
-            probe = tracing_probe(self._options, device, tick)
-        else:
-            probe = costs.estimating(hardware, device, tick)
+        place = device_of(self._model, args, kwargs, meta_ok=hardware is not None)
+        device = self.device = devices.of(place, hardware)
+        probe = tracing_probe(self._options, device, tick)
+        if device.is_estimate:
             args, kwargs = substitute((args, kwargs), torch.Tensor, _readable)
-            context = cuda_operators() if device.type == "cpu" else context
-        with torch.enable_grad(), context:
+        with torch.enable_grad(), device.tracing():
             capture = self._trace(self._model.forward, (args, kwargs), probe).capture
         if not any(capture.differentiable_outputs):
             raise ValueError(
@@ -63,10 +57,10 @@ class Study:
     def _trace(self, forward: Callable[..., Any], inputs: Any, probe: Probe) -> Match:
         args, kwargs = inputs
         region = Region(self._model, forward, self._options.outputs)
-        return region.capture(args, kwargs, probe, self._device)
+        return region.capture(args, kwargs, probe, self.device.place)
 
     def allowance(self, graph: CostedGraph) -> Allowance:
-        return self.budgeter.allowance(graph, self._device)
+        return self.budgeter.allowance(graph, self.device)
 
     def solve(self, allowance: Allowance, gap: float = 0.01) -> tuple[CostedGraph, Solution]:
         """The best variant of the latest capture, and its plan."""
@@ -74,20 +68,21 @@ class Study:
         return lowered.graph, solution
 
     def report(self, graph: CostedGraph, solution: Solution) -> PlanReport:
-        hardware, menu = self._options.hardware, self.menu
+        device, menu = self.device, self.menu
 
         def programs() -> dict[str, Program]:
             lowered = menu.lowered(graph.variant)
             return {"": rewrite(lowered, simulate(lowered.problem, solution.schedule), {})}
 
-        device = hardware.name if hardware else str(self._device)
-        report = reports.describe(graph, solution, device, programs)
-        report = dataclasses.replace(report, estimated=bool(hardware), solves=self.budgeter.solves)
+        report = reports.describe(graph, solution, device.name, programs)
+        report = dataclasses.replace(
+            report, estimated=device.is_estimate, solves=self.budgeter.solves
+        )
         return live.completed(report, self._model, self._options.optimizer)
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
     """Models read their masks and ids. Those without data are taken as all ones: no padding."""
     if tensor.is_meta and not (tensor.is_floating_point() or tensor.is_complex()):
-        return torch.ones_like(tensor, device="cpu")
+        return torch.ones_like(tensor, device=devices.HOST)
     return tensor

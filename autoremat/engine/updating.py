@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autoremat.devices import allocator
+from autoremat import devices
 from autoremat.values.update import Update
 
 _SAMPLE = (256, 256)
@@ -28,8 +28,8 @@ def needs(optimizer: Optimizer, early: bool) -> Update:
         parameters = [p for p in group["params"] if p.requires_grad]
         if not parameters:
             continue
-        kind = parameters[0].device.type
-        scalars = _SCALARS_EACH * allocator.footprint(8, kind) * (len(parameters) + 4)
+        device = devices.of(parameters[0].device)
+        scalars = _SCALARS_EACH * device.footprint(8) * (len(parameters) + 4)
         if not _is_plain(optimizer):
             copies, extra = _UNKNOWN_COPIES, extra + scalars
             continue
@@ -37,7 +37,7 @@ def needs(optimizer: Optimizer, early: bool) -> Update:
         # An optimizer with `foreach` works on all of a group's parameters at once.
         of_each = 0.0 if early else (used(4) - used(2)) / 2
         copies = max(copies, used(1) if early else used(2) - 2 * of_each)
-        total = sum(allocator.footprint(p.nbytes, kind) for p in parameters)
+        total = sum(device.footprint(p.nbytes) for p in parameters)
         extra += scalars + int(of_each * total)
     return Update(copies, extra, early)
 
@@ -54,7 +54,7 @@ def _copies_used(kind: Any, group: dict[str, Any], like: torch.Tensor, count: in
     settings = {name: value for name, value in group.items() if name != "param_names"}
     optimizer = kind([settings | {"params": samples}])
     optimizer.step()  # The first step makes the state, which stays.
-    peak = allocator.measure_peak(optimizer.step, like.device)
+    peak = devices.of(like.device).peak(optimizer.step, worst_case=False)
     return math.ceil(4 * peak / samples[0].nbytes - 0.5) / 4
 
 

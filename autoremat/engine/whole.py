@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from autoremat import reports
+from autoremat import devices, reports
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
@@ -60,7 +60,7 @@ class WholeGraph:
 
     def plan(self, match: Match) -> Plan:
         capture, sizes = match.capture, match.binding.sizes
-        key = capture.seeds, sizes, self._budgeter.situation(capture.device)
+        key = capture.seeds, sizes, self._budgeter.situation(devices.of(capture.device))
         self.latest = self._plans.get(capture, key, lambda: self._new_plan(capture, sizes))
         return self.latest
 
@@ -97,7 +97,7 @@ class WholeGraph:
     def _new_plan(self, capture: Capture, sizes: Sizes) -> Plan:
         with self._progress.shown():
             menu, saved = self._menu(capture, capture.seeds, sizes), self._options.plan
-            allowance = self._budgeter.allowance(menu.traced.graph, capture.device)
+            allowance = self._budgeter.allowance(menu.traced.graph, menu.device)
             if capture.is_symbolic:
                 return self._built(capture, sizes, *self._shared(menu, allowance))
             if saved is not None and self.latest is None:

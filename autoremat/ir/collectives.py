@@ -1,18 +1,15 @@
-"""Collectives as graph operators, and what they cost.
+"""Collectives as graph operators.
 
 Each operator here is one of torch's functional collectives followed by its wait, so the planner
 can keep, free or rerun its result like any other. None is run while tracing: a rank that traces
-alone must not talk to the others. Its time comes from the group's latency and bandwidth.
+alone must not talk to the others.
 """
 
 from __future__ import annotations
 
 import json
 import math
-import time
-import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -20,73 +17,11 @@ import torch.distributed as dist
 
 from autoremat import compat
 from autoremat.compat import OpOverload, process_groups
-from autoremat.devices import allocator
-from autoremat.ir.spec import Call, Outcome, Result, Spec
+from autoremat.ir.spec import Spec
 from autoremat.values.errors import CaptureError
 
 NAMESPACE = "autoremat_c10d"
 _library = torch.library.Library(NAMESPACE, "DEF")
-_IMAGINED = "imagined "
-_SMALL_PROBE, _LARGEST_PROBE, _PROBE_REPEATS = 64, 1 << 25, 3
-
-
-@dataclass(frozen=True)
-class Link:
-    """What a ring of `size` ranks achieves."""
-
-    size: int
-    latency: float
-    """Seconds for one collective on no data."""
-    bandwidth: float
-    """Bytes per second that each rank sends."""
-
-    def seconds(self, nbytes: float) -> float:
-        """To gather or to scatter a tensor of `nbytes` in all."""
-        return self.latency + nbytes * (self.size - 1) / self.size / self.bandwidth
-
-
-# Assumed for a group that has not been measured: loopback TCP, and NVLink.
-_ASSUMED = {"cpu": (2e-4, 1e9), "cuda": (2e-5, 2e11)}
-_COPIED_PER_SECOND = {"cpu": 1e10, "cuda": 2e12}
-_measured: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
-
-
-def assumed_link(size: int, kind: str) -> Link:
-    return Link(size, *_ASSUMED[kind])
-
-
-def imagined(link: Link) -> str:
-    """The name of a group that can be planned for and never run."""
-    return _IMAGINED + json.dumps(astuple(link))
-
-
-def link_of(group: str, kind: str) -> Link:
-    if group.startswith(_IMAGINED):
-        return Link(*json.loads(group.removeprefix(_IMAGINED)))
-    found = process_groups.resolve(group)
-    return _measured.get(found) or assumed_link(found.size(), kind)
-
-
-def measure_link(group: Any, nbytes: int, device: torch.device) -> None:
-    """Time the group, once, on up to `nbytes`. All its ranks must call this with the same size."""
-
-    def seconds(size: int) -> float:
-        data, times = torch.zeros(size // 4, dtype=torch.float32, device=device), []
-        for _ in range(1 + _PROBE_REPEATS):
-            start = time.perf_counter()
-            _finished(lambda alias: dist.all_reduce(alias, group=group), data)
-            data[0].item()  # Waits for a GPU.
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    if group not in _measured and group.size() > 1:
-        nbytes = max(min(nbytes, _LARGEST_PROBE), _SMALL_PROBE)
-        with compat.real_tensors():
-            latency, large = seconds(_SMALL_PROBE), seconds(nbytes)
-        sent = 2 * nbytes * (group.size() - 1) / group.size()
-        # A probe that is mostly latency says nothing about the bandwidth.
-        bandwidth = sent / (large - latency) if large > 2 * latency else _ASSUMED[device.type][1]
-        _measured[group] = Link(group.size(), latency, bandwidth)
 
 
 def _finished(start: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
@@ -95,7 +30,7 @@ def _finished(start: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any
     Otherwise they free it a moment later, which is after the plan has counted it as free.
     """
     tensor = tensor.contiguous()
-    if tensor.device.type != "cpu":
+    if not process_groups.uses_threads(tensor.device):
         result = start(tensor)
         return result if result is None else process_groups.wait(result)
     holders = process_groups.holders(tensor)
@@ -128,7 +63,7 @@ def all_gather(tensor: torch.Tensor, *rest: Any) -> torch.Tensor:
 
 @_define("reduce_scatter(Tensor input, str reduction, int size, str group) -> Tensor")
 def reduce_scatter(tensor: torch.Tensor, reduction: str, size: int, group: str) -> torch.Tensor:
-    if tensor.device.type == "cpu":
+    if process_groups.uses_threads(tensor.device):
         # This is what gloo does, on a copy that it frees whenever its thread gets to it.
         rank = process_groups.resolve(group).rank()
         return all_reduce(tensor, reduction, group).chunk(size)[rank].clone()
@@ -248,49 +183,6 @@ def describe(op: OpOverload, args: Sequence[Any], spec: Spec) -> Hashable:
     return op.name(), spec.shape, str(spec.dtype), *args[1:-1]
 
 
-def outcome(call: Call, kind: str) -> Outcome:
-    """What `call` returns and costs on a device of this `kind`, without running it."""
-    op, given = call.op, call.operands[0].spec
-    spec = contiguous(given._replace(shape=_shape(op, given.shape, call.args, kind)))
-    copies = [] if given.same_layout(contiguous(given)) else [given.nbytes]
-    if op is shard:
-        return Outcome(Result(spec, spec.nbytes), 2 * spec.nbytes / _COPIED_PER_SECOND[kind])
-    if op is unshard:
-        spec = spec._replace(stride=tuple(call.args[2]))
-    if op is transfer:
-        moves, me = json.loads(call.args[-1])["moves"], dist.get_rank()
-        sizes = (size for a, b, *_, size in moves if (a == me) != (b == me))
-        copies = [math.prod(size) * given.dtype.itemsize for size in sizes]
-        seconds = _ASSUMED[kind][0] + sum(copies) / _ASSUMED[kind][1]
-    else:
-        link, largest = link_of(call.args[-1], kind), max(given.nbytes, spec.nbytes)
-        is_sum = op is all_reduce or (op is reduce_scatter and kind == "cpu")
-        seconds = link.seconds(largest * (2 if is_sum else 1))
-        copies += [largest] if kind == "cpu" and op in (all_gather, unshard, reduce_scatter) else []
-        copies += [largest] * 3 if op is transpose_shards else []
-    workspace = sum(allocator.footprint(nbytes, kind) for nbytes in copies)
-    return Outcome(Result(spec, spec.nbytes), seconds, workspace)
-
-
 def contiguous(spec: Spec) -> Spec:
     strides = [math.prod(max(n, 1) for n in spec.shape[d + 1 :]) for d in range(len(spec.shape))]
     return Spec(spec.shape, tuple(strides), spec.dtype, spec.device)
-
-
-def _shape(op: object, given: Sequence[int], args: Sequence[Any], kind: str) -> tuple[int, ...]:
-    shape = list(given)
-    if op in (transfer, unshard):
-        shape = list(args[1])
-    elif op is shard:
-        shape = [math.prod(shape) // args[2]]
-    elif op is all_gather:
-        shape[:1] = [args[1] * (shape[0] if shape else 1)]
-    elif op is reduce_scatter:
-        shape[0] //= args[2]
-    elif op is all_to_all:
-        shape[0] = sum(args[1])
-    elif op is transpose_shards:
-        size = link_of(args[-1], kind).size
-        shape[args[1]] *= size
-        shape[args[2]] //= size
-    return tuple(shape)

@@ -15,7 +15,7 @@ Autocast = tuple[tuple[str, torch.dtype], ...]
 
 
 def autocast_state() -> Autocast:
-    enabled = (device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
+    enabled = (device for device in compat.AUTOCAST_DEVICES if torch.is_autocast_enabled(device))
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 

@@ -9,9 +9,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
+from autoremat.devices import Device
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants.stash import StashFinder
 from autoremat.planner.problem import Problem, Schedule
@@ -64,12 +64,12 @@ class Budgeter:
         """From now on a share means `budget`, that share of the example's peak."""
         self._declared = budget
 
-    def situation(self, device: torch.device) -> int:
+    def situation(self, device: Device) -> int:
         """Plans made in different situations have different allowances."""
         counts_gradients = self._options.limit.kind in ("total", "auto")
         return resident.gradient_bytes(self._model, device) if counts_gradients else 0
 
-    def allowance(self, graph: CostedGraph, device: torch.device) -> Allowance:
+    def allowance(self, graph: CostedGraph, device: Device) -> Allowance:
         limit, optimizer = self._options.limit, self._options.optimizer
         self._check_stored_plan(graph)
         if self.runs_as_written:
@@ -80,14 +80,11 @@ class Budgeter:
             share = self._declared or int(limit.amount * graph.unplanned.peak)
             self._largest_share = max(self._largest_share, share)
             return Allowance(share)
-        hardware = self._options.hardware
-        if limit.kind == "auto" and hardware is None:
+        if limit.kind == "auto" and not device.is_estimate:
             return Allowance(resident.free_bytes(optimizer, device))
         if limit.kind in ("auto", "total"):
             held = resident.total_bytes(self._model, optimizer, device)
-            total = (
-                resident.usable_bytes(hardware) if hardware and not limit.amount else limit.amount
-            )
+            total = limit.amount or resident.free_bytes(None, device)
             return Allowance(int(total) - held, held if limit.amount else 0)
         return Allowance(int(limit.amount))
 

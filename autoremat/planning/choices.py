@@ -14,13 +14,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
-from autoremat import cache
-from autoremat.devices import costs, sampling
+from autoremat import cache, devices
+from autoremat.devices import Device, sampling
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Probe
-from autoremat.kernels import ops
 from autoremat.passes.emit import inductor
 from autoremat.passes.lowering import early
 from autoremat.passes.lowering.lower import Lowered, lower
@@ -44,10 +41,10 @@ _TRIAL_SHARE = 1 / 8
 _TRIAL_SECONDS_PER_OP = 4e-4
 
 
-def tracing_probe(options: Options, device: torch.device, tick: Callable[[], None]) -> Probe:
+def tracing_probe(options: Options, device: Device, tick: Callable[[], None]) -> Probe:
     """Measures the traced operators, and never holds logits that no plan could hold."""
-    probe = costs.measuring(device, tick)
-    if options.exact or options.policy is not None:
+    probe = device.probe(tick)
+    if device.is_estimate or options.exact or options.policy is not None:
         return probe
     room = resident.free_bytes(None, device)
     is_bytes = options.limit.kind in ("bytes", "total")
@@ -61,12 +58,8 @@ class Menu:
         self, joint: JointGraph, options: Options, budgeter: Budgeter, tick: Callable[[], None]
     ) -> None:
         self._joint, self.options, self.budgeter, self.tick = joint, options, budgeter, tick
-        hardware, device = options.hardware, joint.device
-        self._kind = "cuda" if hardware else device.type
-        if hardware is None:
-            probe = fused_costs.checked(costs.measuring(device, tick), device)
-        else:
-            probe = fused_costs.estimated(costs.estimating(hardware, device, tick), hardware)
+        self.device = devices.of(joint.device, options.hardware)
+        probe = fused_costs.probe(self.device, tick)
         self.variants = Variants(joint, probe, budgeter.stash_finders())
         self._latest: dict[Variant, Lowered] = {}
 
@@ -86,14 +79,14 @@ class Menu:
         if variant not in self._latest:
             lowered = self._lower(self.variants.graph(variant))
             if self.options.update is not None:
-                lowered = early.with_update(lowered, self.options.update, variant, self._kind)
+                lowered = early.with_update(lowered, self.options.update, variant)
             lowered = dataclasses.replace(lowered, traced=self.traced.graph, variant=variant)
             self._latest = dict(list(self._latest.items())[-2:])
             self._latest[variant] = self.budgeter.adapted(lowered)
         return self._latest[variant]
 
     def _lower(self, joint: JointGraph) -> Lowered:
-        lowered = lower(joint, self._kind)
+        lowered = lower(joint, self.device)
         return inductor.with_fused_costs(lowered) if self.options.compile else lowered
 
     def heads(self, room: int | None) -> list[str]:
@@ -104,7 +97,7 @@ class Menu:
         return self.variants.chunks(room) if is_notable else []
 
     def kernels(self) -> list[str]:
-        has_triton = self.options.hardware is not None or ops.is_accelerated(self._joint.device)
+        has_triton = fused_costs.has_kernels(self.device)
         is_offered = has_triton and self.is_open and not self.options.exact
         return self.variants.kernels() if is_offered else []
 

@@ -9,6 +9,7 @@ import weakref
 import torch
 from torch import nn
 
+from autoremat import devices
 from autoremat.planning import resident
 from autoremat.reports.report import PlanReport
 
@@ -21,10 +22,12 @@ def completed(
 ) -> PlanReport:
     """`report` with the rest of the device's memory, and the measured peak if there is one."""
     if report.estimated:
-        devices = (p.device for p in model.parameters() if p.device.type == "cuda")
-        device = next(devices, torch.device("cpu"))
+        places = (
+            p.device for p in model.parameters() if p.device != devices.HOST and not p.is_meta
+        )
+        device = devices.of(next(places, devices.HOST))
     else:
-        device = torch.device(report.device)
+        device = devices.of(torch.device(report.device))
     alone, state = resident.total_bytes(model, None, device), None
     if optimizer is not None:
         with contextlib.suppress(ValueError):  # It shows as not counted.

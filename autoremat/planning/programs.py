@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from autoremat.devices import costs
+from autoremat import devices
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
 from autoremat.passes.emit.rewrite import Program, rewrite
 from autoremat.passes.lowering.lower import Lowered, lower
+from autoremat.passes.resize import resize
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import simulate
 
@@ -43,13 +44,13 @@ def lowered_at(capture: Capture, seeds: Seeds, sizes: Sizes) -> Lowered:
 
 
 def joint_at(capture: Capture, seeds: Seeds, sizes: Sizes) -> JointGraph:
-    capture.joint(seeds)
+    joint = capture.joint(seeds)
     if not capture.symbols.allows(sizes):
         raise RuntimeError(
             "This backward pass starts from other outputs than the earlier ones, and does not "
             "hold for this batch's sizes. Run the step again: it will be traced anew."
         )
-    return capture.resized(seeds, sizes, costs.workspaces(capture.device))
+    return resize(joint, capture.symbols, sizes, devices.of(capture.device))
 
 
 class Programs:

@@ -3,78 +3,45 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from autoremat.compat import dtensors
-from autoremat.devices import allocator, randomness
+from autoremat.devices import Device, randomness
 from autoremat.ir.spec import leaves
-from autoremat.values.hardware import Hardware
 
 _MARGIN = 0.1
 """The share of free memory that "auto" leaves for fragmentation and for the libraries."""
 _PROBE_SIDE = 64
-_CGROUP_FILES = (
-    ("memory.max", "memory.current"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-)
 
 
-def gradient_bytes(model: nn.Module, device: torch.device) -> int:
+def gradient_bytes(model: nn.Module, device: Device) -> int:
     """The gradients that earlier micro-batches have left."""
     return _bytes((p.grad for p in model.parameters() if p.grad is not None), device)
 
 
-def total_bytes(
-    model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device
-) -> int:
+def total_bytes(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: Device) -> int:
     """Weights, buffers, gradients and optimizer state, including state yet to be made."""
     state = [] if optimizer is None else leaves(dict(optimizer.state), torch.Tensor)
     present = _bytes((*model.parameters(), *model.buffers(), *state), device)
     return present + gradient_bytes(model, device) + _future_state(optimizer, device)
 
 
-def free_bytes(optimizer: torch.optim.Optimizer | None, device: torch.device) -> int:
+def free_bytes(optimizer: torch.optim.Optimizer | None, device: Device) -> int:
     """What a step can use, less the margin and the optimizer state yet to be made."""
-    if device.type == "cuda":
-        reserved, allocated = (
-            torch.cuda.memory_reserved(device),
-            torch.cuda.memory_allocated(device),
-        )
-        allowed = torch.cuda.get_per_process_memory_fraction(device)
-        free, total = torch.cuda.mem_get_info(device)
-        free = min(free + reserved, int(total * allowed)) - allocated
-    else:
-        free = psutil.virtual_memory().available
-        for limit, used in _CGROUP_FILES:
-            with contextlib.suppress(OSError, ValueError):
-                free = min(free, _cgroup(limit) - _cgroup(used))
-    return int(free * (1 - _MARGIN)) - _future_state(optimizer, device)
+    return int(device.free_bytes() * (1 - _MARGIN)) - _future_state(optimizer, device)
 
 
-def usable_bytes(hardware: Hardware) -> int:
-    if hardware.memory is None:
-        raise ValueError('The budget "auto" needs to know the memory: pass Hardware(memory=...).')
-    return int(hardware.memory * (1 - _MARGIN))
-
-
-def _cgroup(name: str) -> int:
-    return int(Path("/sys/fs/cgroup", name).read_text())
-
-
-def _bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
-    here = (dtensors.local(t) for t in tensors if t.device == device or t.is_meta)
+def _bytes(tensors: Iterable[torch.Tensor], device: Device) -> int:
+    here = (dtensors.local(t) for t in tensors if t.device == device.place or t.is_meta)
     storages = {id(storage): storage for storage in (t.untyped_storage() for t in here)}
-    return sum(allocator.footprint(storage.nbytes(), device.type) for storage in storages.values())
+    return sum(device.footprint(storage.nbytes()) for storage in storages.values())
 
 
-def _future_state(optimizer: torch.optim.Optimizer | None, device: torch.device) -> int:
+def _future_state(optimizer: torch.optim.Optimizer | None, device: Device) -> int:
     if optimizer is None:
         return 0
     optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
@@ -90,7 +57,7 @@ def _future_state(optimizer: torch.optim.Optimizer | None, device: torch.device)
             (numel, state), held = probes[key], dtensors.local(weight).numel()
             for tensor in state:
                 nbytes = -(-tensor.nbytes * held // numel) if tensor.dim() else tensor.nbytes
-                total += allocator.footprint(nbytes, device.type)
+                total += device.footprint(nbytes)
     return total
 
 
@@ -99,10 +66,10 @@ def _state_of_probe(
     group: dict[str, Any],
     shape: tuple[int, ...],
     dtype: torch.dtype,
-    device: torch.device,
+    device: Device,
 ) -> tuple[int, list[torch.Tensor]]:
     """Step a twin of the optimizer on one small weight, and return its size and its state."""
-    weight = nn.Parameter(torch.ones(shape, dtype=dtype, device=device))
+    weight = nn.Parameter(torch.ones(shape, dtype=dtype, device=device.place))
     weight.grad = torch.ones_like(weight)
     twin = object.__new__(type(optimizer))
     vars(twin).update(
@@ -111,7 +78,7 @@ def _state_of_probe(
     twin.state = collections.defaultdict(dict)
     twin.param_groups = [{**group, "params": [weight]}]
     try:
-        with randomness.kept(randomness.default_generator(device)):
+        with randomness.kept(device.generator()):
             type(optimizer).step(twin)
     except Exception as error:
         raise ValueError(
@@ -119,4 +86,4 @@ def _state_of_probe(
             "Give the budget in bytes for the step alone, and leave out optimizer=."
         ) from error
     state = leaves(dict(twin.state), torch.Tensor)
-    return weight.numel(), [tensor for tensor in state if tensor.device == device]
+    return weight.numel(), [tensor for tensor in state if tensor.device == device.place]

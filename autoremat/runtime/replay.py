@@ -26,6 +26,7 @@ from torch.utils.checkpoint import (
 )
 
 from autoremat import compat
+from autoremat.devices import HOST
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture.intercept import modified_error
 from autoremat.passes.capture.python import marks
@@ -209,7 +210,7 @@ class _Draws:
     """The generators as a kept call left them, so that skipping it does not shift later draws."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], generators: States) -> None:
-        devices = (tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta"))
+        devices = (t.device for t in tensors if t.device != HOST and not t.is_meta)
         device = next(devices, None)
         own = [tensor for tensor in tensors if device and tensor.device.type == device.type]
         self._device = device.type if device else None

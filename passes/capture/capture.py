@@ -15,11 +15,10 @@ from torch import fx
 
 from autoremat import compat
 from autoremat.compat import dtensors, shapes
-from autoremat.ir import operators
-from autoremat.ir.graph import JointGraph, Value
+from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
-from autoremat.ir.spec import Call, Layout, Operand, Probe, Spec, substitute
-from autoremat.ir.symbols import Sizes, Varying
+from autoremat.ir.spec import Layout, Probe
+from autoremat.ir.symbols import Varying
 from autoremat.passes.capture import template
 from autoremat.passes.capture.backward import Backward, functions
 from autoremat.passes.capture.exits import Exits
@@ -133,26 +132,6 @@ class Capture:
             self._joints[seeds] = self._trace_backward(seeds)
             self.signature.forget_checks()
         return self._joints[seeds]
-
-    def resized(self, seeds: Seeds, sizes: Sizes, workspace: Callable[[Call], int]) -> JointGraph:
-        """`joint(seeds)` with the bytes that it takes at `sizes`. The times stay as traced."""
-        joint, symbols = self.joint(seeds), self.symbols
-        if not self.is_symbolic or sizes == symbols.traced:
-            return joint
-        distinct = {id(spec): spec for spec in symbols.specs.values()}
-        concrete = {key: sizes.of(spec) for key, spec in distinct.items()}
-        values = dict(joint.values)
-        for node, symbolic in symbols.specs.items():
-            spec, root = concrete[id(symbolic)], values[node].root
-            nbytes = spec.extent * spec.dtype.itemsize if root is node else values[root].nbytes
-            values[node] = Value(spec, root, nbytes)
-        computations = dict(joint.computations)
-        for node, call in symbols.calls.items():
-            outcome = computations[node].outcome
-            if operators.may_use_workspace(call.op, outcome):
-                outcome = dataclasses.replace(outcome, workspace=workspace(_at(call, sizes)))
-                computations[node] = dataclasses.replace(computations[node], outcome=outcome)
-        return dataclasses.replace(joint, values=values, computations=computations)
 
     def kernels(self) -> list[str]:
         """Every call that runs a kernel, for telling whether two traces compute alike."""
@@ -291,12 +270,3 @@ class Capture:
                 "Store it in an attribute or a list.",
                 tracer.origins.get(ghost.node, self._origin),
             )
-
-
-def _at(call: Call, sizes: Sizes) -> Call:
-    def operand(leaf: Operand) -> Operand:
-        spec: Spec = sizes.of(leaf.spec)
-        return dataclasses.replace(leaf, spec=spec)
-
-    args, kwargs = substitute(sizes.of((call.args, call.kwargs)), Operand, operand)
-    return dataclasses.replace(call, args=args, kwargs=kwargs)

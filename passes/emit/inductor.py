@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from autoremat import compat
+from autoremat import compat, devices
 from autoremat.devices import measure
 from autoremat.devices.measure import time_and_peak
 from autoremat.ir import operators
@@ -230,4 +230,4 @@ def _compile(stretch: _Stretch, device: torch.device) -> _Kernel | None:
         del results
         if not as_traced:
             return None
-        return _Kernel(call, *time_and_peak(lambda: call(list(tensors)), device))
+        return _Kernel(call, *time_and_peak(lambda: call(list(tensors)), devices.of(device)))

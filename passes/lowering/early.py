@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-from autoremat.devices import allocator
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.problem import Schedule
 from autoremat.values.update import Update
@@ -13,7 +12,7 @@ from autoremat.values.update import Update
 _LATE = "late:"
 
 
-def with_update(lowered: Lowered, update: Update, variant: Collection[str], kind: str) -> Lowered:
+def with_update(lowered: Lowered, update: Update, variant: Collection[str]) -> Lowered:
     """A gradient is held to the end all the same if `variant` has it as late."""
     joint, problem = lowered.joint, lowered.problem
     ops, storages = list(problem.ops), list(problem.storages)
@@ -31,7 +30,7 @@ def with_update(lowered: Lowered, update: Update, variant: Collection[str], kind
             storages[storage] = dataclasses.replace(storages[storage], held=False)
             if storage not in (*ops[at].reads, *ops[at].makes):
                 ops[at] = dataclasses.replace(ops[at], reads=(*ops[at].reads, storage))
-        needed = int(update.copies * allocator.footprint(joint.values[parameter].nbytes, kind))
+        needed = int(update.copies * lowered.device.footprint(joint.values[parameter].nbytes))
         room[at] = max(room.get(at, 0), needed + update.extra)
     freed = {numbers[name] for name in early}
     for number in range(problem.boundary, len(ops)):

@@ -11,8 +11,9 @@ from functools import cached_property
 import torch
 from torch import fx
 
+from autoremat import devices
 from autoremat.compat import OpOverload
-from autoremat.devices import allocator, randomness
+from autoremat.devices import Device
 from autoremat.ir import operators
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import leaves
@@ -35,6 +36,7 @@ class Lowered:
     """A problem, and what its operators and storages stand for."""
 
     joint: JointGraph
+    device: Device
     flow: Dataflow
     problem: Problem
     accesses: tuple[Access, ...]
@@ -121,28 +123,30 @@ class Lowered:
         return op > self.problem.boundary and node.target is torch.ops.aten.add.Tensor
 
 
-def lower(joint: JointGraph, allocator_type: str | None = None) -> Lowered:
-    """`allocator_type` is the kind of device to count bytes for, if not the traced one."""
-    kind = allocator_type or joint.device.type
+def lower(joint: JointGraph, device: Device | None = None) -> Lowered:
+    """`device` is the one to count bytes for, if not the traced one."""
+    device = device or devices.of(joint.device)
     flow = aliasing.analyse(joint)
     roots = {name: root for access in flow.accesses for root, name in access.makes.items()}
     numbers = {name: number for number, name in enumerate(roots)}
     held = {*flow.outputs.values(), *flow.gradients.values(), *flow.irreplaceable}
-    storages = [Storage(_size(joint, root, kind), name in held) for name, root in roots.items()]
+    storages = [Storage(_size(joint, root, device), name in held) for name, root in roots.items()]
     # One more storage, which has no tensor, stands for what the training loop adds.
-    storages.append(Storage(loop_scalars(kind) + _loss_room(joint, kind)[0], held=True))
+    storages.append(Storage(loop_scalars(device) + _loss_room(joint, device)[0], held=True))
     ops = tuple(
-        _boundary(joint, access, numbers, kind)
+        _boundary(joint, access, numbers, device)
         if access.node is None
-        else _op(joint, access, numbers, kind)
+        else _op(joint, access, numbers, device)
         for access in flow.accesses
     )
-    problem = Problem((*ops[:-1], _with_sums(ops[-1], joint, kind)), tuple(storages), flow.boundary)
-    return Lowered(joint, flow, problem, flow.accesses, (*roots, "loop"))
+    problem = Problem(
+        (*ops[:-1], _with_sums(ops[-1], joint, device)), tuple(storages), flow.boundary
+    )
+    return Lowered(joint, device, flow, problem, flow.accesses, (*roots, "loop"))
 
 
-def loop_scalars(kind: str) -> int:
-    return _LOOSE_SCALARS * allocator.footprint(4, kind)
+def loop_scalars(device: Device) -> int:
+    return _LOOSE_SCALARS * device.footprint(4)
 
 
 def loss_room(seeds: Sequence[tuple[int, torch.dtype]]) -> tuple[int, int]:
@@ -155,15 +159,15 @@ def loss_room(seeds: Sequence[tuple[int, torch.dtype]]) -> tuple[int, int]:
     return wide, (_OUTSIDE_LOSS_COPIES + 1) * wide - sum(nbytes for nbytes, _ in seeds)
 
 
-def _loss_room(joint: JointGraph, kind: str) -> tuple[int, int]:
+def _loss_room(joint: JointGraph, device: Device) -> tuple[int, int]:
     specs = {node: joint.values[node].spec for node in joint.tangents.values()}
-    return loss_room([(_size(joint, n, kind), s.dtype) for n, s in specs.items() if s.shape])
+    return loss_room([(_size(joint, n, device), s.dtype) for n, s in specs.items() if s.shape])
 
 
-def _size(joint: JointGraph, root: fx.Node, kind: str) -> int:
+def _size(joint: JointGraph, root: fx.Node, device: Device) -> int:
     value = joint.values[root]
     on_device = value.spec.device == joint.device
-    return allocator.footprint(value.nbytes, kind) if on_device else 0
+    return device.footprint(value.nbytes) if on_device else 0
 
 
 def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
@@ -184,13 +188,13 @@ def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
     return found
 
 
-def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], kind: str) -> Op:
+def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], device: Device) -> Op:
     assert access.node is not None and not isinstance(access.node.target, str)
     computation = joint.computations[access.node]
     overwritten = [access.reads[root] for root in access.makes if root in access.reads]
     workspace = computation.outcome.workspace
-    if computation.generator is not None and kind == "cpu":
-        workspace += randomness.CPU_STATE_BYTES
+    if computation.generator is not None:
+        workspace += device.replay_bytes
     return Op(
         name=operators.name(access.node.target),
         cost=computation.outcome.seconds,
@@ -205,20 +209,20 @@ def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], kind: str
     )
 
 
-def _with_sums(last: Op, joint: JointGraph, kind: str) -> Op:
+def _with_sums(last: Op, joint: JointGraph, device: Device) -> Op:
     """Leave room at the end for autograd to add up the parts of an input's gradient."""
     counts = Counter(joint.slot_inputs[slot] for slot in joint.gradients)
     summed = (joint.values[joint.inputs[p]].spec.nbytes for p, count in counts.items() if count > 1)
-    room = sum(allocator.footprint(nbytes, kind) for nbytes in summed)
+    room = sum(device.footprint(nbytes) for nbytes in summed)
     return dataclasses.replace(last, workspace=last.workspace + room)
 
 
-def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int], kind: str) -> Op:
+def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int], device: Device) -> Op:
     return Op(
         name="output gradients",
         cost=0.0,
         makes=(*(numbers[name] for name in access.makes.values()), len(numbers)),
-        workspace=_loss_room(joint, kind)[1],
+        workspace=_loss_room(joint, device)[1],
         recomputable=False,
         ordered=True,
     )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoremat import devices
 from autoremat.compat import dtensors
 from autoremat.devices.placement import device_of
 from autoremat.distributed.cluster.paper import Degrees, Part
@@ -86,9 +87,8 @@ class _StageStudy(RankStudy):
     def __init__(
         self, model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
     ) -> None:
-        device = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
-        self._kind = "cuda" if options.hardware else device.type
-        self._part = part = Part(model, degrees, index, device, self._kind)
+        place = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
+        self._part = part = Part(model, degrees, index, devices.of(place, options.hardware))
         self._degrees, self._index = degrees, index
         # Enough micro-batches for every stage to reach its steady state.
         actions = one_forward_one_backward(index, degrees.pp, degrees.pp + 3)
@@ -129,9 +129,9 @@ class _StageStudy(RankStudy):
             stage = Stage(self._line, self._index, [self._model], parameters)
         budgeter.setting = dataclasses.replace(budgeter.setting, is_distributed=True, stage=stage)
         if stage is not None:
-            chunk = budgeter.chunk(lower(capture.joint(capture.seeds), self._kind))
+            chunk = budgeter.chunk(lower(capture.joint(capture.seeds), self.device))
             self._line.register(self._index, self, self._options.limit, chunk)
-            budgeter.share_out(self._device)
+            budgeter.share_out(self.device)
         return match
 
 

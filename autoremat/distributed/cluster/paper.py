@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from autoremat import compat
-from autoremat.devices import allocator
+from autoremat.devices import Device, links
 from autoremat.distributed.fsdp.units import ShardedForward, Traffic, Unit, Weight, current_tracer
 from autoremat.ir import collectives
 from autoremat.ir.spec import Spec, leaves
@@ -34,17 +34,14 @@ class Degrees:
 class Part:
     """The modules are copies, and no weight of the original is changed."""
 
-    def __init__(
-        self, model: nn.Module, degrees: Degrees, stage: int, device: torch.device, kind: str
-    ) -> None:
-        """`device` is where traced tensors claim to be, and `kind` is the device planned for."""
+    def __init__(self, model: nn.Module, degrees: Degrees, stage: int, device: Device) -> None:
         tensors = (*model.parameters(), *model.buffers())
         self.model = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
         self.origins = {parameter: parameter for parameter in model.parameters()}
         """For each parameter that this rank holds, the original that it is a part of."""
         self._split: set[torch.Tensor] = set()
         self._units: list[Unit] = []
-        self._device, self._kind = device, kind
+        self._device = device
         self._is_first, self._is_last = stage == 0, stage == degrees.pp - 1
         self._blocks = self._cut(degrees.pp, stage)
         if degrees.tp > 1:
@@ -59,7 +56,7 @@ class Part:
         """Call once. It adds the hooks that the stage's forward relies on."""
         forward: Callable[..., Any] = functools.partial(_until_cut, inner)
         if self._units:
-            anchor = nn.Parameter(torch.empty(0, device=self._device))
+            anchor = nn.Parameter(torch.empty(0, device=self._device.place))
             forward = sharded = ShardedForward(forward, self._units, self._units[-1], anchor)
             for unit in self._units[:-1]:
                 before, after = sharded.hooks[unit]
@@ -94,7 +91,7 @@ class Part:
         return list(found)
 
     def _parallelize(self, size: int) -> None:
-        group = collectives.imagined(collectives.assumed_link(size, self._kind))
+        group = links.imagined(links.assumed_link(size, self._device))
         pairs = [pair for block in self._blocks for pair in _projections(block)]
         if not pairs:
             raise ValueError(
@@ -122,10 +119,10 @@ class Part:
                         slots[weight].append((module, name))
             weights = []
             for weight, places in slots.items():
-                spec = Spec(tuple(weight.shape), (), weight.dtype, self._device)
+                spec = Spec(tuple(weight.shape), (), weight.dtype, self._device.place)
                 weights.append(Weight(tuple(places), collectives.contiguous(spec)))
                 taken.add(self._replace(places, weight, weight.new_empty(-(-spec.numel // size))))
-            self._units.append(_Unit(top, weights, size, self._kind, top is self.model))
+            self._units.append(_Unit(top, weights, size, self._device, top is self.model))
 
     def _replace(self, slots: Any, old: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
         new = nn.Parameter(data, requires_grad=old.requires_grad)
@@ -145,13 +142,13 @@ def _projections(block: nn.Module) -> Iterator[tuple[list[nn.Linear], nn.Linear]
 
 class _Unit(Unit):
     def __init__(
-        self, module: nn.Module, weights: list[Weight], size: int, kind: str, is_root: bool
+        self, module: nn.Module, weights: list[Weight], size: int, device: Device, is_root: bool
     ) -> None:
         super().__init__([module], weights)
-        self._size, self._kind, self._is_root = size, kind, is_root
+        self._size, self._device, self._is_root = size, device, is_root
 
     def traffic(self) -> Traffic:
-        sizes = [allocator.footprint(weight.spec.nbytes, self._kind) for weight in self.weights]
+        sizes = [self._device.footprint(weight.spec.nbytes) for weight in self.weights]
         pairs = zip(sizes, self.weights, strict=True)
         whole, trained = sum(sizes), sum(n for n, weight in pairs if weight.sharded.requires_grad)
         return Traffic(

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoremat import devices
 from autoremat.compat import dtensors, trees
-from autoremat.devices import allocator
 from autoremat.distributed.fsdp.units import ShardedForward, Traffic, Unit, Weight
 from autoremat.ir import collectives
 from autoremat.ir.spec import Spec
@@ -157,7 +157,7 @@ class _Unit(Unit):
 
     def _traffic_of(self, group: Any) -> Mapping[str, int]:
         state, policy = self._state, self._state._mp_policy
-        ranks, kind = getattr(group.mesh_info, "shard_mesh_size", 1), state._device.type
+        ranks, device = getattr(group.mesh_info, "shard_mesh_size", 1), devices.of(state._device)
         sizes = dict.fromkeys(_SIZES, 0)
         weights = dict(zip(self._params, self.weights, strict=True))
         for param in group.fsdp_params:
@@ -171,20 +171,20 @@ class _Unit(Unit):
                 is_widened = reducing != size and weight.place is not None
             # A weight that is not split along its first dimension is rearranged in a copy.
             copied = count * ranks * size if param.fsdp_placement.dim else 0
-            sizes["gathered"] += allocator.footprint(count * ranks * size, kind)
+            sizes["gathered"] += device.footprint(count * ranks * size)
             sizes["gather_scratch"] += count * size + copied
             if not weight.sharded.requires_grad:
                 continue
             is_summed = weight.place is not None and weight.place.is_replicated()
-            sizes["gradients"] += allocator.footprint(weight.spec.nbytes, kind)
-            sizes["accumulated"] += allocator.footprint(weight.spec.numel * reducing, kind)
+            sizes["gradients"] += device.footprint(weight.spec.nbytes)
+            sizes["accumulated"] += device.footprint(weight.spec.numel * reducing)
             sizes["reduce_input"] += count * ranks * reducing
             sizes["reduce_scratch"] += copied + weight.spec.nbytes * is_summed
             sizes["reduce_scratch"] += weight.spec.numel * reducing * is_widened * (1 + is_summed)
             sizes["reduce_scratch"] += count * reducing if reducing != stored.itemsize else 0
             sizes["reduced"] += count * stored.itemsize
         for name in ("gather_scratch", "reduce_input", "reduce_scratch", "reduced"):
-            sizes[name] = allocator.footprint(sizes[name], kind)
+            sizes[name] = device.footprint(sizes[name])
         later = group.post_forward_mesh_info
         if later is None or self.is_new_root:
             sizes["after_forward"] = sizes["gathered"]
@@ -295,7 +295,7 @@ def _reducing_in_place(group: Any) -> Iterator[None]:
     """gloo reduce-scatters by an all-reduce on a copy, which its thread frees at no set time.
     FSDP's input is scratch memory, so the same sums can be had with no copy."""
     default = group._reduce_scatter_comm
-    if group.device.type == "cpu" and type(default).__name__ == "DefaultReduceScatter":
+    if devices.of(group.device).is_host and type(default).__name__ == "DefaultReduceScatter":
         group._reduce_scatter_comm = _InPlace(default)
     try:
         yield

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat.devices import costs
+from autoremat import devices
+from autoremat.devices import randomness
 from autoremat.devices.placement import device_of
 from autoremat.passes.capture.captures import Region
 from autoremat.passes.lowering.lower import lower
@@ -94,8 +95,8 @@ class ChunkCosts:
     def _letters(self) -> str:
         letters: dict[object, str] = {}
         found, values = "", self._example
-        devices = [self._device] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(devices), torch.enable_grad():
+        own = devices.of(self._device).generator()
+        with randomness.kept(torch.default_generator), randomness.kept(own), torch.enable_grad():
             for index, layer in enumerate(self._layers):
                 is_last = index == len(self._layers) - 1
                 kind = (_signature(layer), tuple(map(_describe, values)), is_last)
@@ -112,7 +113,7 @@ class ChunkCosts:
             chain = _Chain(
                 self._layers[chunk.start : chunk.stop], self._loss_fn if is_last else None
             )
-            probe = costs.measuring(self._device, lambda: None)
+            probe = devices.of(self._device).probe()
             with torch.enable_grad():
                 region = Region(chain, chain.forward)
                 capture = region.capture(self._inputs[kinds[0]], {}, probe, self._device).capture

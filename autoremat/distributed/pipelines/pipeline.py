@@ -53,7 +53,7 @@ def accumulating(lowered: Lowered, parameters: Collection[int], is_last: bool) -
         for name in lowered.accesses[problem.boundary].makes.values():
             storage = lowered.names.index(name)
             storages[storage] = dataclasses.replace(storages[storage], size=0)
-        loop = loop_scalars(lowered.joint.device.type)
+        loop = loop_scalars(lowered.device)
         storages[lowered.names.index("loop")] = Storage(loop, held=True)
     for number, op in enumerate(ops):
         fitting = (s for s in op.reuses if storages[s].size == storages[op.makes[0]].size)

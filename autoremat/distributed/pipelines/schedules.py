@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from autoremat import devices
 from autoremat.compat import process_groups
 from autoremat.distributed.pipelines.flight import (
     Action,
@@ -144,8 +145,7 @@ class Ending:
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         self._inner(*args, **kwargs)
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        devices.of(self._device).synchronize()
         store, own, self.error = process_groups.store(), self.error, None
         keys = {r: self._key(r) for r in self._ranks} if store.check([self._key("any")]) else {}
         self._steps[self._ranks] += 1

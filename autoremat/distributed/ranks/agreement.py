@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from autoremat import devices
 from autoremat.compat import process_groups
 from autoremat.distributed.rank_budget import RankBudgeter, Setting
 from autoremat.distributed.ranks import shards
@@ -76,14 +77,14 @@ class Agreement:
     def alone(self, match: Match) -> Agreed:
         """A plan that reruns no collective."""
         setting = self._change(reruns_collectives=False)
-        self._budgeter.share_out(match.capture.device)
+        self._budgeter.share_out(devices.of(match.capture.device))
         plan = self._whole.plan(match)
         return self._own.get(match.capture, id(plan), lambda: Agreed(plan, setting))
 
     def together(self, peers: Peers, match: Match, talk: Talk) -> Agreed:
         """Every one of `peers` calls this, or else fails in a call of `peers.each`."""
         capture, sizes = match.capture, match.binding.sizes
-        key = capture.seeds, sizes, self._budgeter.situation(capture.device)
+        key = capture.seeds, sizes, self._budgeter.situation(devices.of(capture.device))
         card = self._cards.get(capture, key, lambda: (next(self._serials), _digests(talk)))
         cards = peers.each(lambda: card)
         _compare(peers, cards, talk)
@@ -120,7 +121,7 @@ class Agreement:
 
         def offer() -> tuple[bytes, float, int]:
             graph = lower(joint).graph
-            step = budgeter.in_all(graph, capture.device)
+            step = budgeter.in_all(graph, devices.of(capture.device))
             peak = graph.unplanned.peak
             return graph.problem.outline, (step or 1) / peak, peak
 
@@ -148,7 +149,7 @@ class Agreement:
         def solve() -> Any:
             if dist.get_rank() != leader:
                 return None
-            budgeter.share_out(capture.device)
+            budgeter.share_out(devices.of(capture.device))
             plans.append(whole._new_plan(capture, sizes))
             return plans[0].variant, plans[0].solution, stage and stage.pipeline.caps
 
@@ -157,9 +158,9 @@ class Agreement:
         def adopt() -> bool:
             if plans:
                 return True
-            budgeter.share_out(capture.device, caps)
+            budgeter.share_out(devices.of(capture.device), caps)
             traced = whole.lowered(capture, capture.seeds, sizes, ())
-            budget = budgeter.allowance(traced.graph, capture.device).step
+            budget = budgeter.allowance(traced.graph, traced.device).step
             own = whole.lowered(capture, capture.seeds, sizes, variant) if variant else traced
             try:
                 peak = simulate(own.problem, solution.schedule).peak

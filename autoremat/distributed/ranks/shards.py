@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from autoremat import compat
+from autoremat import compat, devices
 from autoremat.compat import dtensors
 from autoremat.ir import collectives, operators
 from autoremat.ir.edit import Editor
@@ -133,7 +133,11 @@ def checksum(tensor: torch.Tensor) -> str | None:
             return None
         data = local.resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
         parts = [data]
-        if data.is_cuda and len(data) > _MOST_COPIED and data.storage_offset() % 4 == 0:
+        if (
+            data.device != devices.HOST
+            and len(data) > _MOST_COPIED
+            and data.storage_offset() % 4 == 0
+        ):
             # The sums of rows and of columns, so that little has to leave the GPU.
             count = len(data) - len(data) % (4 * _COLUMNS)
             words = data[:count].view(torch.int32).view(-1, _COLUMNS)

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from autoremat import reports
-from autoremat.devices import allocator
+from autoremat import devices, reports
 from autoremat.devices.placement import device_of
 from autoremat.engine.context import Context
 from autoremat.engine.fallback.parts import Choice, Parts, Pass
@@ -106,7 +105,7 @@ class Cover:
             self.parts.note_outdated(rehearsal.pilot.outdated)
             splice = self._measure(rehearsal, drive, device, outside)
             graph = splice.graph
-            allowance = context.budgeter.allowance(graph, device)
+            allowance = context.budgeter.allowance(graph, devices.of(device))
             solution = context.budgeter.solve_or_fall_back(graph, allowance, reorder=False)
             if not splice.is_local(solution.schedule):
                 settings: dict[str, Any] = {"gap": math.inf, "reorder": False, "counted": False}
@@ -149,20 +148,18 @@ class Cover:
             if self.parts.revision == before:
                 break
         with rehearsal.undone():
-            readings = allocator.readings(step, device)
+            readings = devices.of(device).readings(step)
 
         # An expert that got no token in the survey will get some, and then a gradient.
         dynamic = tuple(f"{v.name}." for _, v in marks if v and v.profile and v.profile.is_dynamic)
         parameters = dict(self._context.model.named_parameters())
         unseen = (parameters[name] for name in missing if name.startswith(dynamic))
-        late = sum(allocator.footprint(weight.nbytes, device.type) for weight in unseen)
+        late = sum(devices.of(device).footprint(weight.nbytes) for weight in unseen)
         seeds = [
-            (allocator.footprint(s.nbytes, device.type), s.dtype)
-            for s in rehearsal.seeds
-            if s.dim()
+            (devices.of(device).footprint(s.nbytes), s.dtype) for s in rehearsal.seeds if s.dim()
         ]
         lasting, passing = lower.loss_room(seeds)
-        outside += lower.loop_scalars(device.type)
+        outside += lower.loop_scalars(devices.of(device))
         passing += sum(nbytes for nbytes, _ in seeds)
         return Splice(marks, readings, outside, late + lasting, passing)
 
@@ -197,7 +194,9 @@ class Cover:
             tuple(module.training for module in model.modules()),
             tuple((p.shape, p.dtype, p.grad_dtype, p.requires_grad) for p in model.parameters()),
             ambient_state(),
-            self._context.budgeter.situation(device_of(model, request.args, request.kwargs)),
+            self._context.budgeter.situation(
+                devices.of(device_of(model, request.args, request.kwargs))
+            ),
         )
         return conditions, [tensor.shape for tensor in tensors]
 

@@ -12,7 +12,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from autoremat.devices.allocator import Reading
+from autoremat.devices.device import Reading
 from autoremat.engine.fallback.opaque import Profile
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.problem import Op, Problem, Schedule, Storage

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat import compat
+from autoremat import compat, devices
 from autoremat.compat.patches import patched
-from autoremat.devices import allocator, randomness
+from autoremat.devices import randomness
 from autoremat.engine.rehearsal.edits import Edits
 from autoremat.ir import operators
 from autoremat.ir.spec import leaves
@@ -156,7 +156,7 @@ class Pilot(compat.TorchDispatchMode):
             ):
                 if storage in self._fresh and storage not in self._counted:
                     self._counted.add(storage)
-                    self.saved_bytes += allocator.footprint(storage.nbytes(), self._device.type)
+                    self.saved_bytes += devices.of(self._device).footprint(storage.nbytes())
             return tensor.detach() if self._saves else None
 
 

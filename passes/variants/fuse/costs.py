@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autoremat.compat import OpOverload
-from autoremat.devices import allocator, estimate
+from autoremat.devices import Device, estimate
+from autoremat.devices.absent import Absent
 from autoremat.devices.measure import measure
 from autoremat.ir import operators
 from autoremat.ir.spec import Call, Operand, Outcome, Probe, Spec, named_arguments
@@ -19,22 +21,33 @@ _PER_ROW_BYTES = 48
 """The loss head's labels, masks, scales and losses."""
 
 
-def checked(probe: Probe, device: torch.device) -> Probe:
+def probe(device: Device, tick: Callable[[], None]) -> Probe:
+    plain = device.probe(tick)
+    return _estimated(plain, device) if isinstance(device, Absent) else _checked(plain, device)
+
+
+def has_kernels(device: Device) -> bool:
+    """Whether the fused operators would run as kernels, and so are worth offering."""
+    return device.is_estimate or ops.is_accelerated(device.place)
+
+
+def _checked(probe: Probe, device: Device) -> Probe:
     """Has each kernel check itself now, so that no step pays for that."""
 
     def run(call: Call) -> Outcome:
-        if _is_ours(call) and device.type == "cuda":
+        if _is_ours(call) and device.runs_kernels:
             dtypes = [o.spec.dtype for o in call.operands if o.spec.shape]
             # The reference needs other workspace than the kernel, whose figures are on disk.
-            if not ops.uses_triton(call.op, device, dtypes[0]):
+            if not ops.uses_triton(call.op, device.place, dtypes[0]):
                 return measure(call, device)
         return probe(call)
 
     return run
 
 
-def estimated(probe: Probe, hardware: Hardware) -> Probe:
+def _estimated(probe: Probe, device: Absent) -> Probe:
     """Adds the loss head's matrix products and chunk, which its arguments do not show."""
+    hardware = device.hardware
 
     def run(call: Call) -> Outcome:
         outcome = probe(call)
@@ -52,7 +65,7 @@ def estimated(probe: Probe, hardware: Hardware) -> Probe:
         traffic = 3 * logits.nbytes + 2 * wanted[1] * max(total, weight.nbytes)
         each = (1 + sum(wanted[:2])) * product + traffic / hardware.bandwidth
         parts = logits.nbytes, total, _PER_ROW_BYTES * x.shape[0]
-        workspace = sum(allocator.footprint(nbytes, "cuda") for nbytes in parts)
+        workspace = sum(device.footprint(nbytes) for nbytes in parts)
         return dataclasses.replace(outcome, seconds=chunks * each, workspace=workspace)
 
     return run

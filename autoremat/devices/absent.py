@@ -1,0 +1,68 @@
+"""A GPU that is not here, known by its data sheet."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autoremat.devices import cuda, links
+from autoremat.devices.as_cuda import cuda_operators
+from autoremat.devices.device import HOST, Device, Reading, Work
+from autoremat.devices.estimate import estimate
+from autoremat.ir import collectives
+from autoremat.ir.spec import Call, Outcome, Probe
+from autoremat.values.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Absent(Device):
+    hardware: Hardware
+
+    speeds = cuda.Cuda.speeds
+    is_estimate = True
+    runs_kernels = True
+
+    @property
+    def name(self) -> str:
+        return self.hardware.name
+
+    def identity(self) -> str:
+        return repr(self.hardware)
+
+    def footprint(self, nbytes: int) -> int:
+        return cuda.default_footprint(nbytes)
+
+    def free_bytes(self) -> int:
+        """All of its memory: not even the weights are on it."""
+        if self.hardware.memory is None:
+            raise ValueError(
+                'The budget "auto" needs to know the memory: pass Hardware(memory=...).'
+            )
+        return int(self.hardware.memory)
+
+    def readings(self, work: Work, worst_case: bool = True) -> list[Reading]:
+        raise RuntimeError(f"Nothing can be measured on {self.name}, which is only estimated for.")
+
+    def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
+        assert call is not None
+        return self.probe()(call).seconds
+
+    def probe(self, tick: Callable[[], None] = lambda: None) -> Probe:
+        known: dict[str, Outcome] = {}
+
+        def probe(call: Call) -> Outcome:
+            tick()
+            if collectives.is_blocking(call.op):
+                return links.outcome(call, self)
+            if call.signature not in known:
+                known[call.signature] = estimate(call, self.hardware, self.place)
+            return known[call.signature]
+
+        return probe
+
+    def workspace(self, call: Call) -> int:
+        return self.probe()(call).workspace
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        return cuda_operators() if self.place == HOST else contextlib.nullcontext()

@@ -1,0 +1,139 @@
+"""What collectives cost: the latency and bandwidth of the links between ranks."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from autoremat import compat
+from autoremat.compat import process_groups
+from autoremat.ir import collectives
+from autoremat.ir.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    contiguous,
+    reduce_scatter,
+    shard,
+    transfer,
+    transpose_shards,
+    unshard,
+)
+from autoremat.ir.spec import Call, Outcome, Result
+
+if TYPE_CHECKING:
+    from autoremat.devices.device import Device
+
+_IMAGINED = "imagined "
+_SMALL_PROBE, _LARGEST_PROBE, _PROBE_REPEATS = 64, 1 << 25, 3
+
+
+@dataclass(frozen=True)
+class Link:
+    """What a ring of `size` ranks achieves."""
+
+    size: int
+    latency: float
+    """Seconds for one collective on no data."""
+    bandwidth: float
+    """Bytes per second that each rank sends."""
+
+    def seconds(self, nbytes: float) -> float:
+        """To gather or to scatter a tensor of `nbytes` in all."""
+        return self.latency + nbytes * (self.size - 1) / self.size / self.bandwidth
+
+
+_measured: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
+
+
+def assumed_link(size: int, device: Device) -> Link:
+    return Link(size, device.speeds.latency, device.speeds.bandwidth)
+
+
+def imagined(link: Link) -> str:
+    """The name of a group that can be planned for and never run."""
+    return _IMAGINED + json.dumps(astuple(link))
+
+
+def link_of(group: str, device: Device) -> Link:
+    if group.startswith(_IMAGINED):
+        return Link(*json.loads(group.removeprefix(_IMAGINED)))
+    found = process_groups.resolve(group)
+    return _measured.get(found) or assumed_link(found.size(), device)
+
+
+def measure_link(group: Any, nbytes: int, device: Device) -> None:
+    """Time the group, once, on up to `nbytes`. All its ranks must call this with the same size."""
+
+    def seconds(size: int) -> float:
+        data, times = torch.zeros(size // 4, dtype=torch.float32, device=device.place), []
+        for _ in range(1 + _PROBE_REPEATS):
+            start = time.perf_counter()
+            collectives.reduce_in_place(data, dist.ReduceOp.SUM, group)
+            data[0].item()  # Waits for a GPU.
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    if group not in _measured and group.size() > 1:
+        nbytes = max(min(nbytes, _LARGEST_PROBE), _SMALL_PROBE)
+        with compat.real_tensors():
+            latency, large = seconds(_SMALL_PROBE), seconds(nbytes)
+        sent = 2 * nbytes * (group.size() - 1) / group.size()
+        # A probe that is mostly latency says nothing about the bandwidth.
+        bandwidth = sent / (large - latency) if large > 2 * latency else device.speeds.bandwidth
+        _measured[group] = Link(group.size(), latency, bandwidth)
+
+
+def outcome(call: Call, device: Device) -> Outcome:
+    """What `call` returns and costs on `device`, without running it."""
+    op, given = call.op, call.operands[0].spec
+    spec = contiguous(given._replace(shape=_shape(op, given.shape, call.args, device)))
+    copies = [] if given.same_layout(contiguous(given)) else [given.nbytes]
+    if op is shard:
+        return Outcome(Result(spec, spec.nbytes), 2 * spec.nbytes / device.speeds.copying)
+    if op is unshard:
+        spec = spec._replace(stride=tuple(call.args[2]))
+    if op is transfer:
+        moves, me = json.loads(call.args[-1])["moves"], dist.get_rank()
+        sizes = (size for a, b, *_, size in moves if (a == me) != (b == me))
+        copies = [math.prod(size) * given.dtype.itemsize for size in sizes]
+        seconds = device.speeds.latency + sum(copies) / device.speeds.bandwidth
+    else:
+        link, largest = link_of(call.args[-1], device), max(given.nbytes, spec.nbytes)
+        is_sum = op is all_reduce or (op is reduce_scatter and device.is_host)
+        seconds = link.seconds(largest * (2 if is_sum else 1))
+        copies += (
+            [largest] if device.is_host and op in (all_gather, unshard, reduce_scatter) else []
+        )
+        copies += [largest] * 3 if op is transpose_shards else []
+    workspace = sum(device.footprint(nbytes) for nbytes in copies)
+    return Outcome(Result(spec, spec.nbytes), seconds, workspace)
+
+
+def _shape(
+    op: object, given: Sequence[int], args: Sequence[Any], device: Device
+) -> tuple[int, ...]:
+    shape = list(given)
+    if op in (transfer, unshard):
+        shape = list(args[1])
+    elif op is shard:
+        shape = [math.prod(shape) // args[2]]
+    elif op is all_gather:
+        shape[:1] = [args[1] * (shape[0] if shape else 1)]
+    elif op is reduce_scatter:
+        shape[0] //= args[2]
+    elif op is all_to_all:
+        shape[0] = sum(args[1])
+    elif op is transpose_shards:
+        size = link_of(args[-1], device).size
+        shape[args[1]] *= size
+        shape[args[2]] //= size
+    return tuple(shape)
