@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from autoremat import _released
 
 if TYPE_CHECKING:
     from autoremat.api.comparison import compare
@@ -43,34 +44,14 @@ __all__ = [
     "verify",
 ]
 
-# Loaded on first use, so that importing `autoremat.planner` does not import torch.
-_HOMES = {
-    "Budget": "values.budgets",
-    "BudgetError": "values.budgets",
-    "CaptureError": "values.errors",
-    "Hardware": "values.hardware",
-    "PlanReport": "reports",
-    "Policy": "policies.policy",
-    "compare": "api.comparison",
-    "compile_step": "engine.step",
-    "frontier": "api.estimates",
-    "load_plan": "reports.loading",
-    "max_batch_size": "api.estimates",
-    "no_recompute": "runtime.marked",
-    "optimize": "api.optimizing",
-    "plan": "api.estimates",
-    "recompute": "runtime.marked",
-    "report": "api.optimizing",
-    "reshard": "distributed.ranks.resharding",
-    "restore": "api.optimizing",
-    "verify": "api.verification",
-}
+_released.install_aliases()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    # Loaded on first use, so that importing `autoremat.planner` does not import torch.
+    if name not in __all__:
         raise AttributeError(f"module 'autoremat' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"autoremat.{_HOMES[name]}"), name)
+    return _released.load(name)
 
 
 def __dir__() -> list[str]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from autoremat import _released
 from autoremat.distributed.checkpoints.errors import CheckpointError
 from autoremat.values.layout import PipelineLayout
 
@@ -19,8 +19,7 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a layout can be had without importing torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.checkpoints.{name.removesuffix('_checkpoint')}")
-    return getattr(module, name)
+    return _released.load(name)
 
 
 def __dir__() -> list[str]:
