@@ -4,12 +4,13 @@ Each module is patched as it is imported, so a process that never uses autoremat
 """
 
 import atexit
-import dataclasses
 import importlib.machinery
 import os
 import shutil
 import sys
 import tempfile
+
+_LAUNCH_SECONDS = 4e-6
 
 
 def install():
@@ -19,33 +20,37 @@ def install():
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
 
 
-def data_sheet_seconds(call):
+def data_sheet_seconds(call, place):
     """The project's estimate of what `call` takes on an H100."""
-    import torch
-
-    from autoremat.devices.estimate import estimate
-    from autoremat.passes.variants.fuse.costs import estimated
+    from autoremat.devices.absent import Absent
+    from autoremat.passes.variants.fuse import costs
     from autoremat.values import hardware
 
-    card, device = hardware.find("H100"), torch.device("cuda")
+    card = hardware.find("H100")
+    probe = costs.probe(Absent(place, card), lambda: None)
     if call.shapes is None:  # Or the estimate would allocate operands on the device.
         try:
-            return estimated(lambda call: estimate(call, card, device), card)(call).seconds
+            return probe(call).seconds
         except Exception:  # Whatever a meta kernel raises: the real call has just succeeded.
             pass
-    return 4e-6 + 2 * sum(operand.spec.nbytes for operand in call.operands) / card.bandwidth
+    traffic = 2 * sum(operand.spec.nbytes for operand in call.operands)
+    return _LAUNCH_SECONDS + traffic / card.bandwidth
 
 
 def _take_times_from_the_data_sheet(module):
-    measure = module.measure
+    from mock_gpu import kit
 
-    def timed(call, device, *args, **kwargs):
-        outcome = measure(call, device, *args, **kwargs)
-        if device.type != "cuda":
-            return outcome
-        return dataclasses.replace(outcome, seconds=data_sheet_seconds(call))
+    known = {}
 
-    module.measure = timed
+    def seconds(self, call, run):
+        launches = kit.count("launches", run)  # The caller may be reading its peak.
+        if call is None:  # Compiled code, which has no operator to estimate.
+            return _LAUNCH_SECONDS * max(launches, 1)
+        if call.signature not in known:
+            known[call.signature] = data_sheet_seconds(call, self.place)
+        return known[call.signature]
+
+    module.Cuda.seconds = seconds
 
 
 def _trust_the_triton_kernels(module):
@@ -58,7 +63,7 @@ def _trust_the_triton_kernels(module):
 
 
 _PATCHES = {
-    "autoremat.devices.measure": _take_times_from_the_data_sheet,
+    "autoremat.devices.cuda": _take_times_from_the_data_sheet,
     "autoremat.kernels.selfcheck": _trust_the_triton_kernels,
 }
 
