@@ -107,7 +107,9 @@ def main(argv: list[str] | None = None) -> int:
     print(f"{name}, torch {torch.__version__}. {ops.unavailable(args.device) or ''}")
 
     statuses = []
-    for row in run(Setup(args.device, compile, tokens), args.only, 60 * args.minutes):
+    for row in run(
+        Setup(args.device, compile, tokens, args.device == "cpu"), args.only, 60 * args.minutes
+    ):
         if args.log is not None:
             with args.log.open("a") as log:
                 print(json.dumps({"device": name, **row}), file=log)
