@@ -124,11 +124,7 @@ def language_step(replica):
 
 
 def train(model, step, steps=10, metered=2):
-    """The bits of every loss and gradient, and the least of the last steps' peaks.
-
-    The least, because plain collectives on gloo free some memory in threads that the meter does
-    not hear, which only ever adds to a reading.
-    """
+    """The bits of every loss and gradient, and the highest of the last steps' peaks."""
     history, peaks, parameters = [], [], list(model.parameters())
     for number in range(steps):
         torch.manual_seed(number)
@@ -144,7 +140,7 @@ def train(model, step, steps=10, metered=2):
                 if parameter.grad is not None:
                     parameter -= 0.1 * parameter.grad
                 parameter.grad = None
-    return history, min(peaks, default=0)
+    return history, max(peaks, default=0)
 
 
 def compared(build, step, share=0.6, steps=10, **options):
