@@ -1,12 +1,11 @@
 """The private torch APIs that tracing and measuring use. Each goes when torch has a public equal.
 
-Those for symbolic sizes are in `size_compat`, and those for process groups in `group_compat`.
+Those for symbolic sizes are in `shapes`, and those for process groups in `process_groups`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -16,6 +15,7 @@ import torch.utils.checkpoint
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
 from torch.nn.modules import module as _module
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -67,13 +67,6 @@ def hidden_from_dynamo(function: F) -> F:
     return cast(F, _disable_dynamo(function))
 
 
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Within it, functions and modules under `torch.compile` run as they are written."""
-    if "torch._dynamo" not in sys.modules:
-        return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
-
-
 def is_compiled_call(frame: types.FrameType) -> bool:
     place = frame.f_globals.get("__name__"), frame.f_code.co_name
     return place == ("torch._dynamo.eval_frame", "compile_wrapper")
@@ -122,12 +115,6 @@ def generator_id(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
 
-def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
-    """What `FUNCTION_APPLY` does when it has not been replaced."""
-    native = vars(torch._C._FunctionBase)["apply"]
-    return native.__get__(None, function)(*args, **kwargs)
-
-
 def tensor_without_data(cls: type, shape: Sequence[int], **layout: Any) -> Any:
     if not all(type(size) is int for size in shape):
         layout["storage_size"] = 1 << 50  # Working it out from symbols is slow, and it is unused.
@@ -163,6 +150,48 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
 
 def dispatch_modes() -> list[TorchDispatchMode]:
     return _get_current_dispatch_mode_stack()
+
+
+def function_modes() -> list[torch.overrides.TorchFunctionMode]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def thread_state() -> Callable[[], None]:
+    """A function that puts this thread's modes, hooks and switches back as they are now."""
+    native: Any = torch._C
+    functions, dispatchers, packer = function_modes(), dispatch_modes(), saved_tensor_packer()
+    flags = {name: on for name, on in vars(_python_dispatch).items() if name.startswith("_is_in_")}
+    switches = [
+        (native._set_torch_function_state, native._get_torch_function_state()),
+        (native._set_grad_enabled, torch.is_grad_enabled()),
+        (native._set_multithreading_enabled, native._is_multithreading_enabled()),
+        (
+            torch.set_anomaly_enabled,
+            torch.is_anomaly_enabled(),
+            torch.is_anomaly_check_nan_enabled(),
+        ),
+    ]
+
+    def restore() -> None:
+        for _ in function_modes():
+            native._pop_torch_function_stack()
+        for _ in dispatch_modes():
+            _python_dispatch._pop_mode()
+        while saved_tensor_packer() not in (packer, None):
+            native._autograd._pop_saved_tensors_default_hooks()
+        for function in functions:
+            native._push_on_torch_function_stack(function)
+        for dispatcher in dispatchers:
+            _python_dispatch._push_mode(dispatcher)
+        vars(_python_dispatch).update(flags)
+        for switch, *setting in switches:
+            switch(*setting)
+
+    return restore
+
+
+def dispatch_keys_kept() -> contextlib.AbstractContextManager[None]:
+    return torch._C._PreserveDispatchKeyGuard()
 
 
 def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:

@@ -1,33 +1,203 @@
-"""Every change that autoremat makes to the whole process."""
+"""Every change that autoremat makes to the whole process.
+
+A patch exists only while a thread that traces or rehearses uses it: the first user puts it in and
+the last takes it out. Other threads get the original behaviour from a replaced function.
+
+Ctrl-C can arrive between any two instructions, also in the code that ends a `with` block. So no
+block is relied on: `confined` takes out whatever the function that it wraps has left behind.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator
-from typing import Any
+import inspect
+import itertools
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+
+from autoremat import compat
+
+F = TypeVar("F", bound=Callable[..., Any])
+Scope = contextlib.AbstractContextManager[None]
 
 
-@contextlib.contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if original is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+@dataclass(frozen=True)
+class _Use:
+    number: int
+    thread: int
+    replacement: Callable[..., Any] | None
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+@dataclass
+class _Patch:
+    """Putting it in or taking it out twice does no harm."""
+
+    put_in: Callable[[], object]
+    take_out: Callable[[], object]
+    uses: tuple[_Use, ...] = ()
+
+
+_REPLACED = "autoremat_replaced"
+_LOCK = threading.RLock()
+_PATCHES: dict[Hashable, _Patch] = {}
+_NUMBERS = itertools.count()
+
+
+def confined(function: F) -> F:
+    """However `function` ends, it leaves no patch, mode or profile function behind."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        thread, first = threading.get_ident(), _NUMBERS.__next__()
+        profile, restore_torch, earlier = sys.getprofile(), compat.thread_state(), sys.exc_info()[1]
+        with compat.dispatch_keys_kept():
+            try:
+                return function(*args, **kwargs)
+            except BaseException as error:
+                # A block that was cut short can make the next one fail, and hide the interrupt.
+                errors = list(_errors(error, earlier))
+                interrupts = [e for e in errors if isinstance(e, KeyboardInterrupt | SystemExit)]
+                if not interrupts:
+                    raise
+                sys.setprofile(None)
+                _end_interrupted_blocks(errors)
+                _release(lambda use: use.thread == thread and use.number > first)
+                restore_torch()
+                set_profile(profile)
+                raise interrupts[0] from None
+
+    return cast(F, run)
+
+
+def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Scope:
+    """This thread's calls of `owner.name(...)` become `replacement(the replaced one, ...)`."""
+    return _used((id(owner), name), lambda: _function_patch(owner, name), replacement)
+
+
+def unpatched(thing: Any) -> Any:
+    """What `thing` stands in for, if it is a patch, and else itself."""
+    return vars(thing).get(_REPLACED, thing) if type(thing) is types.FunctionType else thing
+
+
+def collector_paused() -> contextlib._GeneratorContextManager[None]:
     """A trace would take a finalizer for part of the forward, and graphs make collections slow."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    return _used("gc", lambda: _Patch(gc.disable, gc.enable if gc.isenabled() else gc.disable))
+
+
+def uncompiled() -> Scope:
+    """Within it, functions and modules under `torch.compile` run as they are written."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None:
+        return contextlib.nullcontext()
+
+    def make() -> _Patch:
+        eager, before = frames.DynamoStance("force_eager"), frames._stance
+        return _Patch(lambda: frames._set_stance(eager), lambda: frames._set_stance(before))
+
+    return _used("stance", make)
+
+
+def symbolic_matmul() -> Scope:
+    """Before torch 2.13 the native `matmul` reads sizes as plain numbers, and its twin in Python
+    does not. This goes when 2.13 is the oldest version supported."""
+    if torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    from torch._decomp.decompositions import matmul as twin
+
+    def matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
+        if all(type(size) is int for size in (*left.shape, *right.shape)):
+            native = torch._C.DispatchKey.CompositeImplicitAutograd
+            return torch.ops.aten.matmul.default._op_dk(native, left, right)
+        return twin(left, right)
+
+    def make() -> _Patch:
+        library = torch.library.Library("aten", "IMPL")
+        keys = ("AutogradCPU", "AutogradCUDA")
+        return _Patch(lambda: [library.impl("matmul", matmul, k) for k in keys], library._destroy)
+
+    return _used("matmul", make)
+
+
+def set_profile(profile: Any) -> None:
+    """Takes whatever `sys.getprofile` has given. It belongs to one thread."""
+    if profile is None or callable(profile):
+        sys.setprofile(profile)
+    else:
+        profile.enable()  # cProfile, up to Python 3.11
+
+
+@contextlib.contextmanager
+def _used(
+    key: Hashable, make: Callable[[], _Patch], replacement: Callable[..., Any] | None = None
+) -> Iterator[None]:
+    use = _Use(_NUMBERS.__next__(), threading.get_ident(), replacement)
     try:
+        with _LOCK:
+            patch = _PATCHES[key] = _PATCHES.get(key) or make()
+            patch.uses += (use,)
+            if len(patch.uses) == 1:
+                patch.put_in()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        _release(lambda other: other is use)
+
+
+def _release(is_over: Callable[[_Use], bool]) -> None:
+    with _LOCK:
+        for key, patch in reversed([*_PATCHES.items()]):
+            patch.uses = tuple(use for use in patch.uses if not is_over(use))
+            if not patch.uses:
+                patch.take_out()
+                _PATCHES.pop(key, None)
+
+
+def _function_patch(owner: Any, name: str) -> _Patch:
+    own, found = vars(owner).get(name), inspect.getattr_static(owner, name)
+    takes_class = isinstance(found, classmethod | types.ClassMethodDescriptorType)
+
+    def on_class(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return found.__get__(None, cls)(*args, **kwargs)
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        function, thread = on_class if takes_class else found, threading.get_ident()
+        for use in patch.uses:
+            if use.thread == thread and use.replacement is not None:
+                function = functools.partial(use.replacement, function)
+        return function(*args, **kwargs)
+
+    def take_out() -> None:
+        if own is not None:
+            setattr(owner, name, own)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+    vars(stand_in)[_REPLACED] = own
+    new: Any = classmethod(stand_in) if takes_class else stand_in
+    patch = _Patch(lambda: setattr(owner, name, new), take_out)
+    return patch
+
+
+def _errors(error: BaseException | None, stop: BaseException | None) -> Iterator[BaseException]:
+    while error is not None and error is not stop:
+        yield error
+        error = error.__context__
+
+
+def _end_interrupted_blocks(errors: list[BaseException]) -> None:
+    """The traceback holds their generators, which would otherwise clean up at some later time."""
+    for each in reversed(errors):
+        for frame, _ in reversed([*traceback.walk_tb(each.__traceback__)]):
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package in ("autoremat", "contextlib", "torch"):
+                with contextlib.suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+    gc.collect()

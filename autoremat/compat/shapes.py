@@ -18,27 +18,6 @@ def expression(size: Any) -> Any:
     return size.node._expr
 
 
-@contextlib.contextmanager
-def symbolic_matmul() -> Iterator[None]:
-    """Before torch 2.13 the native `matmul` reads sizes as plain numbers, and its twin in Python
-    does not. This goes when 2.13 is the oldest version supported."""
-    if torch.__version__ >= "2.13":
-        yield
-        return
-    from torch._decomp.decompositions import matmul as twin
-
-    def matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
-        if all(type(size) is int for size in (*left.shape, *right.shape)):
-            native = torch._C.DispatchKey.CompositeImplicitAutograd
-            return torch.ops.aten.matmul.default._op_dk(native, left, right)
-        return twin(left, right)
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            library.impl("matmul", matmul, key)
-        yield
-
-
 class SizeEnvironment:
     """torch's machinery for symbolic sizes, which is loaded only if sizes do vary."""
 

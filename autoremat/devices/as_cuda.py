@@ -21,7 +21,8 @@ _LARGEST_FLASH_HEAD = 256
 @contextlib.contextmanager
 def cuda_operators() -> Iterator[None]:
     # The mode does not see the calls inside torch's own Python functions, so replace the name too.
-    with patched(functional, "scaled_dot_product_attention", _attention), _Substitutions():
+    name = "scaled_dot_product_attention"
+    with patched(functional, name, lambda _, *a, **k: _attention(*a, **k)), _Substitutions():
         yield
 
 

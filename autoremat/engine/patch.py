@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from autoremat import compat
-from autoremat.compat.patches import collector_paused
 from autoremat.engine import wrappers
 from autoremat.engine.context import Context
 from autoremat.engine.engine import Engine
@@ -158,8 +157,7 @@ class PlannedForward(_Forward):
         if not self._is_called:
             self._keep_outermost_children()
         self.conversions[:] = wrappers.conversions_ahead()
-        with collector_paused():
-            return self.engine.run(args, kwargs)
+        return self.engine.run(args, kwargs)
 
     def _keep_outermost_children(self) -> None:
         outermost = set(_callable_children(self.__self__))

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from autoremat import compat
-from autoremat.compat import dtensors, shapes
+from autoremat.compat import dtensors, patches
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Layout, Probe
@@ -34,8 +34,8 @@ from autoremat.passes.capture.template import Template
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError, LeakError, Origin
 
-_LOCK = threading.RLock()
-"""Tracing replaces attributes of torch's classes, so only one thread traces at a time."""
+_TURN = threading.RLock()
+"""Threads trace in turn: each would disturb the other's measurements, and undo its changes."""
 _UNCOMPILED = (
     "The model calls code under torch.compile. autoremat plans it as it is written and runs it "
     "uncompiled. Pass compile=True to optimize to have Inductor's kernels."
@@ -49,6 +49,7 @@ def is_tracing() -> bool:
 class Capture:
     """A traced forward pass, from which a backward pass can be traced for any seeds."""
 
+    @patches.confined
     def __init__(
         self,
         request: Request,
@@ -68,7 +69,7 @@ class Capture:
         names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
         interceptor = Interceptor(tracer, names, must_be_pure)
         try:
-            sizes = shapes.symbolic_matmul() if varying else contextlib.nullcontext()
+            sizes = patches.symbolic_matmul() if varying else contextlib.nullcontext()
             with self._tracing() as changes, interceptor.installed(), sizes:
                 returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
         except BaseException:
@@ -129,7 +130,7 @@ class Capture:
 
     def joint(self, seeds: Seeds) -> JointGraph:
         if seeds not in self._joints:
-            self._joints[seeds] = self._trace_backward(seeds)
+            self._joints[seeds] = patches.confined(self._trace_backward)(seeds)
             self.signature.forget_checks()
         return self._joints[seeds]
 
@@ -144,8 +145,13 @@ class Capture:
         changes: list[Change] = []
         try:
             # Anomaly detection reads every gradient. It still checks those that the graph returns.
-            with snapshot.undone(), torch.autograd.set_detect_anomaly(False):
-                with _LOCK, compat.without_modes(), self._tracer:
+            with (
+                _TURN,
+                patches.collector_paused(),
+                snapshot.undone(),
+                torch.autograd.set_detect_anomaly(False),
+            ):
+                with compat.without_modes(), self._tracer:
                     yield changes
                 changes += snapshot.changes()
                 if snapshot.drifted():

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autoremat import compat
-from autoremat.compat.patches import collector_paused
+from autoremat.compat.patches import collector_paused, confined
 from autoremat.ir.seeds import autocast_state
 from autoremat.ir.spec import Probe
 from autoremat.ir.symbols import Varying
@@ -80,6 +80,7 @@ class Region:
                     return Match(capture, binding)
         return None
 
+    @confined
     @collector_paused()
     def capture(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], probe: Probe, device: torch.device

@@ -16,19 +16,18 @@ from autoremat.compat.patches import patched
 
 @contextlib.contextmanager
 def taken_over(is_ours: Callable[[], bool]) -> Iterator[None]:
-    """`is_ours` says whether a call is to be taken over, as other threads' calls are not."""
-    steps, apply = getattr(*compat.CHECKPOINT_STEPS), CheckpointFunction.apply
+    """`is_ours` says whether a call is to be taken over."""
     seen = []
 
-    def no_steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+    def no_steps(steps: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
         if not is_ours():
             return steps(*args, **kwargs)
         seen.append(True)
         return (None for _ in range(1))
 
-    def run(function: Callable[..., Any], keeps_generator: bool, *inputs: Any) -> Any:
+    def run(apply: Any, cls: type, function: Any, keeps_generator: bool, *inputs: Any) -> Any:
         if not is_ours():
-            return apply(function, keeps_generator, *inputs)
+            return apply(cls, function, keeps_generator, *inputs)
         seen.append(True)
         # The reentrant kind gives no gradients at all unless an input needs one.
         needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)

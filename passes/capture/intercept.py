@@ -38,10 +38,9 @@ class Interceptor(TorchFunctionMode):
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        call_module = getattr(*compat.MODULE_CALL)
         observer = self._tracer.observer
 
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def call(call_module: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not observer.is_active:
                 return call_module(module, *args, **kwargs)
             observer.modules.append(self._names.get(module, observer.modules[-1]))
@@ -53,14 +52,14 @@ class Interceptor(TorchFunctionMode):
             finally:
                 observer.modules.pop()
 
-        def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+        def apply(plainly: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not observer.is_active:
-                return compat.apply_function(function, *args, **kwargs)
-            return self._apply(function, *self._lifted((args, kwargs)))
+                return plainly(*args, **kwargs)
+            return self._apply(plainly, *self._lifted((args, kwargs)))
 
         with (
             patched(*compat.MODULE_CALL, call),
-            patched(*compat.FUNCTION_APPLY, classmethod(apply)),
+            patched(*compat.FUNCTION_APPLY, apply),
             checkpointing.taken_over(lambda: observer.is_active),
             torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack),
             self,
@@ -107,8 +106,8 @@ class Interceptor(TorchFunctionMode):
             return tree
         return substitute(tree, torch.Tensor, self._tracer.lift)
 
-    def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = compat.apply_function(function, *args, **kwargs)
+    def _apply(self, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = apply(*args, **kwargs)
         contexts = (ghost.grad_fn for ghost in leaves(result, Ghost))
         self.holders.extend(getattr(context, "__dict__", None) for context in contexts)
         return result

@@ -71,9 +71,7 @@ class Pilot(compat.TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        call_module = getattr(*compat.MODULE_CALL)
-
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def call(call_module: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not self._observer.is_active:
                 return call_module(module, *args, **kwargs)
             self._running.append(module)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from autoremat import compat
+from autoremat.compat.patches import confined
 from autoremat.devices import randomness
 from autoremat.engine.rehearsal.pilot import NothingSaved, Pilot
 from autoremat.ir.spec import leaves
@@ -23,6 +24,7 @@ from autoremat.passes.capture.request import Request
 class Rehearsal:
     """Learns what a call reads and changes, from one plain forward pass that saves nothing."""
 
+    @confined
     def __init__(self, request: Request, device: torch.device) -> None:
         self._request, self.reads = request, Reads()
         self.seeds: list[torch.Tensor] = []

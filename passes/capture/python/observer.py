@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from autoremat import compat
-from autoremat.compat.patches import patched
+from autoremat.compat import patches
 from autoremat.passes.capture.python import marks, sources, volatile
 from autoremat.passes.capture.python.late_state import BackwardCode
 from autoremat.passes.capture.python.outside import held_back
@@ -79,10 +79,10 @@ class Observer:
 
     def run(self, work: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(compat.uncompiled())
+            stack.enter_context(patches.uncompiled())
             if self.follows_code:
-                stack.enter_context(patched(builtins, "getattr", self._naming(getattr)))
-                stack.enter_context(patched(builtins, "hasattr", self._naming(hasattr)))
+                for name in ("getattr", "hasattr"):
+                    stack.enter_context(patches.patched(builtins, name, self._by_name))
                 stack.enter_context(held_back(self.snapshot, self._on_impurity))
             with self._switched(on=True):
                 result = work()
@@ -96,26 +96,20 @@ class Observer:
     @contextlib.contextmanager
     def _switched(self, on: bool) -> Iterator[None]:
         profile, thread = sys.getprofile(), self._thread
-        sys.setprofile(self._on_event if on and self.follows_code else None)
+        patches.set_profile(self._on_event if on and self.follows_code else None)
         self._thread = threading.get_ident() if on else None
         try:
             yield
         finally:
             self._thread = thread
-            if profile is None or callable(profile):
-                sys.setprofile(profile)
-            else:
-                profile.enable()  # cProfile, up to Python 3.11
+            patches.set_profile(profile)
 
-    def _naming(self, lookup: Callable[..., Any]) -> Callable[..., Any]:
-        def look_up(owner: Any, name: str, /, *default: Any) -> Any:
-            if self.is_active and name not in self.reads.names:
-                self.reads.names.add(name)  # First, because pausing looks names up too.
-                with self.paused():
-                    self.snapshot.reveal(name)
-            return lookup(owner, name, *default)
-
-        return look_up
+    def _by_name(self, access: Any, owner: Any, name: str, /, *rest: Any) -> Any:
+        if self.is_active and name not in self.reads.names:
+            self.reads.names.add(name)  # First, because pausing looks names up too.
+            with self.paused():
+                self.snapshot.reveal(name)
+        return access(owner, name, *rest)
 
     def _mention(self, names: Iterable[str]) -> None:
         for name in names:

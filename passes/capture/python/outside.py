@@ -10,9 +10,6 @@ import builtins
 import contextlib
 import copy
 import logging
-import sys
-import threading
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,24 +21,19 @@ from autoremat.passes.capture.python.state import Snapshot
 @contextlib.contextmanager
 def held_back(before: Snapshot, notice: Callable[[str], None] = lambda _: None) -> Iterator[None]:
     """`before` has the objects that outlive the run. `notice` hears of each effect."""
-    thread: int | None = threading.get_ident()
     copies: dict[int, Any] = {}
-    show, advance, handle = builtins.print, builtins.next, logging.Logger.handle
 
     def is_users_call() -> bool:
-        frame: types.FrameType | None = sys._getframe(2)
-        while frame is not None and sources.package(frame) == "logging":
-            frame = frame.f_back
-        return threading.get_ident() == thread and frame is not None and sources.is_users(frame)
+        return sources.is_users(sources.caller("logging"))
 
-    def quiet_print(*args: Any, **kwargs: Any) -> None:
+    def quiet_print(show: Any, /, *args: Any, **kwargs: Any) -> None:
         return notice("calls print()") if is_users_call() else show(*args, **kwargs)
 
-    def quiet_handle(logger: logging.Logger, record: logging.LogRecord) -> None:
+    def quiet_handle(handle: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
         return notice("writes to a log") if is_users_call() else handle(logger, record)
 
-    def next_of_copy(iterator: Any, /, *default: Any) -> Any:
-        is_old = before.number(iterator) is not None and threading.get_ident() == thread
+    def next_of_copy(advance: Any, iterator: Any, /, *default: Any) -> Any:
+        is_old = before.number(iterator) is not None
         if not (is_old and volatile.is_native_iterator(iterator)):
             return advance(iterator, *default)
         notice("advances an iterator")
@@ -54,10 +46,7 @@ def held_back(before: Snapshot, notice: Callable[[str], None] = lambda _: None) 
         patched(builtins, "next", next_of_copy),
         patched(logging.Logger, "handle", quiet_handle),
     ):
-        try:
-            yield
-        finally:
-            thread = None  # A module that was imported meanwhile may have kept a replacement.
+        yield
 
 
 def _copy(iterator: Any) -> Any:

@@ -30,6 +30,14 @@ def package(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def caller(*skipped: str) -> types.FrameType:
+    """The innermost running frame outside autoremat and the `skipped` packages."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and package(frame) in ("autoremat", *skipped):
+        frame = frame.f_back
+    return frame
+
+
 def is_framework(frame: types.FrameType) -> bool:
     return package(frame) in ("autoremat", "mpmath", "sympy") or _is_framework_file(
         frame.f_code.co_filename

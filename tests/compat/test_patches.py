@@ -1,0 +1,136 @@
+"""Patches to the process exist only while tracing, whatever threads and Ctrl-C do."""
+
+import builtins
+import gc
+import logging
+import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
+
+import autoremat
+from autoremat import compat
+from autoremat.compat import patches
+from autoremat.passes.capture.captures import Region
+
+import models
+from helpers import assert_same, twins
+
+
+def process_state():
+    owners = (builtins, logging.Logger, nn.Module, nn.functional, torch.SymInt, CheckpointFunction)
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return {
+        "attributes": [dict(vars(owner)) for owner in (*owners, compat.FUNCTION_APPLY[0])],
+        "profile": sys.getprofile(),
+        "collector": gc.isenabled(),
+        "stance": frames and frames._stance.stance,
+        "modes": (compat.function_modes(), compat.dispatch_modes(), compat.saved_tensor_packer()),
+        "switches": (torch.is_grad_enabled(), torch._C._get_torch_function_state()),
+        "keys": str(torch._C._dispatch_tls_local_exclude_set()),
+    }
+
+
+def test_a_patch_serves_only_its_thread_and_goes_with_its_last_user():
+    owner = types.SimpleNamespace(f=lambda: "plain")
+    original, entered, left = owner.f, threading.Event(), threading.Event()
+
+    def other():
+        assert owner.f() == "plain"
+        with patches.patched(owner, "f", lambda f: f"other {f()}"):
+            entered.set()
+            assert left.wait(60)
+            return owner.f()
+
+    with ThreadPoolExecutor(1) as pool:
+        with patches.patched(owner, "f", lambda f: f"first {f()}"):
+            result = pool.submit(other)
+            assert entered.wait(60)
+            with patches.patched(owner, "f", lambda f: f"inner {f()}"):
+                assert owner.f() == "inner first plain"
+        assert owner.f() == "plain"
+        left.set()
+        assert result.result() == "other plain"
+    assert owner.f is original
+
+
+@pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+def test_two_threads_plan_at_once():
+    bodies = (lambda m, x: x.sin(), lambda m, x: x / x.abs().max().item())
+    pairs = [twins(models.Wrapped(body), "1MB") for body in bodies]
+    start, inputs = threading.Barrier(2), models.rows()
+    autoremat.optimize(nn.Linear(8, 8), "1MB")(torch.ones(2, 8))  # Imports patch torch too.
+    before = process_state()
+
+    def gradients(model):
+        found = torch.autograd.grad(model(*inputs), [*model.parameters()])
+        return dict(enumerate(found))
+
+    def train(model):
+        start.wait(60)
+        return [gradients(model) for _ in range(2)]
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(train, (model for model, _ in pairs)))
+    assert process_state() == before
+    for steps, (_, plain) in zip(results, pairs, strict=True):
+        for step in steps:
+            assert_same(step, gradients(plain))
+
+
+def test_a_planned_step_patches_nothing():
+    class Looks(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add((gc.isenabled(), type(getattr), sys.getprofile()))
+            return func(*args, **(kwargs or {}))
+
+    model, seen = autoremat.optimize(nn.Linear(8, 8), "1MB"), set()
+    for _ in range(2):
+        model(torch.ones(2, 8)).mean().backward()
+    with Looks():
+        model(torch.ones(2, 8)).mean().backward()
+    assert seen == {(True, type(len), None)}
+
+
+def test_ctrl_c_at_the_edge_of_any_block_leaves_nothing_behind():
+    """A signal is handled as a function is entered, so also before a block's exit has begun."""
+    model, x, cpu = nn.Sequential(nn.Linear(8, 8)), torch.ones(2, 8), torch.device("cpu")
+    probe = autoremat.devices.costs.measuring(autoremat.devices.of(cpu), lambda: None)
+
+    def capture(stop=None):
+        places = {}
+
+        def interrupt(frame, event, _):
+            caller = frame.f_back
+            is_edge = frame.f_code.co_name in ("__enter__", "__exit__", "_release", "take_out")
+            if is_edge and caller is not None:
+                while caller.f_back and caller.f_globals["__name__"] == "contextlib":
+                    caller = caller.f_back
+                place = frame.f_code.co_name, caller.f_code.co_filename, caller.f_lineno
+                places[place] = caller.f_globals["__name__"].startswith("autoremat")
+                if place == stop:
+                    raise KeyboardInterrupt
+
+        tracer = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            Region(model, model.forward).capture((x,), {}, probe, cpu)
+        finally:
+            sys.settrace(tracer)
+        return [place for place, is_ours in places.items() if is_ours]
+
+    capture()
+    before, places = process_state(), capture()
+    assert len(places) > 20
+    for place in places:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            capture(place)
+        assert process_state() == before, place
+        del caught
+        assert process_state() == before, place
+    assert capture() == places
