@@ -12,9 +12,12 @@ import torch
 
 from autoremat.kernels import dispatch
 
+from mock_gpu.plugin import has_real_card
+
 ROOT = Path(__file__).parents[2]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+# Not the marker `real_gpu`, which would start a process for each of these many small tests.
+NO_GPU = pytest.mark.skipif(not has_real_card(), reason="compares values, so it needs a real card")
 BACKENDS = ["interpreter"] if INTERPRETING else ["reference", pytest.param("cuda", marks=NO_GPU)]
 each_float = pytest.mark.parametrize("dtype", dispatch.FLOATS, ids=str)
 

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -8,6 +11,8 @@ pytest.importorskip("transformers")
 import gpu_check
 
 from autoremat.kernels import ops
+
+from mock_gpu import build
 
 
 def rows_of(log):
@@ -22,6 +27,41 @@ def test_the_toy_run_passes_every_part(tmp_path, capsys):
     assert rows["generator replay, gpt2"]["dropouts rerun"] > 0
     assert rows["fused, gpt2"]["allocated MiB"] < rows["fused, gpt2"]["eager allocated MiB"]
     assert rows["checkpoint 100%"]["our peak"] <= rows["checkpoint 100%"]["their peak"]
+
+
+@pytest.mark.skipif(bool(build.unavailable()), reason=str(build.unavailable()))
+def test_it_runs_to_its_end_on_the_mock_and_vouches_for_no_value(tmp_path):
+    log = tmp_path / "rows.jsonl"
+    done = subprocess.run(
+        [sys.executable, build.HERE, gpu_check.__file__, "--log", log, "--minutes", "60"],
+        env=os.environ | {"MOCK_GPUS": "2"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+    assert done.stdout.startswith("Can I trust this card? Not known."), done.stdout
+    assert done.returncode == 0
+    rows = rows_of(log).values()
+    assert {row["part"] for row in rows} == set(gpu_check.PARTS)
+    for row in rows:
+        assert row["status"] == ("unchecked" if "values" in row else "ok"), row
+
+
+@pytest.mark.parametrize(
+    ("status", "answer"),
+    [("ok", "Yes."), ("skipped", "Yes."), ("no time", "Not known in full."), ("FAILED", "No.")],
+)
+def test_the_answer_on_a_card(status, answer):
+    rows = [{"part": part, "check": "passes", "status": "ok"} for part in gpu_check.PARTS]
+    assert gpu_check.verdict(rows[1:], on_a_card=True).startswith("Not known in full.")
+    rows.append({"part": "budgets", "check": "odd one", "status": status})
+    said = gpu_check.verdict(rows, on_a_card=True)
+    assert said.startswith(answer) and ("odd one" in said) == (status != "ok")
+
+
+def test_wrong_values_fail_a_row_that_is_within_its_budget():
+    assert gpu_check.judged({"ok": True, "values": {"right": False}})[0] == "FAILED"
 
 
 def test_a_wrong_or_broken_operator_fails_its_rows_alone(tmp_path, monkeypatch):
