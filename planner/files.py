@@ -40,12 +40,12 @@ def write_atomically(path: PathLike, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_document(path: PathLike, kind: str, body: dict[str, Any]) -> None:
-    document = {"format": f"autoremat-{kind}", "version": VERSION, **body}
+def write_document(path: PathLike, kind: str, body: dict[str, Any], version: int = VERSION) -> None:
+    document = {"format": f"autoremat-{kind}", "version": version, **body}
     write_atomically(path, json.dumps(document, allow_nan=False) + "\n")
 
 
-def read_document(path: PathLike, kind: str) -> dict[str, Any]:
+def read_document(path: PathLike, kind: str, newest: int = VERSION) -> dict[str, Any]:
     """The body of a file that `write_document` wrote, in any Unicode encoding."""
     try:
         document = json.loads(Path(path).read_bytes())
@@ -62,10 +62,10 @@ def read_document(path: PathLike, kind: str) -> dict[str, Any]:
     version = document.get("version")
     if type(version) is not int or version < 1:
         raise FileError(path, f"has the invalid format version {version!r}")
-    if version > VERSION:
+    if version > newest:
         raise FileError(
             path,
-            f"has format version {version}, newer than this release's {VERSION}. Upgrade autoremat",
+            f"has format version {version}, newer than this release's {newest}. Upgrade autoremat",
         )
     return {key: value for key, value in document.items() if key not in ("format", "version")}
 

@@ -138,13 +138,14 @@ def convert(
 
 @checkpoint.command(epilog=_SOURCE_NOTE)
 @click.argument("src", type=_PATH)
+@click.option("--quick", is_flag=True, help="Do not read the tensors to check them for damage.")
 @_source_options
-def inspect(src: Path, **hints: Any) -> None:
-    """List the layout, layers and sizes of SRC."""
+def inspect(src: Path, quick: bool, **hints: Any) -> None:
+    """Check SRC for damage, and list its layout, layers and sizes."""
     from autoremat.distributed.checkpoints.summary import summarise
 
     with reporting(CheckpointError, ValueError):
-        click.echo(summarise(_open(src, **hints)))
+        click.echo(summarise(_open(src, thorough=not quick, **hints)))
 
 
 def _open(
@@ -153,8 +154,9 @@ def _open(
     from_boundaries: tuple[int, ...] | None,
     layer_prefix: str | None,
     tie: tuple[tuple[str, str], ...],
+    thorough: bool = True,
 ) -> Source:
     from autoremat.distributed.checkpoints.convert import open_source
     from autoremat.distributed.checkpoints.rank_reader import Hints
 
-    return open_source(path, Hints(from_pp, from_boundaries, layer_prefix, tie))
+    return open_source(path, Hints(from_pp, from_boundaries, layer_prefix, tie), thorough)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
@@ -30,16 +30,27 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return dict(module.named_children()).get("_orig_mod", module)
 
 
-def shard_file(folder: Path, metadata: Metadata, key: str, offsets: Sequence[int]) -> Path:
-    return folder / metadata.storage_data[MetadataIndex(key, offsets)].relative_path
+class Span(NamedTuple):
+    file: str
+    start: int
+    length: int
 
 
-def read_shard(folder: Path, metadata: Metadata, key: str, offsets: Sequence[int]) -> torch.Tensor:
+def span_of(metadata: Metadata, shard: MetadataIndex) -> Span:
+    place = metadata.storage_data[shard]
+    return Span(place.relative_path, place.offset, place.length)
+
+
+def files_written_by(rank: int, folder: Path) -> list[Path]:
+    """Retired when `dcp.save` tells each rank which files it wrote."""
+    return sorted(folder.glob(f"__{rank}_*.distcp"))
+
+
+@contextlib.contextmanager
+def opened(folder: Path, span: Span) -> Iterator[IO[bytes]]:
     """Retired when `FileSystemReader` can hand over a shard without making a second copy."""
-    place = metadata.storage_data[MetadataIndex(key, offsets)]
-    with (folder / place.relative_path).open("rb") as file:
-        view = cast(IO[bytes], _create_file_view(file, place.offset, place.length))
-        return torch.load(view, map_location="cpu", weights_only=True)
+    with (folder / span.file).open("rb") as file:
+        yield cast(IO[bytes], _create_file_view(file, span.start, span.length))
 
 
 @contextlib.contextmanager

@@ -19,6 +19,12 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[index]
 
 
+def defaults_in_use() -> list[torch.Generator]:
+    """The host's, and the current accelerator's if this process has started it."""
+    started = [default_generator(torch.device("cuda"))] if torch.cuda.is_initialized() else []
+    return [torch.default_generator, *started]
+
+
 def generator_of(call: Call) -> torch.Generator:
     """The generator that `call` would draw from, if it draws."""
     given = next(leaves((call.args, call.kwargs), torch.Generator), None)

@@ -32,18 +32,18 @@ class Source:
     contents: Contents
 
 
-def open_source(path: Path, hints: Hints) -> Source:
-    """Check a checkpoint's files and list its contents. Only tied tensors are read."""
+def open_source(path: Path, hints: Hints, thorough: bool = True) -> Source:
+    """Check a checkpoint's files and list its contents. If `thorough`, every byte is checked."""
     path = staging.locate(path)
     if not (path / manifest.NAME).exists():
-        return Source(path, "ranks", rank_reader.read_foreign(path, hints))
+        return Source(path, "ranks", rank_reader.read_foreign(path, hints, thorough))
     if hints != Hints():
         raise CheckpointError(
             f"{quoted(path)} describes itself in {manifest.NAME}. "
             "Leave out --from-pp, --from-boundaries, --layer-prefix and --tie."
         )
     described = manifest.read(path)
-    return Source(path, described.storage, _read(path, described))
+    return Source(path, described.storage, _read(path, described, thorough))
 
 
 def convert(
@@ -72,9 +72,13 @@ def convert(
             draft.discard()
 
 
-def _read(folder: Path, described: manifest.Manifest) -> Contents:
-    read = sharded.read if described.storage == "distributed" else rank_reader.read
-    return read(folder, described)
+def _read(folder: Path, described: manifest.Manifest, thorough: bool = True) -> Contents:
+    if described.storage == "ranks":
+        return rank_reader.read(folder, described, thorough)
+    reader = sharded.Reader(folder, described)
+    if thorough:
+        reader.check_all()
+    return reader.contents
 
 
 def _progress(stage: str, total: int) -> tqdm[Any]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
+RECOVERY = "Copy it again, or use an earlier checkpoint."
+
 
 class CheckpointError(RuntimeError):
     """The message names the file or key, the cause and the fix."""
@@ -19,6 +21,13 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + rest
+
+
+def unreadable(path: str | os.PathLike[str], error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{quoted(path)} is truncated, damaged or not a checkpoint file ({cause(error)}). "
+        f"{RECOVERY}"
+    )
 
 
 def cause(error: BaseException) -> str:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from autoremat.distributed.checkpoints import manifest, naming, sharded, staging
 from autoremat.distributed.checkpoints.contents import MASTER, MODEL, Contents, Key, generator_state
-from autoremat.distributed.checkpoints.errors import CheckpointError, listed, quoted
+from autoremat.distributed.checkpoints.errors import CheckpointError, cause, listed, quoted
 from autoremat.distributed.checkpoints.optimizers import OptimizerLoad
 from autoremat.distributed.checkpoints.stage import (
     DEFAULT_GENERATORS,
@@ -48,12 +48,13 @@ def load_checkpoint(
     must call it. The folder's `.metadata` is a pickle: load only checkpoints that you trust.
 
     Raises:
-        CheckpointError: On every rank. Files, names and shapes are checked before anything
-            is changed.
+        CheckpointError: On every rank. Checksums, names and shapes are checked on all ranks
+            before anything is changed on any.
     """
     team = Team(group)
     place = team.each(lambda: team.pipeline_rank(layout, rank))
-    folder, contents = team.each(lambda: _open(Path(path), layout))
+    reader = team.each(lambda: _open(Path(path), layout))
+    contents = reader.contents
 
     def build() -> Stage:
         chunks, prefix = chunks_of(model, layout, place), contents.structure.prefix
@@ -61,16 +62,17 @@ def load_checkpoint(
 
     stage = team.each(build)
     places = team.share(place)
-    restore = team.each(
-        lambda: _prepare(folder, contents, stage, place, places[: team.rank].count(place))
+    check, restore = team.each(
+        lambda: _prepare(reader, stage, place, places[: team.rank].count(place))
     )
     held = team.collect({contents.structure.stored_name(name) for name, _ in stage.weights})
     team.first(lambda: _check_all_used(contents, set().union(*held), layout, set(places)))
+    team.each(check)
     team.each(restore)
     return contents.step or 0
 
 
-def _open(path: Path, layout: PipelineLayout) -> tuple[Path, Contents]:
+def _open(path: Path, layout: PipelineLayout) -> sharded.Reader:
     folder = staging.locate(path)
     described = manifest.read(folder)
     if described.storage != "distributed":
@@ -83,13 +85,14 @@ def _open(path: Path, layout: PipelineLayout) -> tuple[Path, Contents]:
             f"{quoted(path)} has {described.layers} layers, but the layout has {layout.layers}. "
             f"{_SAME_MODEL}"
         )
-    return folder, sharded.read(folder, described)
+    return sharded.Reader(folder, described)
 
 
 def _prepare(
-    folder: Path, contents: Contents, stage: Stage, rank: int, replica: int
-) -> Callable[[], None]:
-    """Check that the stage can take the checkpoint, and return the function that loads it."""
+    reader: sharded.Reader, stage: Stage, rank: int, replica: int
+) -> tuple[Callable[[], None], Callable[[], None]]:
+    """Check that the stage can take the checkpoint. Returns its data's check, and its load."""
+    contents = reader.contents
     stored = contents.structure.stored_name
     wanted = [(Key(MODEL, stored(name)), value) for name, value in stage.weights]
     wanted += [(Key(MASTER, stored(name)), master) for name, master in stage.masters]
@@ -101,10 +104,18 @@ def _prepare(
         raise CheckpointError(
             f"The checkpoint has no generator {listed(sorted(absent))}. Leave it out of generators."
         )
+    states = {
+        generator: _fitting(name, generator, generator_state(saved, rank, replica))
+        for name, generator in stage.generators.items()
+        if (saved := contents.generators.get(name))
+    }
+    targets = [(key, t.detach()) for key, t in wanted if isinstance(t, torch.Tensor)]
+
+    def check() -> None:
+        reader.check([*targets, *(t for o in optimizers for t in o.likenesses())])
 
     def restore() -> None:
-        targets = [(key, t.detach()) for key, t in wanted if isinstance(t, torch.Tensor)]
-        sharded.read_into(folder, [*targets, *(t for o in optimizers for t in o.allocate())])
+        reader.read_into([*targets, *(t for o in optimizers for t in o.allocate())])
         for chunk, names in zip(stage.chunks, stage.names, strict=True):
             for (local, value), name in zip(list(chunk.state.items()), names, strict=True):
                 if not isinstance(value, torch.Tensor):
@@ -113,11 +124,21 @@ def _prepare(
             chunk.module.load_state_dict(chunk.state)
         for optimizer in optimizers:
             optimizer.apply()
-        for name, generator in stage.generators.items():
-            if name in contents.generators:
-                generator.set_state(generator_state(contents.generators[name], rank, replica))
+        for generator, state in states.items():
+            generator.set_state(state)
 
-    return restore
+    return check, restore
+
+
+def _fitting(name: str, generator: torch.Generator, state: torch.Tensor) -> torch.Tensor:
+    try:
+        torch.Generator(generator.device).set_state(state)
+    except RuntimeError as error:
+        raise CheckpointError(
+            f"The saved generator {name!r} does not fit this one, on {generator.device}: "
+            f"{cause(error)}. Make it on the same kind of device, or leave it out of generators."
+        ) from None
+    return state
 
 
 def _check_wanted(contents: Contents, wanted: Sequence[tuple[Key, Any]]) -> None:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from autoremat.distributed.checkpoints.checksums import Checker, Digests
 from autoremat.distributed.checkpoints.contents import Contents, Structure
-from autoremat.distributed.checkpoints.errors import CheckpointError, quoted
+from autoremat.distributed.checkpoints.errors import RECOVERY, CheckpointError, quoted
 from autoremat.planner import files
 from autoremat.values.layout import PipelineLayout
 
 NAME = "autoremat.json"
+_VERSION = 2
+_OWN_DIGEST = "sha256"
 Storage = Literal["distributed", "ranks"]
 
 
@@ -26,6 +32,8 @@ class Manifest:
     structure: Structure
     sizes: dict[str, int]
     """Bytes in each of the folder's other files."""
+    checksums: dict[str, Digests] = field(default_factory=dict)
+    """Of the same files. Version 1 has none."""
 
     def __post_init__(self) -> None:
         self.layout()
@@ -36,10 +44,13 @@ class Manifest:
             layers=self.layers, pp=self.pp, vpp=self.vpp, method=self.method, blocks=blocks
         )
 
+    def checker(self, folder: Path) -> Checker:
+        return Checker(folder, self.sizes, self.checksums)
 
-def write(folder: Path, storage: Storage, contents: Contents) -> None:
-    """Call it last, when every other file is complete."""
-    layout = contents.layout
+
+def write(folder: Path, storage: Storage, contents: Contents, known: Mapping[str, Digests]) -> None:
+    """Call it last, when every other file is complete. It hashes those that are not `known`."""
+    layout, paths = contents.layout, sorted(folder.iterdir())
     manifest = Manifest(
         storage,
         layout.layers,
@@ -48,9 +59,11 @@ def write(folder: Path, storage: Storage, contents: Contents) -> None:
         layout.method if isinstance(layout.method, str) else layout.boundaries,
         None if layout.blocks is None else (layout.blocks.start, layout.blocks.stop),
         contents.structure,
-        {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
+        {path.name: path.stat().st_size for path in paths},
+        {path.name: known.get(path.name) or Digests.of(path) for path in paths},
     )
-    files.write_document(folder / NAME, "checkpoint", files.encode(manifest))
+    body = files.encode(manifest)
+    files.write_document(folder / NAME, "checkpoint", body | {_OWN_DIGEST: _digest(body)}, _VERSION)
 
 
 def read(folder: Path) -> Manifest:
@@ -61,20 +74,18 @@ def read(folder: Path) -> Manifest:
             "If it was written by torch.save, run `autoremat checkpoint convert` on it first."
         )
     try:
-        return files.decode(Manifest, files.read_document(path, "checkpoint"), path)
+        body = files.read_document(path, "checkpoint", _VERSION)
+        # Either key marks version 2, so that damage to one does not pass it off as version 1.
+        has_digest = _OWN_DIGEST in body or "checksums" in body
+        if has_digest and body.pop(_OWN_DIGEST, None) != _digest(body):
+            raise CheckpointError(
+                f"{quoted(path)} is damaged or edited: it does not match its checksum. {RECOVERY}"
+            )
+        return files.decode(Manifest, body, path)
     except files.FileError as error:
         raise CheckpointError(str(error)) from None
 
 
-def check_files(folder: Path, manifest: Manifest) -> None:
-    fix = "Copy it again, or use an earlier checkpoint."
-    for name, size in manifest.sizes.items():
-        path = folder / name
-        if not path.is_file():
-            raise CheckpointError(f"{quoted(path)} is missing. {fix}")
-        found = path.stat().st_size
-        if found != size:
-            raise CheckpointError(
-                f"{quoted(path)} is {'truncated' if found < size else 'changed'}: it has "
-                f"{found:,} bytes, and was written with {size:,}. {fix}"
-            )
+def _digest(body: dict[str, Any]) -> str:
+    """Of the values and not the text, whose encoding and line ends a transfer may change."""
+    return hashlib.sha256(json.dumps(sorted(body.items())).encode()).hexdigest()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from autoremat.devices import HOST
 from autoremat.distributed.checkpoints import groups
 from autoremat.distributed.checkpoints.contents import MASTER, Contents, Key
 from autoremat.distributed.checkpoints.errors import CheckpointError, listed
@@ -19,7 +21,7 @@ _ADDED_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_
 
 
 class OptimizerLoad:
-    """Making one checks that the load can succeed. Only `apply` changes the optimizer."""
+    """Making one checks that the load can succeed. `allocate` and `apply` then make it."""
 
     def __init__(
         self, contents: Contents, stage: Stage, optimizer: Optimizer, scheduler: Any
@@ -34,21 +36,29 @@ class OptimizerLoad:
         self._scheduler_state = None if scheduler is None else self._joined_scheduler()
         self._state: dict[torch.Tensor, State] = {}
 
+    def likenesses(self) -> list[tuple[Key, torch.Tensor]]:
+        """Tensors shaped and sharded as those of `allocate` will be, which take no memory."""
+        return [
+            (
+                key,
+                p.detach() if _follows(p, saved, key) else torch.empty(saved.shape, device="meta"),
+            )
+            for p, key, saved in self._entries()
+            if isinstance(saved, Stored)
+        ]
+
     def allocate(self) -> list[tuple[Key, torch.Tensor]]:
         """Empty state tensors to read into, placed and sharded as their parameters are."""
-        keys, targets = self._contents.optimizer_keys(), []
+        targets = []
         # The old state goes first, so that the device never holds both.
         self._optimizer.state.clear()
-        for group, names in zip(self._optimizer.param_groups, self._names, strict=True):
-            for parameter, name in zip(group["params"], names, strict=True):
-                for key in keys.get(name, ()):
-                    saved = self._contents.items[key]
-                    if isinstance(saved, Stored):
-                        value = _empty_state(parameter.detach(), saved, key.field)
-                        targets.append((key, value))
-                    else:
-                        value = copy.deepcopy(saved)
-                    self._state.setdefault(parameter, {})[key.field] = value
+        for parameter, key, saved in self._entries():
+            if isinstance(saved, Stored):
+                value = _empty_state(parameter.detach(), saved, key)
+                targets.append((key, value))
+            else:
+                value = copy.deepcopy(saved)
+            self._state.setdefault(parameter, {})[key.field] = value
         return targets
 
     def apply(self) -> None:
@@ -72,6 +82,12 @@ class OptimizerLoad:
                     self._optimizer.state[parameter][field] = value.to(cast.device)
         if self._scheduler is not None:
             self._scheduler.load_state_dict(copy.deepcopy(self._scheduler_state))
+
+    def _entries(self) -> Iterator[tuple[torch.Tensor, Key, Any]]:
+        keys = self._contents.optimizer_keys()
+        for group, names in zip(self._optimizer.param_groups, self._names, strict=True):
+            for parameter, name in zip(group["params"], names, strict=True):
+                yield from ((parameter, k, self._contents.items[k]) for k in keys.get(name, ()))
 
     def _check_masters(self, stage: Stage) -> None:
         given = {self._contents.structure.stored_name(name) for name, _ in stage.masters}
@@ -129,12 +145,16 @@ class OptimizerLoad:
         return groups.join_schedulers(slices, present)
 
 
-def _empty_state(parameter: torch.Tensor, saved: Stored, field: str) -> torch.Tensor:
-    if saved.shape == tuple(parameter.shape) and field != "step":
+def _follows(parameter: torch.Tensor, saved: Stored, key: Key) -> bool:
+    return saved.shape == tuple(parameter.shape) and key.field != "step"
+
+
+def _empty_state(parameter: torch.Tensor, saved: Stored, key: Key) -> torch.Tensor:
+    if _follows(parameter, saved, key):
         return torch.empty_like(parameter, dtype=saved.dtype)
     if saved.shape:
         return parameter.new_empty(saved.shape, dtype=saved.dtype)
-    return torch.empty((), dtype=saved.dtype, device="cpu")
+    return torch.empty((), dtype=saved.dtype, device=HOST)
 
 
 def _difference(first: Group, other: Group) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from autoremat.distributed.checkpoints import groups, manifest, naming
+from autoremat.distributed.checkpoints.checksums import check_archive
 from autoremat.distributed.checkpoints.contents import MASTER, MODEL, OPTIMIZER, Contents, Key, Part
 from autoremat.distributed.checkpoints.errors import CheckpointError, listed, quoted
 from autoremat.distributed.checkpoints.groups import Group
@@ -38,8 +39,10 @@ class Hints:
     tied: Sequence[Sequence[str]] = ()
 
 
-def read(folder: Path, described: manifest.Manifest) -> Contents:
-    manifest.check_files(folder, described)
+def read(folder: Path, described: manifest.Manifest, thorough: bool) -> Contents:
+    checker = described.checker(folder)
+    for name in described.sizes if thorough else ():
+        checker.check_file(name)
     window = Window()
     files = [RankFile(folder / file_name(rank), window) for rank in range(described.pp)]
     structure = described.structure
@@ -48,12 +51,14 @@ def read(folder: Path, described: manifest.Manifest) -> Contents:
     return dataclasses.replace(contents, structure=structure, generators=generators)
 
 
-def read_foreign(path: Path, hints: Hints) -> Contents:
+def read_foreign(path: Path, hints: Hints, thorough: bool) -> Contents:
     """A folder of per-rank files, or one file, that a training script wrote itself."""
     if path.is_file() and hints.pp not in (None, 1):
         raise CheckpointError(f"{quoted(path)} is one file. Give the folder that has all ranks.")
     window = Window()
     paths = [path] if path.is_file() else _find_files(path, hints.pp)
+    for each in paths if thorough else ():
+        check_archive(each)
     files = [RankFile(each, window) for each in paths]
     for file in files:
         if len(file.chunks) != len(files[0].chunks):

@@ -36,7 +36,7 @@ def write(folder: Path, contents: Contents, advance: Advance) -> None:
         write_file(
             folder / file_name(rank), _rank(contents, rank, _reader(contents, advance, counted))
         )
-    manifest.write(folder, "ranks", contents)
+    manifest.write(folder, "ranks", contents, {})
 
 
 def write_merged(path: Path, contents: Contents, advance: Advance) -> None:

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from autoremat.compat import checkpoints
 from autoremat.distributed.checkpoints import groups, naming, sharded, staging
+from autoremat.distributed.checkpoints.checksums import Digests
 from autoremat.distributed.checkpoints.contents import MASTER, MODEL, OPTIMIZER, Contents, Key, Part
 from autoremat.distributed.checkpoints.errors import CheckpointError
 from autoremat.distributed.checkpoints.merge import Copy, copies_differ, merge
@@ -232,11 +233,16 @@ def _write(
         with staging.writing_to(path):
             return staging.begin(path, overwrite)
 
+    def hash_own_files() -> dict[str, Digests]:
+        with staging.writing_to(path):
+            own = checkpoints.files_written_by(team.rank, draft.path)
+            return {file.name: Digests.of(file) for file in own}
+
     def publish() -> None:
         assert contents is not None
         with staging.writing_to(path):
             sharded.check_shards(draft.path)
-            sharded.finish(draft.path, contents)
+            sharded.finish(draft.path, contents, {n: d for own in hashed for n, d in own.items()})
             draft.publish()
 
     draft = team.first(begin)
@@ -249,6 +255,7 @@ def _write(
                 process_group=team.group,
                 no_dist=team.size == 1,
             )
+        hashed = team.collect(team.each(hash_own_files))
         team.first(publish)
     except dcp.CheckpointException as error:
         raise staging.write_failed(path, sharded.first_failure(error)) from error

@@ -2,67 +2,135 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from autoremat.compat import checkpoints
+from autoremat.devices import HOST
 from autoremat.distributed.checkpoints import manifest
+from autoremat.distributed.checkpoints.checksums import Digests, check_archive
 from autoremat.distributed.checkpoints.contents import Contents, Key
-from autoremat.distributed.checkpoints.errors import CheckpointError, cause, quoted
+from autoremat.distributed.checkpoints.errors import CheckpointError, cause, quoted, unreadable
 from autoremat.distributed.checkpoints.groups import Group
-from autoremat.distributed.checkpoints.values import (
-    Stored,
-    fetch,
-    read_file,
-    unreadable,
-    write_file,
-)
+from autoremat.distributed.checkpoints.values import Stored, fetch, read_file, write_file
 
-_STATE = "state.pt"
+_STATE, _METADATA = "state.pt", ".metadata"
 _FILE_BYTES = 64 << 20
 """torch's writer holds a whole file in memory, so a conversion starts a new one at this size."""
 
 
-def read(folder: Path, described: manifest.Manifest) -> Contents:
-    manifest.check_files(folder, described)
-    state = read_file(folder / _STATE)
-    try:
-        metadata = dcp.FileSystemReader(folder).read_metadata()
-        tensors = {Key(*key): _stored(folder, metadata, str(Key(*key))) for key in state["tensors"]}
-    except Exception as error:
-        raise unreadable(folder / ".metadata", error) from None
-    return Contents(
-        described.layout(),
-        described.structure,
-        tensors | {Key(*key): value for key, value in state["values"]},
-        [Group(*group) for group in state["groups"]],
-        state["group_of"],
-        state["step"],
-        state["generators"],
-    )
+class Reader:
+    """Checks each file, or each part of one, before it makes use of it."""
 
+    def __init__(self, folder: Path, described: manifest.Manifest) -> None:
+        self._folder, self._described = folder, described
+        self._checker = described.checker(folder)
+        for name in (_STATE, _METADATA):
+            self._checker.check_file(name)
+        state = read_file(folder / _STATE)
+        self._shapes: dict[MetadataIndex, torch.Size] = {}
+        with self._blaming(_METADATA):
+            self._metadata = dcp.FileSystemReader(folder).read_metadata()
+            tensors = {Key(*key): self._stored(str(Key(*key))) for key in state["tensors"]}
+            self._unchecked = {i: checkpoints.span_of(self._metadata, i) for i in self._shapes}
+        self.contents = Contents(
+            described.layout(),
+            described.structure,
+            tensors | {Key(*key): value for key, value in state["values"]},
+            [Group(*group) for group in state["groups"]],
+            state["group_of"],
+            state["step"],
+            state["generators"],
+        )
 
-def read_into(folder: Path, targets: Sequence[tuple[Key, torch.Tensor]]) -> None:
-    """Fill each tensor in place. A DTensor reads only what overlaps its own shard."""
-    while targets:
-        now: dict[str, torch.Tensor] = {}
-        # Tied copies share a key, so they take turns.
-        targets = [(key, t) for key, t in targets if now.setdefault(str(key), t) is not t]
+    def check_all(self) -> None:
+        for shard in self._shapes:
+            self._check(shard)
+
+    def check(self, targets: Sequence[tuple[Key, torch.Tensor]]) -> None:
+        """Check all that `read_into` would read for tensors shaped and sharded like these."""
+        with self._blaming(_METADATA):
+            plans = [
+                create_default_local_load_plan({str(k): t}, self._metadata) for k, t in targets
+            ]
+            for item in (item for plan in plans for item in plan.items):
+                self._check(item.storage_index)
+
+    def read_into(self, targets: Sequence[tuple[Key, torch.Tensor]]) -> None:
+        """Fill each tensor in place. A DTensor reads only what overlaps its own shard."""
+        while targets:
+            now: dict[str, torch.Tensor] = {}
+            # Tied copies share a key, so they take turns.
+            targets = [(key, t) for key, t in targets if now.setdefault(str(key), t) is not t]
+            try:
+                with checkpoints.alone_on_purpose():
+                    dcp.load(now, storage_reader=dcp.FileSystemReader(self._folder), no_dist=True)
+            except dcp.CheckpointException as error:
+                raise CheckpointError(
+                    f"{quoted(self._folder)} passed its checks, but then could not be read: "
+                    f"{cause(first_failure(error))}. The model and the optimizer are partly "
+                    "loaded. Load again before using them."
+                ) from error
+
+    def _check(self, shard: MetadataIndex) -> None:
+        span = self._unchecked.get(shard)
+        if span is None:
+            return
+        if self._described.checksums:
+            self._checker.check_span(*span)
+        else:
+            with self._blaming(span.file), checkpoints.opened(self._folder, span) as part:
+                # The view cannot seek back from its end, where a zip archive has its index.
+                check_archive(self._folder / span.file, io.BytesIO(part.read(span.length)))
+            if (shape := self._load(shard).shape) != self._shapes[shard]:
+                raise unreadable(
+                    self._folder / _METADATA, ValueError(f"{shard.fqn} has a part of {shape}")
+                )
+        del self._unchecked[shard]
+
+    def _load(self, shard: MetadataIndex) -> torch.Tensor:
+        span = checkpoints.span_of(self._metadata, shard)
+        with self._blaming(span.file), checkpoints.opened(self._folder, span) as part:
+            return torch.load(part, map_location=HOST, weights_only=True)
+
+    def _stored(self, key: str) -> Stored:
+        entry = self._metadata.state_dict_metadata[key]
+        assert isinstance(entry, dcp.TensorStorageMetadata)
+        shards = {MetadataIndex(key, chunk.offsets): chunk.sizes for chunk in entry.chunks}
+        self._shapes |= shards
+        stored = Stored(tuple(entry.size), entry.properties.dtype)
+        return dataclasses.replace(
+            stored, reader=functools.partial(self._joined, stored, [*shards])
+        )
+
+    def _joined(self, stored: Stored, shards: Sequence[MetadataIndex]) -> torch.Tensor:
+        for shard in shards:
+            self._check(shard)
+        if len(shards) == 1:
+            return self._load(shards[0])
+        whole = torch.empty(stored.shape, dtype=stored.dtype)
+        for shard in (shard for shard in shards if self._shapes[shard].numel()):
+            box = zip(shard.offset or (), self._shapes[shard], strict=True)
+            whole[tuple(slice(start, start + size) for start, size in box)] = self._load(shard)
+        return whole
+
+    @contextlib.contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
         try:
-            with checkpoints.alone_on_purpose():
-                dcp.load(now, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
-        except dcp.CheckpointException as error:
-            for key, value in read(folder, manifest.read(folder)).items.items():
-                if str(key) in now:
-                    fetch(value)  # Unlike torch's reader, this names the file that is damaged.
-            reason = cause(first_failure(error))
-            raise CheckpointError(f"{quoted(folder)} could not be read: {reason}.") from error
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise unreadable(self._folder / name, error) from None
 
 
 def write(folder: Path, contents: Contents, advance: Callable[[int], object]) -> None:
@@ -78,10 +146,10 @@ def write(folder: Path, contents: Contents, advance: Callable[[int], object]) ->
     writer.set_up_storage_writer(True)
     results = [writer.write_data(p, planner).wait() for p in writer.prepare_global_plan(plans)]
     writer.finish(metadata, results)
-    finish(folder, contents)
+    finish(folder, contents, {})
 
 
-def finish(folder: Path, contents: Contents) -> None:
+def finish(folder: Path, contents: Contents, known: Mapping[str, Digests]) -> None:
     """Add all that is not a tensor to a folder that has the tensors."""
     items = [(tuple(key), value) for key, value in sorted(contents.items.items())]
     state = {
@@ -93,14 +161,14 @@ def finish(folder: Path, contents: Contents) -> None:
         "generators": contents.generators,
     }
     write_file(folder / _STATE, state)
-    manifest.write(folder, "distributed", contents)
+    manifest.write(folder, "distributed", contents, known)
 
 
 def check_shards(folder: Path) -> None:
     """Ranks that do not share a file system each write their shards where only they see them."""
     metadata = dcp.FileSystemReader(folder).read_metadata()
     paths = {
-        checkpoints.shard_file(folder, metadata, key, chunk.offsets)
+        folder / checkpoints.span_of(metadata, MetadataIndex(key, chunk.offsets)).file
         for key, entry in metadata.state_dict_metadata.items()
         if isinstance(entry, dcp.TensorStorageMetadata)
         for chunk in entry.chunks
@@ -142,31 +210,3 @@ def _files(
         batch.append(item)
         held += size
     yield batch
-
-
-def _stored(folder: Path, metadata: dcp.Metadata, key: str) -> Stored:
-    entry = metadata.state_dict_metadata[key]
-    assert isinstance(entry, dcp.TensorStorageMetadata)
-
-    def shard(chunk: ChunkStorageMetadata) -> torch.Tensor:
-        try:
-            return checkpoints.read_shard(folder, metadata, key, chunk.offsets)
-        except Exception as error:
-            path = checkpoints.shard_file(folder, metadata, key, chunk.offsets)
-            raise unreadable(path, error) from None
-
-    reader = functools.partial(_assemble, entry, shard)
-    return Stored(tuple(entry.size), entry.properties.dtype, reader)
-
-
-def _assemble(
-    entry: dcp.TensorStorageMetadata, shard: Callable[[ChunkStorageMetadata], torch.Tensor]
-) -> torch.Tensor:
-    if len(entry.chunks) == 1:
-        return shard(entry.chunks[0])
-    whole = torch.empty(entry.size, dtype=entry.properties.dtype)
-    for chunk in entry.chunks:
-        if chunk.sizes.numel():
-            box = zip(chunk.offsets, chunk.sizes, strict=True)
-            whole[tuple(slice(start, start + size) for start, size in box)] = shard(chunk)
-    return whole

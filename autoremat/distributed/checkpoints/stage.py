@@ -10,7 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from autoremat import devices
 from autoremat.compat import checkpoints
+from autoremat.devices import randomness
 from autoremat.distributed.checkpoints import naming
 from autoremat.distributed.checkpoints.errors import CheckpointError, listed
 from autoremat.values.layout import PipelineLayout
@@ -20,7 +22,7 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 Schedulers = LRScheduler | Sequence[LRScheduler] | None
 MasterWeights = Mapping[Any, torch.Tensor] | None
 
-DEFAULT_GENERATORS = ("torch.cpu", "torch.cuda")
+DEFAULT_GENERATORS = tuple(f"torch.{kind}" for kind in devices.KINDS)
 
 
 class Chunk:
@@ -140,7 +142,4 @@ def _as_list(given: Any) -> list[Any]:
 def _with_defaults(named: Mapping[str, torch.Generator]) -> dict[str, torch.Generator]:
     if taken := [name for name in named if name in DEFAULT_GENERATORS]:
         raise ValueError(f"{listed(taken)} names a default generator, which is always included.")
-    defaults = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        defaults.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    return {**dict(zip(DEFAULT_GENERATORS, defaults, strict=False)), **named}
+    return {**{f"torch.{g.device.type}": g for g in randomness.defaults_in_use()}, **named}

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from autoremat.distributed.checkpoints.errors import CheckpointError, cause, quoted
+from autoremat.devices import HOST
+from autoremat.distributed.checkpoints.errors import CheckpointError, quoted, unreadable
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def size_of(value: Any) -> int:
 def portable(value: Any) -> Any:
     """With tensors on the CPU, and NumPy's scalars, which `weights_only` refuses, as Python's."""
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+        return value.detach().to(HOST)
     if isinstance(value, np.generic):
         return value.item()
     if type(value) is dict:
@@ -68,7 +69,7 @@ def fingerprint(value: Any) -> str:
     """Equal only for values that are equal bit for bit: NaN matches NaN, and 0.0 is not -0.0."""
     value = fetch(value)
     if isinstance(value, torch.Tensor):
-        flat = value.detach().cpu().contiguous()
+        flat = value.detach().to(HOST).contiguous()
         data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
         return f"{outline(value)}{hashlib.sha256(data.data).hexdigest()}"
     if isinstance(value, dict):
@@ -87,7 +88,7 @@ def write_file(path: Path, value: Any) -> None:
 def read_file(path: Path) -> Any:
     """Load a `torch.save` file without running code from it. Tensors are mapped, not read."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(path, map_location=HOST, weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S+)", str(error))
         raise CheckpointError(
@@ -96,10 +97,3 @@ def read_file(path: Path) -> Any:
         ) from None
     except Exception as error:
         raise unreadable(path, error) from None
-
-
-def unreadable(path: Path, error: Exception) -> CheckpointError:
-    return CheckpointError(
-        f"{quoted(path)} is truncated, damaged or not a checkpoint file ({cause(error)}). "
-        "Copy it again, or use an earlier checkpoint."
-    )

@@ -1,6 +1,7 @@
 """A small model in stages, and views of its state that share no code with autoremat's."""
 
 import hashlib
+import json
 from pathlib import Path
 
 import torch
@@ -147,6 +148,20 @@ def bits(value):
 def digests(folder):
     files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
     return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def flip(path, position, bit=6):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1 << bit
+    path.write_bytes(data)
+
+
+def as_version_1(folder):
+    """Version 1 wrote the same files, and no checksums."""
+    manifest = json.loads((folder / "autoremat.json").read_text())
+    del manifest["checksums"], manifest["sha256"]
+    (folder / "autoremat.json").write_text(json.dumps(manifest | {"version": 1}))
+    return folder
 
 
 def command(*arguments):

@@ -98,9 +98,9 @@ def test_a_file_of_zeros_is_named(tmp_path, whole, saved, name):
 
 def test_a_newer_format_is_refused(whole, saved):
     manifest = json.loads((saved / "autoremat.json").read_text())
-    assert (manifest["format"], manifest["version"]) == ("autoremat-checkpoint", 1)
-    (saved / "autoremat.json").write_text(json.dumps(manifest | {"version": 2}))
-    with pytest.raises(CheckpointError, match=r"version 2, newer .* Upgrade"):
+    assert (manifest["format"], manifest["version"]) == ("autoremat-checkpoint", 2)
+    (saved / "autoremat.json").write_text(json.dumps(manifest | {"version": 3}))
+    with pytest.raises(CheckpointError, match=r"version 3, newer .* Upgrade"):
         load(saved, whole)
 
 

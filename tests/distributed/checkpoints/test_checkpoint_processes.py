@@ -1,22 +1,25 @@
 """Four gloo processes. They are started once, and each case reports what every rank saw."""
 
 import datetime
+import functools
 import json
 import multiprocessing
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
-from checkpoint_kit import TIED, Rank, bits, convert
+from checkpoint_kit import TIED, Rank, as_version_1, bits, convert, flip
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from autoremat.distributed import CheckpointError, PipelineLayout, load_checkpoint, save_checkpoint
+from autoremat.distributed.checkpoints.checksums import Checker, Digests
 
 LAYERS = 10
 ONE, FOUR = PipelineLayout(layers=LAYERS, pp=1), PipelineLayout(layers=LAYERS, pp=4)
@@ -80,6 +83,40 @@ def replicas(folder, rank):
     return loaded(folder / "ddp", ONE, 0).differences(original(folder))
 
 
+def damaged(folder, rank):
+    """Only rank 2 reads the file that is damaged."""
+    found = []
+    for version in (2, 1):
+        copy = folder / f"damaged-{version}"
+        stage = loaded(folder / "four", FOUR, rank)
+        if rank == 2:
+            shutil.copytree(folder / "four", copy)
+            file, weight = copy / "__2_0.distcp", bits(stage.whole.layers[0].up.weight)[2]
+            flip(file, file.read_bytes().index(weight))
+            if version == 1:
+                as_version_1(copy)
+        dist.barrier()
+        stage = Rank(FOUR, rank, seed=3)
+        before = stage.facts()
+        with pytest.raises(CheckpointError) as caught:
+            load_checkpoint(copy, stage.chunks, FOUR, **stage.state)
+        found.append([str(caught.value), stage.differences(before)])
+    return found
+
+
+def hashing(folder, rank):
+    """The files of tensors that this rank hashes to save, and to load."""
+    shard = functools.partial(fully_shard, mesh=init_device_mesh("cpu", (4,)))
+    stage = loaded(folder / "fsdp", ONE, 0, shard=shard)
+    names, digests, check = [[], []], Digests.of, Checker.check_span
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Digests, "of", lambda path: names[0].append(path.name) or digests(path))
+        patch.setattr(Checker, "check_span", lambda *a: names[1].append(a[1]) or check(*a))
+        stage.save(folder / "hashed")
+        loaded(folder / "hashed", ONE, 0, shard=shard)
+    return [sorted({name for name in some if name.endswith(".distcp")}) for some in names]
+
+
 def failing(change):
     def case(folder, rank):
         stage = loaded(folder / "whole", FOUR, rank)
@@ -140,6 +177,7 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=4, timeout=timeout)
     cases = {change.__name__: failing(change) for change in FAILURES}
     cases |= {case.__name__: case for case in (resharding, own_generators, replicas)}
+    cases |= {case.__name__: case for case in (damaged, hashing)}
     results = {name: case(folder, rank) for name, case in cases.items()}
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()
@@ -188,6 +226,20 @@ def test_generators_of_ranks_that_a_layout_lacks_survive_conversion(folder, tmp_
 
 def test_data_parallel_replicas_save_the_first_ones_buffers(folder):
     assert seen(folder, replicas) == [[]] * 4
+
+
+def test_damage_that_one_rank_finds_leaves_every_rank_as_it_was(folder):
+    for rank, versions in enumerate(seen(folder, damaged)):
+        for message, changed in versions:
+            assert "__2_0.distcp' is" in message and changed == []
+            assert message.startswith("On rank 2") == (rank != 2)
+
+
+def test_a_rank_hashes_only_what_it_writes_or_reads(folder):
+    for rank, (saving, loading) in enumerate(seen(folder, hashing)):
+        assert saving == [f"__{rank}_0.distcp"]
+        # Rank 0 wrote what is not sharded: buffers and counts of steps.
+        assert set(loading) == {f"__{rank}_0.distcp", "__0_0.distcp"}
 
 
 @pytest.mark.parametrize("case", FAILURES, ids=lambda case: case.__name__)
