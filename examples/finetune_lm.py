@@ -63,7 +63,10 @@ def train(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     device = torch.device(args.device)
     windows = read_tokens(args.text, args.model, args.length).unfold(0, args.length, 1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model).to(device).train()
+    # On a GPU, transformers would otherwise download kernels from the Hub and run them.
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, use_kernels=False)
+    model.to(device).train()
+    print(f"Training {args.model} on {device}", flush=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
     autoremat.optimize(model, args.budget, outputs=["loss"], compile=args.compile)

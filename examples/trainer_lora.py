@@ -50,7 +50,7 @@ def main():
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=torch.float32, **depth
+        arguments.model, dtype=torch.float32, **depth, use_kernels=False
     )
     lora = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     model = peft.get_peft_model(model, lora)

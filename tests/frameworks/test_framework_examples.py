@@ -25,8 +25,7 @@ def losses(capsys, monkeypatch, name, *arguments):
     return found
 
 
-def test_trainer_with_lora(capsys, monkeypatch, tmp_path):
-    pytest.importorskip("peft")
+def save_a_small_model(folder):
     import tokenizers
     import transformers
 
@@ -38,8 +37,25 @@ def test_trainer_with_lora(capsys, monkeypatch, tmp_path):
         pad_token="<pad>",
         eos_token="<end>",
         chat_template="{{ messages[0].content }}",
-    ).save_pretrained(tmp_path)
-    models.llama(layers=2)[0].save_pretrained(tmp_path)
+    ).save_pretrained(folder)
+    models.llama(layers=2)[0].save_pretrained(folder)
+
+
+@pytest.mark.cuda
+def test_finetune_lm_uses_the_gpu_unasked(capsys, monkeypatch, tmp_path):
+    save_a_small_model(tmp_path)
+    (tmp_path / "text").write_text("1 2 3 one " * 100)
+    arguments = str(tmp_path / "text"), "--model", str(tmp_path), "--steps", "2", "--batch", "256"
+    monkeypatch.setattr(sys, "argv", ["finetune_lm.py", *arguments])
+    runpy.run_path(str(EXAMPLES / "finetune_lm.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    peak, budget = map(float, re.search(r"peak (\S+) MiB, budget (\S+) MiB", output).groups())
+    assert " on cuda" in output and 0 < peak <= budget
+
+
+def test_trainer_with_lora(capsys, monkeypatch, tmp_path):
+    pytest.importorskip("peft")
+    save_a_small_model(tmp_path)
     arguments = "--model", str(tmp_path), "--steps", "2", "--budget", "70%"
     ours, plain = losses(capsys, monkeypatch, "trainer_lora.py", *arguments)
     assert ours == pytest.approx(plain, rel=1e-3)
