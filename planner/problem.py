@@ -6,8 +6,11 @@ import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import networkx as nx
+
+from autoremat.planner.constraints import Cap, Reserve, Window
 
 MAX_OPS = 500_000
 """The largest graph accepted. A 126-layer, 405B-parameter Llama has about 14,000 operators."""
@@ -31,6 +34,7 @@ class Storage:
     """Resident from its first run to the end of the step, as outputs and gradients are."""
     dropped: bool = False
     """Must not be resident at the boundary, so the backward pass has to recompute it."""
+    pool: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,14 @@ class Op:
     reads: tuple[int, ...] = ()
     makes: tuple[int, ...] = ()
     workspace: int = 0
+    """Its own scratch memory."""
     recomputable: bool = True
     reuses: tuple[int, ...] = ()
     """Inputs the size of `makes[0]`. It takes over the memory of one that is not read again."""
     ordered: bool = False
     """Has an effect outside the graph, so it keeps its place among others that do."""
+    pool: int = 0
+    """Where its workspace is, and all that it touches if it is recomputable."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,11 @@ class Problem:
     storages: tuple[Storage, ...]
     boundary: int = 0
     """The operator that starts the backward pass."""
+    reserves: tuple[Reserve, ...] = ()
+    caps: tuple[Cap, ...] = ()
+    windows: tuple[Window, ...] = ()
+    pools: tuple[str, ...] = ()
+    """The names of the devices, if there are several. The budget holds on each."""
 
     def __post_init__(self) -> None:
         if not 0 < len(self.ops) <= MAX_OPS:
@@ -77,6 +89,11 @@ class Problem:
                 raise GraphError(f"an output of {op.name!r} is dropped but cannot be recomputed")
         if any(self.storages[storage].dropped for storage in self.ops[self.boundary].reads):
             raise GraphError("the boundary reads a storage that is dropped")
+        self._check_constraints()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Cached properties are left out, since another release may define them differently."""
+        vars(self).update({k: v for k, v in state.items() if k in self.__dataclass_fields__})
 
     @cached_property
     def producer(self) -> tuple[int, ...]:
@@ -102,7 +119,7 @@ class Problem:
         """Equal for problems that differ only in sizes and costs, and so share their schedules."""
         ops = [(o.name, o.reads, o.makes, o.recomputable, o.reuses, o.ordered) for o in self.ops]
         flags = [(storage.held, storage.dropped) for storage in self.storages]
-        return hashlib.sha256(repr((ops, flags, self.boundary)).encode()).digest()
+        return hashlib.sha256(repr((ops, flags, self.boundary, self.windows)).encode()).digest()
 
     def fits_within(self, other: Problem) -> bool:
         """Whether every schedule needs no more memory here than it does in `other`."""
@@ -136,6 +153,30 @@ class Problem:
             fits = storage in op.reads and op.makes
             if not fits or self.storages[storage].size != self.storages[op.makes[0]].size:
                 raise GraphError(f"{place} can only reuse an input as large as its first output")
+
+    def _check_constraints(self) -> None:
+        ops, pools = range(len(self.ops)), range(len(self.pools) or 1)
+        named = [op for r in self.reserves for op in (r.start, r.stop)] + [c.op for c in self.caps]
+        for window in self.windows:
+            named += [*window.ops, *(op for span in window.spans for op in span)]
+        if not all(op is None or op in ops for op in named):
+            raise GraphError("a constraint names an operator that does not exist")
+        for reserve in self.reserves:
+            is_backwards = reserve.stop is not None and reserve.stop < reserve.start
+            if is_backwards or not 0 <= reserve.size < _MOST_BYTES:
+                raise GraphError(f"the reserve for {reserve.cause!r} has no valid span or size")
+        if any(self.ops[cap.op].reuses for cap in self.caps):
+            raise GraphError("an operator that has a cap cannot reuse an input")
+        if not all(x.pool in pools for x in (*self.ops, *self.storages, *self.reserves)):
+            raise GraphError("the graph names a pool that does not exist")
+        for op in self.ops if self.pools else ():
+            own = (
+                (*op.reads, *op.makes)
+                if op.recomputable
+                else (*op.reuses, *op.makes[: len(op.reuses)])
+            )
+            if any(self.storages[storage].pool != op.pool for storage in own):
+                raise GraphError(f"{op.name!r} is recomputed or works in place across two pools")
 
     def _check_order(self) -> None:
         producer = self.producer

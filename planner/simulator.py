@@ -5,8 +5,9 @@ This is the judge of every plan, so it shares no code with the search.
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autoremat.planner.problem import Problem
@@ -23,13 +24,15 @@ class Run:
     op: int
     again: bool
     before: int
-    """Bytes resident as it starts."""
+    """Bytes of storages resident in its pool as it starts."""
     during: int
-    """The most bytes resident while it runs."""
+    """The most bytes in any one pool while it runs."""
     reused: int | None
     """The input whose memory its first output takes over."""
     frees: tuple[int, ...]
     """Storages that are let go when it ends, `reused` among them."""
+    reserved: int = 0
+    """Bytes of the reserves in its pool."""
 
 
 @dataclass(frozen=True)
@@ -45,19 +48,59 @@ class Simulation:
 def simulate(problem: Problem, schedule: Sequence[int]) -> Simulation:
     """Run `schedule` on paper, freeing each storage as early as it allows."""
     repeats = _repeats(problem, schedule)
-    size = [storage.size for storage in problem.storages]
+    _check_windows(problem, schedule)
+    storages, caps = problem.storages, {cap.op: cap.size for cap in problem.caps}
     runs = []
-    resident = 0
-    for number, again, frees in zip(schedule, repeats, _frees(problem, schedule), strict=True):
+    resident = [0] * (len(problem.pools) or 1)
+    for number, again, frees, reserved in zip(
+        schedule, repeats, _frees(problem, schedule), _reserved(problem, schedule), strict=True
+    ):
         op = problem.ops[number]
+        before = resident[op.pool]
+        if not again and before > caps.get(number, before):
+            raise ScheduleError(f"the schedule keeps more than its cap at {op.name!r}")
+        for storage in op.makes:
+            resident[storages[storage].pool] += storages[storage].size
         reused = next((storage for storage in op.reuses if storage in frees), None)
-        made = sum(size[storage] for storage in op.makes)
-        during = resident + made + op.workspace - (0 if reused is None else size[reused])
-        runs.append(Run(number, again, resident, during, reused, frees))
-        spare = [storage for storage in op.makes if again and problem.storages[storage].held]
-        resident += made - sum(size[storage] for storage in (*frees, *spare))
+        levels = [held + more for held, more in zip(resident, reserved, strict=True)]
+        levels[op.pool] += op.workspace - (0 if reused is None else storages[reused].size)
+        runs.append(Run(number, again, before, max(levels), reused, frees, reserved[op.pool]))
+        spare = [storage for storage in op.makes if again and storages[storage].held]
+        for storage in (*frees, *spare):
+            resident[storages[storage].pool] -= storages[storage].size
     added = math.fsum(problem.ops[run.op].cost for run in runs if run.again)
     return Simulation(tuple(runs), max(run.during for run in runs), added, _kept(problem, runs))
+
+
+def _reserved(problem: Problem, schedule: Sequence[int]) -> Iterator[list[int]]:
+    """For each run, the reserved bytes by pool. The list is the same one each time."""
+    starting, stopping = collections.defaultdict(list), collections.defaultdict(list)
+    for reserve in problem.reserves:
+        starting[reserve.start].append(reserve)
+        stopping[reserve.stop].append(reserve)
+    levels = [0] * (len(problem.pools) or 1)
+    for number in schedule:
+        for reserve in starting.pop(number, ()):
+            levels[reserve.pool] += reserve.size
+        yield levels
+        for reserve in stopping.pop(number, ()):
+            if reserve.start in starting:
+                raise ScheduleError(f"the reserve for {reserve.cause!r} ends before it starts")
+            levels[reserve.pool] -= reserve.size
+
+
+def _check_windows(problem: Problem, schedule: Sequence[int]) -> None:
+    windows = collections.defaultdict(list)
+    for window in problem.windows:
+        for number in window.ops:
+            windows[number].append(window)
+    done: set[int] = set()
+    for number in schedule if windows else ():
+        for window in windows[number] if number in done else ():
+            if not any(start in done and stop not in done for start, stop in window.spans):
+                name = problem.ops[number].name
+                raise ScheduleError(f"the schedule recomputes {name!r} {window.cause}")
+        done.add(number)
 
 
 def _kept(problem: Problem, runs: Sequence[Run]) -> frozenset[int]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from autoremat.planner.constraints import Reserve
 from autoremat.planner.problem import Problem, Schedule
-from autoremat.planner.search import greedy, order
+from autoremat.planner.search import greedy, order, pools
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.lowest import lowest
 from autoremat.planner.search.search import Search
 from autoremat.planner.search.timeline import Tables, Timeline
-from autoremat.planner.simulator import simulate
+from autoremat.planner.simulator import ScheduleError, simulate
 
 
 class InfeasibleError(Exception):
@@ -72,8 +76,72 @@ def solve(
 
     Raises:
         InfeasibleError: No schedule within the budget was found.
+        ScheduleError: The dropped storages cannot be recomputed within the windows.
     """
     clock = Clock(time_limit, tick)
+    if problem.windows:
+        simulate(dataclasses.replace(problem, caps=()), required(problem))
+    if len(problem.pools) > 1:
+        return _solve_pools(problem, budget, clock, gap, start)
+    return _solve(problem, budget, clock, gap, reorder, start, spares)
+
+
+def _solve_pools(
+    problem: Problem, budget: int | None, clock: Clock, gap: float, start: Schedule
+) -> Solution:
+    parts = pools.split(problem)
+    starts = [pools.part_of(start, part) for part in parts]
+    found: list[Solution | InfeasibleError] = []
+    for left, part, own in zip(range(len(parts), 0, -1), parts, starts, strict=True):
+        try:
+            share = clock.share((0.6 if budget is None else 1) / left)
+            found.append(_solve(part, budget, share, gap, False, own, tuple))
+        except InfeasibleError as failure:
+            found.append(failure)
+    schedule = pools.merged(each.schedule for each in found)
+    run = simulate(dataclasses.replace(problem, caps=()), schedule)
+    solved = [each for each in found if isinstance(each, Solution)]
+    if len(solved) < len(found):
+        raise InfeasibleError(run.peak, schedule, not clock.cut_short)
+    if budget is None:  # The pools that need less than the fullest one have room to spare.
+        return _solve_pools(problem, run.peak, clock, gap, schedule)
+    bound, greedy_cost = sum(s.lower_bound for s in solved), sum(s.greedy_cost for s in solved)
+    finished = not clock.cut_short
+    return Solution(schedule, budget, run.peak, run.added_cost, bound, greedy_cost, finished)
+
+
+def _uncapped(problem: Problem, budget: int | None) -> Problem:
+    """Within `budget` a cap is the same as a reserve that fills the rest."""
+    if not problem.caps:
+        return problem
+    if budget is None:
+        raise ValueError("A problem that has caps needs a budget.")
+    tables, reserves = Tables(problem), [*problem.reserves]
+    for cap in problem.caps:
+        op = problem.ops[cap.op]
+        own = sum(tables.size[s] for s in op.makes) + op.workspace + int(tables.reserved[cap.op])
+        reserves.append(Reserve(max(budget - cap.size - own, 0), cap.op, cap.op, "a cap"))
+    return dataclasses.replace(problem, reserves=tuple(reserves), caps=())
+
+
+def _valid(problem: Problem, schedules: Callable[[], Iterable[Schedule]]) -> Iterator[Schedule]:
+    for schedule in schedules():
+        with contextlib.suppress(ScheduleError):
+            simulate(problem, schedule)
+            yield schedule
+
+
+def _solve(
+    given: Problem,
+    budget: int | None,
+    clock: Clock,
+    gap: float,
+    reorder: bool,
+    start: Schedule,
+    spares: Callable[[], Iterable[Schedule]],
+) -> Solution:
+    problem = _uncapped(given, budget)
+    spares = functools.partial(_valid, problem, spares)
     orders = _Orders(problem, reorder)
     known = [start] if start else []
     if budget is None:
@@ -100,7 +168,7 @@ def solve(
             first_runs, search = min(searches.items(), key=lambda item: item[1].cost)
     assert search.best is not None
     schedule = tuple(first_runs[op] for op in search.best.schedule)
-    checked = simulate(problem, schedule)
+    checked = simulate(given, schedule)
     if checked.peak > budget:
         raise AssertionError(f"the search took a peak of {checked.peak} to be within {budget}")
     finished = not clock.cut_short
@@ -117,9 +185,13 @@ def required(problem: Problem) -> Schedule:
 def relaxed(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
     """`schedule`, which fits `budget`, without the reruns that there is room to do without."""
     first_runs = tuple(dict.fromkeys(schedule))
-    tables = Tables(order.reordered(problem, first_runs))
-    timeline = greedy.relax(_timeline(tables, schedule), budget)
-    return tuple(first_runs[op] for op in timeline.schedule)
+
+    def of(part: Problem) -> Schedule:
+        tables = Tables(order.reordered(_uncapped(part, budget), first_runs))
+        timeline = greedy.relax(_timeline(tables, pools.part_of(schedule, part)), budget)
+        return tuple(first_runs[op] for op in timeline.schedule)
+
+    return pools.merged(map(of, pools.split(problem)))
 
 
 def _timeline(tables: Tables, schedule: Schedule) -> Timeline:
@@ -130,7 +202,7 @@ def _timeline(tables: Tables, schedule: Schedule) -> Timeline:
 
 def peak_floor(problem: Problem) -> int:
     """No schedule with first runs in the problem's order has a lower peak."""
-    return int(Tables(problem).floors.max())
+    return max(int(Tables(part).floors.max()) for part in pools.split(problem))
 
 
 class _Orders:

@@ -1,9 +1,10 @@
 """Costed graphs built by hand or at random, and a brute-force search over them."""
 
+import dataclasses
 import heapq
 import random
 
-from autoremat.planner import Op, Problem, Storage
+from autoremat.planner import Cap, Op, Problem, Reserve, Storage, Window
 
 
 def chain(layers, size=100, cost=1.0):
@@ -39,6 +40,37 @@ def random_problem(seed, forward=5, backward=4):
     return Problem(tuple(ops), tuple(storages), forward)
 
 
+def constrained(problem, seed):
+    """With reserves, windows and a cap, drawn at random."""
+    rng, ops = random.Random(seed), range(len(problem.ops))
+
+    def span():
+        start, stop = sorted(rng.choices(ops, k=2))
+        return start, rng.choice([stop, stop, None])
+
+    made = sum(
+        storage.size for storage in problem.storages[: problem.ops[problem.boundary].makes[0]]
+    )
+    is_capped = seed % 2 and not problem.ops[problem.boundary].reuses
+    return dataclasses.replace(
+        problem,
+        reserves=tuple(Reserve(rng.randint(1, 15), *span(), "test") for _ in range(2)),
+        caps=(Cap(made * 2 // 3, problem.boundary),) if is_capped else (),
+        windows=tuple(
+            Window(tuple(rng.sample(ops, 2)), (span(), span()), "test") for _ in range(2)
+        ),
+    )
+
+
+def _breaks(problem, number, done, present):
+    """Whether a cap or a window forbids the run, after `done` first runs."""
+    if number == done:
+        held = sum(problem.storages[storage].size for storage in present)
+        return any(cap.op == number and held > cap.size for cap in problem.caps)
+    windows = (window for window in problem.windows if number in window.ops)
+    return not all(any(a < done and (b is None or b >= done) for a, b in w.spans) for w in windows)
+
+
 def brute_force(problem, budget, staged=False):
     """The least added cost with first runs in order, by Dijkstra over what is resident.
 
@@ -61,7 +93,11 @@ def brute_force(problem, budget, staged=False):
             op, again = problem.ops[number], number < done
             if (again and not op.recomputable) or not present.issuperset(op.reads):
                 continue
+            if _breaks(problem, number, done, present):
+                continue
             need = sum(size[s] for s in (*present, *op.makes)) + op.workspace
+            begun = (r for r in problem.reserves if r.start < done + (not again))
+            need += sum(r.size for r in begun if r.stop is None or r.stop >= done)
             for reused in (None, *(s for s in op.reuses if s not in held)):
                 if need - (0 if reused is None else size[reused]) <= budget:
                     after = tuple(sorted(present.union(op.makes) - {reused}))

@@ -128,6 +128,8 @@ class Evictor:
         if idle is None or self._tries[self._stage, storage] >= _MOST_TRIES:
             return None
         since, before = idle
+        if not self._may_rerun(tables.producer[storage], before):
+            return None
         gain = 0
         for sibling in tables.makes[tables.producer[storage]]:
             unused = self._idle(sibling)
@@ -171,14 +173,15 @@ class Evictor:
                         event = None if self._overwritten(source, opened) else event
                     if event is not None and (event < gap_end or not event & 1):
                         continue
-                    if event is not None and event < closed:
+                    is_open = self._may_rerun(tables.producer[source], before)
+                    if event is not None and event < closed and is_open:
                         todo.append((tables.producer[source], event // 2))
                         continue
                     if source in tables.dropped and self._spans_boundary(events[index - 1], before):
                         todo.append((tables.producer[source], None))
                         continue
                     holding += tables.size[source]
-                    if tables.evictable[source]:
+                    if tables.evictable[source] and is_open:
                         heapq.heappush(missing, (-tables.size[source], -source))
             if gain > holding and cost / min(gain - holding, self._excess) < best[0]:
                 best = (cost / min(gain - holding, self._excess), gain - holding, len(runs))
@@ -191,6 +194,12 @@ class Evictor:
         if not count:
             return None
         return _Eviction(ratio / weight, freed, before, dict(list(runs.items())[:count]))
+
+    def _may_rerun(self, op: int, before: int) -> bool:
+        tables = self._tables
+        if not tables.problem.windows:
+            return True
+        return bool(tables.is_open[tables.window[op], self._timeline.stage[before - 1]])
 
     def _spans_boundary(self, event: int, position: int) -> bool:
         boundary = self._timeline.boundary

@@ -60,7 +60,7 @@ def fit(
             break
         stages.add(int(timeline.stage[peak]))
         timeline = lowered
-        lowest = timeline if timeline.peak < lowest.peak else lowest
+        lowest = timeline if timeline.fits(lowest.peak - 1) else lowest
         overflow = int(np.maximum(timeline.memory - budget, 0).sum())
         if least_overflow is None or overflow < least_overflow:
             least_overflow, stalled = overflow, 0
@@ -76,7 +76,7 @@ def relax(timeline: Timeline, budget: int) -> Timeline:
         if not undone:
             return timeline
         relaxed = Timeline(timeline.tables, np.delete(timeline.runs, undone)).pruned()
-        if relaxed.peak > budget:
+        if not relaxed.fits(budget):
             return timeline
         timeline = relaxed
 

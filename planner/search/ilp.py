@@ -5,7 +5,7 @@ that operator o reruns between points j and j+1. U[j,v] says that pj writes its 
 With A[j,v] = S[j,v] - U[j,v] + R[j,producer(v)], "v is available after point j":
 
     minimise  sum cost(o) R[j,o]
-      sum size(v) (S[j,v] - U[j,v]) + bytes made at pj <= budget
+      sum size(v) (S[j,v] - U[j,v]) + bytes made or reserved at pj <= budget
       S[j,v] = 1            v is an input of pj
       A[j,v] >= 1           v is read between pj and pj+1
       A[j,v] >= R[j,u]      v is an input of u
@@ -36,7 +36,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from ortools.linear_solver import pywraplp
+from ortools.linear_solver import linear_solver_pb2, pywraplp
 
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.timeline import Tables
@@ -50,6 +50,7 @@ _MOST_UNITS = 6
 
 _SCIP_SETTINGS = """
 misc/catchctrlc = FALSE
+numerics/feastol = 1e-7
 branching/pscost/priority = 100000
 """
 _SCIP_SHORTCUTS = """
@@ -96,7 +97,7 @@ class PointProgram:
         depth: int | None = None,
     ) -> None:
         self._tables, self._budget, self._integral, self._depth = tables, budget, integral, depth
-        self._solver = pywraplp.Solver.CreateSolver("SCIP" if integral else "GLOP")
+        self._solver = pywraplp.Solver.CreateSolver("GLOP")
         self._unit = max(max(tables.cost), 1e-12)
         self._held = np.cumsum(tables.held_made)
         self._resident: dict[int, dict[int, Any]] = {}
@@ -113,28 +114,46 @@ class PointProgram:
 
     def solve(self, clock: Clock, gap: float, nodes: int) -> Proposal | None:
         """None if no solution was found in time, or none exists."""
-        solver, options = self._solver, pywraplp.MPSolverParameters()
         if clock.expired():
             return None
-        solver.SetTimeLimit(int(min(clock.left(), 1e6) * 1000) + 1)
-        if self._integral:
-            options.SetDoubleParam(options.RELATIVE_MIP_GAP, gap)
-            settings = _SCIP_SETTINGS + (_SCIP_SHORTCUTS if len(self._limits) > 1 else "")
-            solver.SetSolverSpecificParametersAsString(f"{settings}limits/totalnodes = {nodes}")
-        else:
-            solver.SetSolverSpecificParametersAsString("use_dual_simplex: true")
-        status = clock.run(lambda: solver.Solve(options), solver.InterruptSolve)
-        if status != solver.OPTIMAL and not (self._integral and status == solver.FEASIBLE):
+        found = self._with_scip(clock, gap, nodes) if self._integral else self._with_glop(clock)
+        is_feasible = self._integral and found.status == linear_solver_pb2.MPSOLVER_FEASIBLE
+        if found.status != linear_solver_pb2.MPSOLVER_OPTIMAL and not is_feasible:
             return None
-        objective = solver.Objective()
-        bound = objective.BestBound() if self._integral else objective.Value()
+        bound = found.best_objective_bound if self._integral else found.objective_value
         residents = {
-            point: {storage: variable.solution_value() for storage, variable in variables.items()}
+            point: {storage: found.variable_value[x.index()] for storage, x in variables.items()}
             for point, variables in self._resident.items()
         }
         proved = max(bound * (1 - _TOLERANCE) * self._unit, 0.0)
-        prices = {} if self._integral else {p: row.dual_value() for p, row in self._limits.items()}
+        rows = {} if self._integral else self._limits
+        prices = {point: found.dual_value[row.index()] for point, row in rows.items()}
         return Proposal(proved if self._depth is None else 0.0, residents, prices)
+
+    def _with_glop(self, clock: Clock) -> Any:
+        solver, found = self._solver, linear_solver_pb2.MPSolutionResponse()
+        solver.SetTimeLimit(int(min(clock.left(), 1e6) * 1000) + 1)
+        solver.SetSolverSpecificParametersAsString("use_dual_simplex: true")
+        if clock.run(solver.Solve, solver.InterruptSolve) == solver.OPTIMAL:
+            solver.FillSolutionResponseProto(found)
+        return found
+
+    def _with_scip(self, clock: Clock, gap: float, nodes: int) -> Any:
+        """By way of a message, whose terms are sorted. The builder has them in the order of their
+        addresses, and SCIP takes another path for each order. Such a solve cannot be interrupted,
+        which the limits on its size and nodes make up for."""
+        settings = _SCIP_SETTINGS + (_SCIP_SHORTCUTS if len(self._limits) > 1 else "")
+        settings += f"limits/totalnodes = {nodes}\nlimits/gap = {min(gap, 1e6)}"
+        request = linear_solver_pb2.MPModelRequest(
+            solver_type="SCIP_MIXED_INTEGER_PROGRAMMING",
+            solver_time_limit_seconds=min(clock.left(), 1e6) + 1e-3,
+            solver_specific_parameters=settings,
+        )
+        self._solver.ExportModelToProto(request.model)
+        found = linear_solver_pb2.MPSolutionResponse()
+        pywraplp.Solver.SolveWithProto(request, found)
+        clock.expired()  # So that a solve which the limit has cut short is known to be.
+        return found
 
     def _add_interval(self, point: int, end: int) -> None:
         tables = self._tables
@@ -204,7 +223,8 @@ class PointProgram:
     def _limit_memory(self, point: int, resident: dict[int, Any], reused: dict[int, Any]) -> None:
         tables = self._tables
         made = sum(tables.size[storage] for storage in tables.makes[point])
-        room = self._budget - made - int(tables.workspaces[point] + self._held[point])
+        room = self._budget - made - int(tables.workspaces[point] + tables.reserved[point])
+        room -= int(self._held[point])
         unit = max(self._budget, 1) / 100
         terms = [(flag, -tables.size[storage] / unit) for storage, flag in resident.items()]
         terms += [(flag, tables.size[storage] / unit) for storage, flag in reused.items()]

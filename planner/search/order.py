@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from typing import Any
 
 import networkx as nx
 
+from autoremat.planner.constraints import Window
 from autoremat.planner.problem import Problem, Schedule
 
 _LOOKAHEAD = 8
@@ -21,6 +23,9 @@ def freeing_first(problem: Problem) -> Schedule:
     """First runs in their order, except that one which frees more than it makes goes early."""
     graph = problem.dependencies()
     nx.add_path(graph, [number for number, op in enumerate(problem.ops) if op.ordered])
+    graph.add_edges_from(
+        (r.start, r.stop) for r in problem.reserves if r.stop not in (None, r.start)
+    )  # type: ignore[misc]
     start = problem.boundary + 1
     waiting = {n: sum(p >= start for p in graph.pred[n]) for n in range(start, len(problem.ops))}
     readers = Counter(storage for op in problem.ops[start:] for storage in op.reads)
@@ -45,5 +50,18 @@ def freeing_first(problem: Problem) -> Schedule:
 
 def reordered(problem: Problem, order: Schedule) -> Problem:
     """`problem` with operator `order[i]` as its operator i."""
-    ops = tuple(problem.ops[number] for number in order)
-    return dataclasses.replace(problem, ops=ops, boundary=order.index(problem.boundary))
+    new: dict[int | None, Any] = {None: None} | {old: number for number, old in enumerate(order)}
+    replace = dataclasses.replace
+    return replace(
+        problem,
+        ops=tuple(problem.ops[number] for number in order),
+        boundary=new[problem.boundary],
+        reserves=tuple(replace(r, start=new[r.start], stop=new[r.stop]) for r in problem.reserves),
+        caps=tuple(replace(cap, op=new[cap.op]) for cap in problem.caps),
+        windows=tuple(
+            Window(
+                tuple(new[op] for op in w.ops), tuple((new[a], new[b]) for a, b in w.spans), w.cause
+            )
+            for w in problem.windows
+        ),
+    )

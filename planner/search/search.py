@@ -64,7 +64,7 @@ class Search:
     ) -> None:
         """Repair `timeline`, and keep it if it is the best so far."""
         timeline = greedy.fit(timeline, self._budget, clock or self._clock, style, spared)
-        if timeline.peak <= self._budget:
+        if timeline.fits(self._budget):
             timeline = greedy.relax(timeline, self._budget)
             self.best = timeline if timeline.cost < self.cost else self.best
 

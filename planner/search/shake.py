@@ -48,7 +48,7 @@ def improvements(timeline: Timeline, budget: int, clock: Clock) -> Iterator[Time
         shaken = Timeline(tables, np.delete(timeline.runs, undone)).pruned()
         shaken = greedy.fit(shaken, budget, clock, style, spared)
         fruitless += 1
-        if shaken.peak > budget:
+        if not shaken.fits(budget):
             continue
         shaken = greedy.relax(shaken, budget)
         if shaken.cost <= timeline.cost * (1 - _TEMPERATURE * math.log(1 - rng.random())):

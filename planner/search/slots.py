@@ -25,10 +25,10 @@ def best_in_slots(tables: Tables, budget: int, clock: Clock) -> Timeline | None:
     ops = tables.problem.ops
     model = _Model(tables, budget)
     slots = [
-        (op, model.add(op, is_first=op == stage))
+        (op, model.add(op, stage))
         for stage in range(len(ops))
         for op in range(stage + 1)
-        if op == stage or ops[op].recomputable
+        if op == stage or (ops[op].recomputable and tables.is_open[tables.window[op], stage - 1])
     ]
     solver = cp_model.CpSolver()
     solver.parameters.num_workers = 1
@@ -54,9 +54,9 @@ class _Model:
         self._costs: list[Any] = []
         self._unit = _COST_STEPS / max(max(tables.cost), 1e-12)
 
-    def add(self, op: int, *, is_first: bool) -> Any:
-        """Add a slot, and return the flag for whether it runs."""
-        tables, model = self._tables, self._model
+    def add(self, op: int, stage: int) -> Any:
+        """Add the first run `stage` or a slot in front of it. Returns whether it runs."""
+        tables, model, is_first = self._tables, self._model, op == stage
         runs = model.new_constant(1) if is_first else self._flag()
         if not is_first:
             self._costs.append((round(tables.cost[op] * self._unit) + 1) * runs)
@@ -76,6 +76,7 @@ class _Model:
 
         needs = sum(tables.size[s] for s in tables.makes[op])
         needs += int(tables.workspaces[op] + tables.held_made[op])
+        needs += int(tables.reserved[op] if is_first else tables.reserved_after[stage - 1])
         during = self._bytes + needs * runs
         if tables.reuses[op]:
             reused = self._flag()

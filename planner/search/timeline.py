@@ -37,6 +37,16 @@ class Tables:
         self.costs = np.array(self.cost)
         self.sizes = _ints(self.size)
         self.workspaces = _ints([op.workspace for op in ops])
+        starts, stops = np.zeros((2, len(ops) + 1), dtype=np.int64)
+        for reserve in problem.reserves:
+            starts[reserve.start] += reserve.size
+            stops[-1 if reserve.stop is None else reserve.stop] += reserve.size
+        self.reserved_after: Ints = np.cumsum(starts - stops)[:-1]
+        """By the latest first run, what is reserved during the recomputations that follow it."""
+        self.reserved: Ints = self.reserved_after + stops[:-1]
+        """What is reserved during each first run."""
+        self.window, self.is_open = _openings(problem)
+        """`is_open[window[op], stage]` says whether `op` may rerun after the first run `stage`."""
         self.held_made = _ints(
             [sum(self.size[s] for s in op.makes if storages[s].held) for op in ops]
         )
@@ -72,7 +82,9 @@ class Tables:
             )
             for number, reads in enumerate(self.reads)
         ]
-        return np.cumsum(change[:-1] + self.held_made) + self.workspaces + _ints(own)
+        return (
+            np.cumsum(change[:-1] + self.held_made) + self.workspaces + self.reserved + _ints(own)
+        )
 
     @cached_property
     def heavy(self) -> list[int]:
@@ -108,6 +120,9 @@ class Timeline:
         held = tables.held_made[runs]
         self.memory: Ints = np.cumsum(change[:-1].astype(np.int64) + held * ~self.again)
         self.memory += tables.workspaces[runs] + held * self.again
+        self.memory += np.where(
+            self.again, tables.reserved_after[self.stage], tables.reserved[runs]
+        )
         taken = np.flatnonzero(reusable[ends])
         saved = np.zeros(count, dtype=np.int64)
         saved[self.last[taken]] = sizes[taken]
@@ -115,6 +130,12 @@ class Timeline:
 
         self.peak = int(self.memory.max())
         self.cost = float(tables.costs[runs[self.again]].sum())
+        opened = tables.is_open[tables.window[runs[self.again]], self.stage[self.again]]
+        self.is_allowed = bool(opened.all())
+        """Whether every recomputation is within its windows."""
+
+    def fits(self, budget: int) -> bool:
+        return self.is_allowed and self.peak <= budget
 
     @property
     def schedule(self) -> Schedule:
@@ -145,6 +166,19 @@ class Timeline:
             wanted.update(self.tables.reads[op])
             runs.append(op)
         return Timeline(self.tables, runs[::-1])
+
+
+def _openings(problem: Problem) -> tuple[Ints, NDArray[np.bool_]]:
+    """Operators that have the same windows share a row."""
+    rows = np.zeros((len(problem.windows), len(problem.ops)), dtype=bool)
+    owned: list[tuple[int, ...]] = [()] * len(problem.ops)
+    for number, window in enumerate(problem.windows):
+        for start, stop in window.spans:
+            rows[number, start:stop] = True
+        for op in window.ops:
+            owned[op] += (number,)
+    kinds = {own: number for number, own in enumerate(dict.fromkeys(owned))}
+    return _ints([kinds[own] for own in owned]), np.array([rows[[*own]].all(0) for own in kinds])
 
 
 def summits(profile: Ints, radius: int) -> list[int]:

@@ -99,11 +99,15 @@ def test_dropped_storages_are_not_kept(seed):
     assert not any(storages[kept].dropped for kept in simulate(problem, solution.schedule).kept)
 
 
-def test_the_same_costs_give_the_same_plan():
-    problem = random_problem(3, 30, 25)
-    first, second = (solve(problem, budgets(problem)[1], time_limit=100) for _ in range(2))
-    assert first.finished and first.added_cost > 0
-    assert first == second
+@pytest.mark.parametrize("seed", [3, 8])
+def test_the_same_costs_give_the_same_plan(seed):
+    """Wherever in memory the solver's objects come to lie."""
+    problem, solutions, clutter = random_problem(seed, 30, 25), [], []
+    for turn in range(3):
+        clutter.append([bytearray(600 + 37 * n) for n in range(2000)][:: turn + 2])
+        solutions.append(solve(problem, budgets(problem)[1], time_limit=100))
+    assert solutions[0].finished and solutions[0].added_cost > 0
+    assert len(set(solutions)) == 1
 
 
 def test_an_expired_search_returns_the_plan_that_it_has():
