@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from autoremat.reports import PlanReport
     from autoremat.reports.loading import load_plan
     from autoremat.runtime.marked import no_recompute, recompute
-    from autoremat.values.budgets import Budget, BudgetError
+    from autoremat.values.budgets import Budget, BudgetError, BudgetWarning
     from autoremat.values.errors import CaptureError
     from autoremat.values.hardware import Hardware
 
@@ -25,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Budget",
     "BudgetError",
+    "BudgetWarning",
     "CaptureError",
     "Hardware",
     "PlanReport",

@@ -30,7 +30,7 @@ _HOMES = {
     "reports": ("PlanReport",),
     "reports.loading": ("load_plan",),
     "runtime.marked": ("no_recompute", "recompute"),
-    "values.budgets": ("Budget", "BudgetError", "Limit"),
+    "values.budgets": ("Budget", "BudgetError", "BudgetWarning", "Limit"),
     "values.costed": ("CostedGraph", "Label", "Pick"),
     "values.errors": ("CaptureError", "LeakError", "Origin"),
     "values.hardware": ("Hardware",),

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.profiler import profile
 
 import autoremat
-from autoremat.distributed.rank_budget import RankBudgeter
+from autoremat.distributed.ranks.setting import RankSetting
 
 import meter
 
@@ -62,7 +62,7 @@ def main() -> None:
     x = torch.randn(TOKENS, WIDTH, generator=torch.Generator().manual_seed(0))
     optimize = functools.partial(autoremat.optimize, exact=True, time_limit=3)
     models = {"plain": build(mesh), "with reshard nodes": optimize(build(mesh), BUDGET)}
-    with mock.patch.object(RankBudgeter, "stash_finders", return_value=[]):
+    with mock.patch.object(RankSetting, "stash_finders", return_value=[]):
         models["without"] = optimize(build(mesh), BUDGET)
         step(models["without"], x)
     steps = {name: functools.partial(step, model, x) for name, model in models.items()}

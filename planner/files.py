@@ -12,7 +12,8 @@ import pydantic
 
 from autoremat.planner.problem import MAX_OPS, Problem
 
-VERSION = 1
+VERSION = 2
+"""Of graphs and plans. Version 1 has no constraints: their bytes are workspaces and storages."""
 _MOST_BYTES = 1000 * MAX_OPS
 
 T = TypeVar("T")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -121,6 +123,20 @@ class Problem:
         flags = [(storage.held, storage.dropped) for storage in self.storages]
         return hashlib.sha256(repr((ops, flags, self.boundary, self.windows)).encode()).digest()
 
+    def constrained(
+        self,
+        reserves: Iterable[Reserve] = (),
+        caps: Iterable[Cap] = (),
+        windows: Iterable[Window] = (),
+    ) -> Problem:
+        """The same problem with more constraints."""
+        return dataclasses.replace(
+            self,
+            reserves=(*self.reserves, *reserves),
+            caps=(*self.caps, *caps),
+            windows=(*self.windows, *windows),
+        )
+
     def fits_within(self, other: Problem) -> bool:
         """Whether every schedule needs no more memory here than it does in `other`."""
         return self is other or (
@@ -167,7 +183,8 @@ class Problem:
                 raise GraphError(f"the reserve for {reserve.cause!r} has no valid span or size")
         if any(self.ops[cap.op].reuses for cap in self.caps):
             raise GraphError("an operator that has a cap cannot reuse an input")
-        if not all(x.pool in pools for x in (*self.ops, *self.storages, *self.reserves)):
+        placed: tuple[Op | Storage | Reserve, ...] = (*self.ops, *self.storages, *self.reserves)
+        if not all(each.pool in pools for each in placed):
             raise GraphError("the graph names a pool that does not exist")
         for op in self.ops if self.pools else ():
             own = (

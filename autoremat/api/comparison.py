@@ -8,9 +8,16 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from autoremat.engine.studies import RankStudy
-from autoremat.planning.budgeting import Allowance, Budgeter
-from autoremat.planning.options import DEFAULT_TIME_LIMIT, Inputs, Options, Outputs, output_names
+from autoremat.distributed.cluster import alone
+from autoremat.planning.job import Allowance
+from autoremat.planning.options import (
+    DEFAULT_TIME_LIMIT,
+    Inputs,
+    Options,
+    Outputs,
+    check_model,
+    output_names,
+)
 from autoremat.policies.policy import Policy, settings
 from autoremat.policies.targets import check_modules
 from autoremat.reports import PlanReport
@@ -85,21 +92,19 @@ def compare(
         time_limit=time_limit,
         hardware=None if hardware is None else gpus.find(hardware),
     )
-    study = RankStudy(model, options)
+    check_model(model)
     for _, policy in named:
         check_modules(model, policy)
-    rows = []
-    with study.progress.shown():
-        graph = study.capture(example_inputs)
+    rows, example = [], alone.example(model, options, example_inputs)
+    with example.job.history.progress.shown():
         written = [
-            Budgeter(model, dataclasses.replace(options, policy=policy), study.progress).as_written(
-                graph
-            )
+            example.plan(options=dataclasses.replace(options, limit=Limit("policy"), policy=policy))
             for _, policy in named
         ]
         for (name, policy), own in zip(named, written, strict=True):
-            best = study.budgeter.solve(graph, Allowance(own.peak), own.schedule)
-            plan, solver_plan = study.report(graph, own), study.report(graph, best)
+            room, start = Allowance(own.solution.peak), ((), own.solution.schedule)
+            best = example.plan(allowance=room, variant=(), start=start)
+            plan, solver_plan = alone.reported(own), alone.reported(best)
             rows.append(
                 Row(
                     name=name,

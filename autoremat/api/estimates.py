@@ -8,12 +8,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
-from autoremat.distributed.cluster import cluster
-from autoremat.engine.studies import RankStudy
+from autoremat.distributed.cluster import alone, cluster
 from autoremat.ir.spec import leaves, substitute
 from autoremat.planner.solver import peak_floor
-from autoremat.planning.budgeting import Allowance
-from autoremat.planning.choices import pick
+from autoremat.planning.job import Allowance
 from autoremat.planning.options import (
     DEFAULT_TIME_LIMIT,
     Inputs,
@@ -60,10 +58,7 @@ def plan(
     options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit)
     if mesh is not None or stage is not None:
         return cluster.plan(model, options, example_inputs, mesh, stage)
-    study = RankStudy(model, options)
-    with study.progress.shown():
-        graph = study.capture(example_inputs)
-        return study.report(*study.solve(study.allowance(graph)))
+    return alone.reported(alone.example(model, options, example_inputs).plan())
 
 
 def frontier(
@@ -84,21 +79,17 @@ def frontier(
     if type(points) is not int or points < 2:
         raise ValueError(f"points must be a whole number of at least 2, not {points!r}")
     options = _options(Limit("min"), hardware, exact, outputs, policy, None, time_limit)
-    study = RankStudy(model, options)
-    with study.progress.shown():
-        graph = study.capture(example_inputs)
-        plans = [study.solve(Allowance(None))]
-        low = plans[0][1].budget
-        high = max(graph.unplanned.peak, low)
+    example = alone.example(model, options, example_inputs)
+    with example.job.history.progress.shown():
+        plans = [example.plan()]
+        low = plans[0].solution.budget
+        high = max(plans[0].report().unplanned_peak, low)
         # Spaced by ratio, since the added time changes fastest near the minimum.
         between = (int(low * (high / low) ** (k / (points - 1))) for k in range(1, points - 1))
         for budget in sorted({*between, high} - {low}):
-            graph, below = plans[-1]
-            found = [(graph, study.budgeter.solve(graph, Allowance(budget), below.schedule))]
-            if pick(study.menu, budget) != graph.variant:
-                found.insert(0, study.solve(Allowance(budget)))
-            plans.append(min(found, key=lambda p: p[0].problem.step_cost + p[1].added_cost))
-    return on_one_scale([study.report(*point) for point in plans])
+            start = plans[-1].variant, plans[-1].solution.schedule
+            plans.append(example.plan(allowance=Allowance(budget), start=start))
+    return on_one_scale([alone.reported(point) for point in plans])
 
 
 def max_batch_size(
@@ -125,27 +116,22 @@ def max_batch_size(
             'batch. Give bytes, "auto" or Budget(total=...).'
         )
     options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit)
-    study = RankStudy(model, options)
     batch_of = example_inputs if callable(example_inputs) else _resizer(example_inputs)
     floors: dict[int, int] = {}
     room = 0
 
     def fits(size: int) -> bool:
         nonlocal room
-        graph = study.capture(batch_of(size))
-        allowance = study.allowance(graph)
-        room = allowance.step or 0
-        floors[size] = peak_floor(study.menu.lowered(pick(study.menu, room)).problem)
         try:
-            study.solve(allowance, gap=math.inf)
+            found = alone.example(model, options, batch_of(size)).plan(gap=math.inf)
         except BudgetError:
             if size == 1:
                 raise
             return False
+        room, floors[size] = found.solution.budget, peak_floor(found.report()._problem)
         return True
 
-    with study.progress.shown():
-        return _largest(fits, floors, lambda: room)
+    return _largest(fits, floors, lambda: room)
 
 
 def _options(

@@ -17,7 +17,7 @@ from autoremat.ir.spec import leaves
 def device_of(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], meta_ok: bool = False
 ) -> torch.device:
-    """The device that the budget is for."""
+    """The device that the budget is for, or the first of several."""
     for name, module in model.named_modules():
         if isinstance(module, LazyModuleMixin) and any(map(is_lazy, _own_tensors(module))):
             raise ValueError(
@@ -34,10 +34,10 @@ def device_of(
     accelerators = sorted(places - {devices.HOST, torch.device("meta")}, key=str)
     if not accelerators:
         return devices.HOST
-    if len(accelerators) > 1 or accelerators[0].type not in devices.KINDS:
+    if not all(place.type == accelerators[0].type in devices.KINDS for place in accelerators):
         raise ValueError(
-            f"A budget covers the CPU or one CUDA device, but this call uses "
-            f"{', '.join(map(str, accelerators))}. Optimize each device's part of the model."
+            f"A budget covers the CPU or CUDA devices, but this call uses "
+            f"{', '.join(map(str, accelerators))}. Move the model and its inputs."
         )
     return accelerators[0]
 

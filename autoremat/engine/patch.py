@@ -16,7 +16,6 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.engine import wrappers
-from autoremat.engine.context import Context
 from autoremat.engine.engine import Engine
 from autoremat.passes.capture.capture import is_tracing
 from autoremat.passes.capture.python import sources
@@ -113,8 +112,9 @@ class PlannedForward(_Forward):
 
     @functools.cached_property
     def engine(self) -> Engine:
-        context = Context(self.__self__, self.options, self.suspended, self._redirected)
-        return Engine(context, self._converted)
+        return Engine(
+            self.__self__, self._converted, self.options, self.suspended, self._redirected
+        )
 
     def _converted(self, /, *args: Any, **kwargs: Any) -> Any:
         returned = self.original(*args, **kwargs)

@@ -18,16 +18,13 @@ _MEASURED: weakref.WeakKeyDictionary[nn.Module, dict[int, int]] = weakref.WeakKe
 
 
 def completed(
-    report: PlanReport, model: nn.Module, optimizer: torch.optim.Optimizer | None
+    report: PlanReport,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    device: devices.Device | None = None,
 ) -> PlanReport:
     """`report` with the rest of the device's memory, and the measured peak if there is one."""
-    if report.estimated:
-        places = (
-            p.device for p in model.parameters() if p.device != devices.HOST and not p.is_meta
-        )
-        device = devices.of(next(places, devices.HOST))
-    else:
-        device = devices.of(torch.device(report.device))
+    device = device or devices.of(torch.device(report.device))
     alone, state = resident.total_bytes(model, None, device), None
     if optimizer is not None:
         with contextlib.suppress(ValueError):  # It shows as not counted.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 
-from autoremat.planner.simulator import simulate
+from autoremat.planner.problem import Problem
+from autoremat.planner.simulator import Run, simulate
 from autoremat.planner.solver import InfeasibleError
 from autoremat.policies.pins import Pins
 from autoremat.values.budgets import LEAST_BARE_BYTES, BudgetError
@@ -20,9 +22,9 @@ def budget_error(
 ) -> BudgetError:
     """`resident` is what a total budget has to cover besides the step. `pins` is from `blame`."""
     problem = graph.problem
-    runs = simulate(problem, failure.schedule).runs
-    position = max(range(len(runs)), key=lambda index: runs[index].during)
+    runs, position = _peak(problem, failure)
     made = {storage for run in runs[: position + 1] for storage in problem.ops[run.op].makes}
+    made = {s for s in made if problem.storages[s].pool == problem.ops[runs[position].op].pool}
     gradients = sum(problem.storages[storage].size for storage in made & graph.gradients)
     outputs = sum(problem.storages[storage].size for storage in made & graph.outputs)
     working = failure.minimum - gradients - outputs
@@ -50,11 +52,9 @@ def budget_error(
     )
 
 
-def blame(pins: Pins, failure: InfeasibleError, fits_without: bool) -> str:
+def blame(problem: Problem, pins: Pins, failure: InfeasibleError, fits_without: bool) -> str:
     """Names the pins that hold memory at the least peak, or failing that all of them."""
-    problem = pins.problem
-    runs = simulate(problem, failure.schedule).runs
-    position = max(range(len(runs)), key=lambda index: runs[index].during)
+    runs, position = _peak(problem, failure)
     resident: set[int] = set()
     for run in runs[:position]:
         resident.update(problem.ops[run.op].makes)
@@ -68,3 +68,8 @@ def blame(pins: Pins, failure: InfeasibleError, fits_without: bool) -> str:
     if fits_without:
         return f" Or remove pins, without which the budget can be met: {'; '.join(causes)}."
     return f" The budget is out of reach even without these pins: {'; '.join(causes)}."
+
+
+def _peak(problem: Problem, failure: InfeasibleError) -> tuple[tuple[Run, ...], int]:
+    runs = simulate(dataclasses.replace(problem, caps=()), failure.schedule).runs
+    return runs, max(range(len(runs)), key=lambda index: runs[index].during)

@@ -5,18 +5,48 @@ from __future__ import annotations
 import dataclasses
 from typing import NoReturn
 
-from autoremat.planner.problem import Problem
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.variants import changes
+from autoremat.planner.simulator import ScheduleError
 from autoremat.planner.solver import Solution
+from autoremat.planning.constraints import Candidate, Source
+from autoremat.planning.menu import Menu
 from autoremat.reports import PlanReport, names
+from autoremat.values.costed import CostedGraph
 from autoremat.values.text import format_bytes, printable
 
 
-def solution_for(stored: PlanReport, problem: Problem, budget: int | None) -> Solution:
-    """The stored schedule, simulated against the graph that is about to run."""
-    old = stored._problem
-    if old.outline != problem.outline or old.storages != problem.storages:
-        _refuse(_mismatch(stored, problem))
-    solution = Solution.of(problem, stored._schedule, budget)
+def restored(menu: Menu, stored: PlanReport) -> tuple[Candidate[Lowered], Solution]:
+    variant = changes.parse(stored._variant)
+    if menu.job.options.exact and not changes.is_exact(variant):
+        raise ValueError(
+            "The stored plan uses fused operators, which exact=True forbids. Leave out one of "
+            "plan= and exact=."
+        )
+    if variant and not menu.is_open:
+        raise ValueError(
+            "The stored plan changes the model's operators, which a policy or a marked region "
+            "forbids. Leave out plan= to make a new one."
+        )
+    candidate = menu.candidate(variant)
+    return candidate, solution_for(stored, candidate, menu.room.step)
+
+
+def solution_for(stored: PlanReport, candidate: Candidate[Source], budget: int | None) -> Solution:
+    """The stored schedule, simulated against the graph that is about to run.
+
+    Only operators and tensors are compared. The constraints are this step's, whatever the file has.
+    """
+    old, problem = stored._problem, candidate.problem
+    if mismatch := _mismatch(stored, candidate.source.graph):
+        _refuse(
+            mismatch + (f". It was an estimate for {stored.device}" if stored.estimated else "")
+        )
+    try:
+        solution = Solution.of(problem, stored._schedule, budget)
+    except ScheduleError as error:
+        rules = "the policy or the marked regions" if candidate.pins else "this step's data flow"
+        _refuse(f"contradicts {rules}: {error}")
     if solution.peak > solution.budget:
         _refuse(
             f"peaks at {format_bytes(solution.peak)} here ({solution.peak} bytes), above the "
@@ -30,34 +60,26 @@ def solution_for(stored: PlanReport, problem: Problem, budget: int | None) -> So
     return solution
 
 
-def _mismatch(stored: PlanReport, problem: Problem) -> str:
-    old = stored._problem
-    if old.outline == problem.outline:
-        pairs = enumerate(zip(old.storages, problem.storages, strict=True))
-        number, (was, now) = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
-        op = old.producer[number]
-        cause = (
-            f"is for another model or batch: the operators agree, but {old.ops[op].name} in "
-            f"{names.shown(stored._ledger.module(op))} made {was.size} bytes "
-            f"and here makes {now.size}"
+def _mismatch(stored: PlanReport, graph: CostedGraph) -> str | None:
+    old, new, ledger = stored._problem, graph.problem, stored._ledger
+    if [op.name for op in old.ops] != [op.name for op in new.ops]:
+        ops = enumerate(zip(old.ops, new.ops, strict=False))
+        differing = (
+            f"{a.name} in {names.shown(ledger.module(n))}" for n, (a, b) in ops if a.name != b.name
         )
-    elif [op.name for op in old.ops] == [op.name for op in problem.ops]:
-        cause = "is for another model, policy or outputs=: the same operators are tied differently"
-    else:
-        ops = enumerate(zip(old.ops, problem.ops, strict=False))
-        first = next(
-            (
-                f"{a.name} in {names.shown(stored._ledger.module(n))}"
-                for n, (a, b) in ops
-                if a.name != b.name
-            ),
-            "the end",
-        )
-        cause = (
+        return (
             f"is for another model or mode: it has {len(old.ops)} operators and this step has "
-            f"{len(problem.ops)}, and they first differ at {first}"
+            f"{len(new.ops)}, and they first differ at {next(differing, 'the end')}"
         )
-    return cause + (f". It was an estimate for {stored.device}" if stored.estimated else "")
+    for number, (was, now) in enumerate(zip(ledger.record.labels, graph.tensors, strict=False)):
+        if was and now and was != now:
+            op = old.producer[number]
+            return (
+                f"is for another model or batch: the operators agree, but {old.ops[op].name} in "
+                f"{names.shown(ledger.module(op))} made {old.storages[number].size} bytes "
+                f"and here makes {new.storages[number].size}"
+            )
+    return None
 
 
 def _refuse(cause: str) -> NoReturn:

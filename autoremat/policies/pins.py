@@ -29,12 +29,22 @@ _METHOD = ("recompute_method", "recompute_num_layers")
 
 @dataclass(frozen=True)
 class Pins:
-    problem: Problem
-    """The graph's problem with the constraints. Its schedules are also the graph's."""
     kept: Mapping[int, str]
     """For each operator that must not rerun, the setting that says so."""
     dropped: Mapping[int, str]
     """The same for each storage that must be recomputed."""
+
+    def on(self, problem: Problem) -> Problem:
+        """The problem with these constraints. Its schedules are also those of `problem`."""
+        ops = tuple(
+            dataclasses.replace(op, recomputable=False) if number in self.kept else op
+            for number, op in enumerate(problem.ops)
+        )
+        storages = tuple(
+            dataclasses.replace(storage, dropped=True) if number in self.dropped else storage
+            for number, storage in enumerate(problem.storages)
+        )
+        return dataclasses.replace(problem, ops=ops, storages=storages)
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ def resolve_in(anatomy: Anatomy, policy: Policy, *, quiet: bool = False) -> Pins
             ),
             stacklevel=1,
         )
-    return Pins(_constrained(graph.problem, kept, dropped), kept, dropped)
+    return Pins(kept, dropped)
 
 
 def _layering(anatomy: Anatomy, policy: Policy) -> Layering:
@@ -226,16 +236,4 @@ def _resumed(problem: Problem, kept: Mapping[int, str]) -> Pins:
         for op, cause in kept.items()
         if not any(storages[storage].dropped for storage in problem.ops[op].makes)
     }
-    return Pins(_constrained(problem, kept, {}), kept, {})
-
-
-def _constrained(problem: Problem, kept: Mapping[int, str], dropped: Mapping[int, str]) -> Problem:
-    ops = tuple(
-        dataclasses.replace(op, recomputable=False) if number in kept else op
-        for number, op in enumerate(problem.ops)
-    )
-    storages = tuple(
-        dataclasses.replace(storage, dropped=True) if number in dropped else storage
-        for number, storage in enumerate(problem.storages)
-    )
-    return Problem(ops, storages, problem.boundary)
+    return Pins(kept, {})

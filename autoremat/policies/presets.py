@@ -28,4 +28,4 @@ def schedules(model: nn.Module, graph: CostedGraph) -> Iterator[Schedule]:
     anatomy = Anatomy(model, graph)
     for preset in _PRESETS:
         with contextlib.suppress(ValueError):
-            yield required(pins.resolve_in(anatomy, preset, quiet=True).problem)
+            yield required(pins.resolve_in(anatomy, preset, quiet=True).on(graph.problem))

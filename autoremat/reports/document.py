@@ -54,9 +54,11 @@ PUBLIC = tuple(field.name for field in dataclasses.fields(Stored) if field.name 
 
 def write(report: PlanReport) -> str:
     ledger, peak = report._ledger, report._ledger.peak
+    problem = report._problem
+    is_constrained = problem.reserves or problem.caps or problem.windows or problem.pools
     document = {
         "format": "autoremat-plan",
-        "version": files.VERSION,
+        "version": files.VERSION if is_constrained else 1,
         **{name: getattr(report, name) for name in PUBLIC},
         "model": report._model,
         "variant": report._variant,

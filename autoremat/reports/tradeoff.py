@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,8 @@ def own_point(report: PlanReport) -> Point:
 
 def frontier(report: PlanReport, seconds: float) -> list[Point]:
     """By rising peak. Each is a real schedule, but a full solve may find a faster one."""
-    problem, ledger, clock = report._problem, report._ledger, Clock(seconds)
+    ledger, clock = report._ledger, Clock(seconds)
+    problem = dataclasses.replace(report._problem, caps=())
     changed = problem.step_cost - ledger.step_seconds
     unplanned = max(ledger.record.unplanned.held)
     points = [own_point(report), Point(unplanned, 0.0)]

@@ -24,7 +24,8 @@ from autoremat.passes.emit.rewrite import Program, Segment
 
 Gradient = torch.Tensor | None
 Replan = Callable[[Seeds, frozenset[str]], Program]
-"""Gives a program whose backward starts from these seeds and needs only these storages."""
+"""Gives a program whose backward starts from these seeds and needs only these storages. It is
+asked at every backward pass, since another rank may have started an unexpected one."""
 
 
 def _ignore(event: str) -> None:
@@ -38,18 +39,15 @@ def run_program(
     replan: Replan,
     mark: Callable[[str], None] = _ignore,
     *,
-    always_asks: bool = False,
     accumulated: Collection[int] | None = None,
 ) -> Any:
     """Do what the captured forward does. `mark` hears when the backward starts and ends.
 
-    With `always_asks`, `replan` is called even for the backward pass that `program` expects.
     `accumulated` is for a split backward, which asks for the inputs' gradients first and keeps the
     graph for the weights'. That first call then does all the work, and adds to the `grad` of the
     inputs at these positions, which autograd is not shown.
     """
     step = _Step(capture, binding.sizes, program, replan, mark)
-    step.always_asks = always_asks
     groups = [sorted(segment.gradients) for segment in program.backward]
     # A slot that the expected backward does not reach may be reached by another.
     earlier = {slot for group in groups[:-1] for slot in group}
@@ -88,7 +86,6 @@ class _Step:
         self._symbols, self._sizes = capture.symbols, sizes
         self._program, self._replan, self._mark = program, replan, mark
         self._places = capture.placements.gradients
-        self.always_asks = False
         self.check_python_state: Callable[[], None] | None = None
         self.owners: dict[int, torch.Tensor] | None = None
         """In a split backward, the parameter that each slot's gradient is added to."""
@@ -135,9 +132,9 @@ class _Step:
         gradients = [None if g is None else dtensors.local(g) for g in gradients]
         if self._symbols.specs:
             gradients = [_without_gaps(gradient) for gradient in gradients]
-        seeds, program = Seeds.of(gradients), self._program
-        if self._passes or seeds != program.seeds or self.always_asks:
-            program = self._replan(seeds, program.lasting if self._passes else program.kept)
+        kept = self._program.lasting if self._passes else self._program.kept
+        program = self._replan(Seeds.of(gradients), kept)
+        if self._passes or program is not self._program:
             wanted = self._base | program.kept
             self._state = {name: held for name, held in self._state.items() if name in wanted}
             self._state.update(dict(program.generators) | self._symbols.arguments(self._sizes))

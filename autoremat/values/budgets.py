@@ -34,6 +34,10 @@ class BudgetError(RuntimeError):
         return str(self.args[0])
 
 
+class BudgetWarning(RuntimeWarning):
+    """A step has gone over the budget, and has been finished all the same."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """A budget for everything on the device: weights, buffers and optimizer state count too."""

@@ -10,8 +10,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -101,37 +102,51 @@ def with_fused_costs(lowered: Lowered) -> Lowered:
     return dataclasses.replace(lowered, problem=dataclasses.replace(lowered.problem, ops=ops))
 
 
-def fuse(lowered: Lowered, simulation: Simulation, budget: int, tick: Callable[[], None]) -> Fusion:
+def fuse(
+    lowered: Lowered,
+    simulation: Simulation,
+    budget: int,
+    sizes: Mapping[str, int],
+    common: Callable[[frozenset[int]], frozenset[int]],
+    tick: Callable[[], None],
+) -> Fusion:
+    """`sizes` are the graph's symbolic ones. `common` may leave out some of the segments to use."""
     runs = simulation.runs
     alike = collections.defaultdict(list)
     for start, stop in _spans(lowered, runs):
-        stretch = _stretch(lowered, start, runs[start:stop])
+        stretch = _stretch(lowered, start, runs[start:stop], sizes)
         alike[stretch.key].append(stretch)
-    during = [run.during for run in runs]
-    fused, tried = {}, 0
+    useful, tried = {}, 0
     for stretches in alike.values():
         if sum(s.seconds for s in stretches) < _WORTH_COMPILING * lowered.problem.step_cost:
             continue
         tick()
         tried += len(stretches)
-        kernel = _compile(stretches[0], lowered.joint.device)
-        for stretch in stretches:
-            peak = stretch.runs[0].before + (kernel.peak if kernel else 0)
+        kernel = _compile(stretches[0])
+        for stretch in stretches if kernel else ():
+            assert kernel is not None
+            peak = stretch.runs[0].before + kernel.peak + max(r.reserved for r in stretch.runs)
             if lowered.early:
                 peak += lowered.problem.ops[stretch.runs[-1].op].workspace
-            if kernel is None or kernel.seconds >= stretch.seconds or peak > budget:
-                continue
-            count = len(stretch.runs)
-            fused[stretch.start] = Fused(count, kernel.call, (*stretch.takes,), (*stretch.gives,))
-            during[stretch.start : stretch.start + count] = [peak] * count
+            if kernel.seconds < stretch.seconds and peak <= budget:
+                takes, gives = (*stretch.takes,), (*stretch.gives,)
+                useful[stretch.start] = Fused(len(stretch.runs), kernel.call, takes, gives), peak
+    during = [run.during for run in runs]
+    fused = {}
+    for start in sorted(common(frozenset(useful))):
+        fused[start], peak = useful[start]
+        during[start : start + fused[start].count] = [peak] * fused[start].count
     return Fusion(fused, max(during), tried)
 
 
 def _spans(lowered: Lowered, runs: Sequence[Run]) -> Iterator[tuple[int, int]]:
     cuts = rewrite.handovers(lowered, runs)
     segment = list(itertools.accumulate(position in cuts for position in range(len(runs))))
-    labels = list(zip((_is_fusible(lowered, r.op, r.again) for r in runs), segment, strict=True))
-    for (fusible, _), group in itertools.groupby(range(len(runs)), labels.__getitem__):
+    labels = [
+        (_is_fusible(lowered, run.op, run.again), part, lowered.problem.ops[run.op].pool)
+        for run, part in zip(runs, segment, strict=True)
+    ]
+    for (fusible, *_), group in itertools.groupby(range(len(runs)), labels.__getitem__):
         positions = list(group)
         if fusible and len(positions) > 1:
             yield positions[0], positions[-1] + 1
@@ -152,8 +167,11 @@ def _is_fusible(lowered: Lowered, number: int, again: bool) -> bool:
         return False
     if again and any(lowered.problem.storages[s].held for s in lowered.problem.ops[number].makes):
         return False
-    tensors = [joint.values[n].spec for n in (*node.all_input_nodes, *access.makes)]
-    if any(spec.device != joint.device or spec.dtype.is_complex for spec in tensors):
+    nodes = (*node.all_input_nodes, *access.makes)
+    tensors = [joint.values[n].spec for n in nodes if n in joint.values]
+    if len({spec.device for spec in tensors}) > 1 or any(s.dtype.is_complex for s in tensors):
+        return False
+    if any(spec.device.type != joint.device.type for spec in tensors):
         return False
     op = node.target
     if any(root in access.reads for root in access.makes):
@@ -166,17 +184,21 @@ def _is_pointwise(op: compat.OpOverload) -> bool:
     return op.namespace == "aten" and operators.has_tag(op, torch.Tag.pointwise)
 
 
-def _stretch(lowered: Lowered, start: int, runs: Sequence[Run]) -> _Stretch:
+def _stretch(
+    lowered: Lowered, start: int, runs: Sequence[Run], sizes: Mapping[str, int]
+) -> _Stretch:
     joint = lowered.joint
     graph = fx.Graph()
-    views = Views(joint, graph, lambda size: size)
+    views = Views(joint, graph, lambda size: sizes[size.name])
     holders: dict[str, fx.Node] = {}
     takes: dict[str, Spec] = {}
     gives: dict[str, Spec] = {}
     first = graph.output(None)
     graph.inserting_before(first).__enter__()
 
-    def tensor(node: fx.Node, versions: dict[fx.Node, str]) -> fx.Node:
+    def tensor(node: fx.Node, versions: dict[fx.Node, str]) -> Any:
+        if node not in joint.values:
+            return sizes[node.name]
         root = joint.values[node].root
         name = versions.get(root, root.name)
         if name not in holders:
@@ -213,8 +235,9 @@ def _stretch(lowered: Lowered, start: int, runs: Sequence[Run]) -> _Stretch:
     return _Stretch(start, tuple(runs), fx.GraphModule({}, graph), takes, gives, seconds)
 
 
-def _compile(stretch: _Stretch, device: torch.device) -> _Kernel | None:
+def _compile(stretch: _Stretch) -> _Kernel | None:
     """None if the compiled code does not give fresh tensors in the layouts that were traced."""
+    device = next(iter((stretch.takes | stretch.gives).values())).device
     operands = [Operand(spec, index, False) for index, spec in enumerate(stretch.takes.values())]
     with compat.real_tensors(), torch.no_grad():
         tensors = measure.stand_ins(operands, integers=1)

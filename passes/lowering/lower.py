@@ -19,11 +19,13 @@ from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import leaves
 from autoremat.passes.lowering import aliasing
 from autoremat.passes.lowering.aliasing import Access, Dataflow
+from autoremat.planner.constraints import Cap, Reserve, Window
 from autoremat.planner.problem import Op, Problem, Storage
 from autoremat.planner.simulator import Run
 from autoremat.values.costed import CostedGraph, Label, Pick
 from autoremat.values.errors import Origin
 
+_OUTSIDE_LOSS = "a loss outside the model"
 _LOOSE_SCALARS = 8
 """Room for the scalars that a training loop makes from the loss, such as `loss / steps`."""
 _OUTSIDE_LOSS_COPIES = 3
@@ -54,14 +56,16 @@ class Lowered:
             op if self._in_place_in_eager(number) else dataclasses.replace(op, reuses=())
             for number, op in enumerate(self.problem.ops)
         )
-        storages = tuple(Storage(storage.size, storage.held) for storage in self.problem.storages)
+        storages = tuple(
+            dataclasses.replace(s, dropped=False) if s.dropped else s for s in self.problem.storages
+        )
         numbers = {name: number for number, name in enumerate(self.names)}
         roots = {name: root for access in self.accesses for root, name in access.makes.items()}
         picks = {number: self._pick(access.node) for number, access in enumerate(self.accesses)}
         inputs = set(self.joint.inputs)
         return CostedGraph(
             self.problem,
-            Problem(ops, storages, self.problem.boundary),
+            dataclasses.replace(self.problem, ops=ops, storages=storages, caps=(), windows=()),
             tuple(self.joint.origins[a.node] if a.node else Origin() for a in self.accesses),
             outputs=frozenset(numbers[name] for name in self.flow.outputs.values()),
             gradients=frozenset(numbers[name] for name in self.flow.gradients.values()),
@@ -71,6 +75,16 @@ class Lowered:
             traced=self.traced,
             variant=self.variant,
         )
+
+    def constrained(
+        self,
+        reserves: Sequence[Reserve] = (),
+        caps: Sequence[Cap] = (),
+        windows: Sequence[Window] = (),
+    ) -> Lowered:
+        if not (reserves or caps or windows):
+            return self
+        return dataclasses.replace(self, problem=self.problem.constrained(reserves, caps, windows))
 
     def resuming_from(self, kept: Collection[str]) -> Lowered:
         """The problem when a forward pass has already run and left only `kept`."""
@@ -87,7 +101,7 @@ class Lowered:
 
     def freed(self, run: Run) -> list[str]:
         """What the run lets go of. A gradient goes only once it has been handed over."""
-        names = (self.names[storage] for storage in run.frees if storage < len(self.names))
+        names = (self.names[storage] for storage in run.frees)
         return [name for name in names if name not in self.early]
 
     def last_uses(self, schedule: Iterable[int]) -> dict[str, int]:
@@ -95,7 +109,7 @@ class Lowered:
         last: dict[str, int] = {}
         for position, number in enumerate(schedule):
             op, inputs = self.problem.ops[number], self.accesses[number].inputs
-            names = [self.names[s] for s in (*op.reads, *op.makes) if s < len(self.names)]
+            names = [self.names[s] for s in (*op.reads, *op.makes)]
             last.update(dict.fromkeys((*names, *(node.name for node in inputs)), position))
         return last
 
@@ -130,19 +144,58 @@ def lower(joint: JointGraph, device: Device | None = None) -> Lowered:
     roots = {name: root for access in flow.accesses for root, name in access.makes.items()}
     numbers = {name: number for number, name in enumerate(roots)}
     held = {*flow.outputs.values(), *flow.gradients.values(), *flow.irreplaceable}
-    storages = [Storage(_size(joint, root, device), name in held) for name, root in roots.items()]
-    # One more storage, which has no tensor, stands for what the training loop adds.
-    storages.append(Storage(loop_scalars(device) + _loss_room(joint, device)[0], held=True))
+    pools = _Pools(joint, device)
+    storages = tuple(Storage(pools.size(r), n in held, pool=pools.of(r)) for n, r in roots.items())
     ops = tuple(
-        _boundary(joint, access, numbers, device)
-        if access.node is None
-        else _op(joint, access, numbers, device)
+        _boundary(access, numbers) if access.node is None else _op(joint, access, numbers, pools)
         for access in flow.accesses
     )
-    problem = Problem(
-        (*ops[:-1], _with_sums(ops[-1], joint, device)), tuple(storages), flow.boundary
+    reserves = [r for pool in range(len(pools.places)) for r in _reserves(joint, flow, pools, pool)]
+    problem = Problem(ops, storages, flow.boundary, tuple(reserves), pools=pools.names)
+    return Lowered(joint, device, flow, problem, flow.accesses, tuple(roots))
+
+
+def without_outside_loss(problem: Problem) -> Problem:
+    """For outputs whose gradients arrive from elsewhere."""
+    reserves = tuple(reserve for reserve in problem.reserves if reserve.cause != _OUTSIDE_LOSS)
+    return dataclasses.replace(problem, reserves=reserves)
+
+
+class _Pools:
+    """The devices that the budget covers. Beside an accelerator, the host's tensors take none."""
+
+    def __init__(self, joint: JointGraph, device: Device) -> None:
+        self._values, self.device = joint.values, device
+        others = {value.spec.device for value in joint.values.values()} - {devices.HOST}
+        self.places = [joint.device, *sorted(others - {joint.device}, key=str)]
+        self.names = tuple(map(str, self.places)) if len(self.places) > 1 else ()
+
+    def of(self, node: fx.Node) -> int:
+        place = self._values[node].spec.device
+        return self.places.index(place) if self.names and place in self.places else 0
+
+    def size(self, root: fx.Node) -> int:
+        value = self._values[root]
+        return self.device.footprint(value.nbytes) if value.spec.device in self.places else 0
+
+
+def _reserves(joint: JointGraph, flow: Dataflow, pools: _Pools, pool: int) -> list[Reserve]:
+    """What the training loop and autograd allocate around the graph."""
+    seeds = {n: joint.values[n].spec for n in joint.tangents.values() if pools.of(n) == pool}
+    lasting, passing = loss_room([(pools.size(n), s.dtype) for n, s in seeds.items() if s.shape])
+    counts = Counter(joint.inputs[joint.slot_inputs[slot]] for slot in joint.gradients)
+    summed = (
+        joint.values[n].spec for n, count in counts.items() if count > 1 and pools.of(n) == pool
     )
-    return Lowered(joint, device, flow, problem, flow.accesses, (*roots, "loop"))
+    sums = sum(pools.device.footprint(spec.nbytes) for spec in summed)
+    turn, last = flow.boundary, len(flow.accesses) - 1
+    reserves = (
+        Reserve(loop_scalars(pools.device), turn, None, "the loop's scalars", pool),
+        Reserve(lasting, turn, None, _OUTSIDE_LOSS, pool),
+        Reserve(passing, turn, turn, _OUTSIDE_LOSS, pool),
+        Reserve(sums, last, None, "adding up an input's gradients", pool),
+    )
+    return [reserve for reserve in reserves if reserve.size]
 
 
 def loop_scalars(device: Device) -> int:
@@ -157,17 +210,6 @@ def loss_room(seeds: Sequence[tuple[int, torch.dtype]]) -> tuple[int, int]:
     """
     wide = sum(nbytes * max(1, 4 // dtype.itemsize) for nbytes, dtype in seeds)
     return wide, (_OUTSIDE_LOSS_COPIES + 1) * wide - sum(nbytes for nbytes, _ in seeds)
-
-
-def _loss_room(joint: JointGraph, device: Device) -> tuple[int, int]:
-    specs = {node: joint.values[node].spec for node in joint.tangents.values()}
-    return loss_room([(_size(joint, n, device), s.dtype) for n, s in specs.items() if s.shape])
-
-
-def _size(joint: JointGraph, root: fx.Node, device: Device) -> int:
-    value = joint.values[root]
-    on_device = value.spec.device == joint.device
-    return device.footprint(value.nbytes) if on_device else 0
 
 
 def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
@@ -188,41 +230,29 @@ def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
     return found
 
 
-def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], device: Device) -> Op:
+def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], pools: _Pools) -> Op:
     assert access.node is not None and not isinstance(access.node.target, str)
     computation = joint.computations[access.node]
     overwritten = [access.reads[root] for root in access.makes if root in access.reads]
     workspace = computation.outcome.workspace
     if computation.generator is not None:
-        workspace += device.replay_bytes
+        workspace += pools.device.replay_bytes
+    touched = [pools.of(root) for root in (*access.makes, *access.reads)]
     return Op(
         name=operators.name(access.node.target),
         cost=computation.outcome.seconds,
         reads=tuple(numbers[name] for name in access.reads.values()),
         makes=tuple(numbers[name] for name in access.makes.values()),
         workspace=workspace,
-        recomputable=access.recomputable,
+        recomputable=access.recomputable and len(set(touched)) == 1,
         reuses=tuple(
             numbers[name] for name in overwritten[:1] or reusable_arguments(joint, access)
         ),
         ordered=access.ordered,
+        pool=next(iter(touched), 0),
     )
 
 
-def _with_sums(last: Op, joint: JointGraph, device: Device) -> Op:
-    """Leave room at the end for autograd to add up the parts of an input's gradient."""
-    counts = Counter(joint.slot_inputs[slot] for slot in joint.gradients)
-    summed = (joint.values[joint.inputs[p]].spec.nbytes for p, count in counts.items() if count > 1)
-    room = sum(device.footprint(nbytes) for nbytes in summed)
-    return dataclasses.replace(last, workspace=last.workspace + room)
-
-
-def _boundary(joint: JointGraph, access: Access, numbers: Mapping[str, int], device: Device) -> Op:
-    return Op(
-        name="output gradients",
-        cost=0.0,
-        makes=(*(numbers[name] for name in access.makes.values()), len(numbers)),
-        workspace=_loss_room(joint, device)[1],
-        recomputable=False,
-        ordered=True,
-    )
+def _boundary(access: Access, numbers: Mapping[str, int]) -> Op:
+    makes = tuple(numbers[name] for name in access.makes.values())
+    return Op("output gradients", 0.0, makes=makes, recomputable=False, ordered=True)

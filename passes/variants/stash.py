@@ -13,6 +13,7 @@ from torch import fx
 
 from autoremat.ir.edit import Editor
 from autoremat.ir.uses import Uses
+from autoremat.passes.variants.changes import Pack, Stashing
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Stash:
     pack_before: fx.Node
     unpack_before: fx.Node
     """From this node on, the unpacked tensor is read in place of `root`."""
+    kind: type[Stashing] = Pack
+
+    @property
+    def change(self) -> Stashing:
+        return self.kind(self.root.name)
 
     @property
     def packed_name(self) -> str:

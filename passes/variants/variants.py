@@ -1,7 +1,4 @@
-"""The other graphs that compute what a traced one does: with fused operators and packed tensors.
-
-A variant is named by the changes that make it, such as `("head:512", "gated", "stash:relu_3")`.
-"""
+"""Finds the changes that a traced graph allows, and applies a variant of them."""
 
 from __future__ import annotations
 
@@ -13,32 +10,22 @@ from autoremat.ir.edit import Editor
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Probe
 from autoremat.ir.uses import Uses
+from autoremat.passes.variants.changes import Change, Fuse, Stashing, Tile, Variant
 from autoremat.passes.variants.fuse import loss_head, masks, norms, pointwise
 from autoremat.passes.variants.fuse.site import Rewrite
 from autoremat.passes.variants.stash import Stash, StashFinder
 
-Variant = tuple[str, ...]
-
-_KERNELS: dict[str, Callable[[Uses], Iterable[Rewrite]]] = {
-    "gated": pointwise.gates,
-    "rotary": pointwise.rotations,
-    "rms_norm": functools.partial(norms.rms_norms, residual=False),
-    "rms_norm:residual": functools.partial(norms.rms_norms, residual=True),
-    "layer_norm": functools.partial(norms.layer_norms, residual=False),
-    "layer_norm:residual": functools.partial(norms.layer_norms, residual=True),
+_FUSIONS: dict[Fuse, Callable[[Uses], Iterable[Rewrite]]] = {
+    Fuse("gated"): pointwise.gates,
+    Fuse("rotary"): pointwise.rotations,
+    **{
+        Fuse(pattern, residual): functools.partial(find, residual=residual)
+        for pattern, find in (("rms_norm", norms.rms_norms), ("layer_norm", norms.layer_norms))
+        for residual in (False, True)
+    },
 }
-_CHUNKS = (8192, 2048, 512, 128, 32)
-
-
-def is_exact(variant: Variant) -> bool:
-    """Whether the variant gives the traced graph's results to the bit."""
-    return not any(change in _KERNELS or change.startswith("head:") for change in variant)
-
-
-def with_change(variant: Variant, change: str) -> Variant:
-    """`change` takes the place of any other of its kind."""
-    kind = change.partition(":")[0]
-    return (*(other for other in variant if other.partition(":")[0] != kind), change)
+_HEAD = "head"
+_ROWS = (8192, 2048, 512, 128, 32)
 
 
 class Variants:
@@ -55,18 +42,18 @@ class Variants:
     @cached_property
     def stashes(self) -> dict[str, Stash]:
         found = (stash for find in self._finders for stash in find(self._uses))
-        return {f"stash:{stash.root.name}": stash for stash in found}
+        return {stash.root.name: stash for stash in found}
 
-    def chunks(self, room: int | None) -> list[str]:
+    def tiles(self, room: int | None) -> list[Change]:
         """The sizes worth trying for the loss head, largest first, in `room` bytes."""
         rows = max(head.rows for head in self.heads)
         row_bytes = max(head.row_bytes for head in self.heads)
         most = min(rows // 2, rows if room is None else room // (2 * row_bytes))
-        sizes = [chunk for chunk in _CHUNKS if chunk <= most] or [max(most // 2, 1)]
-        return [f"head:{chunk}" for chunk in sizes]
+        sizes = [size for size in _ROWS if size <= most] or [max(most // 2, 1)]
+        return [Tile(_HEAD, size) for size in sizes]
 
-    def kernels(self) -> list[str]:
-        return [name for name, find in _KERNELS.items() if any(find(self._uses))]
+    def fusions(self) -> list[Change]:
+        return [change for change, find in _FUSIONS.items() if any(find(self._uses))]
 
     def graph(self, variant: Variant) -> JointGraph:
         """A change whose pattern is not in this graph changes nothing."""
@@ -81,10 +68,12 @@ class Variants:
     def _uses(self) -> Uses:
         return Uses(self._joint)
 
-    def _rewrites(self, change: str) -> Iterable[Rewrite]:
-        kind, _, setting = change.partition(":")
-        if kind == "head" and setting.isdecimal() and int(setting):
-            return [functools.partial(head.apply, chunk=int(setting)) for head in self.heads]
-        if kind == "stash" and change in self.stashes:
-            return [self.stashes[change].apply]
-        return _KERNELS[change](self._uses) if change in _KERNELS else ()
+    def _rewrites(self, change: Change) -> Iterable[Rewrite]:
+        match change:
+            case Tile(span, rows) if span == _HEAD and rows:
+                return [functools.partial(head.apply, chunk=rows) for head in self.heads]
+            case Stashing(storage) if storage in self.stashes:
+                return [self.stashes[storage].apply]
+            case Fuse() if change in _FUSIONS:
+                return _FUSIONS[change](self._uses)
+        return ()

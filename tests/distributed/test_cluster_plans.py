@@ -8,7 +8,7 @@ from parallel_kit import Transformer
 from torch import nn
 
 import autoremat
-from autoremat.distributed.rank_budget import RankBudgeter
+from autoremat.distributed.ranks.setting import RankSetting
 
 IDS = torch.zeros(8, 4096, dtype=torch.long)
 MESH = {"dp": 2, "tp": 4, "pp": 2}
@@ -50,7 +50,7 @@ def test_reshard_nodes_add_less_time_than_the_best_plan_without_them():
     with torch.device("meta"):
         model = Transformer(6, dropout=0.0)
     ours = planned("30%", {"tp": 4}, model)
-    with mock.patch.object(RankBudgeter, "stash_finders", return_value=[]):
+    with mock.patch.object(RankSetting, "stash_finders", return_value=[]):
         without = planned("30%", {"tp": 4}, model)
     assert "gathered from 1/4" in str(ours) and "gathered from" not in str(without)
     assert ours.overhead < without.lower_bound

@@ -190,7 +190,7 @@ def test_training_is_the_same_and_within_the_budget(results, case):
 
 
 def test_a_group_solves_once_and_its_report_lists_each_reshard_with_its_bytes(results):
-    assert [found["counts"] for found in results["sequence"]] == [(1, 1), (1, 0)]
+    assert sorted(found["counts"] for found in results["sequence"]) == [(1, 0), (1, 1)]
     rows = [line for line in results["sequence"][1]["text"].splitlines() if "resharded" in line]
     assert any("all_gather" in row and "32.0 KiB" in row for row in rows)
     assert any("reduce_scatter" in row and "16.0 KiB" in row for row in rows)

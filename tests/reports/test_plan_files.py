@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import report_kit as kit
@@ -11,6 +12,7 @@ import report_kit as kit
 import autoremat
 from autoremat.planner import load_graph, solve
 from autoremat.planning import stored
+from autoremat.planning.constraints import Candidate
 
 import helpers
 import models
@@ -59,7 +61,9 @@ def test_a_variant_and_odd_names_survive(path):
     report.save(path)
     loaded = autoremat.load_plan(path)
     assert loaded == report and loaded._variant == ("loss:512",) and str(loaded) == str(report)
-    solution = stored.solution_for(loaded, graph.problem, None)
+    solution = stored.solution_for(
+        loaded, Candidate(SimpleNamespace(graph=graph, problem=graph.problem)), None
+    )
     assert solution.lower_bound == pytest.approx(0.9 * solution.added_cost)
 
 
@@ -80,7 +84,7 @@ def test_a_truncated_file(path, share):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        ("version", 2, "version 2, newer than this release's 1. Upgrade"),
+        ("version", 3, "version 3, newer than this release's 2. Upgrade"),
         ("format", "autoremat-graph", "is not an autoremat plan"),
         ("budget", "6GiB", "invalid at budget"),
         ("budget", -1, "budget cannot be -1"),

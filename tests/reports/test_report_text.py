@@ -1,3 +1,4 @@
+import collections
 import copy
 import dataclasses
 import html.parser
@@ -203,8 +204,15 @@ def test_the_fx_code_holds_the_reruns(llama):
     report = llama[0]
     code = report.fx_code()
     compile(code, "fx_code", "exec")
-    again = sum(dict(layer.reruns).get("silu", 0) for layer in report.layers)
-    assert again and len(re.findall(r"aten\.silu_?\.", code)) == 4 + again
+    # Which operators rerun depends on measured times, but the code must hold each of them.
+    again = collections.Counter[str]()
+    for layer in report.layers:
+        again.update(dict(layer.reruns))
+    first = collections.Counter(op.name for op in report._problem.ops)
+    assert again and first["silu"] == 4
+    for name in {"silu", *again}:
+        called = re.findall(rf"aten\.{name.rstrip('_')}_?\.", code)
+        assert len(called) == sum((first + again)[name.rstrip("_") + end] for end in ("", "_"))
     copied = pickle.loads(pickle.dumps(report))
     assert copied == report and str(copied) == str(report)
     with pytest.raises(RuntimeError, match="no FX code"):

@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -14,15 +13,13 @@ from torch import nn
 from autoremat import devices
 from autoremat.compat import dtensors
 from autoremat.devices.placement import device_of
+from autoremat.distributed.cluster import alone
 from autoremat.distributed.cluster.paper import Degrees, Part
 from autoremat.distributed.fsdp import fsdp
 from autoremat.distributed.pipelines.flight import one_forward_one_backward
 from autoremat.distributed.pipelines.pipeline import Pipeline
 from autoremat.distributed.pipelines.schedules import course_of
-from autoremat.distributed.rank_budget import Stage
-from autoremat.engine.studies import RankStudy
-from autoremat.ir.spec import Probe
-from autoremat.passes.capture.captures import Match
+from autoremat.distributed.ranks.setting import RankSetting, Stage
 from autoremat.passes.lowering.lower import lower
 from autoremat.planning.options import Inputs, Options, check_model, split_inputs
 from autoremat.reports import PlanReport
@@ -45,7 +42,7 @@ def plan(
     reports, errors = {}, []
     for index in range(degrees.pp) if stage is None else [stage]:
         try:
-            reports[index] = _StageStudy(model, options, inputs, degrees, index).plan(inputs)
+            reports[index] = _stage(model, options, inputs, degrees, index)
         except BudgetError as error:
             errors.append(BudgetError(f"On stage {index}: {error}", error.minimum))
     if errors:
@@ -83,56 +80,42 @@ def _degrees(mesh: object) -> Degrees:
     return Degrees(**sizes)
 
 
-class _StageStudy(RankStudy):
-    def __init__(
-        self, model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
-    ) -> None:
-        place = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
-        self._part = part = Part(model, degrees, index, devices.of(place, options.hardware))
-        self._degrees, self._index = degrees, index
-        # Enough micro-batches for every stage to reach its steady state.
-        actions = one_forward_one_backward(index, degrees.pp, degrees.pp + 3)
-        self._line = Pipeline(course_of(actions, degrees.pp, False, holds_sends=False), [index])
-        options = dataclasses.replace(
-            options,
-            outputs=options.outputs if index == degrees.pp - 1 else None,
-            optimizer=options.optimizer and _for_part(options.optimizer, part),
-        )
-        super().__init__(part.model, options)
-
-    def plan(self, inputs: Inputs) -> PlanReport:
-        with self.progress.shown():
-            graph = self.capture(inputs)
-            report = self.report(*self.solve(self.allowance(graph)))
-        if self._degrees.pp == 1:
-            return report
-        self._line.plans[self._index] = lambda: report
-        return self._line.reported(report, is_compiled=False)
-
-    def _is_shard(self, tensor: torch.Tensor) -> bool:
-        return self._part.is_split(tensor)
-
-    def _trace(self, forward: Callable[..., Any], inputs: Any, probe: Probe) -> Match:
-        try:
-            match = super()._trace(self._part.forward(forward), inputs, probe)
-        except RuntimeError as error:
-            if self._degrees.tp == 1 or type(error) is not RuntimeError:
-                raise
-            raise ValueError(
-                f"The model fails once its linear layers are split {self._degrees.tp} ways "
-                f"({error}). Attention must take its number of heads from its tensors' shapes."
-            ) from error
-        budgeter, capture, stage = self.budgeter, match.capture, None
-        if self._degrees.pp > 1:
-            tensors = enumerate(match.binding.tensors)
-            parameters = frozenset(n for n, tensor in tensors if isinstance(tensor, nn.Parameter))
-            stage = Stage(self._line, self._index, [self._model], parameters)
-        budgeter.setting = dataclasses.replace(budgeter.setting, is_distributed=True, stage=stage)
-        if stage is not None:
-            chunk = budgeter.chunk(lower(capture.joint(capture.seeds), self.device))
-            self._line.register(self._index, self, self._options.limit, chunk)
-            budgeter.share_out(self.device)
-        return match
+def _stage(
+    model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
+) -> PlanReport:
+    place = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
+    part = Part(model, degrees, index, devices.of(place, options.hardware))
+    options = dataclasses.replace(
+        options,
+        outputs=options.outputs if index == degrees.pp - 1 else None,
+        optimizer=options.optimizer and _for_part(options.optimizer, part),
+    )
+    try:
+        forward = part.forward(part.model.forward)
+        example = alone.example(part.model, options, inputs, forward, part.is_split)
+    except RuntimeError as error:
+        if degrees.tp == 1 or type(error) is not RuntimeError:
+            raise
+        raise ValueError(
+            f"The model fails once its linear layers are split {degrees.tp} ways "
+            f"({error}). Attention must take its number of heads from its tensors' shapes."
+        ) from error
+    capture, setting = example.match.capture, example.job.setting
+    setting = setting if isinstance(setting, RankSetting) else RankSetting()
+    if degrees.pp == 1:
+        return alone.reported(example.plan(setting=setting))
+    # Enough micro-batches for every stage to reach its steady state.
+    actions = one_forward_one_backward(index, degrees.pp, degrees.pp + 3)
+    line = Pipeline(course_of(actions, degrees.pp, False, holds_sends=False), [index])
+    tensors = enumerate(example.match.binding.tensors)
+    parameters = frozenset(n for n, tensor in tensors if isinstance(tensor, nn.Parameter))
+    stage = Stage(line, index, [part.model], parameters)
+    chunk = setting.chunk(lower(capture.joint(capture.seeds), example.job.device), stage)
+    line.register(index, part, options.limit, chunk)
+    shared = None if example.job.runs_as_written else stage
+    report = alone.reported(example.plan(setting=dataclasses.replace(setting, stage=shared)))
+    line.plans[index] = lambda: report
+    return line.reported(report, is_compiled=False)
 
 
 def _for_part(optimizer: torch.optim.Optimizer, part: Part) -> torch.optim.Optimizer:

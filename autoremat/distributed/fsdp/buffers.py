@@ -1,18 +1,22 @@
 """Counts FSDP's gathered weights and its gather and reduce buffers in a problem.
 
 The events of the graph are replayed with FSDP's rules for when it allocates and frees. What it
-holds between events becomes storages, and the rest of each event's peak becomes workspace.
+holds becomes reserves, and the times at which a unit is gathered become windows.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import collections
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from autoremat.distributed.fsdp import units
 from autoremat.distributed.fsdp.units import Traffic
 from autoremat.passes.lowering.lower import Lowered
-from autoremat.planner.problem import Problem, Schedule, Storage
+from autoremat.planner.constraints import Reserve, Window
+
+_CAUSE = "FSDP's buffers"
+_SHARDED = "while its weights are sharded (fully_shard's reshard_after_forward)"
 
 Event = tuple[int, str, int]
 """An operator's number, its name, and its unit's number."""
@@ -121,40 +125,23 @@ class Buffers:
         outer = [unit for _, name, unit in events if name == "start"]
         self.events = sorted([*events, *((lowered.problem.boundary, "turn", u) for u in outer)])
 
-    def counted(self) -> Lowered:
-        """The graph with the bytes that FSDP holds."""
-        problem = self._lowered.problem
-        ops, storages = list(problem.ops), list(problem.storages)
-        layers: list[tuple[int, int]] = []
-
-        def add(start: int, size: int, stop: int | None) -> None:
-            number = len(storages)
-            storages.append(Storage(size, held=stop is None))
-            ops[start] = dataclasses.replace(ops[start], makes=(*ops[start].makes, number))
-            if stop is not None:
-                ops[stop] = dataclasses.replace(ops[stop], reads=(*ops[stop].reads, number))
-
+    def reserves(self) -> Iterator[Reserve]:
+        """The bytes that FSDP holds."""
+        rises: list[tuple[int, int]] = []
         level = 0
         for number, replay in self._replayed():
-            extra = replay.peak - max(level, replay.held)
-            ops[number] = dataclasses.replace(ops[number], workspace=ops[number].workspace + extra)
-            # Each rise is a storage that lasts until the level falls below it again.
+            yield Reserve(replay.peak - max(level, replay.held), number, number, _CAUSE)
+            # Each rise lasts until the level falls below it again.
             while level > replay.held:
-                start, size = layers.pop()
+                start, size = rises.pop()
                 gone = min(size, level - replay.held)
-                add(start, gone, number)
-                layers += [(start, size - gone)] if gone < size else []
+                yield Reserve(gone, start, number, _CAUSE)
+                rises += [(start, size - gone)] if gone < size else []
                 level -= gone
             if replay.held > level:
-                layers.append((number, replay.held - level))
+                rises.append((number, replay.held - level))
                 level = replay.held
-        for start, size in layers:
-            add(start, size, None)
-        added = (f"FSDP buffer {n}" for n in range(len(self._lowered.names), len(storages)))
-        problem = Problem(tuple(ops), tuple(storages), problem.boundary)
-        return dataclasses.replace(
-            self._lowered, problem=problem, names=(*self._lowered.names, *added)
-        )
+        yield from (Reserve(size, start, None, _CAUSE) for start, size in rises)
 
     def leaving(self) -> set[int]:
         """The operators whose results leave a unit that frees its weights, and so are kept."""
@@ -176,19 +163,28 @@ class Buffers:
             if not set(calls[maker]).issubset(calls[number])
         }
 
-    def allows(self, schedule: Schedule) -> bool:
-        """Whether every run finds the weights that it reads gathered."""
+    def windows(self) -> list[Window] | None:
+        """When the readers of each unit's weights can run. None if a first run is outside that."""
         problem = self._lowered.problem
-        owners = {
-            s: u for n, name, u in self.events if name == "weights" for s in problem.ops[n].makes
-        }
+        made = ((problem.ops[n].makes, unit) for n, name, unit in self.events if name == "weights")
+        owners = {storage: unit for storages, unit in made for storage in storages}
         after = {number: frozenset(replay.whole) for number, replay in self._replayed()}
+        readers, turns = collections.defaultdict(list), collections.defaultdict(list)
         whole: frozenset[int] = frozenset()
-        for number in schedule:
-            if any(owners[s] not in whole for s in problem.ops[number].reads if s in owners):
-                return False
+        for number, op in enumerate(problem.ops):
+            for unit in {owners[storage] for storage in op.reads if storage in owners}:
+                if unit not in whole:
+                    return None
+                readers[unit].append(number)
+            for unit in whole ^ after.get(number, whole):
+                turns[unit].append(number)
             whole = after.get(number, whole)
-        return True
+        return [
+            Window(
+                (*ops,), (*itertools.zip_longest(turns[unit][::2], turns[unit][1::2]),), _SHARDED
+            )
+            for unit, ops in readers.items()
+        ]
 
     def _frees(self, unit: int) -> bool:
         return self.traffic[unit].after_forward < self.traffic[unit].gathered

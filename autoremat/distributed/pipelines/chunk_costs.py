@@ -1,8 +1,7 @@
 """The time of a run of layers, and the recomputation it needs to fit with others in flight.
 
 With n micro-batches in flight a chunk holds its gradients, what n - 1 forward passes have kept,
-and the peak of one more pass. The solver bounds only a peak, so the bytes kept are capped through
-a workspace on the operator between the passes. A few caps are tried, not all.
+and the peak of one more pass. A few caps on the bytes kept are tried, not all.
 """
 
 from __future__ import annotations
@@ -20,8 +19,9 @@ from torch import nn
 from autoremat import devices
 from autoremat.devices import randomness
 from autoremat.devices.placement import device_of
+from autoremat.distributed.pipelines.flight import capped, keeping_least
 from autoremat.passes.capture.captures import Region
-from autoremat.passes.lowering.lower import lower
+from autoremat.passes.lowering.lower import lower, without_outside_loss
 from autoremat.planner.problem import Problem
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import InfeasibleError, solve
@@ -119,7 +119,7 @@ class ChunkCosts:
                 capture = region.capture(self._inputs[kinds[0]], {}, probe, self._device).capture
                 problem = _accumulating(lower(capture.joint(capture.seeds)).problem)
             # Only the last chunk needs the room that is left for a loss outside the model.
-            self._problems[kinds] = problem if is_last else _with_workspace(problem, 0)
+            self._problems[kinds] = problem if is_last else without_outside_loss(problem)
         return self._problems[kinds]
 
     def _gradient_bytes(self, chunk: range) -> int:
@@ -132,11 +132,9 @@ class ChunkCosts:
         peak = room - (in_flight - 1) * kept
         if peak <= 0 or (kept < 0 and in_flight > 1):
             return None
-        boundary = problem.ops[problem.boundary]
-        made = sum(problem.storages[storage].size for storage in boundary.makes)
-        capped = _with_workspace(problem, max(boundary.workspace, peak - kept - made))
         try:
-            plan = solve(capped if in_flight > 1 else problem, peak, time_limit=self._time_limit)
+            limited = capped(problem, kept) if in_flight > 1 else problem
+            plan = solve(limited, peak, time_limit=self._time_limit)
         except InfeasibleError:
             return None
         found = _footprint(problem, plan.schedule)
@@ -146,10 +144,9 @@ class ChunkCosts:
         """The plan that keeps the least, and the one with the lowest peak."""
         kinds, problem = self.kinds(chunk), self._problem(chunk)
         if kinds not in self._leanest:
-            dominant = 2 * _footprint(problem, range(len(problem.ops))).peak
             self._leanest[kinds] = [
                 _footprint(problem, solve(variant, None, time_limit=self._time_limit).schedule)
-                for variant in (_with_workspace(problem, dominant), problem)
+                for variant in (keeping_least(problem), problem)
             ]
         return self._leanest[kinds]
 
@@ -157,12 +154,6 @@ class ChunkCosts:
 def _footprint(problem: Problem, schedule: Sequence[int]) -> _Footprint:
     run = simulate(problem, schedule)
     return _Footprint(sum(problem.storages[s].size for s in run.kept), run.peak, run.added_cost)
-
-
-def _with_workspace(problem: Problem, workspace: int) -> Problem:
-    ops = list(problem.ops)
-    ops[problem.boundary] = dataclasses.replace(ops[problem.boundary], workspace=workspace)
-    return dataclasses.replace(problem, ops=tuple(ops))
 
 
 def _accumulating(problem: Problem) -> Problem:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from autoremat.planner.constraints import Cap, Reserve
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.simulator import simulate
 
@@ -104,18 +105,15 @@ class Chunk:
         return Footprint.of(self.problem, tuple(range(len(self.problem.ops))))
 
 
-def capped(problem: Problem, cap: int, room: int) -> Problem:
-    """Fits in `room` only with at most `cap` bytes kept: a workspace takes up the difference."""
-    ops, boundary = list(problem.ops), problem.ops[problem.boundary]
-    made = sum(problem.storages[storage].size for storage in boundary.makes)
-    workspace = max(boundary.workspace, room - cap - made)
-    ops[problem.boundary] = dataclasses.replace(boundary, workspace=workspace)
-    return dataclasses.replace(problem, ops=tuple(ops))
+def capped(problem: Problem, cap: int) -> Problem:
+    """With at most `cap` bytes kept for the backward pass."""
+    return problem.constrained(caps=[Cap(cap, problem.boundary)])
 
 
 def keeping_least(problem: Problem) -> Problem:
-    """The problem whose lowest schedule is the one that keeps the least."""
-    return capped(problem, 0, 2 * simulate(problem, range(len(problem.ops))).peak)
+    """With so much in flight between its passes that its lowest schedule keeps the least."""
+    size, turn = 2 * simulate(problem, range(len(problem.ops))).peak, problem.boundary
+    return problem.constrained([Reserve(size, turn, turn, "other micro-batches")])
 
 
 @dataclass(frozen=True)
@@ -209,7 +207,7 @@ class Flight:
         total = 0.0
         for stage, chunk in self.chunks.items():
             room = self.room(stage, caps, budget)
-            schedule = solve(capped(chunk.problem, caps[stage], room), room) if room > 0 else None
+            schedule = solve(capped(chunk.problem, caps[stage]), room) if room > 0 else None
             if schedule is None:
                 return math.inf
             total += simulate(chunk.problem, schedule).added_cost

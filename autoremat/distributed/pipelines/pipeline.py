@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from autoremat.distributed.pipelines.flight import Caps, Chunk, Course, Flight, Footprint
-from autoremat.passes.lowering.lower import Lowered, loop_scalars
+from autoremat.passes.lowering.lower import Lowered, without_outside_loss
 from autoremat.planner.problem import Problem, Schedule, Storage
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import InfeasibleError, peak_floor
 from autoremat.planning import solves
-from autoremat.planning.budgeting import Allowance
+from autoremat.planning.job import Allowance
 from autoremat.reports import PlanReport
 from autoremat.values.budgets import LEAST_BARE_BYTES, BudgetError, Limit
 from autoremat.values.text import format_bytes
@@ -49,17 +49,15 @@ def accumulating(lowered: Lowered, parameters: Collection[int], is_last: bool) -
         storages.append(Storage(storages[storage].size))
         storages[storage] = Storage(0, held=True)
     if not is_last:
-        ops[problem.boundary] = dataclasses.replace(ops[problem.boundary], workspace=0)
+        problem = without_outside_loss(problem)
         for name in lowered.accesses[problem.boundary].makes.values():
             storage = lowered.names.index(name)
             storages[storage] = dataclasses.replace(storages[storage], size=0)
-        loop = loop_scalars(lowered.device)
-        storages[lowered.names.index("loop")] = Storage(loop, held=True)
     for number, op in enumerate(ops):
         fitting = (s for s in op.reuses if storages[s].size == storages[op.makes[0]].size)
         ops[number] = dataclasses.replace(op, reuses=tuple(fitting)) if op.reuses else op
     names = (*lowered.names, *(f"gradient {n}" for n in range(len(lowered.names), len(storages))))
-    problem = Problem(tuple(ops), tuple(storages), problem.boundary)
+    problem = dataclasses.replace(problem, ops=tuple(ops), storages=tuple(storages))
     return dataclasses.replace(lowered, problem=problem, names=names)
 
 
@@ -200,10 +198,8 @@ class Pipeline:
         )
 
     def _footprint(self, stage: int) -> Footprint:
-        report, own = self.plans[stage](), self.chunks[stage].problem
-        ops, at = list(report._problem.ops), report._problem.boundary
-        ops[at] = dataclasses.replace(ops[at], workspace=own.ops[own.boundary].workspace)
-        return Footprint.of(dataclasses.replace(report._problem, ops=tuple(ops)), report._schedule)
+        report = self.plans[stage]()
+        return Footprint.of(report._problem, report._schedule)
 
     def summary(self) -> str:
         assert self.flight is not None

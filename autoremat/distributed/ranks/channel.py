@@ -101,7 +101,7 @@ class Peers:
     def __init__(self, groups: Iterable[Any] = (), others: Iterable[Ranks] = ()) -> None:
         """`others` are sets of ranks that have no process group."""
         timeouts = dict.fromkeys(others, dist.group.WORLD) | {ranks_in(g): g for g in groups}
-        is_real = dist.get_backend() != "fake"
+        is_real = bool(timeouts) and dist.get_backend() != "fake"
         shared = (r for r in timeouts if len(r) > 1 and dist.get_rank() in r and is_real)
         # One order on all ranks, which takes the groups of a mesh one dimension at a time.
         self._groups = {r: timeouts[r] for r in sorted(shared, key=lambda r: (r[1] - r[0], r))}
@@ -144,11 +144,15 @@ class Peers:
 
     def together(self, work: Callable[[], T]) -> T:
         """As `each`, for a result that stays on this rank."""
+        if not self:
+            return work()
         box: list[T] = []
         self.each(lambda: box.append(work()))
         return box[0]
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise here, and on the ranks that are in a call of `each` or `together`."""
+        if not self:
+            raise error
         results = self.share(Failure.of(error))
         raise error_for({rank: r for rank, r in results.items() if isinstance(r, Failure)}, error)

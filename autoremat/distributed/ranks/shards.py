@@ -13,7 +13,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -26,8 +25,10 @@ from autoremat.ir import collectives, operators
 from autoremat.ir.edit import Editor
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.uses import Uses
+from autoremat.passes.variants.changes import Reshard
 from autoremat.passes.variants.stash import Stash
-from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.constraints import Window
+from autoremat.planner.problem import Problem
 from autoremat.values.costed import Pick
 
 _SPREADING = (collectives.all_reduce, collectives.all_gather, collectives.broadcast)
@@ -62,7 +63,7 @@ class Replicas:
             is_returned = any(uses.root(node) is root for node in uses.returned)
             if following and is_whole and not is_returned and value.spec.numel % self.size == 0:
                 pack, unpack = (functools.partial(f, root) for f in (self._cut, self._gather))
-                yield Stash(root, pack, unpack, following, following)
+                yield Stash(root, pack, unpack, following, following, Reshard)
 
     def _settled(self, uses: Uses, node: fx.Node) -> fx.Node | None:
         """What a sum becomes once its bias and residual are added: the tensor to recompute from."""
@@ -162,8 +163,9 @@ def priced(problem: Problem) -> Problem:
     return dataclasses.replace(problem, ops=ops) if free else problem
 
 
-def allows(problem: Problem, schedule: Schedule) -> bool:
+def windows(problem: Problem) -> list[Window]:
     """In the forward the whole tensor waits for its gather, which must therefore come next."""
-    forward = schedule[: schedule.index(problem.boundary) + 1]
-    pairs = itertools.pairwise(forward)
-    return all(after == op + 1 for op, after in pairs if problem.ops[op].name == "shard")
+    cuts = [number for number, op in enumerate(problem.ops) if op.name == "shard"]
+    spans = tuple(zip([0, *(cut + 1 for cut in cuts)], [*cuts, None], strict=True))
+    cause = "while a tensor is being cut into shards"
+    return [Window(tuple(range(problem.boundary)), spans, cause)] if cuts else []

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from autoremat import devices, reports
 from autoremat.devices.placement import device_of
-from autoremat.engine.context import Context
+from autoremat.engine.fallback.context import Context
 from autoremat.engine.fallback.parts import Choice, Parts, Pass
 from autoremat.engine.fallback.splice import Mark, Splice, Visit
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
@@ -25,6 +25,9 @@ from autoremat.passes.emit.rewrite import Program, rewrite
 from autoremat.passes.lowering import lower
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import Solution
+from autoremat.planning import solves
+from autoremat.planning.allowance import allowance, situation
+from autoremat.planning.constraints import pinned
 from autoremat.reports import PlanReport
 
 _MOST_PLANS = 16
@@ -99,17 +102,18 @@ class Cover:
         `key`, if that is not `request`."""
         context = self._context
         device = device_of(context.model, request.args, request.kwargs)
-        with context.progress.shown():
+        with context.history.progress.shown():
             with context.suspended(), _NoLayerDrop():
                 rehearsal = Rehearsal(request, device)
             self.parts.note_outdated(rehearsal.pilot.outdated)
             splice = self._measure(rehearsal, drive, device, outside)
-            graph = splice.graph
-            allowance = context.budgeter.allowance(graph, devices.of(device))
-            solution = context.budgeter.solve_or_fall_back(graph, allowance, reorder=False)
+            job = context.job(device)
+            candidate = pinned(splice, job)
+            room = allowance(candidate, job)
+            solution = solves.within_or_more(candidate, room, job)
             if not splice.is_local(solution.schedule):
-                settings: dict[str, Any] = {"gap": math.inf, "reorder": False, "counted": False}
-                greedy = context.budgeter.solve(graph, allowance, **settings)
+                context.history.solves -= 1
+                greedy = solves.within(candidate, room, dataclasses.replace(job, gap=math.inf))
                 solution = dataclasses.replace(greedy, lower_bound=solution.lower_bound)
         plan = self._as_plan(key or request, splice, solution, device)
         self._plans.append(plan)
@@ -194,9 +198,7 @@ class Cover:
             tuple(module.training for module in model.modules()),
             tuple((p.shape, p.dtype, p.grad_dtype, p.requires_grad) for p in model.parameters()),
             ambient_state(),
-            self._context.budgeter.situation(
-                devices.of(device_of(model, request.args, request.kwargs))
-            ),
+            situation(self._context.job(device_of(model, request.args, request.kwargs))),
         )
         return conditions, [tensor.shape for tensor in tensors]
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoremat.devices.placement import device_of
-from autoremat.engine.context import Context
+from autoremat.engine.fallback.context import Context
 from autoremat.engine.fallback.cover import Cover, CoverPlan
 from autoremat.engine.fallback.parts import Pass
 from autoremat.ir.seeds import Autocast, autocast_as, autocast_state

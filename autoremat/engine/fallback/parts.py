@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 import math
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
@@ -19,8 +18,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat.engine.context import Context
 from autoremat.engine.fallback import opaque
+from autoremat.engine.fallback.context import Context
 from autoremat.engine.fallback.splice import Visit
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import leaves
@@ -34,8 +33,9 @@ from autoremat.passes.emit.rewrite import Program
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.simulator import simulate
-from autoremat.planning.budgeting import Allowance
+from autoremat.planning import solves
 from autoremat.planning.programs import PerCapture, Programs, lowered_at
+from autoremat.planning.tracing import matched
 from autoremat.runtime.program import run_program
 from autoremat.values.errors import CaptureError, Origin
 
@@ -96,7 +96,7 @@ class Parts:
     @property
     def revision(self) -> object:
         """Changes whenever a step has taught something about the model."""
-        return self._context.captures, len(self._failures), dict(self._seeds)
+        return self._context.history.captures, len(self._failures), dict(self._seeds)
 
     def note_failure(self, failure: CaptureError) -> None:
         """The module that failed cannot be a region, and nor can any that contains it."""
@@ -170,7 +170,9 @@ class Parts:
         if any(f"{name}.".startswith(f"{part.name}.") for name in self._failures):
             return None
         try:
-            match = self._context.match(part.region, args, kwargs, device)
+            match = matched(
+                part.region, args, kwargs, self._context.options, self._context.history, device
+            )
         except CaptureError as failure:
             self.note_failure(failure)
             # The failure may lie in a module that this one calls but does not contain.
@@ -222,7 +224,13 @@ class Parts:
             current.surprised = True
             schedule = self._lean(capture, sizes, seeds, frozenset())
         program = self._programs.get(capture, lowered, schedule)
-        replan = functools.partial(self._replan, capture, sizes, key, current)
+
+        def replan(seeds: Seeds, kept: frozenset[str]) -> Program:
+            is_expected = (seeds, kept) == (program.seeds, program.kept)
+            return (
+                program if is_expected else self._replan(capture, sizes, key, current, seeds, kept)
+            )
+
         mark = current.mark
         if mark is None:
             return run_program(capture, match.binding, program, replan)
@@ -258,9 +266,9 @@ class Parts:
         lowered = self._lowered(capture, sizes, seeds)
 
         def solve() -> Schedule:
-            graph = lowered.resuming_from(kept).graph
-            return self._context.budgeter.solve(
-                graph, Allowance(None), gap=math.inf, counted=False
+            problem, limit = lowered.resuming_from(kept).problem, self._context.options.time_limit
+            return solves.cached_solve(
+                problem, None, lambda: None, (), gap=math.inf, time_limit=limit
             ).schedule
 
         return self._schedules.get(capture, (seeds, kept, lowered.problem.outline), solve)

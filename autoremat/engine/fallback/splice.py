@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from autoremat.devices.device import Reading
 from autoremat.engine.fallback.opaque import Profile
@@ -73,6 +74,10 @@ class Splice:
                 self._region(visit, event, reading)
 
     @property
+    def problem(self) -> Problem:
+        return self.graph.problem
+
+    @cached_property
     def graph(self) -> CostedGraph:
         storages, none = tuple(self._storages), frozenset[int]()
         problem = Problem(tuple(self._ops), storages, self._boundary)
@@ -160,6 +165,6 @@ class Splice:
         return len(self._storages) - 1
 
     def _add(self, op: Op, origin: Origin, eager: Op | None = None) -> None:
-        self._ops.append(op)
+        self._ops.append(dataclasses.replace(op, ordered=True))
         self._eager.append(eager or op)
         self._origins.append(origin)

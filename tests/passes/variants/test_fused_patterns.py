@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import autoremat
+from autoremat.passes.variants import changes
 from autoremat.planning import choices
 
 from helpers import QUICK, assert_same, outcome, peak, train_step
@@ -26,7 +27,7 @@ TOKENS = {"input_ids": IDS, "labels": IDS}
 
 def forced(monkeypatch, variant, model, inputs, budget="70%", **tolerance):
     """Holds the variant to plain PyTorch, and counts its fused operators."""
-    monkeypatch.setattr(choices, "pick", lambda menu, budget: variant)
+    monkeypatch.setattr(choices, "pick", lambda menu, budget: changes.parse(variant))
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     plain = copy.deepcopy(model)

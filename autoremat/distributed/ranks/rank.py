@@ -1,0 +1,270 @@
+"""This process as one rank of many: replicated, sharded, or a stage of a pipeline."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any
+
+from torch import nn
+
+from autoremat import devices
+from autoremat.compat import dtensors, process_groups
+from autoremat.devices import links
+from autoremat.distributed.fsdp import fsdp
+from autoremat.distributed.pipelines import schedules
+from autoremat.distributed.pipelines.flight import Chunk, Course
+from autoremat.distributed.pipelines.pipeline import Pipeline
+from autoremat.distributed.pipelines.schedules import StageCall
+from autoremat.distributed.ranks import agreement
+from autoremat.distributed.ranks.agreement import SharedSetting, Talk
+from autoremat.distributed.ranks.channel import Peers, Ranks
+from autoremat.distributed.ranks.setting import RankSetting, Stage
+from autoremat.ir.seeds import Seeds
+from autoremat.passes.capture.captures import Match
+from autoremat.passes.capture.python import sources
+from autoremat.passes.lowering.lower import lower
+from autoremat.planning.allowance import situation
+from autoremat.planning.job import Allowance, Job
+from autoremat.planning.plan import Plan
+from autoremat.planning.programs import PerCapture, joint_at
+from autoremat.reports import PlanReport
+from autoremat.values.budgets import BudgetError, BudgetWarning
+from autoremat.values.errors import CaptureError
+
+Forward = Callable[..., Any]
+Planned = Callable[[Job, Hashable], Plan]
+"""Gives the plan for a job, which is made anew only for a new key."""
+
+_pipelines: weakref.WeakKeyDictionary[Any, dict[Course, Pipeline]] = weakref.WeakKeyDictionary()
+_UNSHARED_NOTE = "No collective is rerun, since the ranks do not have one graph and plan in common."
+
+
+class Rank:
+    """With no process group, each of its methods passes its argument on."""
+
+    def __init__(self, model: nn.Module, forward: Forward) -> None:
+        self._model, self._forward = model, forward
+        self._sharding: fsdp.Sharding | None = None
+        self._call: StageCall | None = None
+        self._latest_stage: Stage | None = None
+        self._known, self._serials = PerCapture(256), itertools.count(1)
+        self._groups: dict[Any, None] = {}
+        """Those that the graph's own collectives run on."""
+        self._unions: set[Ranks] = set()
+        self._measured: set[Any] = set()
+        self._is_under_way = False
+        """Whether the replicas have all found a plan once, and no longer wait for each other."""
+
+    def refresh(self) -> bool:
+        """Whether a step is part of a larger graph. A model can be sharded at any time."""
+        model, self._call = self._model, None
+        if not process_groups.is_started():
+            return False
+        states, self._call = fsdp.states_in(model), schedules.current()
+        if states != (self._sharding.states if self._sharding else ()):
+            self._sharding = fsdp.Sharding(model, states, self._forward) if states else None
+        units = self._sharding.units.values() if self._sharding else ()
+        places = [weight.place for unit in units for weight in unit.weights if weight.place]
+        managed = {id(weight.sharded) for unit in units for weight in unit.weights}
+        others = (p for p in model.parameters() if id(p) not in managed)
+        places += map(dtensors.placed, filter(dtensors.is_distributed, others))
+        for mesh in {id(place.mesh): place.mesh for place in places}.values():
+            self._groups |= dict.fromkeys(mesh.get_all_groups() if mesh.get_coordinate() else ())
+        return bool(places) or self.is_part
+
+    @property
+    def is_part(self) -> bool:
+        return self._sharding is not None or self.has_fixed_shapes
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return bool(self._groups or self._unions or self._call)
+
+    def example(self, inputs: Any) -> Any:
+        """The arguments as the model's forward would get them."""
+        is_cast = self._sharding and self._model in self._sharding.top.modules
+        return (
+            self._sharding.top.cast_inputs(inputs, True) if self._sharding and is_cast else inputs
+        )
+
+    @contextlib.contextmanager
+    def traceable(self, is_example: bool) -> Iterator[Forward]:
+        """The function to trace. An error in the block is raised on all the graph's ranks."""
+        sharding = self._sharding
+        try:
+            self._measure_links()
+            if sharding is None:
+                yield self._forward
+            else:
+                forward = sharding.forward(is_hooked=is_example or sharding.is_running)
+                with sharding.traceable(forward):
+                    yield forward
+        except CaptureError as error:
+            self._peers().fail(untraceable(error) if self.is_part else error)
+        except Exception as error:
+            self._peers().fail(error)
+
+    def together(self, plan: Callable[[Allowance | None], Any]) -> Any:
+        """Have a step planned, within another allowance if it cannot be refused any more."""
+        call, sharding, replicas = self._call, self._sharding, self._replicas()
+        with sharding.abandoned_on_failure() if sharding else contextlib.nullcontext():
+            try:
+                return self._among(replicas, lambda: plan(None))
+            except BudgetError as error:
+                if call is not None and call.watch().error is None:
+                    call.watch().fail(error)
+                    return self._among(replicas, lambda: plan(None))
+                if call is not None or not (replicas and self._is_under_way) or self._peers():
+                    raise
+                warnings.warn(
+                    f"{error} The other ranks have begun this step, so it runs on that least.",
+                    BudgetWarning,
+                    stacklevel=1,
+                )
+                return plan(Allowance(None))
+
+    def plan(self, match: Match, seeds: Seeds, job: Job, planned: Planned) -> Plan | None:
+        """None if nothing needs a gradient."""
+        capture, is_trained = match.capture, any(match.capture.differentiable_outputs)
+        if not (self.is_part or capture.placements.has_collectives):
+            return planned(job, situation(job)) if is_trained else None
+        try:
+            talk = self._talk(match, seeds)
+            stage = self._stage(match, seeds, job) if self._call and is_trained else None
+        except Exception as error:
+            self._peers().fail(error)
+        peers = self._peers()
+        if not is_trained:
+            return peers.together(lambda: None)
+        # A pipeline's schedule sets FSDP's switches itself, and always in the same way.
+        key: Hashable = situation(job), self._sharding and self._sharding.switches()
+        if stage is not None:
+            key = stage.pipeline.version, stage.is_lean
+        stage, own = None if job.runs_as_written else stage, stage
+        alone = dataclasses.replace(job, setting=RankSetting(stage))
+        if peers:
+            entry = seeds, match.binding.sizes, key
+            card = self._known.get(capture, entry, lambda: (next(self._serials), talk.digests()))
+            cards = peers.each(lambda: card)
+            agreement.compare(peers, cards, talk)
+        if not peers or talk.crosses_meshes:
+            plan = peers.together(lambda: planned(alone, key))
+        else:
+            tensors, serials = match.binding.tensors, tuple(n for n, _ in cards.values())
+            setting = SharedSetting(stage, peers=peers, talk=talk, tensors=tensors)
+            job = dataclasses.replace(job, setting=setting)
+            plans = (planned(job, (serials, attempt)) for attempt in itertools.count())
+            plan = next(plan for plan in plans if agreement.holds(plan, tensors))
+        self._latest_stage = own
+        if own is not None and not own.is_lean:
+            own.pipeline.plans[own.index] = plan.report
+        return plan
+
+    def accumulated(self) -> Collection[int] | None:
+        """In a split backward, the positions of the inputs whose gradients the plan adds up."""
+        call, stage = self._call, self._latest_stage
+        splits = bool(call and not call.is_rehearsal and call.course.splits(call.index))
+        if self._sharding is not None:
+            self._sharding.always_accumulates = splits
+        return stage.parameters if stage and splits else None
+
+    def reported(self, plan: Plan) -> PlanReport:
+        report, stage = plan.report(), self._latest_stage
+        if (self._groups or self._unions) and not isinstance(plan.job.setting, SharedSetting):
+            report = dataclasses.replace(report, notes=(*report.notes, _UNSHARED_NOTE))
+        return report if stage is None else stage.pipeline.reported(report, plan.job.compiles)
+
+    def _peers(self) -> Peers:
+        return Peers(self._groups, self._unions)
+
+    def _replicas(self) -> Peers:
+        if not process_groups.is_started():
+            return Peers()
+        wrapper = process_groups.replicating_wrapper(self._model)
+        groups = self._sharding.groups if self._sharding else ()
+        return Peers([*groups, *([wrapper.process_group] if wrapper else [])])
+
+    def _among(self, replicas: Peers, work: Callable[[], Any]) -> Any:
+        """A failure of the first step is raised on all replicas. Later steps wait for no one.
+
+        Under DDP's `no_sync` ranks may be out of step, so a failure waits for the call that syncs.
+        """
+        if not replicas or (self._is_under_way and self._call is None):
+            return work()
+        wrapper = process_groups.replicating_wrapper(self._model)
+        if self._call is not None or wrapper is None or wrapper.require_backward_grad_sync:
+            done, self._is_under_way = replicas.together(work), True
+            return done
+        try:
+            return work()
+        except Exception as error:
+            replicas.fail(error)
+
+    def _measure_links(self) -> None:
+        groups = [group for group in self._groups if group not in self._measured]
+        self._measured.update(groups)
+        for group in groups:
+            weights = [dtensors.local(p) for p in self._model.parameters() if p.requires_grad]
+            # A gradient of this size is in the budget anyway.
+            sizes = Peers([group]).share(max(w.nbytes for w in weights)) if weights else {}
+            if len(sizes) > 1:
+                links.measure_link(group, min(sizes.values()), devices.of(weights[0].device))
+
+    def _talk(self, match: Match, seeds: Seeds) -> Talk:
+        talk = self._known.get(match.capture, seeds, lambda: Talk.of(match.capture.joint(seeds)))
+        self._groups |= dict.fromkeys(map(process_groups.resolve, talk.groups))
+        self._unions.update(talk.calls if talk.crosses_meshes else ())
+        return talk
+
+    def _stage(self, match: Match, seeds: Seeds, job: Job) -> Stage:
+        """Tell the rank's pipeline of this chunk."""
+        call, capture, sizes = self._call, match.capture, match.binding.sizes
+        assert call is not None
+        lines, chunks, course = _pipelines.setdefault(call.schedule, {}), call.chunks, call.course
+        if course not in lines:
+            _check_chunks(call, self._model)
+            lines[course] = Pipeline(course, chunks)
+        tensors = match.binding.tensors
+        parameters = frozenset(n for n, t in enumerate(tensors) if isinstance(t, nn.Parameter))
+        has_failed = call.watch().error is not None
+        stage = Stage(lines[course], call.index, [*chunks.values()], parameters, has_failed)
+
+        def chunk() -> Chunk:
+            made = RankSetting().chunk(lower(joint_at(capture, seeds, sizes)), stage)
+            own = {*self._model.parameters(), *self._model.buffers()}
+            given = (dtensors.local(tensor) for tensor in tensors if tensor not in own)
+            inputs = sum(devices.of(tensor.device).footprint(tensor.nbytes) for tensor in given)
+            return dataclasses.replace(made, inputs=inputs)
+
+        known = self._known.get(capture, (seeds, sizes, stage.is_last, "chunk"), chunk)
+        stage.pipeline.register(call.index, self, job.options.limit, known)
+        return stage
+
+
+def untraceable(error: CaptureError) -> CaptureError:
+    fix = (
+        f"{error.fix} A model that is sharded, runs collectives or is a pipeline's stage has to be "
+        "traced whole."
+    )
+    return CaptureError(error.reason, fix.strip(), error.origin)
+
+
+def _check_chunks(call: StageCall, model: nn.Module) -> None:
+    chunks, own = call.chunks, set(model.parameters())
+    for index, chunk in chunks.items():
+        patched = (vars(m).get(name) for m in chunk.modules() for name in ("forward", "_autoremat"))
+        if not any(sources.is_ours(type(patch)) for patch in patched):
+            raise ValueError(
+                f"A rank's budget covers all its chunks, but stage {index} is not optimized. Call "
+                "optimize on every chunk of the rank, with the same budget."
+            )
+    if not own.issuperset(chunks[call.index].parameters()):
+        raise ValueError(
+            f"Only a part of stage {call.index} is optimized. Call optimize on the module that "
+            "the PipelineStage is given."
+        )

@@ -1,0 +1,74 @@
+"""`constrain`: adds to a lowered graph the rules that come from outside it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, Protocol, TypeVar
+
+from autoremat.passes.lowering import updates
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.variants.changes import Variant
+from autoremat.planner.constraints import Reserve
+from autoremat.planner.problem import Problem
+from autoremat.planner.solver import required
+from autoremat.planning.job import Allowance, Job
+from autoremat.policies import pins
+from autoremat.policies.pins import Pins
+from autoremat.values.costed import CostedGraph
+
+
+class Source(Protocol):
+    @property
+    def problem(self) -> Problem: ...
+
+    @property
+    def graph(self) -> CostedGraph:
+        """The problem with its labels, which take a while to make."""
+
+
+S = TypeVar("S", bound=Source, covariant=True)
+T = TypeVar("T", bound=Source)
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[S]):
+    """One variant of a step, ready to solve. The user's pins stay apart, to take their blame."""
+
+    source: S
+    pins: Pins | None = None
+    variant: Variant = ()
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.source.problem if self.pins is None else self.pins.on(self.source.problem)
+
+
+def constrain(lowered: Lowered, job: Job, variant: Variant = ()) -> Candidate[Lowered]:
+    """The rules that hold with or without a plan: a forward that has run, other ranks, pins."""
+    lowered = lowered if job.kept is None else lowered.resuming_from(job.kept)
+    return pinned(job.setting.constrain(lowered), job, variant)
+
+
+def pinned(source: T, job: Job, variant: Variant = ()) -> Candidate[T]:
+    """With the policy and the marked regions, under which there are no variants."""
+    found, policy = None, job.options.policy
+    # An unexpected backward pass may leave out all that some pin matches.
+    with contextlib.suppress(*[ValueError] * (job.kept is not None)):
+        if not variant and pins.are_needed(source.graph, policy):
+            found = pins.resolve(job.model, source.graph, policy)
+    return Candidate(source, found, variant)
+
+
+def with_room(candidate: Candidate[Lowered], job: Job, room: Allowance) -> Candidate[Lowered]:
+    """The rest of what the budget has to cover: the update, and devices that have less free."""
+    lowered, update = candidate.source, job.options.update
+    if update is not None:
+        lowered = updates.with_update(lowered, update, required(candidate.problem))
+    less = [Reserve(n, 0, None, "a fuller device", pool) for pool, n in enumerate(room.less) if n]
+    lowered = lowered.constrained(reserves=less)
+    return (
+        candidate if lowered is candidate.source else dataclasses.replace(candidate, source=lowered)
+    )

@@ -1,0 +1,111 @@
+"""All that one plan is made from, besides its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import nn
+
+from autoremat.devices import Device
+from autoremat.ir.graph import JointGraph
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.variants.changes import Variant
+from autoremat.passes.variants.stash import StashFinder
+from autoremat.planner.problem import Schedule
+from autoremat.planner.solver import Solution
+from autoremat.planning.options import Options
+from autoremat.planning.programs import Programs
+from autoremat.progress import Progress
+
+if TYPE_CHECKING:
+    from autoremat.planning.constraints import Candidate
+    from autoremat.planning.ladder import Ladder
+
+
+@dataclass(frozen=True)
+class Allowance:
+    step: int | None
+    """Bytes for the step; None for the least possible."""
+    resident: int = 0
+    """What was taken off a total budget to leave `step`."""
+    less: tuple[int, ...] = ()
+    """By pool, how much less than `step` there is on each of several devices."""
+
+
+@dataclass(eq=False)
+class History:
+    """What the earlier plans of one model have left for the next."""
+
+    progress: Progress = field(default_factory=Progress)
+    programs: Programs = field(default_factory=Programs)
+    ladders: dict[bytes, Ladder] = field(default_factory=dict)
+    """By a problem's outline."""
+    captures: int = 0
+    solves: int = 0
+    declared: int | None = None
+    """What a share means in bytes, if an example has settled that."""
+    largest_share: int = 0
+    picked: tuple[Variant, int] | None = None
+    """The latest variant to win a contest, and the unplanned peak of the graph that it was for."""
+
+
+class Solved(NamedTuple):
+    job: Job
+    """As the ranks have settled it."""
+    candidate: Candidate[Lowered]
+    solution: Solution
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a step is part of. This one is a process on its own, and other ranks add to it."""
+
+    def stash_finders(self) -> Sequence[StashFinder]:
+        """What finds tensors that can be kept in a smaller form, besides masks."""
+        return ()
+
+    def constrain(self, lowered: Lowered) -> Lowered:
+        """Add whatever else shares the budget. Operators keep their numbers."""
+        return lowered
+
+    def agree(self, solve: Callable[[Job], Solved], graph: JointGraph, job: Job) -> Solved:
+        """Have `job` solved, with a schedule that every rank which shares the graph adopts."""
+        return solve(job)
+
+    def votes(self, own: Hashable) -> Hashable:
+        """None if `own` is None on every rank that shares the plan, and else equal on them all."""
+        return own
+
+    def common(self, own: frozenset[int]) -> frozenset[int]:
+        """The numbers that every rank which shares the plan has in its `own`."""
+        return own
+
+
+@dataclass(frozen=True)
+class Job:
+    model: nn.Module
+    options: Options
+    device: Device
+    history: History
+    setting: Setting = field(default_factory=Setting)
+    compiles: bool = False
+    allowance: Allowance | None = None
+    """In place of the one that the budget gives."""
+    variant: Variant | None = None
+    """In place of a contest."""
+    given: Solution | None = None
+    """In place of a solve."""
+    start: tuple[Variant, Schedule] | None = None
+    """A plan to improve on."""
+    gap: float = 0.01
+    kept: frozenset[str] | None = None
+    """What a forward pass has left, if only its backward pass is to be planned."""
+    earlier_budget: int | None = None
+    """The bytes that this forward pass was given."""
+
+    @property
+    def runs_as_written(self) -> bool:
+        """Whether there is a policy and no budget, so that nothing is left to solve."""
+        return self.options.limit.kind == "policy"

@@ -1,0 +1,112 @@
+"""`make_plan`: the passes from a capture to a program. Every entry point calls it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autoremat import reports
+from autoremat.ir.graph import JointGraph
+from autoremat.ir.seeds import Seeds
+from autoremat.ir.symbols import Sizes
+from autoremat.passes.capture.capture import Capture
+from autoremat.passes.emit import inductor
+from autoremat.passes.emit.inductor import Fusion
+from autoremat.passes.emit.rewrite import Program, rewrite
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.variants.changes import Variant
+from autoremat.planner.simulator import simulate
+from autoremat.planner.solver import Solution
+from autoremat.planning.choices import choose
+from autoremat.planning.job import Job, Solved
+from autoremat.planning.menu import Menu
+from autoremat.planning.programs import joint_at
+from autoremat.reports import PlanReport
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    job: Job
+    variant: Variant
+    solution: Solution
+    program: Callable[[], Program]
+    report: Callable[[], PlanReport]
+    """Made when asked for, since there may be a plan for each of thousands of lengths."""
+
+
+def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
+    with job.history.progress.shown():
+        graph = joint_at(capture, seeds, sizes)  # resize
+
+        def solve(job: Job) -> Solved:
+            menu = Menu(graph, job)  # find_changes, alias, lower, constrain, allowance
+            return choose(menu, capture.is_symbolic)  # apply_variant to solve, for each candidate
+
+        solved = job.setting.agree(solve, graph, job)
+        fusion = _compile(solved, capture.symbols.arguments(sizes))
+        program = _emit(solved, capture, fusion)
+        report = _describe(solved, capture, sizes, fusion, program)
+        return Plan(solved.job, solved.candidate.variant, solved.solution, program, report)
+
+
+def _compile(solved: Solved, sizes: dict[str, int]) -> Fusion | None:
+    job, lowered, solution = solved.job, solved.candidate.source, solved.solution
+    if not job.compiles:
+        return None
+    simulation, tick = simulate(lowered.problem, solution.schedule), job.history.progress.stage
+    # Ranks that share a graph must round alike, or what they each hold a copy of would drift.
+    return inductor.fuse(
+        lowered, simulation, solution.budget, sizes, job.setting.common, tick("compiling")
+    )
+
+
+def _emit(solved: Solved, capture: Capture, fusion: Fusion | None) -> Callable[[], Program]:
+    lowered, schedule = solved.candidate.source, solved.solution.schedule
+    if capture.is_symbolic and fusion is None:
+        program = solved.job.history.programs.get(capture, lowered, schedule)
+        return lambda: program
+    fused = {} if fusion is None else fusion.fused
+    return functools.cache(lambda: rewrite(lowered, simulate(lowered.problem, schedule), fused))
+
+
+def _describe(
+    solved: Solved,
+    capture: Capture,
+    sizes: Sizes,
+    fusion: Fusion | None,
+    program: Callable[[], Program],
+) -> Callable[[], PlanReport]:
+    job, variant, solution = solved.job, solved.candidate.variant, solved.solution
+    graph: JointGraph = solved.candidate.source.joint
+    notes, seeds, is_shared = [], graph.seeds, capture.is_symbolic
+    if is_shared and solution.added_cost and not solution.lower_bound:
+        notes += [
+            "This schedule was solved at other sizes and simulated at these, so it has no bound."
+        ]
+    if fusion is not None:
+        notes += [
+            f"Inductor runs {len(fusion.fused)} of the {fusion.stretches} segments that it "
+            "compiled; the rest were slower or did not fit. The added time is an estimate, over a "
+            "compiled step that recomputes nothing."
+        ]
+    elif job.options.compile:
+        notes += ["These sizes run on PyTorch's own kernels until they have come up a few times."]
+    if pools := solved.candidate.problem.pools:
+        notes += [f"The budget holds on each of {', '.join(pools)}. Peaks are the fullest one's."]
+
+    def report(lowered: Lowered) -> PlanReport:
+        found = reports.describe(lowered.graph, solution, job.device.name, lambda: {"": program()})
+        peak = found.predicted_peak if fusion is None else fusion.peak
+        return dataclasses.replace(
+            found, predicted_peak=peak, estimated=job.device.is_estimate, notes=tuple(notes)
+        )
+
+    if not is_shared:
+        made = report(solved.candidate.source)
+        return lambda: made
+    # Its graph is made again, to save memory. A strong reference would keep its cache entry alive.
+    captured = weakref.proxy(capture)
+    return lambda: report(Menu(joint_at(captured, seeds, sizes), job).candidate(variant).source)

@@ -1,0 +1,76 @@
+"""Finds or makes the capture that a plan starts from."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autoremat import devices
+from autoremat.devices import Device, sampling
+from autoremat.devices.placement import device_of
+from autoremat.ir.spec import Probe
+from autoremat.passes.capture.captures import Match, Region
+from autoremat.planning import resident
+from autoremat.planning.job import History
+from autoremat.planning.options import Options
+from autoremat.values.errors import CaptureError, Origin
+
+
+def matched(
+    region: Region,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    history: History,
+    place: torch.device | None = None,
+) -> Match:
+    """The capture for this call, made now if there is none."""
+    match = region.find(args, kwargs)
+    if match is not None:
+        return match
+    had_reason = region.fixed_shapes
+    device = devices.of(place or device_of(region.module, args, kwargs))
+    try:
+        match = captured(region, args, kwargs, options, history, device)
+    except (CaptureError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        # If the fault is the model's own, running it as Python will raise it again.
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        origin = getattr(error, "autoremat_origin", Origin(region.name))
+        raise CaptureError(f"fails without real data ({cause})", "", origin) from error
+    if region.fixed_shapes and not had_reason:
+        warnings.warn(
+            f"autoremat has to trace {Origin(region.name)} again for each new shape, because "
+            f"{region.fixed_shapes}. Padding to a few lengths keeps that cheap.",
+            stacklevel=1,
+        )
+    return match
+
+
+def captured(
+    region: Region,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    history: History,
+    device: Device,
+) -> Match:
+    with history.progress.shown(), device.tracing():
+        probe = _probe(options, device, history.progress.stage("tracing and measuring"))
+        match = region.capture(args, kwargs, probe, device.place)
+    history.captures += 1
+    return match
+
+
+def _probe(options: Options, device: Device, tick: Callable[[], None]) -> Probe:
+    """Measures the traced operators, and never holds logits that no plan could hold."""
+    probe = device.probe(tick)
+    if device.is_estimate or options.exact or options.policy is not None:
+        return probe
+    room = resident.free_bytes(None, device)
+    is_bytes = options.limit.kind in ("bytes", "total")
+    return sampling.within(probe, min(room, int(options.limit.amount)) if is_bytes else room)
