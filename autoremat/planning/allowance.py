@@ -45,7 +45,7 @@ def on_device(job: Job, device: devices.Device, besides: int = 0) -> tuple[int, 
     total, optimizer = int(job.options.limit.amount), job.options.optimizer
     if not total and not device.is_estimate:
         return resident.free_bytes(optimizer, device), 0
-    held = resident.total_bytes(job.model, optimizer, device) + besides
+    held = resident.total_bytes(job.model, optimizer, devices.of(device.place)) + besides
     return (total or resident.free_bytes(None, device)) - held, held if total else 0
 
 

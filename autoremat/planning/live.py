@@ -21,10 +21,10 @@ def completed(
     report: PlanReport,
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None,
-    device: devices.Device | None = None,
+    place: torch.device | None = None,
 ) -> PlanReport:
     """`report` with the rest of the device's memory, and the measured peak if there is one."""
-    device = device or devices.of(torch.device(report.device))
+    device = devices.of(place or torch.device(report.device))
     alone, state = resident.total_bytes(model, None, device), None
     if optimizer is not None:
         with contextlib.suppress(ValueError):  # It shows as not counted.

@@ -46,7 +46,7 @@ class Example:
 
 def reported(plan: Plan) -> PlanReport:
     report = dataclasses.replace(plan.report(), solves=plan.job.history.solves)
-    return live.completed(report, plan.job.model, plan.job.options.optimizer, plan.job.device)
+    return live.completed(report, plan.job.model, plan.job.options.optimizer, plan.job.device.place)
 
 
 def _is_shard(tensor: torch.Tensor) -> bool:
