@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autoremat import devices
+from autoremat.compat import dtensors
 from autoremat.devices.placement import device_of
 from autoremat.engine import patch
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
@@ -66,7 +67,8 @@ def verify(model: nn.Module | Step, inputs: Inputs) -> Verification:
     """Run one planned and one plain step on `inputs`, compare them, and leave no trace.
 
     The plain step needs the unplanned peak, so use a batch that plain PyTorch can hold. What
-    `compile_step` returns is checked up to its update, which is not made.
+    `compile_step` returns is checked up to its update, which is not made. Every rank of a sharded
+    model must call it, and each learns of its own shards.
     """
     args, kwargs = split_inputs(inputs)
     if not isinstance(model, Step):
@@ -93,17 +95,13 @@ def _compare(
     kwargs: dict[str, Any],
 ) -> Verification:
     model, options = planned.__self__, planned.options
-    if planned.engine.is_sharded:
-        raise NotImplementedError(
-            "verify cannot check a sharded model, whose step cannot be undone on one rank. "
-            "Verify it before sharding, at a size that one device can hold."
-        )
+    is_sharded = planned.engine.is_sharded
     # The first call does this. Undoing it with that step would make the next one trace again.
     planned._keep_outermost_children()
     device = device_of(model, args, kwargs)
     request = Request(model, forward, args, kwargs, options.outputs)
     with planned.suspended():
-        rehearsal = Rehearsal(request, device)
+        rehearsal = Rehearsal(request, device, is_sharded)
 
     def results() -> dict[str, torch.Tensor | None]:
         with rehearsal.undone():
@@ -126,9 +124,9 @@ def _compare(
         plain = results()
         errors, rounding = _errors(ours, plain), _tolerance(model, report)
         # Some kernels add in no fixed order. Nothing can be identical to what they give.
-        is_exact = options.exact and not (
-            any(errors.values()) and any(_errors(results(), plain).values())
-        )
+        # The ranks of a sharded model must all take that second step, or none.
+        looks_again = options.exact and (is_sharded or any(errors.values()))
+        is_exact = options.exact and not (looks_again and any(_errors(results(), plain).values()))
     tolerance = 0.0 if is_exact else rounding
     return Verification(
         identical=not any(errors.values()),
@@ -142,7 +140,7 @@ def _compare(
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
     """Dense and off the device."""
-    return tensor.detach().to(devices.HOST, copy=True).to_dense()
+    return dtensors.local(tensor.detach()).to(devices.HOST, copy=True).to_dense()
 
 
 def _is_gradient(name: str) -> bool:

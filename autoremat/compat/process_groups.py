@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,3 +73,11 @@ def replicating_wrapper(model: torch.nn.Module) -> Any:
 def uses_threads(device: torch.device) -> bool:
     """Whether collectives there run on gloo's threads, which free memory in their own time."""
     return device.type == "cpu"
+
+
+def through_wrapper(wrapper: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What calling a DistributedDataParallel does, with `forward` in the place of its module."""
+    args, kwargs = wrapper._pre_forward(*args, **kwargs)
+    with wrapper._inside_ddp_forward():
+        returned = forward(*args, **kwargs)
+    return wrapper._post_forward(returned)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoremat.compat import process_groups
 from autoremat.devices.placement import device_of
 from autoremat.engine import patch, updating
 from autoremat.ir.spec import leaves
@@ -49,7 +50,8 @@ def compile_step(
 ) -> Step:
     """A callable that trains on one batch within `memory_budget`, and returns the detached loss.
 
-    The model is not patched. The arguments that are not listed here are those of `optimize`.
+    The model is not patched, and may be wrapped in DDP or sharded. The arguments that are not
+    listed here are those of `optimize`.
 
     Args:
         loss_fn: Called as `loss_fn(model, *args, **kwargs)`. By default, the model's own loss.
@@ -61,10 +63,12 @@ def compile_step(
         update_in_backward: Update each parameter and free its gradient as soon as that is ready,
             which takes the gradients out of the peak.
     """
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise TypeError(
-            "compile_step does not take a DistributedDataParallel model. Call optimize on "
-            "`model.module`, and keep your own loop."
+    wrapper = model if isinstance(model, nn.parallel.DistributedDataParallel) else None
+    model = model if wrapper is None else wrapper.module
+    if wrapper is not None and update_in_backward:
+        raise ValueError(
+            "update_in_backward would update each parameter before DistributedDataParallel has "
+            "averaged its gradient. Leave it out."
         )
     check_model(model)
     if loss_fn is not None and not callable(loss_fn):
@@ -81,7 +85,7 @@ def compile_step(
     )
     check_modules(model, policy)
     forward = functools.partial(_loss, model, loss_fn)
-    step = Step(patch.PlannedForward(model, options, forward), loop)
+    step = Step(patch.PlannedForward(model, options, forward), loop, wrapper)
     if example_inputs is not None:
         args, kwargs = split_inputs(example_inputs)
         with step._alone(), step._casting(args, kwargs):
@@ -124,15 +128,26 @@ class _Loop:
 class Step:
     """Call it with the model's arguments. `autoremat.report(step)` gives its plan."""
 
-    def __init__(self, planned: patch.PlannedForward, loop: _Loop) -> None:
+    _wrapper: nn.parallel.DistributedDataParallel | None = None
+
+    def __init__(
+        self,
+        planned: patch.PlannedForward,
+        loop: _Loop,
+        wrapper: nn.parallel.DistributedDataParallel | None = None,
+    ) -> None:
         self._planned, self._loop, self._model = planned, loop, planned.__self__
-        self._calls = 0
+        self._calls, self._wrapper = 0, wrapper
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-        loop = self._loop
-        with self._alone():
+        loop, wrapper, forward = self._loop, self._wrapper, self._planned.__call__
+        waits: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if wrapper is not None:
+            forward = functools.partial(process_groups.through_wrapper, wrapper, forward)
+            waits = wrapper.no_sync() if (self._calls + 1) % loop.accumulation_steps else waits
+        with self._alone(), waits:
             with self._casting(args, kwargs):
-                loss = self._planned(*args, **kwargs)
+                loss = forward(*args, **kwargs)
             share = loss / loop.accumulation_steps if loop.accumulation_steps > 1 else loss
             if loop.early:
                 self._check_early(args, kwargs)

@@ -128,7 +128,7 @@ def fuse(
             peak = stretch.runs[0].before + kernel.peak + max(r.reserved for r in stretch.runs)
             if lowered.early:
                 peak += lowered.problem.ops[stretch.runs[-1].op].workspace
-            if kernel.seconds < stretch.seconds and peak <= budget:
+            if _is_faster(kernel, stretch) and peak <= budget:
                 takes, gives = (*stretch.takes,), (*stretch.gives,)
                 useful[stretch.start] = Fused(len(stretch.runs), kernel.call, takes, gives), peak
     during = [run.during for run in runs]
@@ -137,6 +137,10 @@ def fuse(
         fused[start], peak = useful[start]
         during[start : start + fused[start].count] = [peak] * fused[start].count
     return Fusion(fused, max(during), tried)
+
+
+def _is_faster(kernel: _Kernel, stretch: _Stretch) -> bool:
+    return kernel.seconds < stretch.seconds
 
 
 def _spans(lowered: Lowered, runs: Sequence[Run]) -> Iterator[tuple[int, int]]:

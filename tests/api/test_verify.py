@@ -1,13 +1,10 @@
 import copy
 import json
 import random
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 import autoremat
 
@@ -123,16 +120,3 @@ def test_it_refuses_when_there_is_nothing_to_compare():
     helpers.train_step(optimized(model, "100%"), inputs)
     with pytest.raises(ValueError, match="nothing to verify"):
         autoremat.verify(model.requires_grad_(False), inputs)
-
-
-def test_it_refuses_a_sharded_model(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    store = dist.FileStore(str(tmp_path / "store"), 1)
-    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        model, inputs = models.mlp(depth=1)
-        fully_shard(optimized(model, "100%"), mesh=dist.init_device_mesh("cpu", (1,)))
-        with pytest.raises(NotImplementedError, match="before sharding"):
-            autoremat.verify(model, inputs)
-    finally:
-        dist.destroy_process_group()

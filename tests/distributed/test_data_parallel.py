@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +28,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile
 
 import autoremat
+from autoremat.compat import process_groups
+from autoremat.distributed.ranks.channel import Peers
 
 
 def ddp(rank):
@@ -172,6 +176,44 @@ def fsdp_examples_and_refusals(rank):
     return planned.unplanned_peak == report.unplanned_peak, report.captures, twice, untraceable
 
 
+def runs_ahead(wrap):
+    """Rank 1 begins a step only once rank 0 is past autoremat's part in its own."""
+
+    def case(rank):
+        model, store = autoremat.optimize(Transformer(1), "70%", **QUICK), process_groups.store()
+        wrapped, step, key = wrap(model), language_step(rank), f"ahead/{wrap.__name__}"
+        step(wrapped, 0), step(wrapped, 1)
+        with mock.patch.object(Peers, "share", side_effect=AssertionError("the ranks talked")):
+            if rank and wrap is DistributedDataParallel:
+                store.wait([key])
+            loss = wrapped(tokens(0, length=48 - 8 * rank), tokens(0, length=48 - 8 * rank))
+            store.set(key, "1")
+            loss.backward()
+        return True
+
+    return case
+
+
+def too_long_later(rank):
+    """The other rank is already in its step, so it cannot be called off."""
+
+    def step(model, number):
+        ids = tokens(rank, length=256 if number and rank else 16)
+        (loss := model(ids, ids)).backward()
+        return [loss]
+
+    plain = train(DistributedDataParallel(Transformer(1)), step, 2, 0)
+    model = DistributedDataParallel(autoremat.optimize(Transformer(1), "300KiB", **QUICK))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", autoremat.BudgetWarning)
+        same = train(model, step, 2, 0) == plain
+    return same, [w.category for w in caught].count(autoremat.BudgetWarning)
+
+
+def in_shards(model):
+    return sharded(model, mesh_of(dp=2))
+
+
 def one_dies(rank):
     model = DistributedDataParallel(autoremat.optimize(Transformer(1), "70%", **QUICK))
     dist.barrier()
@@ -188,8 +230,11 @@ CASES = {
     "fsdp_mixed_from_meta": fsdp_mixed_from_meta,
     "fsdp_heavy_weights": fsdp_heavy_weights,
     "fsdp_features": fsdp_features,
-    "fsdp_too_little": too_little(lambda model: sharded(model, mesh_of(dp=2))),
+    "fsdp_too_little": too_little(in_shards),
     "fsdp_examples_and_refusals": fsdp_examples_and_refusals,
+    "ddp_runs_ahead": runs_ahead(DistributedDataParallel),
+    "fsdp_runs_ahead": runs_ahead(in_shards),
+    "too_long_later": too_long_later,
     "one_dies": one_dies,
 }
 
@@ -237,6 +282,14 @@ def test_fsdp_plans_ahead_and_refuses_what_it_cannot_do(results):
         assert same and captures == 1
         assert twice[0] == "NotImplementedError" and "retain_graph" in twice[1]
         assert "'blocks.0.up'" in untraceable[1] and "traced whole" in untraceable[1]
+
+
+def test_replicas_do_not_wait_for_each_other_after_the_first_step(results):
+    assert results["ddp_runs_ahead"] == results["fsdp_runs_ahead"] == [True, True]
+
+
+def test_a_later_batch_that_does_not_fit_on_one_rank_is_finished_with_a_warning(results):
+    assert results["too_long_later"] == [(True, 0), (True, 1)]
 
 
 def test_a_rank_that_dies_while_planning_ends_the_others(results):

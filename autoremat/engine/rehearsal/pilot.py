@@ -6,7 +6,7 @@ import collections
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -87,6 +87,10 @@ class Pilot(compat.TorchDispatchMode):
             self,
         ):
             yield
+
+    def protect(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Have `restore` put these back, whether or not a write to them is seen."""
+        self._tensors += [(compat.unversioned(t), t.detach().clone()) for t in tensors]
 
     def restore(self) -> None:
         """Put back the tensors and generators from before the pass."""

@@ -25,8 +25,9 @@ class Rehearsal:
     """Learns what a call reads and changes, from one plain forward pass that saves nothing."""
 
     @confined
-    def __init__(self, request: Request, device: torch.device) -> None:
-        self._request, self.reads = request, Reads()
+    def __init__(self, request: Request, device: torch.device, is_sharded: bool = False) -> None:
+        """A sharded step cannot stop after its forward pass, so it is watched to its end."""
+        self._request, self.reads, self._is_sharded = request, Reads(), is_sharded
         self.seeds: list[torch.Tensor] = []
         self._generators = [*{torch.default_generator: 0, randomness.default_generator(device): 0}]
         start = time.perf_counter()
@@ -38,7 +39,7 @@ class Rehearsal:
         self.seconds = time.perf_counter() - start
         self.is_repeatable = observer.is_repeatable and self.pilot.is_repeatable
         """Whether running it again, with the Python state put back, does no harm."""
-        if request.outputs is not None:
+        if request.outputs is not None and not is_sharded:
             template.select(returned, request.outputs)
 
     def _watch(self, device: torch.device, saves: bool) -> tuple[Observer, object]:
@@ -47,6 +48,10 @@ class Rehearsal:
             snapshot = request.full_snapshot(self.reads)
             observer = Observer(self.reads, snapshot, request.name, strict=False)
             self.pilot = Pilot(observer, device, saves)
+            if self._is_sharded:
+                self.pilot.protect(request.model.buffers())
+                with self.undone(), snapshot.undone():
+                    return observer, observer.run(lambda: self.step(request.run))
             with self.undone(), snapshot.undone(), self.pilot.watching():
                 return observer, observer.run(request.run)
 
@@ -62,8 +67,8 @@ class Rehearsal:
             for generator in self._generators:
                 stack.enter_context(randomness.kept(generator))
             for tensor in self._differentiable().values():
-                hooks = compat.tensor_hooks(tensor)
-                if hooks:
+                both = compat.tensor_hooks(tensor), compat.accumulation_hooks(tensor)
+                for hooks in filter(None, both):
                     stack.callback(hooks.update, dict(hooks))
                     hooks.clear()
             stack.enter_context(torch.enable_grad())
@@ -73,10 +78,11 @@ class Rehearsal:
         self, forward: Callable[[], object], between: Callable[[], None] = lambda: None
     ) -> dict[str, torch.Tensor | None]:
         """Differentiate as a training loop most likely would. Returns outputs and gradients."""
+        wanted = self._differentiable()  # Before FSDP puts gathered weights in their place.
         returned = forward()
         if self._request.outputs is not None:
             returned = template.select(returned, self._request.outputs)
-        roots, wanted = template.likely_roots(returned), self._differentiable()
+        roots = template.likely_roots(returned)
         found: dict[str, torch.Tensor | None] = {f"output {i}": r for i, r in enumerate(roots)}
         if not roots or not wanted:
             return found
@@ -84,9 +90,8 @@ class Rehearsal:
             self.seeds = [_seed(root) for root in roots]
         between()
         with compat.no_autocast():
-            gradients = torch.autograd.grad(
-                roots, [*wanted.values()], self.seeds, allow_unused=True
-            )
+            differentiate = _accumulated if self._is_sharded else torch.autograd.grad
+            gradients = differentiate(roots, [*wanted.values()], self.seeds, allow_unused=True)
         return found | {f"gradient of {n}": g for n, g in zip(wanted, gradients, strict=True)}
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -100,6 +105,21 @@ class Rehearsal:
         inputs = ((f"input {index}", tensor) for index, tensor in given)
         named = itertools.chain(request.model.named_parameters(), inputs)
         return {name: tensor for name, tensor in named if tensor.requires_grad}
+
+
+def _accumulated(
+    roots: list[torch.Tensor], wanted: list[torch.Tensor], seeds: list[torch.Tensor], **_: bool
+) -> list[torch.Tensor | None]:
+    """As `torch.autograd.grad`, for FSDP, which writes each `grad` itself."""
+    earlier = [tensor.grad for tensor in wanted]
+    try:
+        for tensor in wanted:
+            tensor.grad = None
+        torch.autograd.backward(roots, seeds)
+        return [tensor.grad for tensor in wanted]
+    finally:
+        for tensor, gradient in zip(wanted, earlier, strict=True):
+            tensor.grad = gradient
 
 
 def _seed(root: torch.Tensor) -> torch.Tensor:

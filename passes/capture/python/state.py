@@ -249,7 +249,7 @@ class Snapshot:
             # The forward that a patch stands for, and what it does to the result.
             queue.extend(getattr(target, name, None) for name in ("inner", "conversions"))
             return Identity(target)
-        if isinstance(target, _BY_IDENTITY):
+        if isinstance(target, _BY_IDENTITY) or _belongs_to_fsdp(kind):
             return Identity(target)
         if isinstance(target, type | types.ModuleType):
             if not sources.is_fixed(target):
@@ -393,3 +393,10 @@ def _renames_attributes(kind: type) -> bool:
     hooks = (getattr(kind, hook, None) for hook in ("__getattribute__", "__getattr__"))
     custom = any(isinstance(hook, types.FunctionType) for hook in hooks)
     return custom and not issubclass(kind, torch.nn.Module | types.ModuleType)
+
+
+@_per_class
+def _belongs_to_fsdp(kind: type) -> bool:
+    """Its state goes with that of the other ranks, so it must never be put back."""
+    is_module = issubclass(kind, torch.nn.Module)
+    return str(kind.__module__).startswith("torch.distributed.fsdp") and not is_module
