@@ -229,7 +229,7 @@ def _describe(leaf: Any) -> Any:
     if isinstance(leaf, Operand):
         spec = leaf.spec
         lazy_bits = spec.conj, spec.neg
-        return spec.shape, spec.stride, spec.dtype, spec.device.type, leaf.storage, *lazy_bits
+        return spec.shape, spec.stride, spec.dtype, str(spec.device), leaf.storage, *lazy_bits
     if isinstance(leaf, torch.device):
-        return leaf.type
+        return str(leaf)
     return "generator" if isinstance(leaf, torch.Generator) else leaf
