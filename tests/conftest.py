@@ -33,6 +33,20 @@ def _time_limits_ignore_the_load():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _graph_checks():
+    import graph_checks
+
+    graph_checks.install()
+    return graph_checks
+
+
+@pytest.fixture(autouse=True)
+def _every_graph_is_sound(_graph_checks):
+    with _graph_checks.no_fault_unseen():
+        yield
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path / "cache"))

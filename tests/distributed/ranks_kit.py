@@ -63,6 +63,7 @@ def raised(work):
 
 
 def _rank(module, rank, world, timeout, folder, cases):
+    import graph_checks
     import torch.distributed as dist
 
     from autoremat.planner.search import clock
@@ -70,13 +71,15 @@ def _rank(module, rank, world, timeout, folder, cases):
     # Ranks share the cores, so a planner's time limit counts only its own time.
     clock.time = types.SimpleNamespace(monotonic=time.process_time)
     warnings.simplefilter("ignore")
+    graph_checks.install()
     store = dist.FileStore(f"{folder}/store", world)
     limit = datetime.timedelta(seconds=timeout)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=limit)
     for case in cases:
         start = time.process_time()
         try:
-            result = module.CASES[case](rank), None
+            with graph_checks.no_fault_unseen():
+                result = module.CASES[case](rank), None
         except BaseException:
             result = None, f"rank {rank}: {traceback.format_exc()}"
         print(f"{case} on rank {rank}: {time.process_time() - start:.1f} s", flush=True)
