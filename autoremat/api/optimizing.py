@@ -10,7 +10,7 @@ from torch import nn
 from autoremat.engine import patch
 from autoremat.engine.step import Step
 from autoremat.planner.files import PathLike
-from autoremat.planning import live
+from autoremat.planning import live, resident
 from autoremat.planning.options import (
     DEFAULT_TIME_LIMIT,
     Inputs,
@@ -75,6 +75,7 @@ def optimize(
         plan=plan if plan is None or isinstance(plan, PlanReport) else load_plan(plan),
     )
     check_modules(inner, policy)
+    resident.prepare(inner)
     with patch.installing(inner, options) as planned, torch.enable_grad():
         if example_inputs is not None:
             planned.engine.prepare(*split_inputs(example_inputs))

@@ -22,6 +22,8 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode_stack,
 )
 
+from autoremat.compat import memory
+
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,8 +42,6 @@ OPERATOR_TYPES = (
     torch._ops.OpOverloadPacket,
     torch.library.CustomOpDef,
 )
-
-_MARK = "autoremat.mark"
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -246,41 +246,8 @@ def saved_tensor_packer() -> Callable[..., Any] | None:
     return hooks[0] if hooks else None
 
 
-def profiler_is_running() -> bool:
-    return torch._C._autograd._profiler_enabled()
-
-
-@contextlib.contextmanager
-def cpu_allocations() -> Iterator[list[int | None]]:
-    """Fill the list, on exit, with the CPU allocator's events: bytes taken, or minus bytes freed.
-
-    None stands where `mark_allocations` was called. The legacy profiler belongs to one thread,
-    starts in microseconds and prints nothing. The public one has none of these properties.
-    """
-    changes: list[int | None] = []
-    native: Any = torch._C._profiler
-    config = native.ProfilerConfig(
-        native.ProfilerState.CPU, False, True, False, False, False, native._ExperimentalConfig()
-    )
-    torch._C._autograd._enable_profiler_legacy(config)
-    try:
-        yield changes
-    finally:
-        threads = torch._C._autograd._disable_profiler_legacy()
-    for event in (event for thread in threads for event in thread):
-        if event.kind() == "memory_alloc":
-            changes.append(event.cpu_memory_usage())
-        elif event.kind() == "push" and event.name() == _MARK:
-            changes.append(None)
-
-
-def mark_allocations() -> None:
-    with torch.autograd.profiler.record_function(_MARK):
-        pass
-
-
 def kernel_settings() -> tuple[object, ...]:
-    """The process-wide switches that decide which kernel an operator runs."""
+    """The process-wide switches that decide which kernel an operator runs, and its bytes."""
     native: Any = torch._C
     precisions = [
         native._get_fp32_precision_getter(backend, op)
@@ -293,6 +260,7 @@ def kernel_settings() -> tuple[object, ...]:
         native._get_cudnn_deterministic(),
         native._get_mkldnn_enabled(),
         torch.are_deterministic_algorithms_enabled(),
+        memory.configured(),
         torch.get_num_threads(),
         str(torch.get_default_dtype()),
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from autoremat.devices import cuda, links
 from autoremat.devices.as_cuda import cuda_operators
+from autoremat.devices.cuda_allocator import Rounding
 from autoremat.devices.device import HOST, Device, Reading, Work
 from autoremat.devices.estimate import estimate
 from autoremat.ir import collectives
@@ -31,9 +32,9 @@ class Absent(Device):
         return repr(self.hardware)
 
     def footprint(self, nbytes: int) -> int:
-        return cuda.default_footprint(nbytes)
+        return Rounding().footprint(nbytes)
 
-    def free_bytes(self) -> int:
+    def free_bytes(self, with_gaps: bool = False) -> int:
         """All of its memory: not even the weights are on it."""
         if self.hardware.memory is None:
             raise ValueError(
@@ -48,7 +49,7 @@ class Absent(Device):
         assert call is not None
         return self.probe()(call).seconds
 
-    def probe(self, tick: Callable[[], None] = lambda: None) -> Probe:
+    def probe(self, tick: Callable[[], None] = lambda: None, *, is_resized: bool = False) -> Probe:
         known: dict[str, Outcome] = {}
 
         def probe(call: Call) -> Outcome:
@@ -61,8 +62,8 @@ class Absent(Device):
 
         return probe
 
-    def workspace(self, call: Call) -> int:
-        return self.probe()(call).workspace
+    def glance(self, call: Call) -> Outcome:
+        return self.probe()(call)
 
     def tracing(self) -> contextlib.AbstractContextManager[None]:
         return cuda_operators() if self.place == HOST else contextlib.nullcontext()

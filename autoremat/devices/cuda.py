@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
+import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
-from autoremat.devices.device import Device, Reading, Speeds, Work
+from autoremat import compat
+from autoremat.compat import memory
+from autoremat.devices import cuda_allocator
+from autoremat.devices.device import Device, Reading, Speeds, Work, in_new_thread, read_after
+from autoremat.ir import operators
 from autoremat.ir.spec import Call
 
-_BLOCK = 512
-_UNSPLIT = 1 << 20
-"""A request above this size may be given, and charged for, a cached block this much larger."""
+T = TypeVar("T")
+
 _REPEATS = 4
 """Back to back, as in a step, so that one launch's latency is not the cost."""
 
-
-def default_footprint(nbytes: int) -> int:
-    rounded = -(-nbytes // _BLOCK) * _BLOCK
-    return rounded + (_UNSPLIT if rounded > _UNSPLIT else 0)
+_thread = threading.local()
+_unsettled: collections.Counter[torch.device] = collections.Counter()
 
 
 class Cuda(Device):
@@ -29,35 +33,65 @@ class Cuda(Device):
     runs_kernels = True
 
     def identity(self) -> str:
-        return _card(self.place)
+        return f"{_card(self.place)}, {cuda_allocator.rounding()}"
 
     def footprint(self, nbytes: int) -> int:
-        return default_footprint(nbytes)
+        return cuda_allocator.rounding().footprint(nbytes)
 
-    def free_bytes(self) -> int:
+    def slack(self, charged: int) -> int:
+        return cuda_allocator.rounding().slack(charged)
+
+    def allocated_bytes(self) -> int:
+        return self._statistics("allocated_bytes")[0]["current"]
+
+    def free_bytes(self, with_gaps: bool = False) -> int:
         free, total = torch.cuda.mem_get_info(self.place)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
-        reserved = torch.cuda.memory_reserved(self.place)
-        return min(free + reserved, allowed) - torch.cuda.memory_allocated(self.place)
+        counters = self._statistics("reserved_bytes", "allocated_bytes", "inactive_split_bytes")
+        reserved, allocated, gaps = (counter["current"] for counter in counters)
+        return min(free + reserved, allowed) - allocated - (0 if with_gaps else gaps)
+
+    def stop_fragmenting(self) -> None:
+        cuda_allocator.stop_fragmenting(self.place)
+
+    def watch(self) -> Callable[[], int | None]:
+        [before] = self._statistics("allocated_bytes")
+
+        def peak() -> int | None:
+            [now] = self._statistics("allocated_bytes")
+            return now["peak"] - before["current"] if now["peak"] > before["peak"] else None
+
+        return peak
+
+    def prepare(self) -> int:
+        """cuBLAS and cuBLASLt keep a workspace for each thread and stream."""
+        seen, stream = (
+            vars(_thread).setdefault("streams", set()),
+            torch.cuda.current_stream(self.place),
+        )
+        if stream not in seen and not torch.cuda.is_current_stream_capturing():
+            before = self.allocated_bytes()
+            with compat.real_tensors():
+                self._multiply()
+                self.in_backward_thread(self._multiply)
+            _unsettled[self.place] += max(self.allocated_bytes() - before, 0)
+            seen.add(stream)
+        return _unsettled[self.place]
+
+    def settle(self) -> int:
+        self.prepare()
+        return _unsettled.pop(self.place, 0)
 
     def readings(self, work: Work, worst_case: bool = True) -> list[Reading]:
-        weights = {"allocated_bytes.all": 1}
-        if worst_case and torch.cuda.get_allocator_backend() == "native":
-            weights = {
-                "requested_bytes.all": 1,
-                "allocation.all": _BLOCK,
-                "allocation.large_pool": _UNSPLIT,
-            }
+        if cuda_allocator.is_native():
+            return super().readings(work, worst_case)
 
+        # cudaMallocAsync tells the profiler nothing. Only its peak is known, which must be reset.
         def sample() -> tuple[int, int, float]:
-            torch.cuda.synchronize(self.place)
-            stats = torch.cuda.memory_stats(self.place)
+            self.synchronize()
+            [now] = self._statistics("allocated_bytes")
             torch.cuda.reset_peak_memory_stats(self.place)
-            held, peak = (
-                sum(stats[f"{counter}.{kind}"] * weight for counter, weight in weights.items())
-                for kind in ("current", "peak")
-            )
-            return held, peak, time.perf_counter()
+            return now["current"], now["peak"], time.perf_counter()
 
         samples = [sample()]
         work(lambda: samples.append(sample()))
@@ -67,6 +101,12 @@ class Cuda(Device):
             for (_, _, before), (held, peak, now) in itertools.pairwise(samples)
         ]
 
+    def scratch(self, work: Callable[[], object]) -> int:
+        if cuda_allocator.is_native():
+            return super().scratch(work)
+        [reading] = self.readings(functools.partial(read_after, work))
+        return reading.peak - reading.held
+
     def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
         self.synchronize()
         start = time.perf_counter()
@@ -75,8 +115,41 @@ class Cuda(Device):
         self.synchronize()
         return (time.perf_counter() - start) / _REPEATS
 
+    def is_tuned(self, call: Call) -> bool:
+        return bool(torch.backends.cudnn.benchmark) and "convolution" in operators.name(call.op)
+
+    def in_backward_thread(self, work: Callable[[], T]) -> T:
+        return work() if memory.is_autograd_thread() else self.aside(work)
+
+    def aside(self, work: Callable[[], T]) -> T:
+        """On autograd's thread if that is free: any other would need a cuBLAS workspace too."""
+        stream, is_taken = torch.cuda.current_stream(self.place), memory.is_autograd_thread()
+        results: list[T] = []
+
+        def start() -> None:
+            with torch.cuda.stream(stream):
+                if is_taken:
+                    results.append(work())
+                    return
+                carrier = torch.empty(0, device=self.place, requires_grad=True).clone()
+                carrier.register_hook(lambda _: results.append(work()))
+                carrier.backward(carrier.detach())
+
+        # From this thread, the engine would take up the nodes of a backward that is being traced.
+        in_new_thread(start)
+        return results[0]
+
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.place).synchronize()
+
+    def _statistics(self, *names: str) -> list[dict[str, int]]:
+        torch.cuda.init()
+        found = torch.cuda.memory_stats_as_nested_dict(self.place)
+        return [found[name]["all"] for name in names]
+
+    def _multiply(self) -> None:
+        square = torch.zeros(16, 16, dtype=torch.float32, device=self.place)
+        torch.addmm(square[0], square, square.mm(square))
 
 
 @functools.cache

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import abc
+import collections
 import contextlib
+import dataclasses
+import functools
+import itertools
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 
+from autoremat.compat import memory
 from autoremat.devices import costs, randomness
-from autoremat.ir.spec import Call, Probe
+from autoremat.ir.seeds import autocast_as, autocast_state
+from autoremat.ir.spec import Call, Outcome, Probe
+
+T = TypeVar("T")
 
 HOST = torch.device("cpu")
 
@@ -67,37 +77,118 @@ class Device(abc.ABC):
     def footprint(self, nbytes: int) -> int:
         """The most that the allocator can charge for `nbytes`."""
 
-    @abc.abstractmethod
-    def free_bytes(self) -> int:
-        """What this process could allocate now."""
+    def slack(self, charged: int) -> int:
+        """How much more a block that was `charged` so much could be charged another time."""
+        return 0
 
     @abc.abstractmethod
+    def free_bytes(self, with_gaps: bool = False) -> int:
+        """What this process could allocate now. Gaps between live tensors fit only small ones."""
+
+    def allocated_bytes(self) -> int | None:
+        """What this process holds now. None if the device keeps no count."""
+        return None
+
+    def watch(self) -> Callable[[], int | None]:
+        """A function that gives the peak from now on, above what is held now.
+
+        It changes no statistics and waits for nothing. So it gives None where the device keeps no
+        peak, and while an earlier peak stands, which hides a lower one.
+        """
+        return lambda: None
+
+    def stop_fragmenting(self) -> None:
+        """Set up the allocator so that all of `free_bytes` can be used."""
+        return
+
+    def prepare(self) -> int:
+        """Have libraries allocate what they keep from their first use on this thread and stream.
+
+        Returns all such bytes that no budget has been charged for.
+        """
+        return 0
+
+    def settle(self) -> int:
+        """As `prepare`, for the caller that takes the charge."""
+        return 0
+
     def readings(self, work: Work, worst_case: bool = True) -> list[Reading]:
         """Bytes above those held when `work` began. It must free nothing older than itself.
 
         The `worst_case` is true whichever cached blocks the allocator hands out next time.
         """
+        self.synchronize()
+        times = [time.perf_counter()]
+
+        def read() -> None:
+            self.synchronize()
+            times.append(time.perf_counter())
+            memory.mark()
+
+        found: list[Reading] = []
+        held = peak = 0
+        for change in self._changes(lambda: work(read)):
+            if change is None:
+                found.append(Reading(held, peak, times[len(found) + 1] - times[len(found)]))
+                peak = held
+                continue
+            slack = self.slack(abs(change)) if worst_case else 0
+            held += change + (slack if change > 0 else -slack)
+            peak = max(peak, held)
+        return found
+
+    def scratch(self, work: Callable[[], object]) -> int:
+        """The most bytes that `work` can need beyond those that it leaves. It waits for nothing."""
+        changes = self._changes(functools.partial(read_after, work, memory.mark))
+        events = list(filter(None, changes[: changes.index(None)]))
+        steps = [max(change, 0) for change in events]
+        live: dict[int, list[int]] = collections.defaultdict(list)
+        for position, change in enumerate(events):
+            if change > 0:
+                live[change].append(position)
+            elif live[-change]:  # Or it is older, and the garbage collector's doing.
+                worst = self.slack(-change) - change
+                steps[live[-change].pop()], steps[position] = worst, -worst
+        return max(itertools.accumulate(steps, initial=0)) - sum(steps)
 
     def peak(self, work: Callable[[], object], worst_case: bool = True) -> int:
         """The most bytes that `work` holds at once."""
-
-        def read_after(read: Callable[[], None]) -> None:
-            work()
-            read()
-
-        return self.readings(read_after, worst_case)[0].peak
+        return self.readings(functools.partial(read_after, work), worst_case)[0].peak
 
     @abc.abstractmethod
     def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
         """The time of `run`, which has been run before. It makes `call`, if that is given."""
 
-    def probe(self, tick: Callable[[], None] = lambda: None) -> Probe:
-        """Tells what each call returns and costs. It calls `tick` for each."""
-        return costs.measuring(self, tick)
+    def probe(self, tick: Callable[[], None] = lambda: None, *, is_resized: bool = False) -> Probe:
+        """Tells what each call returns and costs. It calls `tick` for each.
 
-    def workspace(self, call: Call) -> int:
-        """As `probe`, for when nothing else is wanted."""
-        return costs.workspace(self, call)
+        For a graph that `is_resized`, a time is scaled from the same call's at other sizes.
+        """
+        self.prepare()
+        return costs.measuring(self, tick, is_resized)
+
+    def glance(self, call: Call) -> Outcome:
+        """Only what `call` returns and its workspace, for which the host need not wait."""
+        return costs.glanced(self, call)
+
+    def running(self, call: Call) -> Device:
+        """The device of this kind that `call` runs on, or else this one."""
+        places = (call.kwargs.get("device"), *(operand.spec.device for operand in call.operands))
+        own = (p for p in places if p and p.type == self.place.type and p.index is not None)
+        place = next(own, self.place)
+        return self if place == self.place else dataclasses.replace(self, place=place)
+
+    def is_tuned(self, call: Call) -> bool:
+        """Whether each thread picks its kernel for `call` by trying several at the first use."""
+        return False
+
+    def in_backward_thread(self, work: Callable[[], T]) -> T:
+        """Run `work` on the thread that runs this device's backward passes."""
+        return work()
+
+    def aside(self, work: Callable[[], T]) -> T:
+        """Run `work` on another thread, and wait for it."""
+        return in_new_thread(work)
 
     def generator(self) -> torch.Generator:
         return randomness.default_generator(self.place)
@@ -109,3 +200,32 @@ class Device(abc.ABC):
     def tracing(self) -> contextlib.AbstractContextManager[None]:
         """Within it, a trace picks the operators that this device would."""
         return contextlib.nullcontext()
+
+    def _changes(self, work: Callable[[], object]) -> list[int | None]:
+        def watched() -> list[int | None]:
+            with memory.allocations(self.place) as changes:
+                work()
+            return changes
+
+        if not memory.profiler_is_running():
+            return watched()
+        grad, autocast = torch.is_grad_enabled(), autocast_state()
+
+        def carried() -> list[int | None]:
+            # Not a disabled `torch.autocast`: leaving one takes a lock that the caller may hold.
+            with torch.set_grad_enabled(grad), autocast_as(autocast):
+                return watched()
+
+        # A thread can have only one profiler, and this thread's belongs to the user.
+        return self.aside(carried)
+
+
+def read_after(work: Callable[[], object], read: Callable[[], None]) -> None:
+    result = work()
+    read()
+    del result
+
+
+def in_new_thread(work: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()

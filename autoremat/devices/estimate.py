@@ -10,7 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from autoremat import compat
 from autoremat.compat import OpOverload
-from autoremat.devices import measure
+from autoremat.devices import stand_ins
 from autoremat.ir import operators
 from autoremat.ir.spec import (
     Call,
@@ -38,7 +38,7 @@ def estimate(call: Call, hardware: Hardware, device: torch.device) -> Outcome:
     assert isinstance(call.op, OpOverload)
     with compat.real_tensors(), torch.no_grad():
         if call.shapes is not None:
-            tensors = measure.stand_ins(call.operands)
+            tensors = stand_ins.of_call(call)
         else:
             flats = (
                 torch.empty(o.spec.extent, dtype=o.spec.dtype, device="meta") for o in call.operands

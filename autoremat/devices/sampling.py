@@ -1,19 +1,36 @@
-"""Measures a loss head's operators on a few of their rows when all of them would not fit.
+"""Measures row-wise operators on some of their rows when all of them would not fit the budget.
 
-Any other operator needs no more to be measured than a plan needs to run it. Those around the logits
-are different, since a plan may replace them with a chunked head.
+Any other operator needs no more to be measured than a plan needs to run it. But a plan may write an
+elementwise result over its operand, and may replace the operators on the logits by a chunked head.
 """
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from autoremat.ir import operators
-from autoremat.ir.spec import Call, Layout, Operand, Outcome, Probe, Result, Spec, substitute
+import torch
 
-_BY_ROW = frozenset(
+from autoremat.devices import Device, stand_ins
+from autoremat.ir import operators
+from autoremat.ir.spec import (
+    Call,
+    Layout,
+    Operand,
+    Outcome,
+    Probe,
+    Result,
+    Spec,
+    leaves,
+    substitute,
+)
+
+_ON_LOGITS = frozenset(
     {
         "_log_softmax",
         "_log_softmax_backward_data",
@@ -23,73 +40,189 @@ _BY_ROW = frozenset(
         "nll_loss_forward",
     }
 )
+_WIDENING = 4
+"""A matrix product that widens its rows more than an MLP does may be a loss head's."""
 _SCALAR_BYTES = 512
 _LEAST_ROWS = 8
+_LEAST_ROOM = 1 << 16
+_FILL = 0.75
+"""The share of the room for a sample's tensors. The rest is for workspace and rounding."""
+
+_held: contextvars.ContextVar[Callable[[], int]] = contextvars.ContextVar("held", default=int)
 
 
-def within(probe: Probe, room: int) -> Probe:
-    """`probe`, with fewer rows for a call that would allocate more than `room` bytes."""
+@contextlib.contextmanager
+def beside(nbytes: Callable[[], int]) -> Iterator[None]:
+    """Within it, measuring shares the budget with this much of a step that is under way."""
+    token = _held.set(nbytes)
+    try:
+        yield
+    finally:
+        _held.reset(token)
 
-    def sampled(call: Call) -> Outcome:
-        dims, needed = _row_dims(call)
-        if needed <= room:
-            return probe(call)
-        rows = next(o.spec.shape[d] for o, d in zip(call.operands, dims, strict=True) if d >= 0)
-        few = rows * room // (2 * needed)
+
+@dataclass(frozen=True)
+class _Rows:
+    """How a call can be cut."""
+
+    count: int
+    dims: list[int | None]
+    """For each operand, the dimension that counts the rows."""
+    result: int
+    """The bytes that measuring adds to the operands' and that shrink with the rows."""
+    fixed: int = 0
+    """Those that do not shrink."""
+
+
+class Sampler:
+    """A probe that stays within `room` bytes.
+
+    A share or "min" is not known until the graph is. Without a `room`, it stays within what the
+    calls so far have shown that any plan needs. `may_fuse` is whether a plan may chunk a loss head.
+    """
+
+    def __init__(
+        self, probe: Probe, device: Device, room: int | None, may_fuse: bool = True
+    ) -> None:
+        self._probe, self._device, self._room, self._may_fuse = probe, device, room, may_fuse
+        self._floor = _LEAST_ROOM
+        self._classes: set[int] = set()
+        self._known: dict[str, Outcome] = {}
+
+    def __call__(self, call: Call) -> Outcome:
+        if call.signature in self._known:
+            return self._known[call.signature]
+        rows = self.note(call)
+        if rows is not None:
+            outcome = self._known[call.signature] = self._sampled(call, rows)
+            return outcome
+        outcome = self._probe(call)
+        made = (
+            r.nbytes
+            for r in leaves(outcome.returns, Result)
+            if r.operand is None and r.sibling is None
+        )
+        self._floor = max(self._floor, stand_ins.allocated_bytes(call) + sum(made))
+        return outcome
+
+    def note(self, call: Call) -> _Rows | None:
+        """Learn from a call, measured or not, what any plan needs."""
+        rows, least = _rows(call), stand_ins.allocated_bytes(call)
+        name, specs = operators.name(call.op), [operand.spec for operand in call.operands]
+        if rows is None:
+            pass
+        elif name in ("mm", "addmm"):
+            narrow, wide = sorted((specs[-2].shape[1 - (rows.dims[-2] or 0)], specs[-1].shape[1]))
+            least += rows.result + rows.fixed
+            if self._may_fuse and wide > _WIDENING * narrow:
+                self._classes.add(wide)
+                least -= (wide - _WIDENING * narrow) * rows.count * specs[-1].dtype.itemsize
+        elif name in (*_ON_LOGITS, "slice_backward", "sum"):
+            is_logits = any(spec.shape and spec.shape[-1] in self._classes for spec in specs)
+            least = 0 if is_logits else least + rows.result
+        else:
+            least = max(least, *(spec.nbytes for spec in specs))
+        self._floor = max(self._floor, least)
+        return rows
+
+    def _sampled(self, call: Call, rows: _Rows) -> Outcome:
+        room = (self._floor if self._room is None else self._room) - _held.get()()
+
+        def needed(sample: Call, count: int) -> int:
+            return (
+                stand_ins.allocated_bytes(sample) + rows.fixed + rows.result * count // rows.count
+            )
+
+        if needed(call, rows.count) <= room * (1 if self._room is None else _FILL):
+            return self._probe(call)
+        fixed = needed(_with_rows(call, rows, 0), 0)
+        each = needed(_with_rows(call, rows, 1), 1) - fixed
+        few = max(int((room - fixed) * _FILL / max(each, 1)), _LEAST_ROWS)
         # The sample's size has to be told from every other size in the results.
         while any(few in operand.spec.shape for operand in call.operands):
-            few -= 1
-        if few < _LEAST_ROWS:
-            return probe(call)
-        outcome = probe(_with_rows(call, dims, few))
-        if outcome.workspace > _SCALAR_BYTES:
-            return probe(call)
-        returns = substitute(outcome.returns, Result, lambda result: _grown(result, few, rows))
-        return dataclasses.replace(outcome, returns=returns, seconds=outcome.seconds * rows / few)
+            few += 1
+        if few >= rows.count:
+            return self._probe(call)
+        outcome, ratio = self._probe(_with_rows(call, rows, few)), rows.count / few
+        returns = substitute(outcome.returns, Result, lambda r: _grown(r, few, rows.count))
+        workspace = outcome.workspace
+        if workspace > _SCALAR_BYTES:  # Copies of operands, which grow no faster than the rows.
+            workspace = self._device.footprint(math.ceil(workspace * ratio))
+        reusable = tuple(i for i in operators.overwritable(call, returns) if i in outcome.reusable)
+        return Outcome(returns, outcome.seconds * ratio, workspace, outcome.random, reusable)
 
-    return sampled
 
-
-def _row_dims(call: Call) -> tuple[Sequence[int], int]:
-    """Each operand's dimension that counts rows, or -1, and about what measuring would allocate."""
-    specs = [operand.spec for operand in call.operands]
-    name = operators.name(call.op)
-    if name in ("mm", "addmm") and all(len(spec.shape) == 2 for spec in specs[-2:]):
+def _rows(call: Call) -> _Rows | None:
+    specs, name = [operand.spec for operand in call.operands], operators.name(call.op)
+    if not specs or call.shapes is not None or not all(spec.numel for spec in specs):
+        return None
+    if name in ("mm", "addmm") and "out" not in call.kwargs:
         *bias, left, right = specs
-        result = left.shape[0] * right.shape[1] * left.dtype.itemsize
         if any(len(spec.shape) != 1 for spec in bias) or not (left.is_dense and right.is_dense):
-            return (), 0
+            return None
+        result = left.shape[0] * right.shape[1] * left.dtype.itemsize
         # The weight's gradient has the logits' rows as its inner dimension.
-        is_turned = left.nbytes > result and left.stride[0] == 1
-        dims = (*(-1 for _ in bias), *((1, 0) if is_turned else (0, -1)))
-        made = (o.spec.nbytes for o in call.operands if o.value is None)
-        return dims, result + sum(made)
-    if name == "sum" and len(specs[0].shape) == 2 and call.args[1:2] == ([0],):
-        return (0,), specs[0].nbytes
-    largest = max(specs, key=lambda spec: spec.nbytes, default=None)
-    if name not in _BY_ROW or largest is None or len(largest.shape) < 2:
-        return (), 0
-    dim = max(range(len(largest.shape) - 1), key=largest.shape.__getitem__)
-    axes = {argument for argument in call.args if type(argument) is int}
-    if "softmax" in name and not axes <= {-1, len(largest.shape) - 1}:
-        return (), 0
-    has_rows = [spec.shape[: dim + 1] == largest.shape[: dim + 1] for spec in specs]
-    result = 0 if name == "nll_loss_forward" else largest.numel * max(largest.dtype.itemsize, 4)
-    return [dim if has else -1 for has in has_rows], result + sum(spec.nbytes for spec in specs)
+        if left.nbytes > result and left.stride[0] == 1:
+            return _Rows(left.shape[1], [*(None for _ in bias), 1, 0], 0, result)
+        return _Rows(left.shape[0], [*(None for _ in bias), 0, None], result)
+    largest = max(specs, key=lambda spec: spec.nbytes)
+    shape = largest.shape
+    if name == "sum" and len(shape) == 2 and call.args[1:2] == ([0],):
+        return _Rows(shape[0], [0], 0)
+    if name == "slice_backward" and call.args[2] % len(shape) != len(shape) - 1:
+        return _Rows(shape[-1], [len(shape) - 1], math.prod(call.args[1]) * largest.dtype.itemsize)
+    if name in _ON_LOGITS and len(shape) > 1:
+        if "softmax" in name and not {a for a in call.args if type(a) is int} <= {
+            -1,
+            len(shape) - 1,
+        }:
+            return None
+        dim = max(range(len(shape) - 1), key=shape.__getitem__)
+        dims = [dim if spec.shape[: dim + 1] == shape[: dim + 1] else None for spec in specs]
+        wider = 4 if any(a is True for a in call.args) else 0  # Softmax's `half_to_float`.
+        itemsize = max((call.kwargs.get("dtype") or largest.dtype).itemsize, wider)
+        return _Rows(
+            shape[dim], dims, 0 if name == "nll_loss_forward" else largest.numel * itemsize
+        )
+    is_elementwise = operators.has_tag(call.op, torch.Tag.pointwise) and largest.numel > 1
+    return _elementwise_rows(call) if is_elementwise else None
 
 
-def _with_rows(call: Call, dims: Sequence[int], rows: int) -> Call:
-    supply = iter(dims)
+def _elementwise_rows(call: Call) -> _Rows:
+    specs = [operand.spec for operand in call.operands]
+    shape = tuple(torch.broadcast_shapes(*(spec.shape for spec in specs)))
+    back = len(shape) - max(range(len(shape)), key=shape.__getitem__)
+    count = shape[-back]
+    dims = [
+        len(s.shape) - back if s.shape[-back:][:1] == (count,) and len(s.shape) >= back else None
+        for s in specs
+    ]
+    # The result, a copy of each real operand to write over, and the comparison of the two.
+    copies = 1 + sum(
+        o.value is not None or o.resident is not None
+        for o in call.operands
+        if o.spec.shape == shape
+    )
+    copies += len({spec.dtype for spec in specs if spec.shape}) - 1  # The CPU promotes in one.
+    itemsize = max(spec.dtype.itemsize for spec in specs if spec.shape)
+    return _Rows(count, dims, math.prod(shape) * (copies * itemsize + 1))
+
+
+def _with_rows(call: Call, rows: _Rows, count: int) -> Call:
+    supply = iter(rows.dims)
 
     def shrunk(operand: Operand) -> Operand:
         dim, spec = next(supply), operand.spec
-        if dim < 0:
+        if dim is None:
             return operand
-        shape = (*spec.shape[:dim], rows, *spec.shape[dim + 1 :])
+        shape = (*spec.shape[:dim], count, *spec.shape[dim + 1 :])
         return Operand(_resized(spec, shape), operand.storage, operand.written)
 
     arguments: Any = substitute((call.args, call.kwargs), Operand, shrunk)
-    return dataclasses.replace(call, args=arguments[0], kwargs=arguments[1])
+    args, kwargs = arguments
+    if operators.name(call.op) == "slice_backward":
+        args = (args[0], [*args[1][:-1], count], *args[2:])
+    return dataclasses.replace(call, args=args, kwargs=kwargs)
 
 
 def _grown(result: Result, few: int, rows: int) -> Result:

@@ -117,7 +117,15 @@ class Engine:
         uses = next(self._plans.get(capture, sizes, lambda: itertools.count(1)))
         compiles = options.compile and (not capture.is_symbolic or uses >= _COMPILED_AT)
         device = devices.of(capture.device)
-        job = Job(self._model, options, device, self._history, compiles=compiles, allowance=room)
+        job = Job(
+            self._model,
+            options,
+            device,
+            self._history,
+            compiles=compiles,
+            is_run=True,
+            allowance=room,
+        )
         plan = self._rank.plan(match, seeds, job, functools.partial(self._plan, match, seeds))
         if plan is None:
             return functools.partial(self._plainly, args, kwargs)

@@ -16,6 +16,7 @@ from autoremat.compat import process_groups
 from autoremat.devices.placement import device_of
 from autoremat.engine import patch, updating
 from autoremat.ir.spec import leaves
+from autoremat.planning import resident
 from autoremat.planning.options import (
     DEFAULT_TIME_LIMIT,
     Inputs,
@@ -85,6 +86,7 @@ def compile_step(
     )
     check_modules(model, policy)
     forward = functools.partial(_loss, model, loss_fn)
+    resident.prepare(model)
     step = Step(patch.PlannedForward(model, options, forward), loop, wrapper)
     if example_inputs is not None:
         args, kwargs = split_inputs(example_inputs)

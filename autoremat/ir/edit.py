@@ -80,7 +80,11 @@ class Editor:
 
         def operand(source: fx.Node) -> Operand:
             value = self._values[source]
-            return Operand(value.spec, roots.setdefault(value.root, len(roots)), False)
+            storage, resident = (
+                roots.setdefault(value.root, len(roots)),
+                self._values[value.root].resident,
+            )
+            return Operand(value.spec, storage, False, resident=resident)
 
         call = Call(op, *substitute((args, kwargs), fx.Node, operand))
         outcome = dataclasses.replace(self._probe(call), random=False)

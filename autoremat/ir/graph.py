@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autoremat.ir.seeds import Seeds
-from autoremat.ir.spec import Outcome, Spec
+from autoremat.ir.spec import Outcome, Resident, Spec
 from autoremat.values.costed import Pick
 from autoremat.values.errors import Origin
 
@@ -23,6 +23,8 @@ class Value:
     """The node that owns its storage: itself, unless it is a view."""
     nbytes: int
     """The size of that storage."""
+    resident: Resident | None = field(default=None, compare=False)
+    """Given for a root that is a weight, so that measuring needs no stand-in for it."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +78,5 @@ class JointGraph:
     derivatives: Mapping[fx.Node, Derivative] = field(default_factory=dict)
     """Only for operators whose backward is PyTorch's own."""
     picks: Mapping[fx.Node, Pick] = field(default_factory=dict)
+    is_resized: bool = False
+    """Whether its sizes are other than those that it was traced and timed at."""

@@ -105,6 +105,10 @@ class Layout:
         return self.strides or tuple(strides)
 
 
+Resident = Callable[[], torch.Tensor | None]
+"""A weak reference to the weight that owns a storage."""
+
+
 @dataclass(frozen=True)
 class Operand:
     """A tensor argument of a call."""
@@ -115,6 +119,7 @@ class Operand:
     written: bool
     value: Callable[[], torch.Tensor] | None = None
     """Gives the real tensor, where that is free (a weight) or matters (an index)."""
+    resident: Resident | None = None
 
 
 @dataclass(frozen=True)

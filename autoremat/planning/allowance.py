@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Hashable
+
 import torch
 
 from autoremat import devices
@@ -9,16 +12,28 @@ from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import required
 from autoremat.planning import resident
 from autoremat.planning.constraints import Candidate, Source
-from autoremat.planning.job import Allowance, Job
+from autoremat.planning.job import Allowance, Job, Solved
 
 
-def situation(job: Job) -> int:
+def situation(job: Job) -> Hashable:
     """Plans made in different situations have different allowances."""
-    counts_gradients = job.options.limit.kind in ("total", "auto")
-    return resident.gradient_bytes(job.model, job.device) if counts_gradients else 0
+    kind, device, history = job.options.limit.kind, job.device, job.history
+    libraries = device.settle()
+    if kind == "auto":
+        return device.identity(), *(on_device(job, each) for each in history.free or [device])
+    history.libraries += libraries if kind in ("bytes", "total", "share") else 0
+    gradients = resident.gradient_bytes(job.model, device) if kind == "total" else 0
+    return device.identity(), history.libraries, gradients
 
 
 def allowance(traced: Candidate[Source], job: Job) -> Allowance:
+    room, libraries = _in_all(traced, job), job.history.libraries
+    if room.step is None or job.allowance or job.earlier_budget or not libraries:
+        return room
+    return dataclasses.replace(room, step=room.step - libraries, libraries=libraries)
+
+
+def _in_all(traced: Candidate[Source], job: Job) -> Allowance:
     limit, history = job.options.limit, job.history
     if job.allowance is not None:
         return job.allowance
@@ -44,14 +59,23 @@ def on_device(job: Job, device: devices.Device, besides: int = 0) -> tuple[int, 
     """For "auto" or a total: the bytes left for the step, and those taken off the total."""
     total, optimizer = int(job.options.limit.amount), job.options.optimizer
     if not total and not device.is_estimate:
-        return resident.free_bytes(optimizer, device), 0
+        earlier = job.history.free.setdefault(device, [])
+        return resident.steady_free_bytes(optimizer, device, earlier), 0
     held = resident.total_bytes(job.model, optimizer, devices.of(device.place)) + besides
     return (total or resident.free_bytes(None, device)) - held, held if total else 0
 
 
+def check_fits(solved: Solved) -> None:
+    job, pools = solved.job, solved.candidate.problem.pools
+    if job.is_run and job.kept is None:
+        several = [devices.of(torch.device(name)) for name in pools] or [job.device]
+        resident.check_fits(solved.solution.peak, max(several, key=lambda d: d.free_bytes()))
+
+
 def fallback(room: Allowance, job: Job) -> Allowance | None:
     """More bytes for a share that a small batch cannot meet, as its gradients do not shrink:
-    the same share of the largest batch so far."""
-    largest = job.history.largest_share
-    is_less = job.allowance is None and room.step is not None and 0 <= room.step < largest
+    the same share of the largest batch so far. A share also gives way to the libraries."""
+    is_share = job.options.limit.kind == "share"
+    largest = job.history.declared or job.history.largest_share
+    is_less = is_share and job.allowance is None and room.step is not None and room.step < largest
     return Allowance(largest) if is_less else None

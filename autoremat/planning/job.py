@@ -32,6 +32,8 @@ class Allowance:
     """What was taken off a total budget to leave `step`."""
     less: tuple[int, ...] = ()
     """By pool, how much less than `step` there is on each of several devices."""
+    libraries: int = 0
+    """What was taken off for the libraries' first use."""
 
 
 @dataclass(eq=False)
@@ -47,6 +49,10 @@ class History:
     declared: int | None = None
     """What a share means in bytes, if an example has settled that."""
     largest_share: int = 0
+    libraries: int = 0
+    """What libraries have allocated during steps, on their first use of a thread or a stream."""
+    free: dict[Device, list[int]] = field(default_factory=dict)
+    """What "auto" has meant on each device."""
     picked: tuple[Variant, int] | None = None
     """The latest variant to win a contest, and the unplanned peak of the graph that it was for."""
 
@@ -91,6 +97,8 @@ class Job:
     history: History
     setting: Setting = field(default_factory=Setting)
     compiles: bool = False
+    is_run: bool = False
+    """Whether the plan is for a real step, and so has to fit in what is free."""
     allowance: Allowance | None = None
     """In place of the one that the budget gives."""
     variant: Variant | None = None

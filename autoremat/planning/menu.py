@@ -23,10 +23,10 @@ class Menu:
     def __init__(self, graph: JointGraph, job: Job) -> None:
         self.job, self._graph = job, graph
         self.tick = job.history.progress.stage("comparing variants")
-        probe = fused_costs.probe(job.device, self.tick)
-        self.variants = Variants(graph, probe, job.setting.stash_finders())
         self.traced = constrain(self._lower(()), job)
         self.room = allowance(self.traced, job)
+        probe = fused_costs.for_variants(graph, job.device, self.tick, self.room.step)
+        self.variants = Variants(graph, probe, job.setting.stash_finders())
         self._latest: dict[Variant, Candidate[Lowered]] = {}
 
     def candidate(self, variant: Variant) -> Candidate[Lowered]:

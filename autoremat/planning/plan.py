@@ -20,6 +20,7 @@ from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants.changes import Variant
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import Solution
+from autoremat.planning.allowance import check_fits
 from autoremat.planning.choices import choose
 from autoremat.planning.job import Job, Solved
 from autoremat.planning.menu import Menu
@@ -43,7 +44,9 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
 
         def solve(job: Job) -> Solved:
             menu = Menu(graph, job)  # find_changes, alias, lower, constrain, allowance
-            return choose(menu, capture.is_symbolic)  # apply_variant to solve, for each candidate
+            solved = choose(menu, capture.is_symbolic)  # apply_variant to solve, for each candidate
+            check_fits(solved)
+            return solved
 
         solved = job.setting.agree(solve, graph, job)
         fusion = _compile(solved, capture.symbols.arguments(sizes))

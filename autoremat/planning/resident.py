@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
+from autoremat import devices
 from autoremat.compat import dtensors
 from autoremat.devices import Device, randomness
-from autoremat.ir.spec import leaves
+from autoremat.devices.sampling import Sampler
+from autoremat.ir.spec import Probe, leaves
+from autoremat.planning.options import Options
+from autoremat.values.budgets import BudgetError
+from autoremat.values.text import format_bytes
 
 _MARGIN = 0.1
 """The share of free memory that "auto" leaves for fragmentation and for the libraries."""
+_NEAR = 0.85
+"""A plan for this share of what is free is not worth making again."""
 _PROBE_SIDE = 64
 
 
@@ -33,6 +40,55 @@ def total_bytes(model: nn.Module, optimizer: torch.optim.Optimizer | None, devic
 def free_bytes(optimizer: torch.optim.Optimizer | None, device: Device) -> int:
     """What a step can use, less the margin and the optimizer state yet to be made."""
     return int(device.free_bytes() * (1 - _MARGIN)) - _future_state(optimizer, device)
+
+
+def steady_free_bytes(
+    optimizer: torch.optim.Optimizer | None, device: Device, earlier: list[int]
+) -> int:
+    """As `free_bytes`, but one of the `earlier` answers if that is near, or else added to them.
+
+    Other allocations come and go between steps, and each new answer means planning again.
+    """
+    free, future = device.free_bytes(), _future_state(optimizer, device)
+    wanted, most = int(free * (1 - _MARGIN)) - future, free * (1 - _MARGIN / 2) - future
+    near = [nbytes for nbytes in earlier if wanted * _NEAR <= nbytes <= most]
+    if not near and wanted > 0:
+        earlier.append(wanted)
+    return max(near, default=wanted)
+
+
+def check_fits(peak: int, device: Device) -> None:
+    """Refuse a step that is bound to run out of memory. The host can swap, and so may try."""
+    if device.is_host or device.is_estimate or peak <= (free := device.free_bytes(with_gaps=True)):
+        return
+    raise BudgetError(
+        f"The planned step needs {format_bytes(peak)}, but only {format_bytes(free)} is free on "
+        f'{device.name}. Give a budget that is free, such as "auto", or use a smaller batch.',
+        peak,
+    )
+
+
+def prepare(model: nn.Module) -> None:
+    """Have the libraries of the model's devices allocate now, when no step is charged for it."""
+    for place in {weight.device for weight in model.parameters()}:
+        devices.of(place).settle()
+
+
+def tracing_probe(
+    model: nn.Module, options: Options, device: Device, tick: Callable[[], None]
+) -> Probe:
+    """Measures the traced operators, within the budget."""
+    if device.is_estimate:
+        return device.probe(tick)
+    kind, room = options.limit.kind, None
+    if kind == "auto":
+        device.stop_fragmenting()  # First, as it changes what is charged.
+        device.prepare()
+        room = free_bytes(None, device)
+    elif kind in ("bytes", "total"):
+        held = total_bytes(model, options.optimizer, device) if kind == "total" else 0
+        room = min(int(options.limit.amount) - held - device.prepare(), free_bytes(None, device))
+    return Sampler(device.probe(tick), device, room, not options.exact and options.policy is None)
 
 
 def _bytes(tensors: Iterable[torch.Tensor], device: Device) -> int:

@@ -8,6 +8,7 @@ import dataclasses
 from autoremat.planner.problem import Problem
 from autoremat.planner.simulator import Run, simulate
 from autoremat.planner.solver import InfeasibleError
+from autoremat.planning.job import Allowance
 from autoremat.policies.pins import Pins
 from autoremat.values.budgets import LEAST_BARE_BYTES, BudgetError
 from autoremat.values.costed import CostedGraph
@@ -18,23 +19,24 @@ _NOTABLE = 0.1
 
 
 def budget_error(
-    graph: CostedGraph, budget: int, failure: InfeasibleError, resident: int = 0, pins: str = ""
+    graph: CostedGraph, room: Allowance, failure: InfeasibleError, pins: str = ""
 ) -> BudgetError:
-    """`resident` is what a total budget has to cover besides the step. `pins` is from `blame`."""
-    problem = graph.problem
+    """`pins` is from `blame`."""
+    problem, besides = graph.problem, room.resident + room.libraries
     runs, position = _peak(problem, failure)
     made = {storage for run in runs[: position + 1] for storage in problem.ops[run.op].makes}
     made = {s for s in made if problem.storages[s].pool == problem.ops[runs[position].op].pool}
     gradients = sum(problem.storages[storage].size for storage in made & graph.gradients)
     outputs = sum(problem.storages[storage].size for storage in made & graph.outputs)
     working = failure.minimum - gradients - outputs
-    minimum = max(failure.minimum + resident, LEAST_BARE_BYTES)
+    minimum = max(failure.minimum + besides, LEAST_BARE_BYTES)
 
     parts = (
         (working, "activations and workspace", "use a smaller batch or shorter inputs"),
         (gradients, "gradients", "train fewer parameters"),
         (outputs, "returned outputs", 'name only the outputs you need, as in outputs=["loss"]'),
-        (resident, "weights, buffers and optimizer state", "use a lighter optimizer"),
+        (room.resident, "weights, buffers and optimizer state", "use a lighter optimizer"),
+        (room.libraries, "libraries' first use", "call optimize on the step's device and stream"),
     )
     sizes = ", ".join(f"{format_bytes(size)} of {what}" for size, what, _ in parts if size)
     advice = [fix for size, _, fix in parts if size >= _NOTABLE * minimum] or [parts[0][2]]
@@ -43,7 +45,7 @@ def budget_error(
     phase = "backward" if op >= problem.boundary else "forward"
     return BudgetError(
         printable(
-            f"No plan fits in {format_bytes(budget + resident)}. The least that works is "
+            f"No plan fits in {format_bytes((room.step or 0) + besides)}. The least that works is "
             f"{format_bytes(minimum)} ({minimum} bytes), set by {problem.ops[op].name} in the "
             f"{phase} pass of {graph.origins[op]}: {sizes}. To lower it, {', or '.join(advice)}."
             f"{pins}"

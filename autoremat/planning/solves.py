@@ -71,7 +71,7 @@ def within(
         except InfeasibleError as error:
             free = error.minimum
         blame = shortfall.blame(candidate.problem, pins, failure, free <= (room.step or 0))
-    raise shortfall.budget_error(graph, room.step or 0, failure, room.resident, blame)
+    raise shortfall.budget_error(graph, room, failure, blame)
 
 
 @contextlib.contextmanager

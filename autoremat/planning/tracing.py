@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autoremat import devices
-from autoremat.devices import Device, sampling
+from autoremat.devices import Device
 from autoremat.devices.placement import device_of
-from autoremat.ir.spec import Probe
 from autoremat.passes.capture.captures import Match, Region
 from autoremat.planning import resident
 from autoremat.planning.job import History
@@ -60,17 +58,8 @@ def captured(
     device: Device,
 ) -> Match:
     with history.progress.shown(), device.tracing():
-        probe = _probe(options, device, history.progress.stage("tracing and measuring"))
+        tick = history.progress.stage("tracing and measuring")
+        probe = resident.tracing_probe(region.module, options, device, tick)
         match = region.capture(args, kwargs, probe, device.place)
     history.captures += 1
     return match
-
-
-def _probe(options: Options, device: Device, tick: Callable[[], None]) -> Probe:
-    """Measures the traced operators, and never holds logits that no plan could hold."""
-    probe = device.probe(tick)
-    if device.is_estimate or options.exact or options.policy is not None:
-        return probe
-    room = resident.free_bytes(None, device)
-    is_bytes = options.limit.kind in ("bytes", "total")
-    return sampling.within(probe, min(room, int(options.limit.amount)) if is_bytes else room)

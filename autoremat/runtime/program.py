@@ -14,8 +14,9 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import dtensors
+from autoremat.devices import sampling
 from autoremat.ir.seeds import Seeds
-from autoremat.ir.spec import Layout, Spec
+from autoremat.ir.spec import Layout, Spec, leaves
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
 from autoremat.passes.capture.intercept import modified_error
@@ -133,7 +134,8 @@ class _Step:
         if self._symbols.specs:
             gradients = [_without_gaps(gradient) for gradient in gradients]
         kept = self._program.lasting if self._passes else self._program.kept
-        program = self._replan(Seeds.of(gradients), kept)
+        with sampling.beside(lambda: self._held_bytes(gradients)):
+            program = self._replan(Seeds.of(gradients), kept)
         if self._passes or program is not self._program:
             wanted = self._base | program.kept
             self._state = {name: held for name, held in self._state.items() if name in wanted}
@@ -173,6 +175,12 @@ class _Step:
                 owner.grad = gradient
             else:
                 owner.grad += gradient
+
+    def _held_bytes(self, gradients: Sequence[Gradient]) -> int:
+        inputs = set(self._program.inputs)
+        own = [held for name, held in self._state.items() if name not in inputs]
+        storages = (tensor.untyped_storage() for tensor in leaves([own, gradients], torch.Tensor))
+        return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
     def _versioned(self, name: str) -> torch.Tensor:
         return self._wrappers[name] if name in self._wrappers else self._state[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -154,6 +155,9 @@ class Tracer(Recorder):
             spec = spec._replace(device=self._device)
         ghost = self.placeholder(f"input_{len(self.inputs)}", self.symbols.input_spec(tensor, spec))
         self.inputs[ghost.node] = tensor
+        if isinstance(tensor, torch.nn.Parameter):
+            value = dataclasses.replace(self.values[ghost.node], resident=weakref.ref(inner))
+            self.values[ghost.node] = value
         is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
         if not (is_weight or tensor.is_meta or inner is not tensor):
             self._unknown.remove(ghost.node)
@@ -376,14 +380,15 @@ class Tracer(Recorder):
         def operand(ghost: Ghost) -> Operand:
             value = self.values[ghost.node]
             storage, is_written = roots.setdefault(value.root, len(roots)), id(ghost) in written
+            resident = self.values[value.root].resident
             if symbolic:
-                return Operand(self._spec(ghost.node), storage, is_written)
+                return Operand(self._spec(ghost.node), storage, is_written, None, resident)
             is_input = self.inputs.get(value.root, _NO_DATA) is not _NO_DATA
             free = is_input and value.root not in self.slicer.writers
             matters = shapes is not None or not ghost.is_floating_point()
             real = not is_written and (free or (matters and self._is_known(ghost)))
             give = functools.partial(self._evaluate, ghost.node) if real else None
-            return Operand(value.spec, storage, is_written, give)
+            return Operand(value.spec, storage, is_written, give, resident)
 
         arguments = substitute((args, kwargs), Ghost, operand)
         args, kwargs = arguments if symbolic else self.symbols.traced.of(arguments)

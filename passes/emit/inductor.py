@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from autoremat import compat, devices
-from autoremat.devices import measure
+from autoremat.devices import stand_ins
 from autoremat.devices.measure import time_and_peak
 from autoremat.ir import operators
 from autoremat.ir.spec import Operand, Spec
@@ -244,7 +244,7 @@ def _compile(stretch: _Stretch) -> _Kernel | None:
     device = next(iter((stretch.takes | stretch.gives).values())).device
     operands = [Operand(spec, index, False) for index, spec in enumerate(stretch.takes.values())]
     with compat.real_tensors(), torch.no_grad():
-        tensors = measure.stand_ins(operands, integers=1)
+        tensors = stand_ins.of(operands, integers=1)
         call = compat.compile_with_inductor(stretch.module, tensors)
         results = call(list(tensors))
         owners = {id(tensor.untyped_storage()) for tensor in (*tensors, *results)}

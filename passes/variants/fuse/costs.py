@@ -3,32 +3,119 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
 from autoremat.compat import OpOverload
-from autoremat.devices import Device, estimate
+from autoremat.devices import Device, estimate, stand_ins
 from autoremat.devices.absent import Absent
 from autoremat.devices.measure import measure
+from autoremat.devices.sampling import Sampler
 from autoremat.ir import operators
+from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Call, Operand, Outcome, Probe, Spec, named_arguments
+from autoremat.ir.uses import Uses
 from autoremat.kernels import ops
+from autoremat.passes.variants.fuse import loss_head
 from autoremat.values.hardware import Hardware
 
 _PER_ROW_BYTES = 48
 """The loss head's labels, masks, scales and losses."""
+_LEAST_CHUNK = 32
 
 
-def probe(device: Device, tick: Callable[[], None]) -> Probe:
-    plain = device.probe(tick)
+def probe(device: Device, tick: Callable[[], None], is_resized: bool = False) -> Probe:
+    plain = device.probe(tick, is_resized=is_resized)
     return _estimated(plain, device) if isinstance(device, Absent) else _checked(plain, device)
+
+
+def for_variants(
+    joint: JointGraph, device: Device, tick: Callable[[], None], room: int | None
+) -> Probe:
+    """The probe for changes to `joint`. It stays within `room` bytes, or if that is None,
+    within what any plan for `joint` needs."""
+    plain = probe(device, tick, joint.is_resized)
+    if device.is_estimate:
+        return plain
+
+    @functools.cache
+    def bounded() -> Probe:
+        nbytes = room or _least_peak(joint)
+        return Sampler(_in_smaller_chunks(plain, nbytes), device, nbytes)
+
+    return lambda call: bounded()(call)
 
 
 def has_kernels(device: Device) -> bool:
     """Whether the fused operators would run as kernels, and so are worth offering."""
     return device.is_estimate or ops.is_accelerated(device.place)
+
+
+def _least_peak(joint: JointGraph) -> int:
+    """A lower bound, from the operators that no loss head replaces and that need all they touch."""
+    heads = loss_head.find(Uses(joint))
+    classes = {joint.values[head.linear].spec.shape[1] for head in heads}
+    inputs = set(joint.inputs)
+
+    def need(node: fx.Node) -> int:
+        roots = {joint.values[n].root for n in node.all_input_nodes if n in joint.values} - inputs
+        if not operators.has_tag(node.target, torch.Tag.pointwise):  # type: ignore[arg-type]
+            roots.update(joint.computations[node].results)
+        values = [joint.values[root] for root in roots]
+        return (
+            0 if any(classes & {*v.spec.shape} for v in values) else sum(v.nbytes for v in values)
+        )
+
+    needs = (need(node) for node in (*joint.forward, *joint.backward) if node in joint.computations)
+    return max(1, 0, *needs, *(joint.values[node].nbytes for node in joint.gradients.values()))
+
+
+def _in_smaller_chunks(probe: Probe, room: int) -> Probe:
+    """Measures a loss head on a chunk that fits, since the one asked about may not."""
+
+    def run(call: Call) -> Outcome:
+        if not _is_head(call):
+            return probe(call)
+        assert isinstance(call.op, OpOverload)
+        given = named_arguments(call.op, call.args, call.kwargs)
+        x, weight, chunk = given["x"].spec, given["weight"].spec, given["chunk"]
+        of_x, of_weight, _ = given.get("wanted", [False] * 3)
+        total = _wide_total(given)
+        fixed = (
+            stand_ins.allocated_bytes(call) + of_x * x.nbytes + of_weight * weight.nbytes + total
+        )
+        # Besides the logits, the reference widens a part of them, and the CPU's product all.
+        each = weight.shape[0] * (4 if x.dtype.itemsize == 4 else 8)
+        smaller = chunk
+        while smaller > _LEAST_CHUNK and fixed + smaller * each > room:
+            smaller //= 2
+        if smaller == chunk:
+            return probe(call)
+        changed = given | {"chunk": smaller}
+        outcome = probe(dataclasses.replace(call, args=tuple(changed.values()), kwargs={}))
+        workspace = total + math.ceil(max(outcome.workspace - total, 0) * chunk / smaller)
+        return dataclasses.replace(outcome, workspace=workspace)
+
+    return run
+
+
+def _wide_total(given: dict[str, Any]) -> int:
+    """The bytes in which a 16-bit weight's gradient is added up over the chunks."""
+    x, is_wanted = given["x"].spec, given.get("wanted", [False] * 3)[1]
+    return (
+        4
+        * given["weight"].spec.numel
+        * (is_wanted and given["chunk"] < x.shape[0] and x.dtype.itemsize < 4)
+    )
+
+
+def _is_head(call: Call) -> bool:
+    return _is_ours(call) and "cross_entropy" in operators.name(call.op)
 
 
 def _checked(probe: Probe, device: Device) -> Probe:
@@ -51,7 +138,7 @@ def _estimated(probe: Probe, device: Absent) -> Probe:
 
     def run(call: Call) -> Outcome:
         outcome = probe(call)
-        if not _is_ours(call) or "cross_entropy" not in operators.name(call.op):
+        if not _is_head(call):
             return outcome
         assert isinstance(call.op, OpOverload)
         given = named_arguments(call.op, call.args, call.kwargs)
@@ -60,8 +147,7 @@ def _estimated(probe: Probe, device: Absent) -> Probe:
         classes, chunks = weight.shape[0], -(-x.shape[0] // chunk)
         logits = Spec((chunk, classes), (classes, 1), x.dtype, x.device)
         product = _product(x._replace(shape=(chunk, x.shape[1])), weight, hardware)
-        is_summed_apart = wanted[1] and chunks > 1 and x.dtype.itemsize < 4
-        total = 4 * weight.numel * is_summed_apart
+        total = _wide_total(given)
         traffic = 3 * logits.nbytes + 2 * wanted[1] * max(total, weight.nbytes)
         each = (1 + sum(wanted[:2])) * product + traffic / hardware.bandwidth
         parts = logits.nbytes, total, _PER_ROW_BYTES * x.shape[0]

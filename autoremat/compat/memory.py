@@ -1,0 +1,84 @@
+"""The private torch APIs behind allocators. Each goes when torch has a public equal."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_MARK = "autoremat.mark"
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_native: Any = torch._C
+_configured: list[str] = []
+
+
+def profiler_is_running() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+@contextlib.contextmanager
+def allocations(place: torch.device) -> Iterator[list[int | None]]:
+    """Fill the list, on exit, with the allocator's events: bytes charged, or minus bytes freed.
+
+    None stands where `mark` was called. The legacy profiler belongs to one thread and to the
+    backward passes that it starts, starts in microseconds, prints nothing and waits for no device.
+    The public one has none of these properties.
+    """
+    changes: list[int | None] = []
+    native = _native._profiler
+    config = native.ProfilerConfig(
+        native.ProfilerState.CPU, False, True, False, False, False, native._ExperimentalConfig()
+    )
+    torch._C._autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads = torch._C._autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread]
+    if len(threads) > 1 and events:
+        events.sort(key=functools.partial(type(events[0]).cpu_elapsed_us, events[0]))
+    for event in events:
+        if event.kind() == "memory_alloc":
+            changes.append(
+                event.cuda_memory_usage() if place.type == "cuda" else event.cpu_memory_usage()
+            )
+        elif event.kind() == "push" and event.name() == _MARK:
+            changes.append(None)
+
+
+def mark() -> None:
+    with torch.autograd.profiler.record_function(_MARK):
+        pass
+
+
+def is_autograd_thread() -> bool:
+    """True of any thread that Python did not start."""
+    return isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def configured_at_start() -> str:
+    return next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
+
+
+def configured() -> str:
+    """The text that the CUDA allocator was last configured with. It is cheap to ask for."""
+    if hasattr(_native, "_accelerator_getAllocatorSettings"):
+        return str(_native._accelerator_getAllocatorSettings())
+    return _configured[0] if _configured else configured_at_start()
+
+
+def configure(setting: str) -> None:
+    """Add one setting. Given alone, it would reset others."""
+    _configured[:] = [",".join(filter(None, (configured(), setting)))]
+    _native._accelerator_setAllocatorSettings(_configured[0])
+
+
+def settings() -> dict[str, Any]:
+    """What is in force. This copies any history that the user is recording, so it is slow."""
+    torch.cuda.init()
+    return dict(torch.cuda.memory._snapshot()["allocator_settings"])  # type: ignore[no-untyped-call]

@@ -1,0 +1,191 @@
+"""What operators are measured on, and how much memory that takes."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import autoremat
+from autoremat import devices
+from autoremat.devices import sampling, stand_ins
+from autoremat.ir.spec import Call, Operand, Spec, substitute
+
+import meter
+from helpers import QUICK, check
+
+aten = torch.ops.aten
+CPU = devices.of(devices.HOST)
+
+
+def call_of(op, *args, **kwargs):
+    storages = {}
+
+    def operand(tensor):
+        number = storages.setdefault(id(tensor.untyped_storage()), len(storages))
+        return Operand(Spec.of(tensor, tensor.storage_offset()), number, False)
+
+    return Call(op, *substitute((args, kwargs), torch.Tensor, operand))
+
+
+def floats(*shape):
+    return torch.empty(shape)
+
+
+def integers(*shape, dtype=torch.long):
+    return torch.zeros(shape, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((256, 32), (4, 32, 64)), ((32, 256), (256, 64)), ((4, 32, 64), (64, 256))]
+)
+def test_the_groups_of_a_grouped_product_share_all_of_its_work(left, right):
+    offsets = integers(4, dtype=torch.int32)
+    call = call_of(aten._grouped_mm.default, floats(*left), floats(*right), offsets)
+    assert stand_ins.of_call(call)[2].tolist() == [64, 128, 192, 256]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        call_of(aten.embedding.default, floats(50, 4), integers(3, 20)),
+        call_of(aten.embedding_dense_backward.default, floats(60, 4), integers(60), 50, -1, False),
+        call_of(aten.index_select.default, floats(4, 50), 1, integers(60)),
+        call_of(aten.index_add.default, floats(50, 4), 0, integers(60), floats(60, 4)),
+        call_of(aten.index.Tensor, floats(4, 50), [None, integers(60)]),
+        call_of(aten.gather.default, floats(50, 4), 0, integers(60, 1).expand(60, 4)),
+        call_of(aten.nll_loss_forward.default, floats(60, 50), integers(60), None, 1, -100),
+    ],
+    ids=lambda call: call.op.__name__,
+)
+def test_indices_are_spread_over_what_they_pick_from(call):
+    [index] = (tensor for tensor in stand_ins.of_call(call) if tensor.dtype == torch.long)
+    assert index.unique().tolist() == list(range(50))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        call_of(aten.repeat_interleave.Tensor, integers(7), output_size=100),
+        call_of(aten.remainder.Tensor, integers(7), integers(7)),
+        call_of(aten.floor_divide.default, integers(7), integers(7)),
+        call_of(aten.segment_reduce.default, floats(30, 2), "sum", lengths=integers(4)),
+        call_of(aten._embedding_bag.default, floats(9, 2), integers(30), integers(4)),
+        call_of(aten.linalg_lu_solve.default, floats(4, 4), integers(4).int(), floats(4, 2)),
+        call_of(aten.index.Tensor, floats(9, 3), [*integers(20, 2).unbind(1)]),
+    ],
+    ids=lambda call: call.op.__name__,
+)
+def test_operators_are_not_measured_on_integers_that_they_reject(call):
+    assert CPU.glance(call).returns is not None
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(32, 4)
+        self.weight, self.bias = (
+            nn.Parameter(torch.randn(4, 32, 32)),
+            nn.Parameter(torch.randn(4, 32)),
+        )
+
+    def forward(self, x):
+        scores = self.router(x)
+        expert, order = scores.argmax(1).sort()
+        counts = (expert[:, None] == torch.arange(4)).sum(0)
+        y = functional.grouped_mm(x[order], self.weight, offs=counts.cumsum(0).int())
+        y = y + self.bias.repeat_interleave(counts, dim=0, output_size=len(x))
+        return y.square().mean() + scores.square().mean()
+
+
+def test_a_mixture_of_experts_is_traced_whole():
+    report, _ = check(Experts(), (torch.randn(256, 32),), "min")
+    assert not report.opaque
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        call_of(aten.gelu_backward.default, floats(4, 999, 64), floats(4, 999, 64)),
+        call_of(aten.mul.Tensor, floats(999, 4, 64).transpose(0, 1), floats(64)),
+        call_of(aten.mul.Tensor, *floats(999, 512).chunk(2, 1)),
+        call_of(aten.add.Tensor, floats(999, 256).bfloat16(), floats(999, 1)),
+        call_of(aten.slice_backward.default, floats(1, 255, 999), [1, 256, 999], 1, 0, -1, 1),
+        call_of(aten._log_softmax.default, floats(999, 256), 1, False),
+        call_of(aten.mm.default, floats(999, 256).T, floats(999, 16)),
+    ],
+    ids=lambda call: call.op.__name__,
+)
+def test_a_sample_of_rows_fits_and_tells_what_all_of_them_do(call, empty_cache):
+    found, room = [], 1 << 19
+    sampler = sampling.Sampler(CPU.probe(), CPU, room)
+    assert meter.peak(lambda: found.append(sampler(call))) <= room
+    [sampled], whole = found, CPU.probe()(call)
+    assert sampled.returns.spec.same_layout(whole.returns.spec)
+    assert (sampled.returns.nbytes, sampled.reusable) == (whole.returns.nbytes, whole.reusable)
+    assert whole.workspace <= sampled.workspace <= 1.1 * whole.workspace
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(2003, 32), nn.Linear(32, 2003)
+        self.mlp = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
+
+    def forward(self, ids):
+        return functional.cross_entropy(self.head(self.mlp(self.embed(ids))), ids)
+
+
+@pytest.mark.parametrize(
+    ("budget", "options"),
+    [
+        ("4MiB", {}),
+        (autoremat.Budget(total="4MiB"), {}),
+        ("10%", {}),
+        ("min", {}),
+        ("min", {"exact": True}),
+        ("min", {"policy": autoremat.Policy()}),
+    ],
+    ids=str,
+)
+def test_the_steps_that_plan_are_within_the_budget(budget, options, empty_cache):
+    model = autoremat.optimize(Language(), budget, time_limit=QUICK, **options)
+    for rows in (1024, 1500, 1300):
+        ids = torch.randint(2003, (rows,))
+        peak = meter.peak(lambda ids=ids: (model(ids).backward(), model.zero_grad()))
+        assert peak <= autoremat.report(model).budget, rows
+
+
+def test_an_elementwise_chain_is_measured_in_the_room_that_it_runs_in(empty_cache):
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.SiLU(), nn.Linear(256, 1))
+    autoremat.optimize(model, "min", exact=True, time_limit=QUICK)
+    x = torch.randn(4096, 64)
+    assert meter.peak(lambda: model(x).sum().backward()) <= autoremat.report(model).budget
+
+
+def test_the_step_that_plans_again_is_within_the_budget(empty_cache):
+    """Another loss gives the backward other operators, one of which reads a weight of 4 MiB."""
+    frozen = nn.Linear(1024, 1024).requires_grad_(False)
+    model, x = nn.Sequential(nn.Linear(8, 1024), nn.Tanh(), frozen), torch.randn(32, 8)
+    plain = copy.deepcopy(model)
+    autoremat.optimize(model, "1MiB", exact=True, time_limit=QUICK)
+    for loss in (lambda y: y.square().mean(), torch.sum):
+        assert meter.peak(lambda loss=loss: loss(model(x)).backward()) <= 1 << 20
+        loss(plain(x)).backward()
+    assert torch.equal(model[0].weight.grad, plain[0].weight.grad)
+
+
+def test_planning_under_the_profiler_and_autocast_ends(empty_cache):
+    """In a process of its own, since the fault is a deadlock."""
+    script = """if True:
+        import torch, autoremat
+        model = autoremat.optimize(torch.nn.Linear(8, 8), "min")
+        with torch.profiler.profile(), torch.autocast("cpu", torch.bfloat16):
+            model(torch.randn(4, 8)).float().mean().backward()
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, timeout=120, check=True)
