@@ -107,6 +107,10 @@ def unversioned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.data
 
 
+def assert_async(condition: torch.Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from autoremat import compat
-from autoremat.engine import wrappers
+from autoremat.compat import wrappers
 from autoremat.engine.engine import Engine
 from autoremat.passes.capture.capture import is_tracing
 from autoremat.passes.capture.python import sources
@@ -156,7 +156,7 @@ class PlannedForward(_Forward):
         _check_autograd_modes()
         if not self._is_called:
             self._keep_outermost_children()
-        self.conversions[:] = wrappers.conversions_ahead()
+        self.conversions[:] = wrappers.conversions_ahead(__name__)
         return self.engine.run(args, kwargs)
 
     def _keep_outermost_children(self) -> None:

@@ -29,7 +29,7 @@ from torch.profiler import profile
 
 import autoremat
 from autoremat.compat import process_groups
-from autoremat.distributed.ranks.channel import Peers
+from autoremat.distributed.channel import Peers
 
 
 def ddp(rank):

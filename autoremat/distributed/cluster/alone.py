@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from autoremat import devices
-from autoremat.compat import dtensors
+from autoremat.compat import dtensors, fsdp
 from autoremat.devices import links
 from autoremat.devices.placement import device_of
-from autoremat.distributed.fsdp import fsdp
+from autoremat.distributed.fsdp.sharding import Sharding
 from autoremat.distributed.ranks import shards
 from autoremat.distributed.ranks.setting import RankSetting
 from autoremat.ir import collectives
@@ -67,7 +67,7 @@ def example(
     given = substitute(given, torch.Tensor, _readable) if device.is_estimate else given
     with contextlib.ExitStack() as stack, torch.enable_grad():
         if states:
-            sharding = fsdp.Sharding(model, states, forward)
+            sharding = Sharding(model, states, forward)
             forward = sharded = sharding.forward(is_hooked=True)
             given = sharded.outer.cast_inputs(given, True) if sharded.outer else given
             stack.enter_context(sharding.traceable(sharded))

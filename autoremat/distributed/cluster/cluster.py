@@ -11,11 +11,10 @@ import torch
 from torch import nn
 
 from autoremat import devices
-from autoremat.compat import dtensors
+from autoremat.compat import dtensors, fsdp
 from autoremat.devices.placement import device_of
 from autoremat.distributed.cluster import alone
 from autoremat.distributed.cluster.paper import Degrees, Part
-from autoremat.distributed.fsdp import fsdp
 from autoremat.distributed.pipelines.flight import one_forward_one_backward
 from autoremat.distributed.pipelines.pipeline import Pipeline
 from autoremat.distributed.pipelines.schedules import course_of

@@ -20,8 +20,8 @@ import torch
 import torch.distributed as dist
 
 from autoremat.compat import process_groups
+from autoremat.distributed.channel import Peers, Ranks
 from autoremat.distributed.ranks import shards
-from autoremat.distributed.ranks.channel import Peers, Ranks
 from autoremat.distributed.ranks.setting import RankSetting
 from autoremat.ir import collectives
 from autoremat.ir.graph import JointGraph

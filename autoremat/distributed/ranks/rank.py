@@ -13,16 +13,16 @@ from typing import Any
 from torch import nn
 
 from autoremat import devices
-from autoremat.compat import dtensors, process_groups
+from autoremat.compat import dtensors, fsdp, process_groups
 from autoremat.devices import links
-from autoremat.distributed.fsdp import fsdp
+from autoremat.distributed.channel import Peers, Ranks
+from autoremat.distributed.fsdp.sharding import Sharding
 from autoremat.distributed.pipelines import schedules
 from autoremat.distributed.pipelines.flight import Chunk, Course
 from autoremat.distributed.pipelines.pipeline import Pipeline
 from autoremat.distributed.pipelines.schedules import StageCall
 from autoremat.distributed.ranks import agreement
 from autoremat.distributed.ranks.agreement import SharedSetting, Talk
-from autoremat.distributed.ranks.channel import Peers, Ranks
 from autoremat.distributed.ranks.setting import RankSetting, Stage
 from autoremat.ir.seeds import Seeds
 from autoremat.passes.capture.captures import Match
@@ -49,7 +49,7 @@ class Rank:
 
     def __init__(self, model: nn.Module, forward: Forward) -> None:
         self._model, self._forward = model, forward
-        self._sharding: fsdp.Sharding | None = None
+        self._sharding: Sharding | None = None
         self._call: StageCall | None = None
         self._latest_stage: Stage | None = None
         self._known, self._serials = PerCapture(256), itertools.count(1)
@@ -67,7 +67,7 @@ class Rank:
             return False
         states, self._call = fsdp.states_in(model), schedules.current()
         if states != (self._sharding.states if self._sharding else ()):
-            self._sharding = fsdp.Sharding(model, states, self._forward) if states else None
+            self._sharding = Sharding(model, states, self._forward) if states else None
         units = self._sharding.units.values() if self._sharding else ()
         places = [weight.place for unit in units for weight in unit.weights if weight.place]
         managed = {id(weight.sharded) for unit in units for weight in unit.weights}

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from autoremat import compat
 from autoremat.compat import dtensors
-from autoremat.distributed.ranks.channel import Peers
+from autoremat.distributed.channel import Peers
 from autoremat.ir import collectives
 from autoremat.passes.capture.capture import is_tracing
 

@@ -26,18 +26,19 @@ UNPREPARED_FORWARD = "_original_forward"
 """Where accelerate keeps the `forward` that a model had before mixed precision was put on it."""
 
 
-def conversions_ahead() -> list[Callable[[Any], Any]]:
+def conversions_ahead(module: str) -> list[Callable[[Any], Any]]:
     """What the running forward's callers are certain to do to its result before anyone sees it.
 
     Under mixed precision accelerate copies every output to fp32. Made inside the graph, those
     copies are planned for, and accelerate then finds nothing left to convert.
+    `module` names the module that defines the forward, whose frames are passed over.
     """
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         place = frame.f_globals.get("__name__"), frame.f_code.co_name
         if place == _CONVERTER and "convert_to_fp32" in frame.f_code.co_names:
             return [frame.f_globals["convert_to_fp32"]]
-        if place not in _PASS_RESULTS_ON and place[0] != "autoremat.engine.patch":
+        if place not in _PASS_RESULTS_ON and place[0] != module:
             break
         frame = frame.f_back
     return []

@@ -1,0 +1,254 @@
+"""Finds FSDP2 in a model and drives its hooks. All of FSDP's private details are in this file."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from autoremat.compat import dtensors, process_groups, trees
+
+_SIZES = (
+    "gathered",
+    "gather_scratch",
+    "after_forward",
+    "gradients",
+    "accumulated",
+    "reduce_input",
+    "reduce_scratch",
+    "reduced",
+)
+
+
+def states_in(model: nn.Module) -> tuple[Any, ...]:
+    """The state of each `fully_shard` call, outermost first."""
+    package = sys.modules.get("torch.distributed.fsdp")
+    if package is None:
+        return ()
+    states = {}
+    for module in model.modules():
+        if isinstance(module, package.FullyShardedDataParallel):
+            raise NotImplementedError(
+                "autoremat does not support FullyShardedDataParallel. Use fully_shard (FSDP2)."
+            )
+        if isinstance(module, package.FSDPModule):
+            state = module._get_fsdp_state()
+            states[id(state)] = state
+    return tuple(states.values())
+
+
+def modules_inside(states: Sequence[Any]) -> set[nn.Module]:
+    return {m for s in states for top in s._modules for m in top.modules() if m is not top}
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass reaches this autograd node."""
+    return torch._C._will_engine_execute_node(node)
+
+
+class Gathered(NamedTuple):
+    slots: tuple[tuple[nn.Module, str], ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    place: dtensors.Placed | None
+
+
+class State:
+    """One of the states that `states_in` finds."""
+
+    def __init__(self, state: Any, inner: Container[nn.Module]) -> None:
+        self._state, self.device, self.modules = state, state._device, tuple(state._modules)
+        if hasattr(state, "_fsdp_param_groups"):
+            self._groups = list(state._fsdp_param_groups)
+        else:  # Up to torch 2.11.
+            self._groups = [state._fsdp_param_group] if state._fsdp_param_group else []
+        self._is_top = self.modules[0] not in inner
+        self.meshes = [group.mesh_info.mesh for group in self._groups]
+        self.gathered = {p: _gathered(p, state) for g in self._groups for p in g.fsdp_params}
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the modules' own hook has started a forward pass."""
+        return self._state._training_state.name == "FORWARD"
+
+    @property
+    def _is_new_root(self) -> bool:
+        """Whether FSDP will settle, at its first forward, that this unit keeps its weights."""
+        state = self._state
+        return state._is_root is None and self._is_top and bool(state._auto_reshard_after_forward)
+
+    def switches(self) -> Iterator[Hashable]:
+        state = self._state
+        for group in self._groups:
+            yield (
+                group.reduce_grads,
+                group.reshard_after_backward,
+                group.post_forward_mesh_info is None or self._is_new_root,
+                len(state._states_to_forward_prefetch),
+                len(state._states_to_backward_prefetch),
+            )
+
+    def allocations(
+        self, footprint: Callable[[int], int], numbers: Callable[[Sequence[Any]], tuple[int, ...]]
+    ) -> dict[str, Any]:
+        """The fields of a `Traffic`. `numbers` identifies states."""
+        parts = [self._sizes_of(group, footprint) for group in self._groups]
+        return {name: sum(part[name] for part in parts) for name in _SIZES} | {
+            "reduces": all(group.reduce_grads for group in self._groups),
+            "frees_after_backward": all(group.reshard_after_backward for group in self._groups),
+            "forward_prefetch": numbers(self._state._states_to_forward_prefetch),
+            "backward_prefetch": numbers(self._state._states_to_backward_prefetch),
+        }
+
+    def _sizes_of(self, group: Any, footprint: Callable[[int], int]) -> Mapping[str, int]:
+        policy, ranks = self._state._mp_policy, getattr(group.mesh_info, "shard_mesh_size", 1)
+        sizes = dict.fromkeys(_SIZES, 0)
+        for param in group.fsdp_params:
+            weight, stored = self.gathered[param], param.sharded_param.dtype
+            count, size = math.prod(param.padded_sharded_param_size), weight.dtype.itemsize
+            reducing = (policy.reduce_dtype or weight.dtype).itemsize
+            is_widened = False
+            if _follows_grad_dtype(group):
+                stored = param.sharded_param.grad_dtype or stored
+                reducing = (policy.reduce_dtype or stored).itemsize
+                is_widened = reducing != size and weight.place is not None
+            # A weight that is not split along its first dimension is rearranged in a copy.
+            copied = count * ranks * size if param.fsdp_placement.dim else 0
+            sizes["gathered"] += footprint(count * ranks * size)
+            sizes["gather_scratch"] += count * size + copied
+            if not getattr(*weight.slots[0]).requires_grad:
+                continue
+            whole = math.prod(weight.shape)
+            is_summed = weight.place is not None and weight.place.is_replicated()
+            sizes["gradients"] += footprint(whole * size)
+            sizes["accumulated"] += footprint(whole * reducing)
+            sizes["reduce_input"] += count * ranks * reducing
+            sizes["reduce_scratch"] += copied + whole * size * is_summed
+            sizes["reduce_scratch"] += whole * reducing * is_widened * (1 + is_summed)
+            sizes["reduce_scratch"] += count * reducing if reducing != stored.itemsize else 0
+            sizes["reduced"] += count * stored.itemsize
+        for name in ("gather_scratch", "reduce_input", "reduce_scratch", "reduced"):
+            sizes[name] = footprint(sizes[name])
+        later = group.post_forward_mesh_info
+        if later is None or self._is_new_root:
+            sizes["after_forward"] = sizes["gathered"]
+        elif later != group.mesh_info:
+            sizes["after_forward"] = -(-sizes["gathered"] // later.shard_mesh_size)
+        return sizes
+
+    def cast_inputs(self, inputs: Any, is_first: bool) -> Any:
+        policy = self._state._mp_policy
+        # Up to torch 2.11, only for the first of the modules in a group.
+        casts = is_first or hasattr(self._state, "_cast_forward_inputs")
+        is_cast = casts and policy.cast_forward_inputs
+        return trees.cast(inputs, policy.param_dtype if is_cast else None)
+
+    def cast_output(self, output: Any) -> Any:
+        return trees.cast(output, self._state._mp_policy.output_dtype)
+
+    @contextlib.contextmanager
+    def hidden(self, before: Any, after: Any) -> Iterator[None]:
+        state, swapped = self._state, []
+        both = {state._pre_forward_hook_handle, state._post_forward_hook_handle}
+        for handle in (h for joined in both for h in getattr(joined, "handles", [joined])):
+            hooks = handle.hooks_dict_ref()
+            is_before = any(hooks is module._forward_pre_hooks for module in self.modules)
+            swapped.append((hooks, handle.id, before if is_before else after))
+        for param, weight in self.gathered.items():
+            if param.sharded_state.name != "SHARDED":
+                swapped += [(m._parameters, n, param.sharded_param) for m, n in weight.slots]
+        originals = [(owner, key, owner[key]) for owner, key, _ in swapped]
+        for owner, key, value in swapped:
+            owner[key] = value
+        try:
+            yield
+        finally:
+            for owner, key, value in originals:
+                owner[key] = value
+
+    def run(self, event: str, *_: Any) -> Any:
+        state, module = self._state, self.modules[0]
+        if event == "gather":
+            state._pre_forward(module, (), {})
+        elif event == "weights":
+            if not all(group.is_unsharded for group in self._groups):
+                raise RuntimeError("Call a fully sharded model as model(...), not its forward.")
+            return [dtensors.local(param.unsharded_param).detach() for param in self.gathered]
+        elif event == "release":
+            state._post_forward(module, (), None)
+        elif event == "regather":
+            state._pre_backward(None)
+        return None
+
+    def abandon(self) -> None:
+        """Undo the root's hook, which has gathered parameters."""
+        if self.is_running and self._state._is_root:
+            self.run("release")
+            self._state._comm_ctx.post_forward_order.clear()
+            for group in self._groups:
+                group._post_forward_indices.clear()
+                group.reshard()
+
+    def accumulate(self, gradients: Sequence[torch.Tensor | None], places: Sequence[Any]) -> None:
+        for group in filter(_follows_grad_dtype, self._groups):
+            group._set_unsharded_grad_dtypes()  # FSDP's hook skips it in a plan, where grad is off.
+        for param, gradient, place in zip(self.gathered, gradients, places, strict=True):
+            if gradient is not None:
+                gradient = gradient.to(param.unsharded_param.grad_dtype or gradient.dtype)
+                gradient = gradient if place is None else dtensors.wrap(gradient, place)
+                if param.unsharded_param.grad is None:
+                    param.unsharded_param.grad = gradient
+                else:
+                    param.unsharded_param.grad += gradient
+
+    def reduce(self, all_reduce: Callable[..., None]) -> None:
+        """gloo reduce-scatters by an all-reduce on a copy, which its thread frees at no set time.
+        FSDP's input is scratch memory, so `all_reduce` gets the same sums with no copy."""
+        for group in reversed(self._groups):
+            default = group._reduce_scatter_comm
+            is_default = type(default).__name__ == "DefaultReduceScatter"
+            if is_default and process_groups.uses_threads(group.device):
+                group._reduce_scatter_comm = _InPlace(default, all_reduce)
+            try:
+                group.post_backward()
+            finally:
+                group._reduce_scatter_comm = default
+
+
+def _follows_grad_dtype(group: Any) -> bool:
+    """Whether FSDP leaves the widening of gradients to `Tensor.grad_dtype`, as torch 2.16 does."""
+    return hasattr(group, "_set_unsharded_grad_dtypes")
+
+
+def _gathered(param: Any, state: Any) -> Gathered:
+    info, stored = param._module_info, param.sharded_param
+    if hasattr(dtensors.local(stored), "fsdp_pre_all_gather"):
+        raise NotImplementedError(
+            f"autoremat cannot plan {info.param_name!r}, a tensor subclass with an all-gather of "
+            "its own. Use plain parameters."
+        )
+    slots = (
+        (info.module, info.param_name),
+        *zip(info.shared_modules, info.shared_param_names, strict=True),
+    )
+    dtype = (state._mp_policy.param_dtype if stored.is_floating_point() else None) or stored.dtype
+    place = getattr(param, "_unsharded_dtensor_spec", None) or getattr(param, "_tp_spec", None)
+    if place is not None:
+        place = dtensors.new_place(place.mesh, place.placements, place.shape, dtype, place.stride)
+    return Gathered(slots, tuple(param._orig_size), dtype, place)
+
+
+class _InPlace:
+    def __init__(self, default: Any, all_reduce: Callable[..., None]) -> None:
+        self.allocate, self._all_reduce = default.allocate, all_reduce
+
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any
+    ) -> None:
+        self._all_reduce(input_tensor, op, group)
+        output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
