@@ -91,7 +91,7 @@ def _describe(
         ]
     if fusion is not None:
         notes += [
-            f"Inductor runs {len(fusion.fused)} of the {fusion.stretches} segments that it "
+            f"Inductor runs {len(fusion.fused)} of the {fusion.segments} segments that it "
             "compiled; the rest were slower or did not fit. The added time is an estimate, over a "
             "compiled step that recomputes nothing."
         ]

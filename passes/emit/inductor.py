@@ -1,8 +1,8 @@
-"""Compiles stretches of a schedule with Inductor, without letting them break the budget.
+"""Compiles segments of a schedule with Inductor, without letting them break the budget.
 
-A stretch is a run of light operators between heavy ones. A rerun sits just before its consumer, so
-it is fused into it. Compiling more at once would let Inductor reorder the reruns and hold them all.
-Each compiled stretch is measured, and is used only where it is faster and its real peak fits.
+These segments are the light operators between heavy ones. A recomputation sits just before its
+consumer, so it is fused into it. Given more at once, Inductor could reorder them and hold them all.
+Each compiled segment is measured, and is used only where it is faster and its real peak fits.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.simulator import Run, Simulation
 
 _WORTH_COMPILING = 0.002
-"""The least share of the step's time for which a distinct stretch is worth compiling."""
+"""The least share of the step's time for which a distinct segment is worth compiling."""
 _FUSED_SHARE = 0.3
 """Of its own time, what an operator is taken to cost if its result is never written to memory."""
 _FUSIBLE = frozenset(
@@ -61,12 +61,12 @@ _FUSIBLE = frozenset(
 class Fusion:
     fused: dict[int, Fused]
     peak: int
-    stretches: int
+    segments: int
     """How many were tried, of which `len(fused)` are used."""
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Segment:
     start: int
     runs: tuple[Run, ...]
     module: fx.GraphModule
@@ -76,7 +76,7 @@ class _Stretch:
 
     @property
     def key(self) -> str:
-        """Equal for the same stretch of two repeated layers, which then compile once."""
+        """Equal for the same segment of two repeated layers, which then compile once."""
         return f"{self.module.code}{list(self.takes.values())}{list(self.gives.values())}"
 
 
@@ -114,23 +114,23 @@ def fuse(
     runs = simulation.runs
     alike = collections.defaultdict(list)
     for start, stop in _spans(lowered, runs):
-        stretch = _stretch(lowered, start, runs[start:stop], sizes)
-        alike[stretch.key].append(stretch)
+        segment = _segment(lowered, start, runs[start:stop], sizes)
+        alike[segment.key].append(segment)
     useful, tried = {}, 0
-    for stretches in alike.values():
-        if sum(s.seconds for s in stretches) < _WORTH_COMPILING * lowered.problem.step_cost:
+    for segments in alike.values():
+        if sum(s.seconds for s in segments) < _WORTH_COMPILING * lowered.problem.step_cost:
             continue
         tick()
-        tried += len(stretches)
-        kernel = _compile(stretches[0])
-        for stretch in stretches if kernel else ():
+        tried += len(segments)
+        kernel = _compile(segments[0])
+        for segment in segments if kernel else ():
             assert kernel is not None
-            peak = stretch.runs[0].before + kernel.peak + max(r.reserved for r in stretch.runs)
+            peak = segment.runs[0].before + kernel.peak + max(r.reserved for r in segment.runs)
             if lowered.early:
-                peak += lowered.problem.ops[stretch.runs[-1].op].workspace
-            if _is_faster(kernel, stretch) and peak <= budget:
-                takes, gives = (*stretch.takes,), (*stretch.gives,)
-                useful[stretch.start] = Fused(len(stretch.runs), kernel.call, takes, gives), peak
+                peak += lowered.problem.ops[segment.runs[-1].op].workspace
+            if _is_faster(kernel, segment) and peak <= budget:
+                takes, gives = (*segment.takes,), (*segment.gives,)
+                useful[segment.start] = Fused(len(segment.runs), kernel.call, takes, gives), peak
     during = [run.during for run in runs]
     fused = {}
     for start in sorted(common(frozenset(useful))):
@@ -139,16 +139,16 @@ def fuse(
     return Fusion(fused, max(during), tried)
 
 
-def _is_faster(kernel: _Kernel, stretch: _Stretch) -> bool:
-    return kernel.seconds < stretch.seconds
+def _is_faster(kernel: _Kernel, segment: _Segment) -> bool:
+    return kernel.seconds < segment.seconds
 
 
 def _spans(lowered: Lowered, runs: Sequence[Run]) -> Iterator[tuple[int, int]]:
     cuts = rewrite.handovers(lowered, runs)
-    segment = list(itertools.accumulate(position in cuts for position in range(len(runs))))
+    parts = list(itertools.accumulate(position in cuts for position in range(len(runs))))
     labels = [
         (_is_fusible(lowered, run.op, run.again), part, lowered.problem.ops[run.op].pool)
-        for run, part in zip(runs, segment, strict=True)
+        for run, part in zip(runs, parts, strict=True)
     ]
     for (fusible, *_), group in itertools.groupby(range(len(runs)), labels.__getitem__):
         positions = list(group)
@@ -188,9 +188,9 @@ def _is_pointwise(op: compat.OpOverload) -> bool:
     return op.namespace == "aten" and operators.has_tag(op, torch.Tag.pointwise)
 
 
-def _stretch(
+def _segment(
     lowered: Lowered, start: int, runs: Sequence[Run], sizes: Mapping[str, int]
-) -> _Stretch:
+) -> _Segment:
     joint = lowered.joint
     graph = fx.Graph()
     views = Views(joint, graph, lambda size: sizes[size.name])
@@ -236,23 +236,23 @@ def _stretch(
     graph.eliminate_dead_code()
     nodes = (lowered.accesses[run.op].node for run in runs)
     seconds = sum(joint.computations[node].outcome.seconds for node in nodes if node)
-    return _Stretch(start, tuple(runs), fx.GraphModule({}, graph), takes, gives, seconds)
+    return _Segment(start, tuple(runs), fx.GraphModule({}, graph), takes, gives, seconds)
 
 
-def _compile(stretch: _Stretch) -> _Kernel | None:
+def _compile(segment: _Segment) -> _Kernel | None:
     """None if the compiled code does not give fresh tensors in the layouts that were traced."""
-    device = next(iter((stretch.takes | stretch.gives).values())).device
-    operands = [Operand(spec, index, False) for index, spec in enumerate(stretch.takes.values())]
+    device = next(iter((segment.takes | segment.gives).values())).device
+    operands = [Operand(spec, index, False) for index, spec in enumerate(segment.takes.values())]
     with compat.real_tensors(), torch.no_grad():
         tensors = stand_ins.of(operands, integers=1)
-        call = compat.compile_with_inductor(stretch.module, tensors)
+        call = compat.compile_with_inductor(segment.module, tensors)
         results = call(list(tensors))
         owners = {id(tensor.untyped_storage()) for tensor in (*tensors, *results)}
         as_traced = len(owners) == len(tensors) + len(results) and all(
             spec.same_layout(Spec.of(result))
             and result.dtype == spec.dtype
             and result.untyped_storage().nbytes() <= spec.extent * spec.dtype.itemsize
-            for result, spec in zip(results, stretch.gives.values(), strict=True)
+            for result, spec in zip(results, segment.gives.values(), strict=True)
         )
         del results
         if not as_traced:

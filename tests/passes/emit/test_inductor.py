@@ -1,10 +1,12 @@
+import re
+
 import pytest
 import torch
 import transformers as hf
 from torch import nn
 
 import autoremat
-from autoremat.devices import measure
+from autoremat.passes.emit import inductor
 
 from helpers import assert_same, outcome, peak, train_step, twins
 
@@ -30,13 +32,8 @@ def convolutions():
 
 @pytest.mark.parametrize("build", [llama, convolutions])
 def test_compiled_steps_are_close_draw_alike_and_fit(monkeypatch, build):
-    from autoremat.passes.emit import inductor
-
-    # Every stretch that fits is used, whatever this machine's timings say.
-    def never_slower(run, device):
-        return 0.0, measure.time_and_peak(run, device)[1]
-
-    monkeypatch.setattr(inductor, "time_and_peak", never_slower)
+    # Every segment that fits is used, whatever this machine's timings say.
+    monkeypatch.setattr(inductor, "_is_faster", lambda kernel, segment: True)
     monkeypatch.setattr(inductor, "_WORTH_COMPILING", 0.02)
     torch.manual_seed(0)
     model, inputs = build()
@@ -50,6 +47,32 @@ def test_compiled_steps_are_close_draw_alike_and_fit(monkeypatch, build):
     report = autoremat.report(model)
     assert peak(model, step) <= report.predicted_peak <= report.budget
     assert "run_fused" in report.fx_code()
+
+
+class Waves(nn.Module):
+    """All of its time is in light operators, so some are worth compiling on any machine."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.rand(256))
+
+    def forward(self, x):
+        return (x * self.scale).sin().exp().tanh()
+
+
+def test_a_compiled_step_is_close_and_fits_whichever_segments_prove_faster():
+    torch.manual_seed(0)
+    inputs = (torch.randn(512, 256),)
+    model, plain = twins(nn.Sequential(Waves(), Waves(), Waves()), "90%", compile=True)
+
+    def step(model):
+        return train_step(model, inputs)
+
+    assert_same(outcome(model, step, 0), outcome(plain, step, 0), rtol=1e-4, atol=1e-5)
+    report = autoremat.report(model)
+    assert peak(model, step) <= report.predicted_peak <= report.budget < report.unplanned_peak
+    used, compiled = map(int, re.search(r"runs (\d+) of the (\d+)", str(report.notes)).groups())
+    assert compiled > 0 and ("run_fused" in report.fx_code()) == (used > 0)
 
 
 def test_exact_and_compile_exclude_each_other():
