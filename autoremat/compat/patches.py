@@ -18,6 +18,7 @@ import sys
 import threading
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -169,7 +170,8 @@ def _function_patch(owner: Any, name: str) -> _Patch:
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         function, thread = on_class if takes_class else found, threading.get_ident()
-        for use in patch.uses:
+        live = its_patch()
+        for use in live.uses if live else ():
             if use.thread == thread and use.replacement is not None:
                 function = functools.partial(use.replacement, function)
         return function(*args, **kwargs)
@@ -183,6 +185,7 @@ def _function_patch(owner: Any, name: str) -> _Patch:
     vars(stand_in)[_REPLACED] = own
     new: Any = classmethod(stand_in) if takes_class else stand_in
     patch = _Patch(lambda: setattr(owner, name, new), take_out)
+    its_patch = weakref.ref(patch)  # A cycle would leave garbage at every step that patches.
     return patch
 
 
