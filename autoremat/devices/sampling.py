@@ -108,6 +108,7 @@ class Sampler:
     def note(self, call: Call) -> _Rows | None:
         """Learn from a call, measured or not, what any plan needs."""
         rows, least = _rows(call), stand_ins.allocated_bytes(call)
+        rows = rows if rows and _keeps_gaps(call, rows) else None
         name, specs = operators.name(call.op), [operand.spec for operand in call.operands]
         if rows is None:
             pass
@@ -139,7 +140,8 @@ class Sampler:
         each = needed(_with_rows(call, rows, 1), 1) - fixed
         few = max(int((room - fixed) * _FILL / max(each, 1)), _LEAST_ROWS)
         # The sample's size has to be told from every other size in the results.
-        while any(few in operand.spec.shape for operand in call.operands):
+        sizes = {*leaves(call.args, int), *(n for o in call.operands for n in o.spec.shape)}
+        while few in sizes:
             few += 1
         if few >= rows.count:
             return self._probe(call)
@@ -172,18 +174,15 @@ def _rows(call: Call) -> _Rows | None:
     if name == "slice_backward" and call.args[2] % len(shape) != len(shape) - 1:
         return _Rows(shape[-1], [len(shape) - 1], math.prod(call.args[1]) * largest.dtype.itemsize)
     if name in _ON_LOGITS and len(shape) > 1:
-        if "softmax" in name and not {a for a in call.args if type(a) is int} <= {
-            -1,
-            len(shape) - 1,
-        }:
+        axes = {argument % len(shape) for argument in call.args if type(argument) is int}
+        if "softmax" in name and axes != {len(shape) - 1}:
             return None
         dim = max(range(len(shape) - 1), key=shape.__getitem__)
         dims = [dim if spec.shape[: dim + 1] == shape[: dim + 1] else None for spec in specs]
         wider = 4 if any(a is True for a in call.args) else 0  # Softmax's `half_to_float`.
         itemsize = max((call.kwargs.get("dtype") or largest.dtype).itemsize, wider)
-        return _Rows(
-            shape[dim], dims, 0 if name == "nll_loss_forward" else largest.numel * itemsize
-        )
+        copies = (name != "nll_loss_forward") + (not largest.is_dense)
+        return _Rows(shape[dim], dims, copies * largest.numel * itemsize)
     is_elementwise = operators.has_tag(call.op, torch.Tag.pointwise) and largest.numel > 1
     return _elementwise_rows(call) if is_elementwise else None
 
@@ -208,6 +207,21 @@ def _elementwise_rows(call: Call) -> _Rows:
     return _Rows(count, dims, math.prod(shape) * (copies * itemsize + 1))
 
 
+def _keeps_gaps(call: Call, rows: _Rows) -> bool:
+    """A kernel may copy an operand that has gaps, so the sample must have them too."""
+    pairs = [(o.spec, dim) for o, dim in zip(call.operands, rows.dims, strict=True)]
+    place = pairs[0][0].device
+    only_copies = operators.name(call.op) in ("clone", "_to_copy", "slice_backward")
+    return (only_copies and call.kwargs.get("device") in (None, place)) or all(
+        dim is None or Layout.of(spec).strides is None or _is_outermost(spec, dim)
+        for spec, dim in pairs
+    )
+
+
+def _is_outermost(spec: Spec, dim: int) -> bool:
+    return Layout.of(spec).order[-1:] == (dim,)
+
+
 def _with_rows(call: Call, rows: _Rows, count: int) -> Call:
     supply = iter(rows.dims)
 
@@ -216,7 +230,9 @@ def _with_rows(call: Call, rows: _Rows, count: int) -> Call:
         if dim is None:
             return operand
         shape = (*spec.shape[:dim], count, *spec.shape[dim + 1 :])
-        return Operand(_resized(spec, shape), operand.storage, operand.written)
+        is_cut = Layout.of(spec).strides is not None and _is_outermost(spec, dim)
+        spec = spec._replace(shape=shape) if is_cut else _resized(spec, shape)
+        return Operand(spec, operand.storage, operand.written)
 
     arguments: Any = substitute((call.args, call.kwargs), Operand, shrunk)
     args, kwargs = arguments

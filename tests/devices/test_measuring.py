@@ -116,6 +116,7 @@ def test_a_mixture_of_experts_is_traced_whole():
         call_of(aten.add.Tensor, floats(999, 256).bfloat16(), floats(999, 1)),
         call_of(aten.slice_backward.default, floats(1, 255, 999), [1, 256, 999], 1, 0, -1, 1),
         call_of(aten._log_softmax.default, floats(999, 256), 1, False),
+        call_of(aten._log_softmax.default, floats(999, 256)[:, :200], 1, False),
         call_of(aten.mm.default, floats(999, 256).T, floats(999, 16)),
     ],
     ids=lambda call: call.op.__name__,
