@@ -124,8 +124,40 @@ def tensor_without_data(cls: type, shape: Sequence[int], **layout: Any) -> Any:
         layout["storage_size"] = 1 << 50  # Working it out from symbols is slow, and it is unused.
     tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
     # A raw kernel that asks for the pointer must get an error, not a null to write through.
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    with no_torch_function():
+        storage = tensor.untyped_storage()
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "no data pointer in a trace")
     return tensor
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its class leaves every function and operator as it is."""
+    kind: Any = type(tensor)
+    # bitsandbytes only keeps the class of the pieces that a weight is split into.
+    is_inert = kind.__torch_function__ is NO_TORCH_FUNCTION or kind.__name__ == "Params4bit"
+    same_operators = kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return kind is torch.Tensor or (is_inert and same_operators)
+
+
+def in_cuda_graph(tensor: torch.Tensor | None = None) -> bool:
+    """Whether kernels (those on `tensor`, if given) are being recorded, so nothing may wait."""
+    is_used = torch.cuda.is_initialized() if tensor is None else tensor.is_cuda
+    return is_used and torch.cuda.is_current_stream_capturing()
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    torch.ops.aten._assert_async.msg(condition, message)
+
+
+def differs_when_traced(node: Any) -> bool:
+    """Whether this autograd node's formula takes a shortcut, with other bits, outside any mode."""
+    if node.name() == "MaskedFillBackward1":
+        return node.next_functions[1][0] is not None
+    return node.name().partition("Backward")[0] in ("Prod", "Cumprod")
+
+
+def caches_parametrizations() -> bool:
+    return bool(torch.nn.utils.parametrize._cache_enabled)
 
 
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
@@ -165,7 +197,7 @@ def thread_state() -> Callable[[], None]:
     native: Any = torch._C
     functions, dispatchers, packer = function_modes(), dispatch_modes(), saved_tensor_packer()
     flags = {name: on for name, on in vars(_python_dispatch).items() if name.startswith("_is_in_")}
-    switches = [
+    switches: list[Any] = [
         (native._set_torch_function_state, native._get_torch_function_state()),
         (native._set_grad_enabled, torch.is_grad_enabled()),
         (native._set_multithreading_enabled, native._is_multithreading_enabled()),
@@ -284,7 +316,6 @@ def attention_settings() -> tuple[object, ...]:
 
 SETTING_CHANGERS = frozenset(
     {
-        "_cuda_setStream",
         "_set_cublas_allow_tf32",
         "_set_cudnn_allow_tf32",
         "_set_cudnn_benchmark",
@@ -297,6 +328,13 @@ SETTING_CHANGERS = frozenset(
     }
 )
 """Native functions that change how later kernels run."""
+STREAM_FUNCTIONS = frozenset(
+    f"_{backend}_{name}"
+    for backend in ("cuda", "accelerator")
+    for name in ("setStream", "synchronize", "synchronizeDevice")
+)
+DEVICE_QUERIES = frozenset({"_cuda_memoryStats", "_accelerator_getDeviceStats", "cudaMemGetInfo"})
+"""Native functions whose answers change from step to step."""
 
 
 def compile_with_inductor(

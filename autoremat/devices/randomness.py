@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autoremat import compat
 from autoremat.ir.spec import Call, leaves
 
 
@@ -39,7 +40,9 @@ def fingerprint(generator: torch.Generator) -> bytes:
 
 
 def save(generator: torch.Generator) -> torch.Generator:
-    return generator.clone_state()
+    """In a CUDA graph each replay draws anew, so there is no state: it gives `generator` itself."""
+    is_recorded = generator.device.type == "cuda" and compat.in_cuda_graph()
+    return generator if is_recorded else generator.clone_state()
 
 
 @contextlib.contextmanager
@@ -61,6 +64,12 @@ def replay(
     **kwargs: Any,
 ) -> Any:
     """Run `op` with `source` in the state of `saved`."""
+    if saved is source:
+        raise RuntimeError(
+            f"The plan recomputes {op}, which may draw random numbers, and a CUDA graph cannot "
+            "draw the same ones twice. Give a budget or a policy that keeps its result, or run "
+            "this step outside torch.cuda.graph."
+        )
     with kept(source):
         source.set_state(saved.get_state())
         return op(*args, **kwargs)

@@ -80,3 +80,5 @@ class JointGraph:
     picks: Mapping[fx.Node, Pick] = field(default_factory=dict)
     is_resized: bool = False
     """Whether its sizes are other than those that it was traced and timed at."""
+    hooked: tuple[int, ...] = ()
+    """The positions of the inputs whose gradients then go through a hook of the user's."""

@@ -21,6 +21,7 @@ _BATCH_NORMS = frozenset(
 _WITHOUT_WORKSPACE = frozenset({"addmm", "bmm", "cat", "mm", "slice_backward"})
 _SCALAR_BYTES = 32
 """The workspace of an operator that only wraps its Python numbers in tensors."""
+_UNDECLARED_WRITES = {"_cudnn_rnn": ("dropout_state",), "_cudnn_rnn_backward": ("reserve",)}
 _STATISTICS = ("running_mean", "running_var")
 
 METADATA_QUERIES = frozenset(
@@ -31,6 +32,12 @@ METADATA_QUERIES = frozenset(
     }
 )
 """Operators that return Python values without reading any data."""
+
+UNTRACEABLE = {
+    "_efficientzerotensor": "differentiates an operator such as sgn, whose gradient has no memory",
+    "record_stream": "uses more than one stream",
+}
+"""Operators that a graph cannot hold, each with what a model does that calls it."""
 
 
 def name(op: Callable[..., Any]) -> str:
@@ -77,8 +84,11 @@ def is_shared(op: object) -> bool:
     return isinstance(op, OpOverload) and op.namespace in ("autoremat_c10d", "autoremat_fsdp")
 
 
-def runs_once(op: Callable[..., Any]) -> bool:
-    """Whether the other side has no graph in common with this one, and so could not rerun it."""
+def runs_once(op: Callable[..., Any], args: Sequence[Any] = ()) -> bool:
+    """Whether it cannot be rerun: the other side has no graph in common with this one, or it
+    draws from cuDNN's own generator, which cannot be set back."""
+    if name(op) == "rnn_dropout_state" or (name(op) == "_cudnn_rnn" and args[-1:] != (None,)):
+        return True
     return is_shared(op) and name(op) in ("transfer", "weights")
 
 
@@ -103,6 +113,8 @@ def written(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any])
     names = _declared_writes(op)
     if name(op) in _BATCH_NORMS:
         names = tuple(statistics(op, args, kwargs))
+    if name(op) in _UNDECLARED_WRITES:
+        names = _UNDECLARED_WRITES[name(op)]
     if not names:
         return []
     given = named_arguments(op, args, kwargs)

@@ -20,6 +20,7 @@ from autoremat.ir.spec import Call, Layout, Operand, Result, Spec, leaves, subst
 from autoremat.values.errors import CaptureError
 
 SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_NUMBER = int | float
 
 Varying = Mapping[int, Sequence[Hashable | None]]
 """By a tensor's id, a label for each of its sizes and then each stride; None where it is fixed.
@@ -95,7 +96,8 @@ class Symbols:
         return {node.name: int(sizes.evaluate(size)) for size, node in self.nodes.items()}
 
     def infer(self, call: Call, real: Any) -> Any:
-        """What `call` returns, with a symbolic `Spec` in place of each tensor.
+        """What `call` returns, with a symbolic `Spec` in place of each tensor, and with symbols for
+        the sizes that it returns as numbers, as attention does for its backward.
 
         `real` is the same at the traced sizes, as the real kernel gave it, and settles the strides.
         """
@@ -103,14 +105,13 @@ class Symbols:
         if key not in self._inferred:
             with self._env.fake_tensors():
                 args, kwargs = call.bind([self._env.fake(o.spec) for o in call.operands])
-                fakes = list(
-                    leaves(_FAKE_KERNELS.get(call.op, call.op)(*args, **kwargs), torch.Tensor)
-                )
-            pending = iter(fakes)
-            if len(fakes) != len(list(leaves(real, Spec | Result))):
-                raise CaptureError(f"calls {call.op}, whose fake kernel returns other tensors")
+                returned = _FAKE_KERNELS.get(call.op, call.op)(*args, **kwargs)
+            fakes = list(leaves(returned, torch.Tensor | _NUMBER | SYMBOLIC))
+            pending, kind = iter(fakes), Spec | Result | _NUMBER
+            if len(fakes) != len(list(leaves(real, kind))):
+                raise CaptureError(f"calls {call.op}, whose fake kernel returns other results")
             self._inferred[key] = substitute(
-                real, Spec | Result, lambda result: self._reconcile(call, next(pending), result)
+                real, kind, lambda result: self._reconcile(call, next(pending), result)
             )
         return self._inferred[key]
 
@@ -150,7 +151,11 @@ class Symbols:
             self.traced = Sizes((*self.traced.values, (shapes.expression(size), value)))
         return self._by_label[label]
 
-    def _reconcile(self, call: Call, fake: torch.Tensor, result: Spec | Result) -> Spec:
+    def _reconcile(self, call: Call, fake: Any, result: Spec | Result | float) -> Any:
+        if not isinstance(result, Spec | Result):
+            if isinstance(fake, torch.Tensor) or self.traced.of(fake) != result:
+                raise CaptureError(f"calls {call.op}, whose fake kernel gives another number")
+            return fake
         real = result if isinstance(result, Spec) else result.spec
         offset: Any = fake.storage_offset()
         spec = real._replace(shape=tuple(fake.shape), stride=fake.stride(), offset=offset)

@@ -18,16 +18,17 @@ from autoremat.compat import dtensors, patches
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Layout, Probe
-from autoremat.ir.symbols import Varying
-from autoremat.passes.capture import template
+from autoremat.ir.symbols import Sizes, Varying
+from autoremat.passes.capture import audit, template
 from autoremat.passes.capture.backward import Backward, functions
-from autoremat.passes.capture.exits import Exits
+from autoremat.passes.capture.exits import Exits, has_users_hook
 from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.intercept import Interceptor
-from autoremat.passes.capture.python import state
+from autoremat.passes.capture.python import caches
+from autoremat.passes.capture.python.holders import Change, assign
 from autoremat.passes.capture.python.late_state import BackwardCode, LateState
 from autoremat.passes.capture.python.observer import Observer
-from autoremat.passes.capture.python.state import Change, Reads, Snapshot
+from autoremat.passes.capture.python.state import Reads, Snapshot
 from autoremat.passes.capture.request import Request
 from autoremat.passes.capture.signature import Binding, Signature
 from autoremat.passes.capture.template import Template
@@ -59,26 +60,39 @@ class Capture:
         varying: Varying | None = None,
         *,
         must_be_pure: bool = False,
+        is_repeat: bool = False,
     ) -> None:
-        """With `must_be_pure`, the first module to change any Python state is refused."""
+        """With `must_be_pure`, the first module to change any Python state is refused.
+        `is_repeat` is for a call that has been traced before, whose code need not be followed."""
         self.device, self._origin = device, Origin(request.name)
         observer = Observer(reads, request.full_snapshot(reads), request.name)
-        observer.follows_code = not varying  # A trace with symbols repeats one without.
+        observer.has_symbols = bool(varying)
+        observer.follows_code = not is_repeat or (bool(varying) and reads.asks_types)
         self._tracer = tracer = Tracer(probe, observer, device, varying or {})
         self.symbols, self.placements = tracer.symbols, tracer.distribution.placements
+        try:
+            self._trace(request, reads, must_be_pure, is_repeat)
+        except BaseException:
+            caches.clear_those_holding(Ghost, observer.snapshot.objects, bool(tracer.ghosts))
+            raise
+        tracer.forget_data()
+        observer.snapshot, observer.follows_code = Snapshot(()), True
+        if observer.calls_compiled:
+            warnings.warn(_UNCOMPILED, stacklevel=1)
+
+    def _trace(self, request: Request, reads: Reads, must_be_pure: bool, is_repeat: bool) -> None:
+        tracer, observer = self._tracer, self._tracer.observer
         names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
         interceptor = Interceptor(tracer, names, must_be_pure)
-        try:
-            sizes = patches.symbolic_matmul() if varying else contextlib.nullcontext()
-            with self._tracing() as changes, interceptor.installed(), sizes:
-                returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
-        except BaseException:
-            self._clear_function_caches()
-            raise
+        sizes = patches.symbolic_matmul() if observer.has_symbols else contextlib.nullcontext()
+        with self._tracing() as changes, interceptor.installed(), sizes:
+            returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
+            tracer.keep_heavy_guards()
         if request.outputs is not None:
             returned = template.select(returned, request.outputs)
         self._refuse_writes_to_inputs()
         self._forward = tuple(tracer.graph.nodes)
+        self._hooked = tuple(n for n, x in enumerate(tracer.inputs.values()) if has_users_hook(x))
         inputs = set(map(id, tracer.lifted.values()))
         ghosts = Template(returned, changes, observer.snapshot).ghosts
         self._outputs = [ghost for ghost in ghosts if id(ghost) not in inputs]
@@ -90,7 +104,10 @@ class Capture:
         self.seeds = self._likely_seeds(returned)
         """The seeds that the next backward pass is expected to start from."""
         # Hooks and custom functions have Python in the backward too, with names to add to `reads`.
-        observer.backward, observer.follows_code = BackwardCode(), not varying or reads.in_backward
+        observer.backward, observer.follows_code = (
+            BackwardCode(),
+            not is_repeat or reads.in_backward,
+        )
         self._joints[self.seeds] = self._trace_backward(self.seeds, changes)
 
         before = request.snapshot(reads)
@@ -104,10 +121,6 @@ class Capture:
         self.signature = Signature(tracer, before)
         slots = {id(ghost): n for n, ghost in enumerate((*tracer.lifted.values(), *self._outputs))}
         self._slots = [slots[id(ghost)] for ghost in self._template.ghosts]
-        tracer.forget_data()
-        observer.snapshot, observer.follows_code = Snapshot(()), True
-        if observer.calls_compiled:
-            warnings.warn(_UNCOMPILED, stacklevel=1)
 
     @property
     def differentiable_outputs(self) -> list[bool]:
@@ -134,9 +147,18 @@ class Capture:
             self.signature.forget_checks()
         return self._joints[seeds]
 
-    def kernels(self) -> list[str]:
-        """Every call that runs a kernel, for telling whether two traces compute alike."""
-        return [computation.signature for computation in self._tracer.computations.values()]
+    @property
+    def numbers_read(self) -> list[str]:
+        """What Python read from tensors, other than the answers to yes-or-no questions."""
+        return [repr(value) for value in self._tracer.expected.values() if type(value) is not bool]
+
+    def outline(self, sizes: Sizes) -> list[object]:
+        """Equal for two traces that compute alike, with this one at `sizes`."""
+        joint = next(iter(self._joints.values()))
+        return [*audit.outline(joint, self.symbols, sizes), self._template.plain_values(sizes)]
+
+    def replayed_probe(self, sizes: Sizes) -> Probe:
+        return audit.replayed(self._tracer.probed, sizes)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[list[Change]]:
@@ -169,7 +191,7 @@ class Capture:
         tracer.begin_backward()
         with self._tracing():
             for change in forward:
-                state.assign(change.owner, change.new, change.removed)
+                assign(change.owner, change.new, change.removed)
             is_unchanged = tracer.observer.snapshot.checkpoint()
             tangents, gradients = self._backward.trace(seeds)
             if not is_unchanged() or (self._joints and len(tracer.inputs) != known_inputs):
@@ -194,6 +216,7 @@ class Capture:
             origins=tracer.origins,
             generators={node.name: generator for node, generator in tracer.generators.items()},
             derivatives=self._backward.derivatives,
+            hooked=self._hooked,
         )
 
     def _likely_seeds(self, returned: Any) -> Seeds:
@@ -223,6 +246,11 @@ class Capture:
         """What custom functions have stored. An `apply` that was bound before the trace may have
         bypassed it, and so have tied the graph to a real tensor, whose gradient would be lost."""
         nodes = functions(self._outputs)
+        for node in filter(compat.differs_when_traced, nodes):
+            raise CaptureError(
+                f"needs {node.name()}, which PyTorch computes in another way when it is traced",
+                origin=self._origin,
+            )
         leaves = (n.variable for n in nodes if type(n).__name__ == "AccumulateGrad")
         if not all(isinstance(dtensors.local(leaf), Ghost) for leaf in leaves):
             raise CaptureError(
@@ -240,12 +268,6 @@ class Capture:
                     "returns or stores a tensor that it has called requires_grad_() on",
                     origin=self._tracer.origins.get(ghost.node, self._origin),
                 )
-
-    def _clear_function_caches(self) -> None:
-        """They cannot be looked into or rolled back, and may be holding a ghost."""
-        for thing in self._tracer.observer.snapshot.objects:
-            if hasattr(type(thing), "cache_clear"):
-                thing.cache_clear()
 
     def _bases(self, node: fx.Node) -> Iterator[fx.Node]:
         """The views that lie between `node` and the owner of its storage."""
@@ -270,7 +292,6 @@ class Capture:
         if leaked():
             gc.collect()
         for ghost in leaked():
-            self._clear_function_caches()
             raise LeakError(
                 "stores a tensor where a graph cannot put it, such as a cache or a queue",
                 "Store it in an attribute or a list.",

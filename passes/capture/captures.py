@@ -15,8 +15,10 @@ from autoremat import compat
 from autoremat.compat.patches import collector_paused, confined
 from autoremat.ir.seeds import autocast_state
 from autoremat.ir.spec import Probe
-from autoremat.ir.symbols import Varying
+from autoremat.ir.symbols import Sizes, Varying
+from autoremat.passes.capture import audit
 from autoremat.passes.capture.capture import Capture
+from autoremat.passes.capture.python import modes
 from autoremat.passes.capture.python.state import Reads, Snapshot
 from autoremat.passes.capture.request import Request
 from autoremat.passes.capture.signature import Binding
@@ -26,9 +28,13 @@ _log = logging.getLogger("autoremat")
 
 _MOST_CAPTURES = 64
 """Kept for one module. The one used longest ago goes first."""
-_MOST_MISSES = 6
 _MOST_MISSES_WITH_EFFECTS = 3
-"""Calls in a row that may each need a capture for a reason other than their shapes."""
+"""Calls in a row that may each need a capture, if the forward changes Python state."""
+_MOST_DEBT = 8.0
+_USES_THAT_PAY = 256
+"""A capture and its solve cost about what so many steps gain from running as a graph. Each capture
+adds at least one to a debt, and so many uses take one off."""
+_FIXED_SHAPE_DEBT = 2.5
 
 Geometry = tuple[tuple[int, ...], ...]
 """The sizes and then the strides of each tensor argument."""
@@ -46,6 +52,8 @@ class _Entry:
     geometry: Geometry
     numbers: Sequence[int]
     """Today's number for each object of the snapshot that the capture was made from."""
+    uses: int = 1
+    was_resized: bool = False
 
 
 class Region:
@@ -63,21 +71,28 @@ class Region:
         self._entries: collections.OrderedDict[Capture, _Entry] = collections.OrderedDict()
         self._model_snapshot: Snapshot | None = None
         self._model_key: tuple[object, ...] = ()
-        self._misses = 0
+        self._misses, self._debt, self._symbols_failed = 0, 0.0, False
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | None:
-        """A capture whose every guard holds for this call."""
-        key, snapshot = self._key(self._request(args, kwargs))
+        """A capture whose every guard holds for this call. Raises `CaptureError` if, traced again,
+        the call turns out to give another graph."""
+        request = self._request(args, kwargs)
+        key, snapshot = self._key(request)
         # One made for exactly these shapes has the better plan.
-        newest_first = [*self._entries][::-1]
-        for capture in sorted(newest_first, key=lambda capture: capture.is_symbolic):
+        captures = [*self._entries][::-1]
+        if not compat.in_cuda_graph():
+            captures.sort(key=lambda capture: capture.is_symbolic)
+        for capture in captures:
             entry = self._entries[capture]
             if entry.key == key:
                 binding = capture.signature.bind(snapshot.renumbered(entry.numbers))
                 if binding is not None:
                     self._entries.move_to_end(capture)
-                    self._misses = 0
-                    return Match(capture, binding)
+                    self._misses, self._debt = 0, max(self._debt - 1 / _USES_THAT_PAY, 0)
+                    match = Match(capture, binding)
+                    if self._is_audit_due(entry, match):
+                        self._audit(request, match)
+                    return match
         return None
 
     @confined
@@ -87,23 +102,26 @@ class Region:
     ) -> Match:
         """Trace this call, with symbols for the sizes that earlier calls have shown to vary."""
         request = self._request(args, kwargs)
+        obstacle = _obstacle() or (
+            "is first called like this in a CUDA graph" * compat.in_cuda_graph()
+        )
+        if obstacle:
+            raise CaptureError(obstacle, "", Origin(self.name))
         old_key, old = self._key(request)
         tensors = [thing for thing in old.objects if isinstance(thing, torch.Tensor)]
-        geometry = tuple(
-            (*t.shape, *(t.stride() if t.layout == torch.strided else ())) for t in tensors
-        )
+        tensors = [t for t in tensors if t.layout == torch.strided and not t.is_nested]
+        geometry = tuple((*t.shape, *t.stride()) for t in tensors)
         alike = {c: entry for c, entry in self._entries.items() if entry.key == old_key}
         varying = _varying(tensors, [geometry, *(entry.geometry for entry in alike.values())])
         is_new_shape = bool(varying) and all(entry.geometry != geometry for entry in alike.values())
-        if not is_new_shape or any(capture.is_symbolic for capture in alike):
-            self._count_miss(request, probe, device)
+        self._misses += bool(self._entries) and not is_new_shape
+        self._refuse_to_retrace(request, probe, device)
         try:
             capture, traced = self._trace(request, probe, device, None)
             if varying and self.fixed_shapes is None:
-                capture, traced = self._generalised(capture, request, probe, varying) or (
-                    capture,
-                    traced,
-                )
+                general = self._generalised(capture, request, probe, varying)
+                capture, traced = general or (capture, traced)
+                self._symbols_failed = not (general or capture.placements.has_collectives)
         finally:
             # A trace finds more names to follow, and so changes the key of the very same state.
             self._model_snapshot = None
@@ -114,6 +132,7 @@ class Region:
         binding = capture.signature.bind(snapshot.renumbered(numbers))
         if binding is None:
             raise CaptureError("reads values that differ between two runs", "", Origin(self.name))
+        self._debt += self._debt_for(capture, is_new_shape)
         self._entries[capture] = _Entry(key, geometry, numbers)
         if len(self._entries) > _MOST_CAPTURES:
             self._entries.popitem(last=False)
@@ -123,7 +142,7 @@ class Region:
         self, request: Request, probe: Probe, device: torch.device, varying: Varying | None
     ) -> tuple[Capture, Snapshot]:
         """A capture, and the snapshot by whose numbers it knows the objects."""
-        capture = Capture(request, self._reads, probe, device, varying)
+        capture = Capture(request, self._reads, probe, device, varying, is_repeat=bool(varying))
         return capture, request.snapshot(self._reads)
 
     def _generalised(
@@ -142,23 +161,62 @@ class Region:
             return None
         if symbolic.symbols.is_pinned():
             self.fixed_shapes = "it uses the size as a plain number, as range() and int() do"
-        elif symbolic.kernels() != concrete.kernels():
+        elif symbolic.outline(symbolic.symbols.traced) != concrete.outline(Sizes()):
             self.fixed_shapes = "it runs other operators when its sizes are symbols"
         return None if self.fixed_shapes else (symbolic, traced)
 
-    def _count_miss(self, request: Request, probe: Probe, device: torch.device) -> None:
+    def _is_audit_due(self, entry: _Entry, match: Match) -> bool:
+        """At uses 2, 4, 8 and so on, and when a graph first serves other sizes."""
+        if self.name or compat.in_cuda_graph():
+            return False
+        entry.uses += 1
+        is_resized = match.binding.sizes != match.capture.symbols.traced
+        is_due = entry.uses.bit_count() == 1 or (is_resized and not entry.was_resized)
+        entry.was_resized |= is_resized
+        return is_due
+
+    @confined
+    @collector_paused()
+    def _audit(self, request: Request, match: Match) -> None:
+        """Trace the call again, with nothing measured, in case the guards have missed something."""
+        capture, sizes, reads = match.capture, match.binding.sizes, self._reads.copy()
+        try:
+            probe = capture.replayed_probe(sizes)
+            again = Capture(request, reads, probe, capture.device, is_repeat=True)
+            inputs = again.signature.tensors(request.snapshot(reads).__getitem__)
+            audit.compare(capture.outline(sizes), again.outline(Sizes()))
+            audit.compare_inputs(match.binding.tensors, inputs)
+        except Exception as error:
+            del self._entries[capture]
+            cause = f"it {error.reason}" if isinstance(error, CaptureError) else repr(error)
+            raise CaptureError(
+                f"gave a different graph when traced again, with every guard intact ({cause})",
+                "It reads state that autoremat cannot see. The steps since that state changed "
+                "have used its earlier value.",
+                Origin(self.name),
+            ) from error
+
+    def _refuse_to_retrace(self, request: Request, probe: Probe, device: torch.device) -> None:
         latest = next(reversed(self._entries), None)
-        self._misses += latest is not None
-        has_effects = latest is not None and latest.has_effects
-        if self._misses < (_MOST_MISSES_WITH_EFFECTS if has_effects else _MOST_MISSES):
-            return
-        if has_effects:
+        if latest is not None and latest.has_effects and self._misses >= _MOST_MISSES_WITH_EFFECTS:
             Capture(request, self._reads, probe, device, must_be_pure=True)
+        elif self._debt < _MOST_DEBT:
+            return
         raise CaptureError(
-            "depends on Python state or input values that change at every step",
-            "Keep them in tensors.",
+            "needs a new graph too often, as its Python state, its shapes or values that it reads "
+            "from its inputs keep changing",
+            "Keep such values in tensors.",
             Origin(self.name),
         )
+
+    def _debt_for(self, capture: Capture, is_new_shape: bool) -> float:
+        numbers, earlier = capture.numbers_read, (other.numbers_read for other in self._entries)
+        if any(len(others) == len(numbers) and others != numbers for others in earlier):
+            return _MOST_DEBT  # Counts and lengths that differ in two batches will in the next.
+        if not (is_new_shape and self.fixed_shapes):
+            return 1
+        # Ranks that share a graph are traced for each shape, however many there are.
+        return _FIXED_SHAPE_DEBT if self._symbols_failed else 0
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         return Request(self.module, self.forward, args, kwargs, self._outputs, self.name)
@@ -199,4 +257,16 @@ def ambient_state() -> tuple[object, ...]:
         torch.get_default_device(),
         compat.kernel_settings(),
         compat.attention_settings(),
+        _obstacle(),
     )
+
+
+def _obstacle() -> str | None:
+    """What is switched on around a call, if anything, that would not do to a graph what it does to
+    the model's own code."""
+    if compat.caches_parametrizations():
+        return "runs under parametrize.cached()"
+    for mode in (*compat.function_modes(), *compat.dispatch_modes()):
+        if not modes.only_watches(mode):
+            return f"runs under {type(mode).__name__}, a mode that may change results"
+    return None

@@ -80,6 +80,12 @@ class _Output:
         return has_new_history and compat.version(self._counter) != self._versions[0]
 
 
+def has_users_hook(tensor: torch.Tensor) -> bool:
+    """Whether it is a leaf with a hook that may make a new gradient from the one that it gets."""
+    hooks = compat.tensor_hooks(tensor)
+    return bool(hooks and tensor.is_leaf and any(map(_is_users, hooks.values())))
+
+
 def _is_users(hook: Any) -> bool:
     """Libraries put hooks on all outputs, only to learn that the backward has begun."""
     package = str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0]

@@ -55,16 +55,10 @@ class Ghost(torch.Tensor):
     def tolist(self) -> Any:
         return self.tracer.read(self)
 
-    def numpy(self, *, force: bool = False) -> Any:
-        with self.tracer.paused(), compat.real_tensors():
-            array = torch.tensor(self.tolist(), dtype=self.dtype).reshape(self.shape).numpy()
-        array.flags.writeable = False  # A write could not reach the real tensor.
-        return array
-
     def _raw_access(self, *_: Any, **__: Any) -> NoReturn:
         self.tracer.refuse(
             "hands a tensor's memory to code outside PyTorch",
             "Register the kernel with torch.library.custom_op.",
         )
 
-    data_ptr = __dlpack__ = __reduce_ex__ = _raw_access
+    data_ptr = const_data_ptr = numpy = __dlpack__ = __reduce_ex__ = _raw_access

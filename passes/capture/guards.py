@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,13 @@ from torch import fx
 from autoremat import compat
 from autoremat.ir.graph import Computation, Value
 from autoremat.ir.spec import substitute
+
+KEEP = torch.ops.aten._assert_tensor_metadata.default
+"""Does nothing, but what it is given counts as needed."""
+_CHANGED = (
+    "A value that the model's Python read from a tensor, such as whether a mask has padding, "
+    "differs from when autoremat's step was captured in this CUDA graph."
+)
 
 
 class _Tripped(Exception):
@@ -29,6 +37,17 @@ def _expect(value: Any, expected: str) -> None:
     # Compared as text, so that NaN equals itself and 0.0 differs from -0.0.
     if repr(value) != expected:
         raise _Tripped
+
+
+def _expect_number(tensor: torch.Tensor, expected: str, number: float) -> None:
+    if not compat.in_cuda_graph(tensor):
+        return _expect(tensor.item(), expected)
+    warnings.warn(
+        "The model reads a tensor's value, which it cannot while a CUDA graph is being captured. "
+        "The latest step's value is assumed, and a replay with another fails an assertion.",
+        stacklevel=1,
+    )
+    return compat.assert_on_device(tensor == number, _CHANGED)
 
 
 class Slicer:
@@ -58,8 +77,12 @@ class Slicer:
         graph, sources, copies = self._cut(expected)
         for node, value in expected.items():
             # Checked at once, since what follows may be valid only if this holds.
-            with graph.inserting_after(copies[node]):
-                graph.call_function(_expect, (copies[node], repr(value)))
+            copy = copies[node]
+            if node.target is torch.ops.aten._local_scalar_dense.default:
+                copy.target, copy.args = _expect_number, (*copy.args, repr(value), value)
+                continue
+            with graph.inserting_after(copy):
+                graph.call_function(_expect, (copy, repr(value)))
         graph.output(None)
         module = fx.GraphModule(torch.nn.Module(), graph)
 
@@ -73,9 +96,18 @@ class Slicer:
 
         return holds
 
-    def _cut(
-        self, targets: Iterable[fx.Node]
-    ) -> tuple[fx.Graph, list[fx.Node], dict[fx.Node, fx.Node]]:
+    def is_heavy(self, targets: Iterable[fx.Node]) -> bool:
+        """Whether an operator that they need takes more memory than any other makes."""
+        sliced, inside, outside = self.needed(targets), 0, 0
+        for node, computation in self._computations.items():
+            made = sum(self._values[root].nbytes for root in computation.results)
+            if node in sliced:
+                inside = max(inside, made + computation.outcome.workspace)
+            else:
+                outside = max(outside, made)
+        return inside > outside
+
+    def needed(self, targets: Iterable[fx.Node]) -> set[fx.Node]:
         needed: set[fx.Node] = set()
         todo: list[tuple[fx.Node, fx.Node | None]] = [(target, None) for target in targets]
         while todo:
@@ -88,6 +120,12 @@ class Slicer:
             if node not in needed:
                 needed.add(node)
                 todo += [(source, node) for source in node.all_input_nodes]
+        return needed
+
+    def _cut(
+        self, targets: Iterable[fx.Node]
+    ) -> tuple[fx.Graph, list[fx.Node], dict[fx.Node, fx.Node]]:
+        needed = self.needed(targets)
         ordered = sorted(needed)
         sources = [node for node in ordered if node.op == "placeholder"]
         graph = fx.Graph()

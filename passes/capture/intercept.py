@@ -7,6 +7,8 @@ each torch function and each custom autograd function.
 from __future__ import annotations
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,13 +17,16 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from autoremat import compat
+from autoremat.compat import recurrent
 from autoremat.compat.patches import patched
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.capture import checkpointing
 from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.tracer import Tracer
 
-_OVERRIDDEN = frozenset({"tolist", "numpy", "data_ptr", "__dlpack__", "__repr__", "__deepcopy__"})
+_OVERRIDDEN = frozenset(
+    {"tolist", "numpy", "data_ptr", "const_data_ptr", "__dlpack__", "__repr__", "__deepcopy__"}
+)
 _LITERALS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _CHANGE_A_REAL_TENSOR = frozenset(
     {"__set__", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "detach_"}
@@ -57,11 +62,13 @@ class Interceptor(TorchFunctionMode):
                 return plainly(*args, **kwargs)
             return self._apply(plainly, *self._lifted((args, kwargs)))
 
+        # Autograd keeps the hook where the collector cannot see it, so it must not hold the model.
+        pack = functools.partial(Interceptor._pack, weakref.proxy(self))
         with (
             patched(*compat.MODULE_CALL, call),
             patched(*compat.FUNCTION_APPLY, apply),
             checkpointing.taken_over(lambda: observer.is_active),
-            torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack),
+            torch.autograd.graph.saved_tensors_hooks(pack, _unpack),
             self,
         ):
             yield
@@ -83,6 +90,8 @@ class Interceptor(TorchFunctionMode):
                     f"changes a tensor through {attribute or name}", "Do that outside the forward."
                 )
             self.holders.extend(args)
+        if recurrent.uses_cudnn(name, args):
+            return recurrent.run(name, args)
         if name in _OVERRIDDEN:
             return getattr(args[0], name)(*args[1:], **kwargs)
         if name in _LITERALS and args and isinstance(args[-1], list | tuple):

@@ -13,6 +13,7 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.ir.spec import leaves
+from autoremat.passes.capture.python import sources
 from autoremat.passes.capture.python.state import Reads, Snapshot
 
 
@@ -43,6 +44,7 @@ class Request:
 
     def model_snapshot(self, reads: Reads) -> Snapshot:
         snapshot = Snapshot(reads.names).add(self.model, self.forward, compat.GLOBAL_MODULE_HOOKS)
+        snapshot.add(*sources.PATCHED_MODULES, torch.Tensor)
         for (_, name), namespace in reads.variables.items():
             snapshot.add_variable(namespace, name)
         return snapshot

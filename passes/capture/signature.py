@@ -11,6 +11,7 @@ import torch
 
 from autoremat import compat
 from autoremat.ir.symbols import Sizes
+from autoremat.passes.capture.exits import has_users_hook
 from autoremat.passes.capture.python.state import Lookup, Snapshot
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError
@@ -39,19 +40,30 @@ class Signature:
         }
         self._traits = self._traits_of(tensors)
         self._guards_hold = tracer.slicer.checker(tracer.expected)
+        self._reads_data = not tracer.slicer.needed(tracer.expected).isdisjoint(tracer.inputs)
+        self._verdicts: dict[Sizes, bool] = {}
+        """Of guards on tensors made from sizes alone, for which a step need not wait again."""
         self._allows = functools.cache(symbols.allows)
         _check_generators(tracer, before)
 
     def bind(self, now: Lookup) -> Binding | None:
         """None if a guard trips. `now` must have the key that the traced call had."""
-        tensors = [now(source) if isinstance(source, int) else source for source in self._sources]
+        tensors = self.tensors(now)
         if self._traits_of(tensors) != self._traits:
             return None
         sizes = self._symbols.bind([*self._specs.values()], [tensors[p] for p in self._specs])
         if sizes is None or not self._allows(sizes):
             return None
-        arguments = dict(zip(self._names, tensors, strict=True)) | self._symbols.arguments(sizes)
-        return Binding(tensors, sizes, now) if self._guards_hold(arguments) else None
+        holds = self._verdicts.get(sizes)
+        if holds is None:
+            given = dict(zip(self._names, tensors, strict=True))
+            holds = self._guards_hold(given | self._symbols.arguments(sizes))
+            if not (self._reads_data or compat.in_cuda_graph()):
+                self._verdicts[sizes] = holds
+        return Binding(tensors, sizes, now) if holds else None
+
+    def tensors(self, now: Lookup) -> list[torch.Tensor]:
+        return [now(source) if isinstance(source, int) else source for source in self._sources]
 
     def forget_checks(self) -> None:
         """A new backward pass may have added guards on the sizes."""
@@ -70,6 +82,7 @@ class Signature:
                 compat.grad_dtype(tensor),
                 tensor.is_conj(),
                 tensor.is_neg(),
+                has_users_hook(tensor),
             )
             for position, tensor in enumerate(tensors)
         ]

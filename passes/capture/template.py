@@ -12,8 +12,8 @@ import torch
 from autoremat.ir.spec import leaves
 from autoremat.ir.symbols import SYMBOLIC, Sizes
 from autoremat.passes.capture.ghost import Ghost
-from autoremat.passes.capture.python import state
-from autoremat.passes.capture.python.state import Change, Lookup, Snapshot
+from autoremat.passes.capture.python.holders import Change, assign
+from autoremat.passes.capture.python.state import Lookup, Snapshot
 from autoremat.values.errors import CaptureError
 
 
@@ -51,6 +51,18 @@ class Template:
                 "Return tensors, or containers of them.",
             ) from error
 
+    def plain_values(self, sizes: Sizes) -> list[str]:
+        """The numbers and texts in the return value."""
+        found, todo, seen = [], [self._body[0]], set()
+        while todo:
+            thing = todo.pop()
+            if isinstance(thing, torch.SymInt | int | float | str | None):
+                found.append(repr(sizes.of(thing)))
+            elif id(thing) not in seen and not (isinstance(thing, torch.Tensor) or callable(thing)):
+                seen.add(id(thing))
+                todo += (fields(thing) or getattr(thing, "__dict__", {})).values()
+        return found
+
     def build(self, tensors: Sequence[torch.Tensor], sizes: Sizes, now: Lookup) -> Any:
         """Make the forward's changes to Python state, and return its result."""
         memo: dict[int, Any] = {id(g): t for g, t in zip(self.ghosts, tensors, strict=True)}
@@ -59,7 +71,7 @@ class Template:
         memo.update((id(stand_in), now(number)) for number, stand_in in self._old.items())
         returned, changes = copy.deepcopy(self._body, memo)
         for number, (new, removed) in zip(self._owners, changes, strict=True):
-            state.assign(now(number), new, removed)
+            assign(now(number), new, removed)
         return returned
 
 

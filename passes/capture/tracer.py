@@ -30,6 +30,7 @@ from autoremat.ir.spec import (
 )
 from autoremat.ir.symbols import Varying, is_symbolic
 from autoremat.passes.capture import guards
+from autoremat.passes.capture.audit import Probed
 from autoremat.passes.capture.distribution import Distribution
 from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.python.observer import Observer
@@ -55,6 +56,7 @@ class Tracer(Recorder):
         """The real tensor behind each placeholder."""
         self.expected: dict[fx.Node, Any] = {}
         """The guards: what Python has read, by the node that reads it."""
+        self.probed: list[Probed] = []
         self.lifted: dict[int, Ghost] = {}
         self.ghosts: list[weakref.ref[Ghost]] = []
         self.slicer = guards.Slicer(self.values, self.computations)
@@ -109,6 +111,13 @@ class Tracer(Recorder):
         with self._recording():
             return self._guard(guards.as_list, (ghost,), {})
 
+    def keep_heavy_guards(self) -> None:
+        """Guards run before the step, so they must fit in its budget. Where they take more than
+        any other operator, the graph computes what they read too, and so the plan counts that."""
+        for guard in self.expected if self.slicer.is_heavy(self.expected) else ():
+            for source in (node for node in guard.all_input_nodes if node in self.values):
+                self.record(guards.KEEP, (self._ghost(source),), Outcome(None))
+
     def record(self, op: OpOverload, args: tuple[Any, ...], outcome: Outcome) -> Any:
         """Add a call that is not to be measured, as it talks to other ranks."""
         with self._recording():
@@ -148,7 +157,7 @@ class Tracer(Recorder):
 
     def _new_input(self, tensor: torch.Tensor) -> Ghost:
         inner = dtensors.local(tensor)
-        if type(inner).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not compat.is_plain(inner):
             self.refuse(f"uses a tensor of class {type(inner).__name__}", "Use plain tensors.")
         spec = Spec.of(inner)
         if spec.device.type == "meta":
@@ -184,7 +193,12 @@ class Tracer(Recorder):
         if op is aten.is_same_size.default:
             return args[0].shape == args[1].shape
         if operators.name(op) in operators.METADATA_QUERIES:
-            return self._probe(self._call(op, args, kwargs)).returns
+            if any(ghost.node in self.symbols.specs for ghost in leaves((args, kwargs), Ghost)):
+                raise CaptureError(f"calls {operators.name(op)}, whose answer depends on sizes")
+            self.probed.append(Probed(op, self._probe(self._call(op, args, kwargs)), None))
+            return self.probed[-1].outcome.returns
+        if operators.name(op) in operators.UNTRACEABLE:
+            raise CaptureError(operators.UNTRACEABLE[operators.name(op)])
         if operators.has_tag(op, torch.Tag.data_dependent_output):
             return self._guard(op, args, kwargs)
         if op is aten.masked_select.default and args[0].shape == args[1].shape and args[0].dim():
@@ -248,7 +262,7 @@ class Tracer(Recorder):
             self._views[key] = view_specs(op, base.spec, rest, options)
         specs = self._views[key]
         node = self._node(op, args, kwargs)
-        symbolic = self._infer(op, args, kwargs, specs)
+        symbolic = leaves(self._infer(op, args, kwargs, specs), Spec)
 
         def wrap(spec: Spec, view: fx.Node) -> Ghost:
             self.values[view] = Value(spec, base.root, base.nbytes)
@@ -260,18 +274,21 @@ class Tracer(Recorder):
 
     def _infer(
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], real: Any
-    ) -> Iterator[Spec]:
-        """The symbolic layout of each result; nothing if the call depends on no symbol."""
+    ) -> Any:
+        """`real` with symbolic sizes; None if the call depends on no symbol."""
         specs = self.symbols.specs
         ghosts = leaves((args, kwargs), Ghost)
         if not specs or not (any(g.node in specs for g in ghosts) or is_symbolic((args, kwargs))):
-            return iter(())
+            return None
         if collectives.is_blocking(op):
             raise CaptureError("runs a collective")
+        if op is aten._scaled_dot_product_efficient_attention_backward.default and args[10][3]:
+            # ATen would pad it at every length, and its gradient then differs in layout.
+            raise CaptureError("gives attention a mask that needs a gradient")
         call = self._call(op, args, kwargs, symbolic=True)
         if not operators.is_view(op):
             self.symbols.calls[next(iter(reversed(self.graph.nodes)))] = call
-        return leaves(self.symbols.infer(call, real), Spec) if real is not None else iter(())
+        return None if real is None else self.symbols.infer(call, real)
 
     def _reshape_in_place(
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -298,9 +315,12 @@ class Tracer(Recorder):
     ) -> Any:
         ghosts: list[Ghost] = list(leaves((args, kwargs), Ghost))
         call = self._call(op, args, kwargs, shapes)
-        outcome = outcome or (Outcome(None) if operators.only_checks(op) else self._probe(call))
+        is_probed = outcome is None and not operators.only_checks(op)
+        outcome = self._probe(call) if is_probed else outcome or Outcome(None)
         node = self._node(op, args, kwargs)
-        symbolic = self._infer(op, args, kwargs, outcome.returns) if shapes is None else iter(())
+        symbolic = self._infer(op, args, kwargs, outcome.returns) if shapes is None else None
+        if is_probed:
+            self.probed.append(Probed(op, outcome, symbolic))
         made: list[fx.Node] = []
         returned = self._results(outcome.returns, node, call, ghosts, made, symbolic)
         results = tuple(dict.fromkeys(n for n in made if self.values[n].root is n and n >= node))
@@ -328,18 +348,18 @@ class Tracer(Recorder):
         call: Call,
         ghosts: list[Ghost],
         made: list[fx.Node],
-        symbolic: Iterator[Spec],
+        symbolic: Any,
     ) -> Any:
+        if not any(leaves(returns, Result)):
+            return returns if symbolic is None else symbolic
         if isinstance(returns, list | tuple):
-            return type(returns)(
-                self._results(item, self._item(node, index), call, ghosts, made, symbolic)
-                if any(leaves(item, Result))
-                else item
-                for index, item in enumerate(returns)
-            )
-        if not isinstance(returns, Result):
-            return returns
-        spec, varying = returns.spec, next(symbolic, None)
+            items = []
+            for index, item in enumerate(returns):
+                part = self._item(node, index) if any(leaves(item, Result)) else node
+                varying = None if symbolic is None else symbolic[index]
+                items.append(self._results(item, part, call, ghosts, made, varying))
+            return type(returns)(items)
+        spec = returns.spec
         if returns.operand is not None:
             ghost = ghosts[returns.operand]
             operand = call.operands[returns.operand]
@@ -356,7 +376,7 @@ class Tracer(Recorder):
             node = self._node(aten.as_strided.default, (root, spec.shape, spec.stride, spec.offset))
             self.values[node] = Value(spec, root, returns.nbytes)
         made.append(node)
-        return self._ghost(node, varying)
+        return self._ghost(node, symbolic)
 
     def _note_certain_comparison(self, node: fx.Node) -> None:
         """Layer drop tests `torch.rand([]) < p` even when p is 0, and that is always false."""

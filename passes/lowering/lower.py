@@ -188,11 +188,15 @@ def _reserves(joint: JointGraph, flow: Dataflow, pools: _Pools, pool: int) -> li
         joint.values[n].spec for n, count in counts.items() if count > 1 and pools.of(n) == pool
     )
     sums = sum(pools.device.footprint(spec.nbytes) for spec in summed)
+    # A hook makes a new gradient, and perhaps one temporary on the way.
+    hooked = (joint.inputs[position] for position in joint.hooked)
+    hooks = 2 * max((pools.size(node) for node in hooked if pools.of(node) == pool), default=0)
     turn, last = flow.boundary, len(flow.accesses) - 1
     reserves = (
         Reserve(loop_scalars(pools.device), turn, None, "the loop's scalars", pool),
         Reserve(lasting, turn, None, _OUTSIDE_LOSS, pool),
         Reserve(passing, turn, turn, _OUTSIDE_LOSS, pool),
+        Reserve(hooks, turn, None, "hooks on parameters", pool),
         Reserve(sums, last, None, "adding up an input's gradients", pool),
     )
     return [reserve for reserve in reserves if reserve.size]

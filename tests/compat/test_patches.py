@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 import autoremat
-from autoremat import compat
+from autoremat import compat, devices
 from autoremat.compat import patches
 from autoremat.passes.capture.captures import Region
 
@@ -100,7 +100,7 @@ def test_a_planned_step_patches_nothing():
 def test_ctrl_c_at_the_edge_of_any_block_leaves_nothing_behind():
     """A signal is handled as a function is entered, so also before a block's exit has begun."""
     model, x, cpu = nn.Sequential(nn.Linear(8, 8)), torch.ones(2, 8), torch.device("cpu")
-    probe = autoremat.devices.costs.measuring(autoremat.devices.of(cpu), lambda: None)
+    probe = devices.of(cpu).probe()
 
     def capture(stop=None):
         places = {}

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import dis
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -18,16 +19,14 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import patches
-from autoremat.passes.capture.python import marks, sources, volatile
+from autoremat.passes.capture.python import marks, purity, sources, volatile
 from autoremat.passes.capture.python.late_state import BackwardCode
 from autoremat.passes.capture.python.outside import held_back
 from autoremat.passes.capture.python.state import Reads, Snapshot
-from autoremat.values.errors import CaptureError, Origin
+from autoremat.values.errors import CaptureError, LeakError, Origin
 
 _OUR_OWN_WORK = frozenset({"autoremat", "mpmath", "sympy"})
-_IMPURE_MODULES = frozenset({"time", "posix", "nt", "_io", "io", "_queue", "_socket", "sqlite3"})
 _READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
-_GENERATOR_METHODS = frozenset({"get_state", "manual_seed", "seed", "set_offset", "set_state"})
 
 
 class Observer:
@@ -46,6 +45,7 @@ class Observer:
         self._thread: int | None = None
         self.follows_code = True
         """May be switched off for code that has been observed, which then runs twice as fast."""
+        self.has_symbols = False
         self.backward: BackwardCode | None = None
         """Filled in from the moment that it is given."""
 
@@ -73,16 +73,21 @@ class Observer:
         ]
         return Origin(self.modules[-1], own[-1] if own else "")
 
-    def refuse(self, reason: str, fix: str) -> NoReturn:
-        self.failure = self.failure or CaptureError(reason, fix, self.origin())
+    def refuse(self, reason: str, fix: str, kind: type[CaptureError] = CaptureError) -> NoReturn:
+        self.failure = self.failure or kind(reason, fix, self.origin())
         raise self.failure
 
     def run(self, work: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as stack:
             stack.enter_context(patches.uncompiled())
             if self.follows_code:
-                for name in ("getattr", "hasattr"):
+                for name in ("getattr", "hasattr", "setattr"):
                     stack.enter_context(patches.patched(builtins, name, self._by_name))
+                stack.enter_context(patches.patched(builtins, "__import__", self._import))
+                stack.enter_context(patches.patched(importlib, "import_module", self._import))
+            if self.has_symbols:
+                stack.enter_context(patches.patched(torch.SymInt, "__repr__", self._size_as_text))
+            else:
                 stack.enter_context(held_back(self.snapshot, self._on_impurity))
             with self._switched(on=True):
                 result = work()
@@ -131,7 +136,13 @@ class Observer:
             finally:
                 self._thread = thread
         elif event == "c_call":
-            self._on_native_call(frame, native)
+            try:
+                self._on_impurity(purity.of_native_call(frame, native))
+            except CaptureError:
+                if native.__name__ != "__exit__":  # That has to run. `run` raises the failure.
+                    raise
+        elif event == "return" and self.has_symbols and purity.asked_about_a_size(frame):
+            self.refuse("asks whether a size is an int", "")
 
     def anticipate(self) -> None:
         """Also follow the user's functions that have not run, as backward hooks have not."""
@@ -150,9 +161,9 @@ class Observer:
         code = frame.f_code
         self.calls_compiled |= compat.is_compiled_call(frame)
         self._follow(code, None if sources.is_framework(frame) else frame.f_globals)
-        if sources.is_users(frame) and not {"vars", "__dict__"}.isdisjoint(code.co_names):
-            for local in frame.f_locals.values():
-                self._mention(list(getattr(local, "__dict__", ())))
+        self._on_impurity(purity.of_function(frame))
+        self._on_unguardable(purity.reflection(frame))
+        self.reads.asks_types |= bool(purity.asked_about(frame))
 
     def _follow(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
         names, variables = _names_in(code)
@@ -166,15 +177,38 @@ class Observer:
             self.reads.variables[id(namespace), name] = namespace
             self.snapshot.add_variable(namespace, name)
 
-    def _on_native_call(self, frame: types.FrameType, native: Any) -> None:
-        reason = _impurity(frame, native)
-        if reason is not None:
-            self._on_impurity(reason)
-
-    def _on_impurity(self, reason: str) -> None:
+    def _on_impurity(self, reason: str | None) -> None:
+        if reason is None:
+            return
         self.is_repeatable = False
         if self._strict:
-            self.refuse(reason, "Do that outside the forward.")
+            # A library may be setting itself up, which a real run does once and for all.
+            may_pass = not sources.is_users(purity.culprit(sources.caller()))
+            self.refuse(
+                reason, "Do that outside the forward.", LeakError if may_pass else CaptureError
+            )
+
+    def _on_unguardable(self, reason: str | None) -> None:
+        if reason is not None and self._strict:
+            self.refuse(reason, "Name each attribute, or do that outside the forward.")
+
+    def _import(self, load: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A module's own code runs once, for real. Then the module is as good as a global."""
+        if not self.is_active:
+            return load(*args, **kwargs)
+        with self.paused():
+            if sources.is_framework(sources.caller()):
+                return load(*args, **kwargs)
+            with compat.real_tensors():
+                module = load(*args, **kwargs)
+            self._watch(sys.modules, module.__name__)
+        return module
+
+    def _size_as_text(self, show: Any, size: torch.SymInt) -> str:
+        # Libraries prepare error messages in this way.
+        if self.is_active and sources.is_users(sources.caller()):
+            self.refuse("writes a size into a text", "")
+        return str(show(size))
 
 
 def _note_backward_call(code: BackwardCode, frame: types.FrameType) -> None:
@@ -186,16 +220,6 @@ def _note_backward_call(code: BackwardCode, frame: types.FrameType) -> None:
         code.given += frame.f_locals.values()
         code.cells.update(frame.f_code.co_freevars)
         code.reads.variables |= {(id(frame.f_globals), n): frame.f_globals for n in variables}
-
-
-def _impurity(frame: types.FrameType, native: Any) -> str | None:
-    name, owner = native.__name__, native.__self__
-    if name in _GENERATOR_METHODS and isinstance(owner, torch.Generator):
-        return None if sources.package(frame) == "autoremat" else "seeds or saves a generator"
-    if name in compat.SETTING_CHANGERS:
-        return "switches a backend setting or stream"
-    is_impure = name == "print" or (native.__module__ or type(owner).__module__) in _IMPURE_MODULES
-    return f"calls {name}()" if is_impure and sources.is_users(frame) else None
 
 
 @functools.lru_cache(maxsize=8192)

@@ -23,14 +23,13 @@ def held_back(before: Snapshot, notice: Callable[[str], None] = lambda _: None) 
     """`before` has the objects that outlive the run. `notice` hears of each effect."""
     copies: dict[int, Any] = {}
 
-    def is_users_call() -> bool:
-        return sources.is_users(sources.caller("logging"))
+    def quiet_print(show: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_models = not sources.is_framework(sources.caller())
+        return notice("calls print()") if is_models else show(*args, **kwargs)
 
-    def quiet_print(show: Any, /, *args: Any, **kwargs: Any) -> None:
-        return notice("calls print()") if is_users_call() else show(*args, **kwargs)
-
-    def quiet_handle(handle: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
-        return notice("writes to a log") if is_users_call() else handle(logger, record)
+    def quiet_handle(handle: Any, logger: logging.Logger, record: logging.LogRecord) -> Any:
+        is_users = sources.is_users(sources.caller("logging"))
+        return notice("writes to a log") if is_users else handle(logger, record)
 
     def next_of_copy(advance: Any, iterator: Any, /, *default: Any) -> Any:
         is_old = before.number(iterator) is not None

@@ -13,19 +13,18 @@ import contextvars
 import enum
 import functools
 import logging
-import operator
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from autoremat import compat
-from autoremat.compat import dtensors
-from autoremat.passes.capture.python import sources, volatile
+from autoremat.compat import dtensors, patches
+from autoremat.passes.capture.python import caches, holders, sources, volatile
 from autoremat.values.errors import CaptureError
 
 _MOST_OBJECTS = 1_000_000
@@ -51,10 +50,8 @@ _BY_IDENTITY = (
     types.BuiltinFunctionType,
     *compat.OPERATOR_TYPES,
 )
-_SEQUENCES = (list, set, collections.deque, bytearray)
-_MISSING = object()
+_ALWAYS_CALLED = ("__call__", "__getattr__")
 
-T = TypeVar("T")
 Lookup = Callable[[int], Any]
 """Gives a snapshot's object by its number."""
 
@@ -68,6 +65,11 @@ class Reads:
     """The namespace of each global, by that namespace's id and the global's name."""
     in_backward: bool = False
     """Whether any of that code runs in the backward pass."""
+    asks_types: bool = False
+    """Whether any of it may ask if a size is an int."""
+
+    def copy(self) -> Reads:
+        return replace(self, names=set(self.names), variables=dict(self.variables))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,46 +85,6 @@ class Identity:
         return id(self.target)
 
 
-def contents(owner: Any) -> Mapping[Any, Any] | Collection[Any]:
-    """What a mutable object holds, as a mapping or a collection."""
-    if isinstance(owner, (dict, types.MappingProxyType, *_SEQUENCES)):
-        return owner
-    if isinstance(owner, contextvars.ContextVar):
-        return [owner.get(None)]
-    if isinstance(owner, type):
-        # Python itself caches things on classes, under special names.
-        return {k: v for k, v in vars(owner).items() if not k.startswith("__") or k == "__call__"}
-    names = ("cell_contents",) if isinstance(owner, types.CellType) else _slots(type(owner))
-    held = {}
-    for name in names:
-        with contextlib.suppress(AttributeError, ValueError):
-            held[name] = getattr(owner, name)
-    return held
-
-
-def assign(owner: Any, new: Any, removed: Iterable[Any] = ()) -> None:
-    """Give a collection new contents, or a mapping some new entries."""
-    if isinstance(owner, _SEQUENCES):
-        owner.clear()
-        (owner.update if isinstance(owner, set) else owner.extend)(new)
-        return
-    if isinstance(owner, contextvars.ContextVar):
-        owner.set(*new)
-        return
-    is_dict = isinstance(owner, dict)
-    for key in removed:
-        (operator.delitem if is_dict else delattr)(owner, key)
-    for key, value in new.items():
-        (operator.setitem if is_dict else setattr)(owner, key, value)
-
-
-@dataclass(frozen=True)
-class Change:
-    owner: Any
-    new: Any
-    removed: tuple[Any, ...] = ()
-
-
 class Snapshot:
     """With `names` None it follows every attribute. It stops at what `base` has seen."""
 
@@ -135,8 +97,10 @@ class Snapshot:
         self._saved: list[tuple[Any, Any]] = []
         self._volatile: list[volatile.Watch] = []
         self._global_generators: list[volatile.Watch] = []
+        self._looked_at: list[tuple[Callable[[], Collection[Any]], list[Any]]] = []
+        """What is guarded but never put back: how to read it, and what it held."""
         self._unnamed: dict[str, list[Any]] = collections.defaultdict(list)
-        self._checks: tuple[list[Any], list[tuple[Any, Any]]] | None = None
+        self._is_unchanged: Callable[[], bool] | None = None
 
     def number(self, target: object) -> int | None:
         """The same for corresponding objects of two snapshots with equal keys."""
@@ -168,7 +132,7 @@ class Snapshot:
         return self
 
     def add_variable(self, namespace: dict[str, Any], name: str) -> None:
-        variable = _Variable(namespace, name)
+        variable = holders.Variable(namespace, name)
         self._watch(namespace, only=variable)
         self.add(namespace.get(name))
 
@@ -178,30 +142,30 @@ class Snapshot:
             self.add(*self._unnamed.pop(name))
 
     def is_current(self) -> bool:
-        """Whether nothing has changed. This runs at every step, so it avoids Python loops."""
-        if self._checks is None:
-            empty = [o for o, saved in self._saved if not saved and isinstance(o, dict | list)]
-            ids = set(map(id, empty))
-            self._checks = empty, [entry for entry in self._saved if id(entry[0]) not in ids]
-        empty, others = self._checks
+        """Whether nothing has changed."""
+        self._is_unchanged = self._is_unchanged or holders.quick_check(self._saved)
         return (
-            not any(empty)
-            and all(_same(*entry) for entry in others)
+            self._is_unchanged()
             and all(watch.is_same() for watch in self._volatile)
+            and all(holders.same_items(read(), held) for read, held in self._looked_at)
         )
 
     def drifted(self) -> bool:
         """Whether an array, an iterator or a generator of Python's or NumPy's has changed."""
         return any(not watch.is_same() for watch in (*self._volatile, *self._global_generators))
 
-    def changes(self) -> list[Change]:
-        return [_difference(o, saved, _now(o)) for o, saved in self._saved if not _same(o, saved)]
+    def changes(self) -> list[holders.Change]:
+        return [
+            holders.difference(o, saved, holders.copy_of(o))
+            for o, saved in self._saved
+            if not holders.is_same(o, saved)
+        ]
 
     def checkpoint(self) -> Callable[[], bool]:
         """A test of whether anything changes from now on."""
         count = len(self._saved)
-        now = [(owner, _now(owner)) for owner, _ in self._saved]
-        return lambda: all(_same(*entry) for entry in (*now, *self._saved[count:]))
+        now = [(owner, holders.copy_of(owner)) for owner, _ in self._saved]
+        return lambda: all(holders.is_same(*entry) for entry in (*now, *self._saved[count:]))
 
     def watch_generators(self) -> None:
         """From now on the global generators of Python and NumPy count as part of the state."""
@@ -214,18 +178,21 @@ class Snapshot:
         try:
             yield
         finally:
-            _put_back(self._saved, (*self._volatile, *self._global_generators))
+            holders.put_back(self._saved, (*self._volatile, *self._global_generators))
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """Go back to the state that was recorded, and on exit return to the present one."""
         watches = (*self._volatile, *self._global_generators)
-        present = [(owner, _now(owner)) for owner, _ in self._saved], [w.again() for w in watches]
+        present = (
+            [(owner, holders.copy_of(owner)) for owner, _ in self._saved],
+            [w.again() for w in watches],
+        )
         try:
-            _put_back(self._saved, watches)
+            holders.put_back(self._saved, watches)
             yield
         finally:
-            _put_back(*present)
+            holders.put_back(*present)
 
     def _visit(self, target: Any, queue: collections.deque[Any]) -> object:
         kind = type(target)
@@ -249,12 +216,17 @@ class Snapshot:
             # The forward that a patch stands for, and what it does to the result.
             queue.extend(getattr(target, name, None) for name in ("inner", "conversions"))
             return Identity(target)
-        if isinstance(target, _BY_IDENTITY) or _belongs_to_fsdp(kind):
+        if _belongs_to_fsdp(kind) or (
+            isinstance(target, _BY_IDENTITY) and not _is_containers_method(target)
+        ):
             return Identity(target)
         if isinstance(target, type | types.ModuleType):
             if not sources.is_fixed(target):
                 queue.extend(getattr(target, "__bases__", ()))
                 return Identity(target), self._follow(target, queue)
+            if sources.may_be_patched(target):
+                queue.extend(getattr(target, "__bases__", ()))
+                return Identity(target), self._follow_functions(target, queue)
             return Identity(target)
         if kind is types.FunctionType:
             queue.extend((*(target.__closure__ or ()), target.__defaults__, target.__kwdefaults__))
@@ -262,7 +234,7 @@ class Snapshot:
         parts = self._parts(target)
         if parts is not None:
             queue.extend(parts)
-        elif not hasattr(target, "__dict__") and not _slots(kind):
+        elif not hasattr(target, "__dict__") and not holders.slots(kind):
             return Identity(target)
         queue.append(kind)
         return kind, len(parts or ()), self._follow(target, queue)
@@ -272,7 +244,7 @@ class Snapshot:
         if isinstance(target, dict):
             self._watch(target)
             return [*dict.keys(target), *dict.values(target)]
-        if isinstance(target, _SEQUENCES):
+        if isinstance(target, holders.SEQUENCES):
             self._watch(target)
             return list(target)
         if isinstance(target, types.CellType):
@@ -283,6 +255,10 @@ class Snapshot:
             return list(self._watch(target).values())
         if isinstance(target, types.MethodType):
             return [target.__func__, target.__self__]
+        if isinstance(target, types.BuiltinMethodType):
+            return [target.__name__, target.__self__]
+        if isinstance(target, caches.FunctionCache):
+            return self._look_at(functools.partial(caches.guarded, target))
         if isinstance(target, staticmethod | classmethod):
             return [target.__func__]
         if isinstance(target, functools.partial):
@@ -300,7 +276,7 @@ class Snapshot:
     def _follow(self, target: Any, queue: collections.deque[Any]) -> tuple[str, ...]:
         """Queue the attributes of `target` that the code can name, and return those names."""
         attributes: dict[str, Any] = {}
-        if isinstance(target, type) or _slots(type(target)):
+        if isinstance(target, type) or holders.slots(type(target)):
             attributes.update(self._watch(target))
         if not isinstance(target, type) and type(getattr(target, "__dict__", None)) is dict:
             namespace = vars(target)
@@ -322,72 +298,42 @@ class Snapshot:
                 self._unnamed[name].append(value)
         return tuple(followed)
 
-    def _watch(self, owner: Any, only: _Variable | None = None) -> Any:
+    def _follow_functions(self, owner: Any, queue: collections.deque[Any]) -> tuple[Any, ...]:
+        """For a module or class of torch's, in which a script may replace a function."""
+        if self._names is None:
+            return ()
+        self._look_at(vars(owner).values)
+        followed: list[Any] = []
+        for name, held in [*vars(owner).items()]:
+            if (name in self._names or name in _ALWAYS_CALLED) and callable(held):
+                function = patches.unpatched(held)
+                is_foreign = sources.is_foreign(function)
+                followed += [(name, is_foreign or Identity(function))] if function else []
+                queue.extend([function] if is_foreign else [])
+            elif callable(held) and sources.is_foreign(held):
+                self._unnamed[name].append(held)
+        return tuple(followed)
+
+    def _look_at(self, read: Callable[[], Collection[Any]]) -> list[Any]:
+        self._looked_at.append((read, list(read())))
+        return self._looked_at[-1][1]
+
+    def _watch(self, owner: Any, only: holders.Variable | None = None) -> Any:
         if only is not None and id(owner) not in self._numbers:
             self._numbers[id(owner)] = self._first + len(self.objects)
             self.objects.append(owner)
-        saved = _now(only or owner)
+        saved = holders.copy_of(only or owner)
         self._saved.append((only or owner, saved))
         return saved
 
 
-@dataclass(frozen=True)
-class _Variable:
-    """One entry of a namespace whose other entries are of no interest."""
-
-    namespace: dict[str, Any]
-    name: str
+def _is_containers_method(target: Any) -> bool:
+    """Such as `seen.append`, given as a callback."""
+    is_method = isinstance(target, types.BuiltinMethodType)
+    return is_method and isinstance(target.__self__, (dict, *holders.SEQUENCES))
 
 
-def _now(owner: Any) -> dict[Any, Any] | list[Any]:
-    if isinstance(owner, _Variable):
-        return {name: owner.namespace[name] for name in (owner.name,) if name in owner.namespace}
-    held = contents(owner)
-    if isinstance(held, dict):
-        return dict(held.items())
-    return dict(held) if isinstance(held, Mapping) else list(held)
-
-
-def _same(owner: Any, saved: Any) -> bool:
-    held: Any = owner if type(owner) in (dict, list, collections.OrderedDict) else _now(owner)
-    if len(held) != len(saved) or not all(map(operator.is_, held, saved)):
-        return False
-    return isinstance(saved, list) or all(map(operator.is_, held.values(), saved.values()))
-
-
-def _put_back(saved: Iterable[tuple[Any, Any]], watches: Iterable[volatile.Watch]) -> None:
-    for owner, contents in saved:
-        if not _same(owner, contents):
-            change = _difference(owner, _now(owner), contents)
-            assign(change.owner, change.new, change.removed)
-    for watch in watches:
-        watch.put_back()
-
-
-def _difference(owner: Any, old: Any, new: Any) -> Change:
-    if isinstance(new, list):
-        return Change(owner, new)
-    entries = {key: value for key, value in new.items() if old.get(key, _MISSING) is not value}
-    target = owner.namespace if isinstance(owner, _Variable) else owner
-    return Change(target, entries, tuple(key for key in old if key not in new))
-
-
-def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    return functools.cache(function)
-
-
-@_per_class
-def _slots(kind: type) -> tuple[str, ...]:
-    return tuple(
-        name
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    )
-
-
-@_per_class
+@holders.per_class
 def _renames_attributes(kind: type) -> bool:
     """Whether an instance may answer to names that it does not store, as configurations do."""
     hooks = (getattr(kind, hook, None) for hook in ("__getattribute__", "__getattr__"))
@@ -395,7 +341,7 @@ def _renames_attributes(kind: type) -> bool:
     return custom and not issubclass(kind, torch.nn.Module | types.ModuleType)
 
 
-@_per_class
+@holders.per_class
 def _belongs_to_fsdp(kind: type) -> bool:
     """Its state goes with that of the other ranks, so it must never be put back."""
     is_module = issubclass(kind, torch.nn.Module)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import ctypes
 import hashlib
 import itertools
 import pickle
@@ -14,6 +15,8 @@ from typing import Any
 import numpy as np
 
 _UNKNOWABLE = itertools.count()
+_C_DATA: Any = ctypes.c_int.__mro__[-2]
+"""The base of every class of ctypes, in which processes share counters."""
 
 
 class Watch:
@@ -39,6 +42,8 @@ def watch(target: Any) -> Watch | None:
         return Watch(target.copy, lambda saved: np.copyto(target, saved))
     if isinstance(target, array.array):
         return Watch(target.__copy__, lambda saved: target.__setitem__(slice(None), saved))
+    if isinstance(target, _C_DATA):
+        return Watch(lambda: bytes(target), lambda saved: _write_bytes(target, saved))
     if isinstance(target, random.Random) and not isinstance(target, random.SystemRandom):
         return Watch(target.getstate, target.setstate)
     if isinstance(target, np.random.Generator):
@@ -66,6 +71,10 @@ def environment_entry(environment: Any, name: object) -> tuple[dict[Any, Any], A
 
 def is_native_iterator(target: Any) -> bool:
     return isinstance(target, Iterator) and not hasattr(target, "__dict__")
+
+
+def _write_bytes(target: Any, data: bytes) -> None:
+    ctypes.memmove(ctypes.addressof(target), data, len(data))
 
 
 def _digest(state: Any) -> bytes:
