@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -206,18 +206,23 @@ class State:
                 else:
                     param.unsharded_param.grad += gradient
 
-    def reduce(self, all_reduce: Callable[..., None]) -> None:
-        """gloo reduce-scatters by an all-reduce on a copy, which its thread frees at no set time.
-        FSDP's input is scratch memory, so `all_reduce` gets the same sums with no copy."""
+    def reduce(self) -> None:
         for group in reversed(self._groups):
-            default = group._reduce_scatter_comm
-            is_default = type(default).__name__ == "DefaultReduceScatter"
-            if is_default and process_groups.uses_threads(group.device):
-                group._reduce_scatter_comm = _InPlace(default, all_reduce)
-            try:
-                group.post_backward()
-            finally:
-                group._reduce_scatter_comm = default
+            group.post_backward()
+
+
+@contextlib.contextmanager
+def freeing_on_time(states: Iterable[State], all_reduce: Callable[..., None]) -> Iterator[None]:
+    """gloo's threads free what a collective held at no set time, which no plan can count on."""
+    with contextlib.ExitStack() as stack:
+        for group in (group for state in states for group in state._groups):
+            gather, reduce = group._all_gather_comm, group._reduce_scatter_comm
+            stack.callback(vars(group).update, _all_gather_comm=gather, _reduce_scatter_comm=reduce)
+            if type(gather).__name__ == "DefaultAllGather":
+                group._all_gather_comm = _Finished(gather)
+            if type(reduce).__name__ == "DefaultReduceScatter":
+                group._reduce_scatter_comm = _InPlace(reduce, all_reduce)
+        yield
 
 
 def _follows_grad_dtype(group: Any) -> bool:
@@ -243,7 +248,23 @@ def _gathered(param: Any, state: Any) -> Gathered:
     return Gathered(slots, tuple(param._orig_size), dtype, place)
 
 
+class _Finished:
+    """An all-gather that returns once the threads have let go of its buffer."""
+
+    def __init__(self, default: Any) -> None:
+        self.allocate, self._default = default.allocate, default
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **rest: Any) -> Any:
+        holders = process_groups.holders(output_tensor)
+        work = self._default(output_tensor.detach(), input_tensor.detach(), **rest)
+        if work is None:
+            process_groups.until_held_by(output_tensor, holders)
+        return work
+
+
 class _InPlace:
+    """gloo reduce-scatters by an all-reduce on a copy. FSDP's input is scratch, and needs none."""
+
     def __init__(self, default: Any, all_reduce: Callable[..., None]) -> None:
         self.allocate, self._all_reduce = default.allocate, all_reduce
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from autoremat import devices
-from autoremat.compat import fsdp
+from autoremat.compat import fsdp, process_groups
 from autoremat.distributed.fsdp.units import ShardedForward, Traffic, Unit, Weight
 from autoremat.ir import collectives
 from autoremat.ir.spec import Spec
@@ -93,9 +93,13 @@ class _Unit(fsdp.State, Unit):
         return Traffic(**self.allocations(devices.of(self.device).footprint, numbers))
 
     def run(self, event: str, *args: Any) -> Any:
-        if event not in ("accumulate", "reduce"):
-            return super().run(event)
-        gradients, places = args
-        if any(gradient is not None for gradient in gradients) and self._sharding.accumulates:
-            self.accumulate(gradients, self.gradient_places[places])
-        return self.reduce(collectives.reduce_in_place) if event == "reduce" else None
+        sharding = self._sharding
+        # All of them, since an event may prefetch another unit's weights.
+        threaded = sharding.units.values() if process_groups.uses_threads(self.device) else ()
+        with fsdp.freeing_on_time(threaded, collectives.reduce_in_place):
+            if event not in ("accumulate", "reduce"):
+                return super().run(event)
+            gradients, places = args
+            if any(gradient is not None for gradient in gradients) and sharding.accumulates:
+                self.accumulate(gradients, self.gradient_places[places])
+            return self.reduce() if event == "reduce" else None
