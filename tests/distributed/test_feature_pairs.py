@@ -28,6 +28,8 @@ PAIRS = [
     ("verify", "tensor"),
     ("compile_step", "ddp", "accumulation"),
 ]
+CHANGING = ((8, 64), (16, 32), (8, 56), (16, 32), (16, 32))
+"""The shape that comes three times has as many tokens as the first, so they share their C++."""
 
 
 class Small(nn.Module):
@@ -88,9 +90,9 @@ def weights(model):
 def run(features, rank):
     is_exact, parts = features.isdisjoint({"compile", "fused"}), 1 + ("accumulation" in features)
     options = {"exact": is_exact, "compile": "compile" in features, "time_limit": 0.2}
-    lengths = (64, 48, 56, 48, 48) if "shapes" in features else (64,) * 2 * parts
+    shapes = CHANGING if "shapes" in features else CHANGING[:1] * 2 * parts
     replica = 0 if "tensor" in features else rank
-    batches = [(tokens(n + 9 * replica, 8, length),) * 2 for n, length in enumerate(lengths)]
+    batches = [(tokens(n + 9 * replica, *shape),) * 2 for n, shape in enumerate(shapes)]
     model, plain = built(features), built(features)
     theirs, ours, subject = loop(plain, parts), loop(model, parts), model
     if "compile_step" in features:
