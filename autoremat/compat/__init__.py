@@ -282,6 +282,17 @@ def saved_tensor_packer() -> Callable[..., Any] | None:
     return hooks[0] if hooks else None
 
 
+@contextlib.contextmanager
+def hidden_from_profiler() -> Iterator[None]:
+    """A profile would list a trace's operators as if they had run."""
+    native: Any = torch._C._autograd
+    try:
+        native._enable_record_function(False)
+        yield
+    finally:
+        native._enable_record_function(True)
+
+
 def kernel_settings() -> tuple[object, ...]:
     """The process-wide switches that decide which kernel an operator runs, and its bytes."""
     native: Any = torch._C

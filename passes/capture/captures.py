@@ -177,6 +177,7 @@ class Region:
 
     @confined
     @collector_paused()
+    @compat.hidden_from_profiler()
     def _audit(self, request: Request, match: Match) -> None:
         """Trace the call again, with nothing measured, in case the guards have missed something."""
         capture, sizes, reads = match.capture, match.binding.sizes, self._reads.copy()

@@ -85,6 +85,15 @@ def test_audits_grow_rare_and_are_not_counted_as_captures(monkeypatch):
     assert (audited, autoremat.report(model).captures) == ([2, 4, 8, 16], 1)
 
 
+def test_an_audit_runs_no_operator_and_shows_none_to_a_profiler():
+    tracing, inputs = Tracing(nn.Linear(16, 2)), models.rows()
+    tracing(*inputs)
+    with torch.profiler.profile() as profile:
+        tracing(*inputs)
+        torch.sin(inputs[0])
+    assert [event.name for event in profile.events() if "aten" in event.name] == ["aten::sin"]
+
+
 def test_a_failed_audit_warns_and_training_goes_on_right():
     box, get = out_of_sight(1.0)
     model, plain = twins(models.Wrapped(lambda m, x: x * get()), "1MB")
