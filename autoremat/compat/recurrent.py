@@ -15,6 +15,8 @@ from autoremat import compat
 from autoremat.values.errors import CaptureError
 
 _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
+_STATES: dict[torch.device, torch.Tensor] = {}
+"""torch's own dropout state on each device, as last seen."""
 
 
 def uses_cudnn(name: str, args: Sequence[Any]) -> bool:
@@ -35,6 +37,8 @@ def run(name: str, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     sizes = _MODES[name], width, projected, layers
     options: tuple[Any, ...] = batch_first, dropout, train, both_ways, [], state
     results = torch.ops.aten._cudnn_rnn(x, weights, per_layer, None, h, c, *sizes, *options)
+    if state is not None:
+        _keep_dropout_state(state)
     return tuple(results[: 2 if c is None else 3])
 
 
@@ -57,12 +61,19 @@ class _StateFinder(compat.TorchDispatchMode):
 
 @torch.library.custom_op("autoremat::rnn_dropout_state", mutates_args=())
 def _dropout_state(like: torch.Tensor, dropout: float) -> torch.Tensor:
-    """torch's own, seeded if it is due to be: the one that it would pass to a layer now."""
+    """A copy of what torch would pass to a layer now, so that a rerun can start from it too."""
     x, block, finder = like.new_empty(1, 1, 1), like.new_empty(64), _StateFinder()
     weights = [block[0:1, None], block[1:2, None], block[2:3], block[3:4]]
     try:
         with finder:
             torch.rnn_tanh(x, x, weights, True, 1, dropout, True, False, False)
     except _Found:
-        return finder.state.detach()
+        _STATES[like.device] = finder.state
+        return finder.state.clone()
     raise RuntimeError("torch.rnn_tanh did not use cuDNN")
+
+
+@torch.library.custom_op("autoremat::rnn_keep_dropout_state", mutates_args=())
+def _keep_dropout_state(state: torch.Tensor) -> None:
+    """Has the next layer go on from where this one has left its copy."""
+    _STATES[state.device].copy_(state)

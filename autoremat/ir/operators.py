@@ -59,6 +59,8 @@ def may_draw(call: Call) -> bool:
     assert isinstance(call.op, OpOverload)
     if call.op.namespace != "aten":
         return True
+    if name(call.op) == "_cudnn_rnn":  # It draws from its `dropout_state`.
+        return False
     if "attention" in name(call.op):
         return bool(named_arguments(call.op, call.args, call.kwargs).get("dropout_p"))
     return has_tag(call.op, torch.Tag.nondeterministic_seeded)
@@ -84,10 +86,10 @@ def is_shared(op: object) -> bool:
     return isinstance(op, OpOverload) and op.namespace in ("autoremat_c10d", "autoremat_fsdp")
 
 
-def runs_once(op: Callable[..., Any], args: Sequence[Any] = ()) -> bool:
-    """Whether it cannot be rerun: the other side has no graph in common with this one, or it
-    draws from cuDNN's own generator, which cannot be set back."""
-    if name(op) == "rnn_dropout_state" or (name(op) == "_cudnn_rnn" and args[-1:] != (None,)):
+def runs_once(op: Callable[..., Any]) -> bool:
+    """Whether it cannot be rerun: it reads state that moves on, or the other side has no graph in
+    common with this one."""
+    if name(op) == "rnn_dropout_state":
         return True
     return is_shared(op) and name(op) in ("transfer", "weights")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -92,6 +93,7 @@ class Region:
                     match = Match(capture, binding)
                     if self._is_audit_due(entry, match):
                         self._audit(request, match)
+                        gc.collect(0)  # That trace, even if the loop has the collector off.
                     return match
         return None
 

@@ -101,7 +101,7 @@ class _Versions:
         # time of a rerun: even another forward pass may have come between.
         stable = self._written.isdisjoint(used) and not (overwritten and statistics)
         touches_state = not self._written.isdisjoint(self._roots(node.all_input_nodes))
-        stable = stable and not operators.runs_once(op, args)
+        stable = stable and not operators.runs_once(op)
         has_effect = computation.generator is not None or touches_state or operators.is_shared(op)
         return Access(
             node,

@@ -74,7 +74,7 @@ def test_a_cudnn_recurrent_layer_is_traced_and_fits(kind, dropout):
     assert max(kit.peak(step) for _ in range(2)) <= 300
     report = autoremat.report(model)
     assert not report.opaque
-    assert not dropout or "_cudnn_rnn" not in str([layer.reruns for layer in report.layers])
+    assert "rnn_dropout_state" not in str([layer.reruns for layer in report.layers])
 
 
 @pytest.mark.real_gpu
