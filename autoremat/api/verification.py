@@ -12,6 +12,7 @@ from torch import nn
 
 from autoremat import devices
 from autoremat.compat import dtensors
+from autoremat.compat.patches import confined
 from autoremat.devices.placement import device_of
 from autoremat.engine import patch
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
@@ -88,6 +89,7 @@ def verify(model: nn.Module | Step, inputs: Inputs) -> Verification:
         return _compare(model._planned, forward, args, kwargs)
 
 
+@confined
 def _compare(
     planned: patch.PlannedForward,
     forward: Callable[..., Any],

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autoremat import devices
+from autoremat.compat.patches import confined
 from autoremat.devices import Device
 from autoremat.devices.placement import device_of
 from autoremat.passes.capture.captures import Match, Region
@@ -49,6 +50,7 @@ def matched(
     return match
 
 
+@confined
 def captured(
     region: Region,
     args: tuple[Any, ...],

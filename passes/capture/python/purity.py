@@ -6,6 +6,7 @@ file, keep state, or write through a tensor's pointer.
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import itertools
@@ -30,6 +31,7 @@ _THREAD_SIGNALS = frozenset({"acquire", "join", "notify", "set", "start", "wait"
 _GENERATOR_METHODS = frozenset({"get_state", "manual_seed", "seed", "set_offset", "set_state"})
 _REFLECTION = frozenset({"__dict__", "attrgetter", "globals", "methodcaller", "vars"})
 _NATIVE_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType)
+_LOADS = frozenset({"LOAD_ATTR", "LOAD_GLOBAL", "LOAD_METHOD"})
 _INTEGERS = frozenset({"int", "Integral", "Number"})
 _SIZES = frozenset({"numel", "shape", "size", "stride"})
 
@@ -75,7 +77,12 @@ def culprit(frame: types.FrameType) -> types.FrameType:
 
 def reflection(frame: types.FrameType) -> str | None:
     """Guards follow attributes by their names, which such code does not spell out."""
-    used = _REFLECTION.intersection(frame.f_code.co_names) if sources.is_users(frame) else None
+    if _REFLECTION.isdisjoint(frame.f_code.co_names) or not sources.is_users(frame):
+        return None
+    steps = (s for s in dis.get_instructions(frame.f_code) if s.opname in _LOADS)
+    # An object may well have an attribute called `vars` or `globals`.
+    names = (s.argval for s in steps if s.opname == "LOAD_GLOBAL" or s.argval not in vars(builtins))
+    used = _REFLECTION.intersection(names)
     return f"reads attributes through {min(used)}" if used else None
 
 

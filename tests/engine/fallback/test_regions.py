@@ -93,7 +93,7 @@ def sixty_percent(model):
 
 @pytest.mark.parametrize(
     ("middle", "reason"),
-    [(Clips, "reads a value"), (RawKernel, "reads a value"), (Experts, "shape depends")],
+    [(Clips, "reads a value"), (RawKernel, "memory"), (Experts, "shape depends")],
 )
 def test_untraceable_modules_are_opaque(middle, reason):
     model = Stack(middle)
