@@ -1,7 +1,7 @@
 """Measures row-wise operators on some of their rows when all of them would not fit the budget.
 
 Any other operator needs no more to be measured than a plan needs to run it. But a plan may write an
-elementwise result over its operand, and may replace the operators on the logits by a chunked head.
+elementwise result over its operand, and may run the operators on the logits in tiles.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from autoremat.ir.spec import (
     Result,
     Spec,
     leaves,
+    named_arguments,
     substitute,
 )
 
@@ -40,8 +41,17 @@ _ON_LOGITS = frozenset(
         "nll_loss_forward",
     }
 )
-_WIDENING = 4
-"""A matrix product that widens its rows more than an MLP does may be a loss head's."""
+_ON_ROWS = frozenset(
+    (
+        *("_softmax", "_softmax_backward_data", "amax", "amin", "argmax", "argmin", "gather"),
+        *("logsumexp", "max", "mean", "min", "scatter", "scatter_add", "sum", "topk"),
+    )
+)
+"""Other losses' operators. They can be cut when they work along the last dimension, or on all."""
+_SIZED = ("new_zeros", "select_backward", "slice_backward")
+"""Their second argument is their result's shape."""
+_WIDENING = 1.5
+"""A matrix product that widens its rows more than this may start a span that runs in tiles."""
 _SCALAR_BYTES = 512
 _LEAST_ROWS = 8
 _LEAST_ROOM = 1 << 16
@@ -78,7 +88,7 @@ class Sampler:
     """A probe that stays within `room` bytes.
 
     A share or "min" is not known until the graph is. Without a `room`, it stays within what the
-    calls so far have shown that any plan needs. `may_fuse` is whether a plan may chunk a loss head.
+    calls so far have shown that any plan needs. `may_fuse` is whether a plan may use tiles.
     """
 
     def __init__(
@@ -117,10 +127,11 @@ class Sampler:
             least += rows.result + rows.fixed
             if self._may_fuse and wide > _WIDENING * narrow:
                 self._classes.add(wide)
-                least -= (wide - _WIDENING * narrow) * rows.count * specs[-1].dtype.itemsize
-        elif name in (*_ON_LOGITS, "slice_backward", "sum"):
-            is_logits = any(spec.shape and spec.shape[-1] in self._classes for spec in specs)
-            least = 0 if is_logits else least + rows.result
+                least -= int(wide - _WIDENING * narrow) * rows.count * specs[-1].dtype.itemsize
+        elif any(shape and shape[-1] in self._classes for shape in _shapes(call)):
+            least = 0
+        elif name in (*_ON_LOGITS, *_ON_ROWS, *_SIZED):
+            least += rows.result * (name not in _ON_ROWS)
         else:
             least = max(least, *(spec.nbytes for spec in specs))
         self._floor = max(self._floor, least)
@@ -154,6 +165,11 @@ class Sampler:
         return Outcome(returns, outcome.seconds * ratio, workspace, outcome.random, reusable)
 
 
+def _shapes(call: Call) -> list[Any]:
+    made = [call.args[1]] if operators.name(call.op) in _SIZED else []
+    return [*(operand.spec.shape for operand in call.operands), *made]
+
+
 def _rows(call: Call) -> _Rows | None:
     specs, name = [operand.spec for operand in call.operands], operators.name(call.op)
     if not specs or call.shapes is not None or not all(spec.numel for spec in specs):
@@ -164,15 +180,23 @@ def _rows(call: Call) -> _Rows | None:
             return None
         result = left.shape[0] * right.shape[1] * left.dtype.itemsize
         # The weight's gradient has the logits' rows as its inner dimension.
-        if left.nbytes > result and left.stride[0] == 1:
+        if max(left.nbytes, right.nbytes) > result and left.stride[0] == 1:
             return _Rows(left.shape[1], [*(None for _ in bias), 1, 0], 0, result)
         return _Rows(left.shape[0], [*(None for _ in bias), 0, None], result)
     largest = max(specs, key=lambda spec: spec.nbytes)
     shape = largest.shape
     if name == "sum" and len(shape) == 2 and call.args[1:2] == ([0],):
         return _Rows(shape[0], [0], 0)
-    if name == "slice_backward" and call.args[2] % len(shape) != len(shape) - 1:
-        return _Rows(shape[-1], [len(shape) - 1], math.prod(call.args[1]) * largest.dtype.itemsize)
+    if name in _SIZED and len(made := call.args[1]) > 1:
+        nbytes = math.prod(made) * (call.kwargs.get("dtype") or largest.dtype).itemsize
+        if name == "new_zeros":
+            return _Rows(made[-1], [None], nbytes)
+        if call.args[2] % len(made) != len(made) - 1:
+            return _Rows(shape[-1], [len(shape) - 1], nbytes)
+    if name in _ON_ROWS and len(shape) > 1 and _is_along_rows(call, len(shape)):
+        dim = max(range(len(shape) - 1), key=shape.__getitem__)
+        if all(spec.shape[:-1] == shape[:-1] for spec in specs):
+            return _Rows(shape[dim], [dim] * len(specs), largest.nbytes * (2 - largest.is_dense))
     if name in _ON_LOGITS and len(shape) > 1:
         axes = {argument % len(shape) for argument in call.args if type(argument) is int}
         if "softmax" in name and axes != {len(shape) - 1}:
@@ -187,10 +211,18 @@ def _rows(call: Call) -> _Rows | None:
     return _elementwise_rows(call) if is_elementwise else None
 
 
+def _is_along_rows(call: Call, rank: int) -> bool:
+    given = named_arguments(call.op, call.args, call.kwargs)  # type: ignore[arg-type]
+    return "other" not in given and set(leaves(given.get("dim"), int)) <= {-1, rank - 1}
+
+
 def _elementwise_rows(call: Call) -> _Rows:
     specs = [operand.spec for operand in call.operands]
     shape = tuple(torch.broadcast_shapes(*(spec.shape for spec in specs)))
     back = len(shape) - max(range(len(shape)), key=shape.__getitem__)
+    for spec in (spec for spec in specs if Layout.of(spec).strides is not None):
+        shortened = (d for d in range(len(spec.shape)) if _is_shortened(spec, d))
+        back = next((len(spec.shape) - d for d in shortened if spec.shape[d] > _LEAST_ROWS), back)
     count = shape[-back]
     dims = [
         len(s.shape) - back if s.shape[-back:][:1] == (count,) and len(s.shape) >= back else None
@@ -213,13 +245,24 @@ def _keeps_gaps(call: Call, rows: _Rows) -> bool:
     place = pairs[0][0].device
     only_copies = operators.name(call.op) in ("clone", "_to_copy", "slice_backward")
     return (only_copies and call.kwargs.get("device") in (None, place)) or all(
-        dim is None or Layout.of(spec).strides is None or _is_outermost(spec, dim)
+        dim is None
+        or Layout.of(spec).strides is None
+        or _is_outermost(spec, dim)
+        or _is_shortened(spec, dim)
         for spec, dim in pairs
     )
 
 
 def _is_outermost(spec: Spec, dim: int) -> bool:
     return Layout.of(spec).order[-1:] == (dim,)
+
+
+def _is_shortened(spec: Spec, dim: int) -> bool:
+    """Whether its only gaps are those that a slice of `dim` leaves, as in `logits[:, :-1]`."""
+    step = spec.stride[dim]
+    outer = min((each for each in spec.stride if each > step), default=0)
+    whole = (*spec.shape[:dim], outer // max(step, 1), *spec.shape[dim + 1 :])
+    return bool(step and outer) and spec._replace(shape=whole).is_dense
 
 
 def _with_rows(call: Call, rows: _Rows, count: int) -> Call:
@@ -230,13 +273,15 @@ def _with_rows(call: Call, rows: _Rows, count: int) -> Call:
         if dim is None:
             return operand
         shape = (*spec.shape[:dim], count, *spec.shape[dim + 1 :])
-        is_cut = Layout.of(spec).strides is not None and _is_outermost(spec, dim)
-        spec = spec._replace(shape=shape) if is_cut else _resized(spec, shape)
-        return Operand(spec, operand.storage, operand.written)
+        has_gaps = Layout.of(spec).strides is not None
+        if not (has_gaps and _is_outermost(spec, dim)):
+            longer = count + (has_gaps and _is_shortened(spec, dim))
+            spec = _resized(spec, (*shape[:dim], longer, *shape[dim + 1 :]))
+        return Operand(spec._replace(shape=shape), operand.storage, operand.written)
 
     arguments: Any = substitute((call.args, call.kwargs), Operand, shrunk)
     args, kwargs = arguments
-    if operators.name(call.op) == "slice_backward":
+    if operators.name(call.op) in _SIZED:
         args = (args[0], [*args[1][:-1], count], *args[2:])
     return dataclasses.replace(call, args=args, kwargs=kwargs)
 

@@ -39,6 +39,7 @@ class Editor:
         self._picks: dict[fx.Node, Pick] = {}
         self._before: dict[fx.Node, list[Callable[[], object]]] = collections.defaultdict(list)
         self._instead: dict[fx.Node, Callable[[], fx.Node]] = {}
+        self._reserved: set[fx.Node] = set()
         self._made: list[fx.Node] = []
         self._retaken: set[fx.Node] = set()
         self._anchor = joint.forward[0]
@@ -50,8 +51,15 @@ class Editor:
         """`build` gives a tensor equal to `node`, in a storage of its own."""
         self._instead[node] = build
 
+    def reserve(self, nodes: Iterable[fx.Node]) -> None:
+        """Keep other changes off these nodes, which a later pass will replace."""
+        self._reserved.update(nodes)
+
+    def is_reserved(self, node: fx.Node) -> bool:
+        return node in self._reserved
+
     def is_replaced(self, node: fx.Node) -> bool:
-        return node in self._instead
+        return node in self._instead or node in self._reserved
 
     def redirect(self, root: fx.Node, twin: fx.Node) -> None:
         """While building: from here on, read `twin` for `root` and for its views."""
@@ -70,7 +78,9 @@ class Editor:
     def spec(self, node: fx.Node) -> Spec:
         return self._values[self.copy_of(node)].spec
 
-    def call(self, op: OpOverload, *args: Any, pick: Pick | None = None, **kwargs: Any) -> Any:
+    def call(
+        self, op: Callable[..., Any], *args: Any, pick: Pick | None = None, **kwargs: Any
+    ) -> Any:
         """While building: add a call that draws nothing and writes to no argument."""
         args, kwargs = substitute((args, kwargs), fx.Node, self.copy_of)
         node = self._new(op, args, kwargs, f"{self._anchor.name}_as_{operators.name(op)}")
@@ -78,7 +88,9 @@ class Editor:
             return self._view(node)
         roots: dict[fx.Node, int] = {}
 
-        def operand(source: fx.Node) -> Operand:
+        def operand(source: fx.Node) -> Operand | int:
+            if source not in self._values:
+                return 2  # A size that varies. Only a loop takes one, as a plain number.
             value = self._values[source]
             storage, resident = (
                 roots.setdefault(value.root, len(roots)),
@@ -111,12 +123,16 @@ class Editor:
         empty = self.call(aten.new_empty_strided.default, node, spec.shape, spec.stride)
         return self.call(aten.copy.default, empty, node)
 
-    def finish(self) -> JointGraph:
+    def finish(
+        self, order: tuple[Iterable[fx.Node], Iterable[fx.Node]] | None = None
+    ) -> JointGraph:
+        """`order` has the forward's and the backward's nodes, if some are to move or to go."""
         joint = self._joint
+        order = order or (joint.forward, joint.backward)
         inputs = tuple(map(self.copy_of, joint.inputs))
-        forward = self._rewrite(joint.forward)
+        forward = self._rewrite(order[0])
         outputs = tuple(map(self.copy_of, joint.outputs))
-        backward = self._rewrite(joint.backward)
+        backward = self._rewrite(order[1])
         return dataclasses.replace(
             joint,
             inputs=inputs,

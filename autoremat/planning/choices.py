@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autoremat import cache
@@ -23,8 +24,9 @@ from autoremat.planner.solver import InfeasibleError, Solution, peak_floor, solv
 from autoremat.planning import ladder, solves, stored
 from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Solved
-from autoremat.planning.menu import Menu
+from autoremat.planning.menu import Menu, Offer
 from autoremat.values.budgets import BudgetError
+from autoremat.values.text import format_bytes
 
 _MARGIN = 0.005
 """The share of the step's time, or of the least peak, that a change has to save."""
@@ -32,11 +34,26 @@ _MARGIN_WITH_ROOM = 0.05
 """The same when the traced graph fits as it is, since that has PyTorch's own results."""
 _GROWTH = 2
 """Where sizes vary, the contest is held again for a graph that is this many times as large."""
+_CROWDING = 1 / 16
+"""A span's few wide tensors crowd a plan if one of them takes this share of the budget."""
 _TRIAL_SHARE = 1 / 8
 _TRIAL_SECONDS_PER_OP = 4e-4
 
 
 def choose(menu: Menu, sizes_vary: bool) -> Solved:
+    try:
+        return _choose(menu, sizes_vary)
+    except BudgetError as error:
+        groups = menu.groups(None) if menu.job.options.exact and menu.job.kept is None else []
+        least = _trial(menu, Offer.of(groups, None).sizes[-1], None).peak if groups else math.inf
+        least += menu.room.resident
+        if least >= (1 - _MARGIN_WITH_ROOM) * error.minimum:
+            raise
+        advice = f"Without exact=True, tiles would reach {format_bytes(int(least))}."
+        raise BudgetError(f"{error} {advice}", error.minimum) from None
+
+
+def _choose(menu: Menu, sizes_vary: bool) -> Solved:
     job, history = menu.job, menu.job.history
     if job.given is not None:
         candidate, solution = _adopted(menu, job.given)
@@ -80,17 +97,21 @@ def _from_a_ladder(menu: Menu) -> tuple[Candidate[Lowered], Solution]:
         variant, _ = job.history.picked = pick(menu, budget), menu.unplanned_peak
     # A stash is for one storage, whose name belongs to the capture that it was found in.
     variant = tuple(change for change in variant if not isinstance(change, Stashing))
-    smaller = (with_change(variant, tile) for tile in menu.tiles(budget))
-    *earlier, last = [variant, *smaller] if job.variant is None else [job.variant]
+
+    def smaller() -> Iterator[Variant]:
+        for offer in menu.tiles(budget):
+            yield from (with_change(variant, *tiles) for tiles in offer.sizes)
 
     def climbed(variant: Variant) -> tuple[Candidate[Lowered], Solution]:
         candidate = menu.candidate(variant)
         return candidate, ladder.of(candidate.problem, job).choose(candidate, menu.room, job)
 
-    for variant in earlier:
-        if budget is None or peak_floor(menu.candidate(variant).problem) <= budget:
-            with contextlib.suppress(BudgetError):
-                return climbed(variant)
+    if job.variant is not None:
+        return climbed(job.variant)
+    for last in itertools.chain([variant], smaller()):
+        with contextlib.suppress(BudgetError):
+            if budget is None or peak_floor(menu.candidate(last).problem) <= budget:
+                return climbed(last)
     return climbed(last)
 
 
@@ -102,8 +123,8 @@ def pick(menu: Menu, budget: int | None) -> Variant:
     problem = menu.candidate(()).problem
     # The least peak must not depend on measured times: once reported, it has to work again.
     terms = (problem, budget, menu.job.options.time_limit) if budget else solves.timeless(problem)
-    key = repr((terms, offers))
-    known = {str(change): change for offered in offers for change in offered}
+    key = repr((terms, [offer.sizes for offer in offers[0]], offers[1:]))
+    known = {str(change): change for change in offers[2]}
     remembered = cache.load("variants", key)
     if isinstance(remembered, list):
         return tuple(known.get(str(change), change) for change in changes.parse(remembered))
@@ -118,6 +139,8 @@ class _Trial:
     variant: Variant
     peak: float
     seconds: float = math.inf
+    added: float = 0.0
+    """The part of `seconds` that is recomputation."""
     schedule: Schedule = ()
 
     @property
@@ -134,7 +157,7 @@ class _Contest:
         is_content = self._has_room and not menu.job.compiles
         self._margin = problem.step_cost * (_MARGIN_WITH_ROOM if is_content else _MARGIN)
 
-    def run(self, tiles: list[Change], fusions: list[Change], stashes: list[Change]) -> _Trial:
+    def run(self, tiles: list[Offer], fusions: list[Change], stashes: list[Change]) -> _Trial:
         start = self._best
         margin, self._margin = self._margin, min(self._margin, _MARGIN * start.seconds)
         self._try_tiles(tiles)
@@ -145,15 +168,23 @@ class _Contest:
         is_slight = self._has_room and self._best.seconds > start.seconds - margin
         return start if is_slight and self._budget is not None else self._best
 
-    def _try_tiles(self, tiles: Iterable[Change]) -> None:
+    def _try_tiles(self, offers: Sequence[Offer]) -> None:
         """Smaller tiles are slower and need less, so stop at the first that is worse."""
-        previous = None
-        for change in tiles:
-            trial = self._trial((change,))
-            self._offer(trial)
-            if previous is not None and previous.fits and not self._beats(trial, previous):
-                return
-            previous = trial
+        for offer in filter(self._could_win, offers):
+            previous = None
+            for variant in offer.sizes:
+                trial = self._trial(variant)
+                self._offer(trial)
+                if previous is not None and not self._beats(trial, previous):
+                    break
+                previous = trial
+
+    def _could_win(self, offer: Offer) -> bool:
+        """Where a plan fits, a tile pays only by making room, and by rerunning less than that."""
+        best, group = self._best, offer.narrowest
+        if not best.fits or self._budget is None or not group.seconds:
+            return True
+        return best.added > group.seconds and group.nbytes > _CROWDING * self._budget
 
     def _try_stashes(self, stashes: list[Change]) -> None:
         """Offer them all, and then only those that the plan made use of."""
@@ -180,22 +211,27 @@ class _Contest:
         return trial.seconds < other.seconds - self._margin
 
     def _trial(self, variant: Variant) -> _Trial:
-        problem = None
-        with contextlib.suppress(BudgetError):
-            problem = self._menu.candidate(variant).problem
-        if problem is None:
-            return _Trial(variant, math.inf)
-        if self._budget is not None and (floor := peak_floor(problem)) > 1.25 * self._budget:
-            # Another order of the backward can lower the floor, but not by that much.
-            return _Trial(variant, floor)
-        if self._budget is None:
-            problem = dataclasses.replace(problem, caps=())
-        limit = self._menu.job.options.time_limit
-        limit = min(limit, max(limit * _TRIAL_SHARE, len(problem.ops) * _TRIAL_SECONDS_PER_OP))
-        try:
-            found = solve(
-                problem, self._budget, time_limit=limit, gap=math.inf, tick=self._menu.tick
-            )
-        except InfeasibleError as failure:
-            return _Trial(variant, failure.minimum)
-        return _Trial(variant, found.peak, problem.step_cost + found.added_cost, found.schedule)
+        return _trial(self._menu, variant, self._budget)
+
+
+def _trial(menu: Menu, variant: Variant, budget: int | None) -> _Trial:
+    problem = None
+    with contextlib.suppress(BudgetError):
+        problem = menu.candidate(variant).problem
+    if problem is None:
+        return _Trial(variant, math.inf)
+    if budget is not None and (floor := peak_floor(problem)) > 1.25 * budget:
+        # Another order of the backward can lower the floor, but not by that much.
+        return _Trial(variant, floor)
+    if budget is None:
+        problem = dataclasses.replace(problem, caps=())
+    limit = menu.job.options.time_limit
+    limit = min(limit, max(limit * _TRIAL_SHARE, len(problem.ops) * _TRIAL_SECONDS_PER_OP))
+    try:
+        found = solve(problem, budget, time_limit=limit, gap=math.inf, tick=menu.tick)
+    except InfeasibleError as failure:
+        return _Trial(variant, failure.minimum)
+    except ScheduleError:  # A pin cannot be met. The full solve says so, if nothing else wins.
+        return _Trial(variant, math.inf)
+    seconds = problem.step_cost + found.added_cost
+    return _Trial(variant, found.peak, seconds, found.added_cost, found.schedule)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from autoremat.ir.graph import JointGraph
@@ -10,13 +12,31 @@ from autoremat.passes.emit import inductor
 from autoremat.passes.lowering.lower import Lowered, lower
 from autoremat.passes.variants.changes import Change, Variant, spelled
 from autoremat.passes.variants.fuse import costs as fused_costs
-from autoremat.passes.variants.variants import Variants
+from autoremat.passes.variants.variants import Group, Variants
 from autoremat.planning.allowance import allowance
 from autoremat.planning.constraints import Candidate, constrain, with_room
 from autoremat.planning.job import Job
+from autoremat.policies.pins import Pins
 
-_NOTABLE_LOGITS = 0.02
-"""Logits below this share of the unplanned peak are left alone."""
+_NOTABLE = 0.02
+"""A span is left alone if its widest tensor is below this share of the budget, or of the
+unplanned peak where that is less. With no budget, the outputs and gradients stand for it."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Some spans to tile together."""
+
+    sizes: tuple[Variant, ...]
+    """From the largest tiles to the smallest."""
+    narrowest: Group
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], room: int | None) -> Offer:
+        each = [group.tiles(room) for group in groups]
+        levels = range(max(map(len, each)))
+        sizes = tuple(tuple(tiles[min(n, len(tiles) - 1)] for tiles in each) for n in levels)
+        return cls(sizes, groups[-1])
 
 
 class Menu:
@@ -26,14 +46,19 @@ class Menu:
         self.traced = constrain(self._lower(()), job)
         self.room = allowance(self.traced, job)
         probe = fused_costs.for_variants(graph, job.device, self.tick, self.room.step)
-        self.variants = Variants(graph, probe, job.setting.stash_finders())
+        kept, accesses = (
+            self.traced.pins.kept if self.traced.pins else (),
+            self.traced.source.accesses,
+        )
+        once = [node.name for op in kept if (node := accesses[op].node)]
+        self.variants = Variants(graph, probe, job.device, job.setting.stash_finders(), once)
         self._latest: dict[Variant, Candidate[Lowered]] = {}
 
     def candidate(self, variant: Variant) -> Candidate[Lowered]:
         if variant not in self._latest:
             found = self.traced
             if variant:
-                found = constrain(self._lower(variant), self.job, variant)
+                found = self._pinned(constrain(self._lower(variant), self.job, variant))
             found = with_room(found, self.job, self.room)
             if found is not self.traced:
                 source = dataclasses.replace(found.source, traced=self.traced.source.graph)
@@ -43,7 +68,7 @@ class Menu:
 
     @cached_property
     def is_open(self) -> bool:
-        """Policies and marks speak of the model's own operators, so those stay."""
+        """Policies and marks speak of the model's own operators, so only tiles may change those."""
         marked = any(origin.marks for origin in self._graph.origins.values())
         return self.job.options.policy is None and not marked
 
@@ -51,11 +76,19 @@ class Menu:
     def unplanned_peak(self) -> int:
         return self.traced.source.graph.unplanned.peak
 
-    def tiles(self, room: int | None) -> list[Change]:
-        if self.job.options.exact or not self.is_open or not self.variants.heads:
+    def groups(self, room: int | None) -> list[Group]:
+        """The spans worth tiling in `room` bytes, the widest first, whether `exact` allows it."""
+        if self.job.runs_as_written:
             return []
-        logits = sum(head.rows * head.row_bytes for head in self.variants.heads)
-        return self.variants.tiles(room) if logits >= _NOTABLE_LOGITS * self.unplanned_peak else []
+        held = sum(storage.size for storage in self.traced.problem.storages if storage.held)
+        least = _NOTABLE * min(room or held, self.unplanned_peak)
+        return [group for group in self.variants.groups if group.nbytes >= least]
+
+    def tiles(self, room: int | None) -> list[Offer]:
+        """The widest span alone, then the two widest, and then all."""
+        groups = [] if self.job.options.exact else self.groups(room)
+        counts = sorted({min(count, len(groups)) for count in (1, 2, len(groups))} - {0})
+        return [Offer.of(groups[:count], room) for count in counts]
 
     def fusions(self) -> list[Change]:
         is_offered = self.is_open and not self.job.options.exact
@@ -67,6 +100,29 @@ class Menu:
 
     def stashes(self) -> list[Change]:
         return [stash.change for stash in self.variants.stashes.values()] if self.is_open else []
+
+    def _pinned(self, found: Candidate[Lowered]) -> Candidate[Lowered]:
+        """With the pins of the traced graph, on what the variant has of the same names."""
+        pins, traced, problem = self.traced.pins, self.traced.source, found.source.problem
+        if pins is None:
+            return found
+        ops = {a.node.name: op for op, a in enumerate(found.source.accesses) if a.node}
+        names = {
+            node.name: why for op, why in pins.kept.items() if (node := traced.accesses[op].node)
+        }
+        kept = {ops[name]: why for name, why in names.items() if name in ops}
+        kept = {
+            op: why
+            for op, why in kept.items()
+            if not any(problem.storages[storage].dropped for storage in problem.ops[op].makes)
+        }
+        causes = {traced.names[storage]: why for storage, why in pins.dropped.items()}
+        dropped = {
+            storage: causes[name]
+            for storage, name in enumerate(found.source.names)
+            if name in causes and problem.ops[problem.producer[storage]].recomputable
+        }
+        return dataclasses.replace(found, pins=Pins(kept, dropped))
 
     def _lower(self, variant: Variant) -> Lowered:
         lowered = lower(self.variants.graph(variant) if variant else self._graph, self.job.device)

@@ -62,7 +62,7 @@ class Programs:
     def get(self, capture: Capture, lowered: Lowered, schedule: Schedule) -> Program:
         # The operators that a variant adds may have sizes among their arguments.
         nodes = (*lowered.joint.forward, *lowered.joint.backward) if lowered.variant else ()
-        arguments = repr([(node, node.args, node.kwargs) for node in nodes])
+        arguments = repr([(node, node.target, node.args, node.kwargs) for node in nodes])
         key = lowered.joint.seeds, lowered.problem.outline, schedule, lowered.variant, arguments
         return self._cache.get(
             capture, key, lambda: rewrite(lowered, simulate(lowered.problem, schedule), {})

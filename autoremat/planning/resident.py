@@ -88,7 +88,7 @@ def tracing_probe(
     elif kind in ("bytes", "total"):
         held = total_bytes(model, options.optimizer, device) if kind == "total" else 0
         room = min(int(options.limit.amount) - held - device.prepare(), free_bytes(None, device))
-    return Sampler(device.probe(tick), device, room, not options.exact and options.policy is None)
+    return Sampler(device.probe(tick), device, room, not options.exact)
 
 
 def _bytes(tensors: Iterable[torch.Tensor], device: Device) -> int:

@@ -23,7 +23,7 @@ def restored(menu: Menu, stored: PlanReport) -> tuple[Candidate[Lowered], Soluti
             "The stored plan uses fused operators, which exact=True forbids. Leave out one of "
             "plan= and exact=."
         )
-    if variant and not menu.is_open:
+    if not menu.is_open and not all(isinstance(change, changes.Tile) for change in variant):
         raise ValueError(
             "The stored plan changes the model's operators, which a policy or a marked region "
             "forbids. Leave out plan= to make a new one."

@@ -123,11 +123,11 @@ class Lowered:
         return tuple(self._label(root) for root in roots if root in inputs)
 
     def _pick(self, node: fx.Node | None) -> Pick | None:
-        if node is None or not isinstance(node.target, OpOverload):
-            return None
-        if node not in self.joint.picks and operators.is_collective(node.target):
+        if node is None or node in self.joint.picks:
+            return node and self.joint.picks[node]
+        if isinstance(node.target, OpOverload) and operators.is_collective(node.target):
             return Pick("resharded", operators.name(node.target))
-        return self.joint.picks.get(node)
+        return None
 
     def _in_place_in_eager(self, op: int) -> bool:
         """Plain PyTorch writes in place only where told to, and to add up gradients."""

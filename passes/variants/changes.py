@@ -25,6 +25,8 @@ class Tile:
     """A row-wise span, run on so many rows at a time."""
 
     span: str
+    """It is "head" for the fused loss, and else the module that widens it and its width, as in
+    "layers.*.mlp.up_proj[448]". Repeated layers share a name, and so a size."""
     rows: int
     is_exact: ClassVar[bool] = False
 
@@ -60,9 +62,10 @@ def is_exact(variant: Variant) -> bool:
     return all(change.is_exact for change in variant)
 
 
-def with_change(variant: Variant, change: Change) -> Variant:
-    """`change` takes the place of any other for the same pattern, span or storage."""
-    return (*(other for other in variant if _target(other) != _target(change)), change)
+def with_change(variant: Variant, *changes: Change) -> Variant:
+    """Each change takes the place of any other for the same pattern, span or storage."""
+    targets = set(map(_target, changes))
+    return (*(other for other in variant if _target(other) not in targets), *changes)
 
 
 def spelled(variant: Variant) -> tuple[str, ...]:
@@ -74,10 +77,13 @@ def parse(texts: Iterable[str]) -> Variant:
 
 
 def _parse(text: str) -> Change:
-    kind, _, setting = text.partition(":")
-    if kind == "stash":
-        return Stashing(setting)
-    return Tile(kind, int(setting)) if setting.isdecimal() else Fuse(kind, bool(setting))
+    if text.startswith("stash:"):
+        return Stashing(text.partition(":")[2])
+    span, _, rows = text.rpartition(":")
+    if rows.isdecimal():
+        return Tile(span, int(rows))
+    pattern, _, residual = text.partition(":")
+    return Fuse(pattern, bool(residual))
 
 
 def _target(change: Change) -> str:

@@ -128,7 +128,7 @@ def case(features):
 
 
 def every_fusion(menu, budget):
-    tiles = menu.variants.tiles(budget)[:1] if menu.variants.heads else []
+    tiles = [group.tiles(budget)[0] for group in menu.variants.groups if group.name == "head"]
     return (*tiles, *menu.variants.fusions()[:1])
 
 

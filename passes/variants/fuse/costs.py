@@ -21,7 +21,7 @@ from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Call, Operand, Outcome, Probe, Spec, named_arguments
 from autoremat.ir.uses import Uses
 from autoremat.kernels import ops
-from autoremat.passes.variants.fuse import loss_head
+from autoremat.passes.variants.tile.spans import Finder
 from autoremat.values.hardware import Hardware
 
 _PER_ROW_BYTES = 48
@@ -57,9 +57,9 @@ def has_kernels(device: Device) -> bool:
 
 
 def _least_peak(joint: JointGraph) -> int:
-    """A lower bound, from the operators that no loss head replaces and that need all they touch."""
-    heads = loss_head.find(Uses(joint))
-    classes = {joint.values[head.linear].spec.shape[1] for head in heads}
+    """A lower bound, from the operators that no tile replaces and that need all they touch."""
+    spans = Finder(Uses(joint)).spans()
+    classes = {rule.width for span in spans for rule in span.wide.values()}
     inputs = set(joint.inputs)
 
     def need(node: fx.Node) -> int:

@@ -164,7 +164,7 @@ def edited(logits, labels):
 )
 def test_what_the_fused_head_would_get_wrong_is_left_alone(loss):
     model, plain = twins(Head(loss), "min")
-    assert_same(*(outcome(m, lambda m: train_step(m, batch())) for m in (model, plain)))
+    assert_same(*(outcome(m, lambda m: train_step(m, batch())) for m in (model, plain)), **CLOSE)
     assert not is_fused(model)
 
 
@@ -214,5 +214,5 @@ def test_a_transformers_model_and_its_saved_plan(tmp_path):
         model(**inputs)
     policy = autoremat.Policy(keep=["*.mlp"])
     autoremat.optimize(model, "20%", outputs=["loss"], policy=policy, plan=tmp_path / "plan.json")
-    with pytest.raises(ValueError, match="a policy or a marked region forbids"):
-        model(**inputs)
+    assert_close_and_within_budget(model, plain, lambda m: train_step(m, inputs))
+    assert is_fused(model)

@@ -1,0 +1,68 @@
+"""Tiles on two real ranks."""
+
+import pytest
+import torch
+from ranks_kit import Results
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+import autoremat
+from autoremat.compat import dtensors
+
+import meter
+
+BUDGET = 3 << 20
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(
+            *(nn.Sequential(nn.Linear(8, 1024), nn.GELU(), nn.Linear(1024, 8)) for _ in range(2))
+        )
+        self.head = nn.Linear(8, 2048)
+
+    def forward(self, x, labels):
+        return functional.cross_entropy(self.head(self.blocks(x)), labels, label_smoothing=0.1)
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def case(wrap):
+    def on_rank(rank):
+        model, plain = wrap(Model()), wrap(Model())
+        autoremat.optimize(model, BUDGET, time_limit=0.2)
+        torch.manual_seed(rank)
+        batch = torch.randn(1024, 8), torch.randint(2048, (1024,))
+        for _ in range(2):
+            plain(*batch).backward()
+            peak = meter.peak(lambda: model(*batch).backward())
+        ours, theirs = ([dtensors.local(p.grad) for p in m.parameters()] for m in (model, plain))
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
+        return peak, len(autoremat.report(model)._variant)
+
+    return on_rank
+
+
+CASES = {"ddp": case(DistributedDataParallel), "fsdp": case(sharded)}
+
+
+@pytest.fixture(scope="module")
+def results():
+    return Results(__name__, 2, CASES, timeout=300)
+
+
+@pytest.mark.parametrize("wrapper", CASES)
+def test_a_head_and_mlps_in_tiles_give_plain_gradients_within_the_budget(results, wrapper):
+    for peak, changes in results[wrapper]:
+        assert peak <= BUDGET
+        assert changes == 2
