@@ -26,7 +26,7 @@ from autoremat.values.hardware import Hardware
 
 _PER_ROW_BYTES = 48
 """The loss head's labels, masks, scales and losses."""
-_LEAST_CHUNK = 32
+_LEAST_CHUNK = 16
 
 
 def probe(device: Device, tick: Callable[[], None], is_resized: bool = False) -> Probe:
