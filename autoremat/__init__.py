@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from autoremat.api.estimates import frontier, max_batch_size, plan
     from autoremat.api.optimizing import optimize, report, restore
     from autoremat.api.verification import verify
+    from autoremat.api.within import within
     from autoremat.distributed.ranks.resharding import reshard
     from autoremat.engine.step import compile_step
     from autoremat.policies.policy import Policy
@@ -43,6 +44,7 @@ __all__ = [
     "reshard",
     "restore",
     "verify",
+    "within",
 ]
 
 _released.install_aliases()

@@ -19,6 +19,7 @@ _HOMES = {
     "api.estimates": ("frontier", "max_batch_size", "plan"),
     "api.optimizing": ("optimize", "report", "restore"),
     "api.verification": ("verify", "Verification"),
+    "api.within": ("within",),
     "distributed.checkpoints.errors": ("CheckpointError",),
     "distributed.checkpoints.load": ("load_checkpoint",),
     "distributed.checkpoints.save": ("save_checkpoint",),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import nn
 
+from autoremat.api.within import Block
 from autoremat.engine import patch
 from autoremat.engine.step import Step
 from autoremat.planner.files import PathLike
@@ -82,17 +84,21 @@ def optimize(
     return model
 
 
-def report(model_or_step: nn.Module | Step) -> PlanReport:
+def report(model_or_step: nn.Module | Step | Block | Callable[..., object]) -> PlanReport:
     """The plan that the model's latest call used. Print it for a summary by layer."""
-    if isinstance(model_or_step, Step):
-        planned = model_or_step._planned
+    block, planned = getattr(model_or_step, "_autoremat", model_or_step), None
+    if isinstance(block, Block):
+        found = block._report()
     else:
-        planned = patch.require(model_or_step)
-    found = planned.engine.report()
+        is_step = isinstance(model_or_step, Step)
+        planned = model_or_step._planned if is_step else patch.require(model_or_step)  # type: ignore[union-attr]
+        found = planned.engine.report()
     if found is None:
         raise RuntimeError(
             "There is no plan yet. Run one training step first, or pass example_inputs to optimize."
         )
+    if planned is None:
+        return found
     return live.completed(found, planned.__self__, planned.options.optimizer)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -236,6 +236,16 @@ def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
 
 def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
     return tensor._post_accumulate_grad_hooks
+
+
+@contextlib.contextmanager
+def without_tensor_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for tensor in tensors:
+            for hooks in filter(None, (tensor_hooks(tensor), accumulation_hooks(tensor))):
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        yield
 
 
 def no_torch_function() -> contextlib.AbstractContextManager[None]:

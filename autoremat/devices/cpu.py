@@ -23,6 +23,7 @@ _CGROUP_FILES = (
 
 class Cpu(Device):
     speeds = Speeds(latency=2e-4, bandwidth=1e9, copying=1e10)  # Loopback TCP.
+    flops_a_byte = 10
     is_host = True
     replay_bytes = len(torch.Generator().get_state())
 

@@ -32,6 +32,11 @@ class Cuda(Device):
     speeds = Speeds(latency=2e-5, bandwidth=2e11, copying=2e12)  # NVLink.
     runs_kernels = True
 
+    @classmethod
+    def in_use(cls) -> list[torch.device]:
+        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        return [torch.device("cuda", n) for n in range(count) if torch.cuda.memory_allocated(n)]
+
     def identity(self) -> str:
         return f"{_card(self.place)}, {cuda_allocator.rounding()}"
 

@@ -55,6 +55,8 @@ class Device(abc.ABC):
     """Where the traced tensors are, or claim to be."""
 
     speeds: ClassVar[Speeds]
+    flops_a_byte: ClassVar[float] = 200
+    """Assumed: how many FLOPs of a matrix product take as long as moving one byte."""
     is_estimate: ClassVar[bool] = False
     """Whether its figures are worked out rather than measured."""
     is_host: ClassVar[bool] = False
@@ -158,6 +160,15 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
         """The time of `run`, which has been run before. It makes `call`, if that is given."""
+
+    def seconds_for(self, flops: int, nbytes: int) -> float:
+        """An estimate for an operator that cannot be timed, as it runs in the middle of a step."""
+        return (nbytes + flops / self.flops_a_byte) / self.speeds.copying
+
+    @classmethod
+    def in_use(cls) -> list[torch.device]:
+        """The accelerators of this kind on which the process has tensors."""
+        return []
 
     def probe(self, tick: Callable[[], None] = lambda: None, *, is_resized: bool = False) -> Probe:
         """Tells what each call returns and costs. It calls `tick` for each.

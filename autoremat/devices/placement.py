@@ -18,6 +18,18 @@ def device_of(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], meta_ok: bool = False
 ) -> torch.device:
     """The device that the budget is for, or the first of several."""
+    return places_of(model, args, kwargs, meta_ok)[0]
+
+
+def in_use() -> list[devices.Device]:
+    """The devices that a budget is for, where there is no model to ask."""
+    places = [place for kind in devices.KINDS.values() for place in kind.in_use()]
+    return [devices.of(place) for place in places or [devices.HOST]]
+
+
+def places_of(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], meta_ok: bool = False
+) -> list[torch.device]:
     for name, module in model.named_modules():
         if isinstance(module, LazyModuleMixin) and any(map(is_lazy, _own_tensors(module))):
             raise ValueError(
@@ -33,13 +45,13 @@ def device_of(
         )
     accelerators = sorted(places - {devices.HOST, torch.device("meta")}, key=str)
     if not accelerators:
-        return devices.HOST
+        return [devices.HOST]
     if not all(place.type == accelerators[0].type in devices.KINDS for place in accelerators):
         raise ValueError(
             f"A budget covers the CPU or CUDA devices, but this call uses "
             f"{', '.join(map(str, accelerators))}. Move the model and its inputs."
         )
-    return accelerators[0]
+    return accelerators
 
 
 def _own_tensors(module: Any) -> list[torch.Tensor]:

@@ -85,7 +85,7 @@ class PartForward(_Forward):
         return self.inner is None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.owner is None or not self.owner.is_planning():
+        if self.owner is None or self.owner.is_busy or not self.owner.is_planning():
             return self.original(*args, **kwargs)
         return self.owner.run_part(
             Request(self.__self__, self.original, args, kwargs, name=self.name)
@@ -95,7 +95,7 @@ class PartForward(_Forward):
 class PlannedForward(_Forward):
     """In the model. Copies keep the options and plan again, as a plan is tied to its objects."""
 
-    _TRANSIENT = ("engine", "_deeper")
+    _TRANSIENT = ("engine",)
 
     def __init__(
         self, model: nn.Module, options: Options, inner: Callable[..., Any] | None
@@ -104,7 +104,7 @@ class PlannedForward(_Forward):
         self.options, self.is_active = options, True
         self.children: list[PartForward] = []
         """Patched because a training step may call them and not the model. Once the model itself
-        has been called, only the outermost stay."""
+        has been called, the innermost come off, to keep inference quick."""
         self._is_called = False
         self.conversions: list[Callable[[Any], Any]] = []
         """Applied to the result inside the graph. Guards watch this very list."""
@@ -112,19 +112,13 @@ class PlannedForward(_Forward):
 
     @functools.cached_property
     def engine(self) -> Engine:
-        return Engine(
-            self.__self__, self._converted, self.options, self.suspended, self._redirected
-        )
+        return Engine(self.__self__, self._converted, self.options, self.suspended)
 
     def _converted(self, /, *args: Any, **kwargs: Any) -> Any:
         returned = self.original(*args, **kwargs)
         for convert in self.conversions:
             returned = convert(returned)
         return returned
-
-    @functools.cached_property
-    def _deeper(self) -> dict[nn.Module, PartForward]:
-        return {}
 
     @property
     def __func__(self) -> _Unbound:
@@ -142,6 +136,11 @@ class PlannedForward(_Forward):
         if self.unprepared is not None:
             self.inner, self.unprepared = self.unprepared, None
             vars(self).pop("engine", None)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a call is under way, of which a module's call is then a part."""
+        return "engine" in vars(self) and self.engine.is_busy
 
     def is_planning(self) -> bool:
         return self.is_active and torch.is_grad_enabled() and not _in_a_tracer()
@@ -162,7 +161,8 @@ class PlannedForward(_Forward):
     def _keep_outermost_children(self) -> None:
         outermost = set(_callable_children(self.__self__))
         for child in self.children:
-            if child.__self__ not in outermost:
+            is_innermost = next(child.__self__.children(), None) is None
+            if is_innermost and child.__self__ not in outermost:
                 child.take_out()
         self._is_called = True
 
@@ -178,20 +178,6 @@ class PlannedForward(_Forward):
             yield
         finally:
             self.is_active = was_active
-
-    @contextlib.contextmanager
-    def _redirected(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for name, module in self.__self__.named_modules():
-                inner = vars(module).get("forward")
-                if not name or (isinstance(inner, PartForward) and inner.owner is self):
-                    continue
-                # The same object each time, since guards compare it by identity.
-                if module not in self._deeper or self._deeper[module].inner is not inner:
-                    self._deeper[module] = PartForward(module, name, self)
-                self._deeper[module].put_in()
-                stack.callback(self._deeper[module].take_out)
-            yield
 
     def __reduce__(self) -> tuple[Any, ...]:
         make, arguments, state = super().__reduce__()

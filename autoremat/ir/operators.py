@@ -123,6 +123,10 @@ def written(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any])
     return [given[argument] for argument in names if given.get(argument) is not None]
 
 
+def may_write(op: OpOverload) -> bool:
+    return bool(_declared_writes(op)) or name(op) in _BATCH_NORMS
+
+
 def without_statistics(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[OpOverload, tuple[Any, ...]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -53,6 +53,19 @@ def _in_all(traced: Candidate[Source], job: Job) -> Allowance:
     rooms = [on_device(job, device) for device in several or [job.device]]
     step, held = max(rooms)
     return Allowance(step, held, tuple(step - own for own, _ in rooms))
+
+
+def without_graph(job: Job, several: Sequence[devices.Device]) -> int | None:
+    """The bytes for a step on each device, if they do not depend on what the step is."""
+    limit = job.options.limit
+    for device in several if limit.kind == "auto" else ():
+        device.stop_fragmenting()
+    situation(job)
+    if limit.kind in ("auto", "total"):
+        return min(on_device(job, device)[0] for device in several) - job.history.libraries
+    if limit.kind == "bytes":
+        return int(limit.amount) - job.history.libraries
+    return job.history.declared if limit.kind == "share" else None
 
 
 def on_device(job: Job, device: devices.Device, besides: int = 0) -> tuple[int, int]:

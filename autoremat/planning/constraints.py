@@ -30,7 +30,6 @@ class Source(Protocol):
 
 
 S = TypeVar("S", bound=Source, covariant=True)
-T = TypeVar("T", bound=Source)
 
 
 @dataclass(frozen=True)
@@ -49,26 +48,24 @@ class Candidate(Generic[S]):
 def constrain(lowered: Lowered, job: Job, variant: Variant = ()) -> Candidate[Lowered]:
     """The rules that hold with or without a plan: a forward that has run, other ranks, pins."""
     lowered = lowered if job.kept is None else lowered.resuming_from(job.kept)
-    return pinned(job.setting.constrain(lowered), job, variant)
-
-
-def pinned(source: T, job: Job, variant: Variant = ()) -> Candidate[T]:
-    """With the policy and the marked regions, under which there are no variants."""
+    lowered = job.setting.constrain(lowered)
     found, policy = None, job.options.policy
-    # An unexpected backward pass may leave out all that some pin matches.
+    # Under pins there are no variants. An unexpected backward pass may leave out all of a pin.
     with contextlib.suppress(*[ValueError] * (job.kept is not None)):
-        if not variant and pins.are_needed(source.graph, policy):
-            found = pins.resolve(job.model, source.graph, policy)
-    return Candidate(source, found, variant)
+        if not variant and pins.are_needed(lowered.graph, policy):
+            found = pins.resolve(job.model, lowered.graph, policy)
+    return Candidate(lowered, found, variant)
 
 
 def with_room(candidate: Candidate[Lowered], job: Job, room: Allowance) -> Candidate[Lowered]:
-    """The rest of what the budget has to cover: the update, and devices that have less free."""
+    """The rest of what the budget has to cover: the update, other calls, and fuller devices."""
     lowered, update = candidate.source, job.options.update
     if update is not None:
         lowered = updates.with_update(lowered, update, required(candidate.problem))
     less = [Reserve(n, 0, None, "a fuller device", pool) for pool, n in enumerate(room.less) if n]
-    lowered = lowered.constrained(reserves=less)
+    start = 0 if job.kept is None else lowered.problem.boundary
+    others = [Reserve(job.besides, start, None, "the step's other calls")] if job.besides else []
+    lowered = lowered.constrained(reserves=[*less, *others])
     return (
         candidate if lowered is candidate.source else dataclasses.replace(candidate, source=lowered)
     )

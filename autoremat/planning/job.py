@@ -112,6 +112,8 @@ class Job:
     """What a forward pass has left, if only its backward pass is to be planned."""
     earlier_budget: int | None = None
     """The bytes that this forward pass was given."""
+    besides: int = 0
+    """What the step's other calls hold meanwhile."""
 
     @property
     def runs_as_written(self) -> bool:

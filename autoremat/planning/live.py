@@ -31,7 +31,7 @@ def completed(
             state = resident.total_bytes(model, optimizer, device) - alone
     return dataclasses.replace(
         report,
-        measured_peak=_MEASURED[model].get(_key(report)) if model in _MEASURED else None,
+        measured_peak=_MEASURED.get(model, {}).get(_key(report), report.measured_peak),
         _model=type(model).__name__,
         _weights=alone - resident.gradient_bytes(model, device),
         _optimizer=state,

@@ -22,7 +22,7 @@ from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import Solution
 from autoremat.planning.allowance import check_fits
 from autoremat.planning.choices import choose
-from autoremat.planning.job import Job, Solved
+from autoremat.planning.job import Job, Setting, Solved
 from autoremat.planning.menu import Menu
 from autoremat.planning.programs import joint_at
 from autoremat.reports import PlanReport
@@ -36,6 +36,11 @@ class Plan:
     program: Callable[[], Program]
     report: Callable[[], PlanReport]
     """Made when asked for, since there may be a plan for each of thousands of lengths."""
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether its backward can start from less than its forward has kept."""
+        return type(self.job.setting) is Setting and self.job.options.update is None
 
 
 def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:

@@ -22,6 +22,7 @@ from autoremat.passes.capture.capture import Capture
 from autoremat.passes.capture.intercept import modified_error
 from autoremat.passes.capture.signature import Binding
 from autoremat.passes.emit.rewrite import Program, Segment
+from autoremat.runtime.second_order import Encore
 
 Gradient = torch.Tensor | None
 Replan = Callable[[Seeds, frozenset[str]], Program]
@@ -29,26 +30,22 @@ Replan = Callable[[Seeds, frozenset[str]], Program]
 asked at every backward pass, since another rank may have started an unexpected one."""
 
 
-def _ignore(event: str) -> None:
-    pass
-
-
 def run_program(
     capture: Capture,
     binding: Binding,
     program: Program,
     replan: Replan,
-    mark: Callable[[str], None] = _ignore,
-    *,
+    started: Callable[[Run], None],
+    encore: Encore,
     accumulated: Collection[int] | None = None,
 ) -> Any:
-    """Do what the captured forward does. `mark` hears when the backward starts and ends.
+    """Do what the captured forward does. `started` is given the run, once that has ended.
 
     `accumulated` is for a split backward, which asks for the inputs' gradients first and keeps the
     graph for the weights'. That first call then does all the work, and adds to the `grad` of the
     inputs at these positions, which autograd is not shown.
     """
-    step = _Step(capture, binding.sizes, program, replan, mark)
+    step = Run(capture, binding.sizes, program, replan, encore)
     groups = [sorted(segment.gradients) for segment in program.backward]
     # A slot that the expected backward does not reach may be reached by another.
     earlier = {slot for group in groups[:-1] for slot in group}
@@ -61,7 +58,7 @@ def run_program(
     for group in reversed(groups):
         inputs = (binding.tensors[program.slot_inputs[slot]] for slot in group)
         token = _Link.apply(step, group, group is groups[-1], token, *inputs)
-    outputs = _Head.apply(step, list(binding.tensors), capture.differentiable_outputs, token)
+    *outputs, _ = _Head.apply(step, list(binding.tensors), capture.differentiable_outputs, token)
     places = capture.placements.outputs
     if places:
         pairs = zip(outputs, capture.joint(program.seeds).outputs, strict=True)
@@ -70,10 +67,11 @@ def run_program(
         ]
     returned = capture.result(binding, outputs)
     step.check_python_state = capture.late_guard(binding)
+    started(step)
     return returned
 
 
-class _Step:
+class Run:
     """One forward pass, and the backward passes that follow from it."""
 
     def __init__(
@@ -82,10 +80,13 @@ class _Step:
         sizes: Sizes,
         program: Program,
         replan: Replan,
-        mark: Callable[[str], None],
+        encore: Encore,
     ) -> None:
+        self._encore: Encore | None = encore
+        self._outputs: list[Gradient] = []
         self._symbols, self._sizes = capture.symbols, sizes
-        self._program, self._replan, self._mark = program, replan, mark
+        self._program, self._replan = program, replan
+        self.on_backward: Callable[[], None] = lambda: None
         self._places = capture.placements.gradients
         self.check_python_state: Callable[[], None] | None = None
         self.owners: dict[int, torch.Tensor] | None = None
@@ -101,7 +102,9 @@ class _Step:
         self._pending: set[int] = set()
         self._ready: dict[int, torch.Tensor] = {}
 
-    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def forward(
+        self, inputs: Sequence[torch.Tensor], differentiable: Sequence[bool]
+    ) -> tuple[torch.Tensor, ...]:
         program = self._program
         given = dict(zip(program.inputs, inputs, strict=True))
         state = {name: dtensors.local(x).detach() for name, x in given.items()}
@@ -113,15 +116,14 @@ class _Step:
         for name in program.lasting | program.written:
             self._versions[name] = compat.version(self._versioned(name))
         self._base = frozenset(self._state) - program.kept | program.lasting
+        pairs = zip(outputs, differentiable, strict=True)
+        self._outputs = [output if is_needed else None for output, is_needed in pairs]
         # Detached, because autograd forbids changing in place a view that a function returns.
         return tuple(output.detach() for output in outputs)
 
-    def begin_backward(self, gradients: Sequence[Gradient]) -> None:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "autoremat does not support double backward (create_graph=True). "
-                "Call autoremat.restore(model) around the steps that need it."
-            )
+    def begin_backward(
+        self, gradients: Sequence[Gradient], anchor: Callable[[], torch.Tensor]
+    ) -> None:
         if not self._state and self._base:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors have "
@@ -129,12 +131,14 @@ class _Step:
             )
         if self.check_python_state is not None:
             self.check_python_state()
-        self._mark("backward")
+        if self._encore is not None and (torch.is_grad_enabled() or self._encore.has_run):
+            return self._begin_second_order(self._encore, gradients, anchor)
+        self.on_backward()
         gradients = [None if g is None else dtensors.local(g) for g in gradients]
         if self._symbols.specs:
             gradients = [_without_gaps(gradient) for gradient in gradients]
         kept = self._program.lasting if self._passes else self._program.kept
-        with sampling.beside(lambda: self._held_bytes(gradients)):
+        with sampling.beside(lambda: self.held_bytes(gradients)):
             program = self._replan(Seeds.of(gradients), kept)
         if self._passes or program is not self._program:
             wanted = self._base | program.kept
@@ -149,6 +153,18 @@ class _Step:
         self._segments = iter(program.backward)
         self._pending = {p for segment in program.backward for p in segment.gradients}
         self._ready = {}
+        return None
+
+    def _begin_second_order(
+        self, encore: Encore, gradients: Sequence[Gradient], anchor: Callable[[], torch.Tensor]
+    ) -> None:
+        if not encore.has_run:
+            self.shed()
+            encore.run(self._outputs)
+        found = dict(enumerate(encore.differentiate(gradients, anchor)))
+        totals = {slot: found.pop(at, None) for slot, at in enumerate(self._program.slot_inputs)}
+        self._ready = {slot: total for slot, total in totals.items() if total is not None}
+        self._segments, self._pending = iter(()), set()
 
     def gradients(self, group: Sequence[int], last: bool) -> list[Gradient]:
         with compat.no_autocast():
@@ -158,9 +174,7 @@ class _Step:
                     break
                 self._take(segment.gradients, segment.module.forward(self._state))
         if last and (self.owners is not None or not compat.backward_retains_graph()):
-            self._state, self.check_python_state = {}, None
-        if last:
-            self._mark("done")
+            self._state, self._outputs, self.check_python_state, self._encore = {}, [], None, None
         return [self._ready.pop(slot, None) for slot in group]
 
     def _take(self, slots: Sequence[int], made: Sequence[torch.Tensor]) -> None:
@@ -176,7 +190,15 @@ class _Step:
             else:
                 owner.grad += gradient
 
-    def _held_bytes(self, gradients: Sequence[Gradient]) -> int:
+    def shed(self) -> int:
+        """Let go of all that the backward can recompute, and say how many bytes that is."""
+        held = self.held_bytes()
+        if not self._passes:
+            self._state = {name: self._state[name] for name in self._base}
+            self._passes = 1
+        return held - self.held_bytes()
+
+    def held_bytes(self, gradients: Sequence[Gradient] = ()) -> int:
         inputs = set(self._program.inputs)
         own = [held for name, held in self._state.items() if name not in inputs]
         storages = (tensor.untyped_storage() for tensor in leaves([own, gradients], torch.Tensor))
@@ -198,7 +220,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        step: _Step,
+        step: Run,
         group: Sequence[int],
         last: bool,
         token: torch.Tensor,
@@ -218,19 +240,20 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        step: _Step,
+        step: Run,
         inputs: list[torch.Tensor],
         differentiable: Sequence[bool],
         token: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        outputs = step.forward(inputs)
+        outputs, anchor = step.forward(inputs, differentiable), token.new_empty(0)
+        ctx.save_for_backward(anchor)
         ctx.step, ctx.device = step, token.device
         ctx.set_materialize_grads(False)
         pairs = zip(outputs, differentiable, strict=True)
         ctx.mark_non_differentiable(*(output for output, needed in pairs if not needed))
-        return outputs
+        return *outputs, anchor
 
     @staticmethod
     def backward(ctx: Any, *gradients: Gradient) -> tuple[Gradient, ...]:
-        ctx.step.begin_backward(gradients)
+        ctx.step.begin_backward(gradients[:-1], lambda: ctx.saved_tensors[0])
         return None, None, None, torch.empty(0, device=ctx.device)

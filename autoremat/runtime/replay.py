@@ -29,7 +29,6 @@ from autoremat import compat
 from autoremat.devices import HOST
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture.intercept import modified_error
-from autoremat.passes.capture.python import marks
 
 Arguments = tuple[Any, ...]
 States = dict[torch.Generator, torch.Tensor]
@@ -64,7 +63,7 @@ class _Reader:
 
 @compat.hidden_from_dynamo
 def run_region(fn: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
-    outer, scope = _reader(), marks.eager_scope()
+    outer = _reader()
     tape = outer.next(_Tape) if outer is not None and outer.tape.is_written else _Tape()
     if outer is not None and not outer.tape.is_written:
         outer.tape.entries.append(tape)
@@ -79,7 +78,6 @@ def run_region(fn: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) 
         filled = others | dict(zip(slots, tensors, strict=False))
         positional = [filled.pop(index) for index in range(count)]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(scope())
             stack.enter_context(_reading(_Reader(tape)))
             if not tape.is_written:
                 stack.enter_context(_GeneratorWatch(tape.generators))
@@ -93,8 +91,7 @@ def run_region(fn: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) 
 
     # Nested tensors are passed too, so that their device's generator is replayed.
     tensors = [*(given[key] for key in slots), *leaves(others, torch.Tensor)]
-    with scope():
-        return checkpoint(run, *tensors, use_reentrant=False)
+    return checkpoint(run, *tensors, use_reentrant=False)
 
 
 @compat.hidden_from_dynamo

@@ -140,6 +140,10 @@ class Region:
             self._entries.popitem(last=False)
         return Match(capture, binding)
 
+    def state(self, request: Request) -> Snapshot:
+        """The Python state that a call is known to reach."""
+        return request.full_snapshot(self._reads)
+
     def _trace(
         self, request: Request, probe: Probe, device: torch.device, varying: Varying | None
     ) -> tuple[Capture, Snapshot]:

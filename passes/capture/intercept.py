@@ -152,10 +152,11 @@ def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
     return tensor
 
 
-def modified_error(tensor: torch.Tensor, version: int) -> RuntimeError:
+def modified_error(tensor: torch.Tensor, version: int, now: int | None = None) -> RuntimeError:
     """Autograd's own complaint, in words that code written for it will recognise."""
+    now = compat.version(tensor) if now is None else now
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation: [{tensor.dtype} {list(tensor.shape)}] is at version {compat.version(tensor)}; "
+        f"operation: [{tensor.dtype} {list(tensor.shape)}] is at version {now}; "
         f"expected version {version} instead. Change a clone, or wait until after the backward."
     )

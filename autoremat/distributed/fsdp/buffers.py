@@ -196,6 +196,15 @@ class Buffers:
             yield number, replay
 
 
+def at_most(traffic: Sequence[Traffic], copies: bool) -> int:
+    """The most that FSDP holds at any moment of a step whose order is not known."""
+    standing = sum(t.after_forward + t.reduced + t.accumulated * (not t.reduces) for t in traffic)
+    freed = max(t.gathered - t.after_forward for t in traffic)
+    fetching = max((1 + copies) * t.gathered + t.gather_scratch for t in traffic)
+    reducing = max((1 + copies) * t.reduce_input + t.reduce_scratch for t in traffic)
+    return standing + freed + fetching + reducing
+
+
 def in_a_pipeline(traffic: Sequence[Traffic], copies: bool) -> tuple[int, int]:
     """The bytes that FSDP holds all through a pipeline's step, and the most it adds at the end.
 

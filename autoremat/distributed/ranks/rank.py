@@ -16,6 +16,7 @@ from autoremat import devices
 from autoremat.compat import dtensors, fsdp, process_groups
 from autoremat.devices import links
 from autoremat.distributed.channel import Peers, Ranks
+from autoremat.distributed.fsdp import buffers
 from autoremat.distributed.fsdp.sharding import Sharding
 from autoremat.distributed.pipelines import schedules
 from autoremat.distributed.pipelines.flight import Chunk, Course
@@ -85,6 +86,16 @@ class Rank:
     def has_fixed_shapes(self) -> bool:
         return bool(self._groups or self._unions or self._call)
 
+    @property
+    def is_stage(self) -> bool:
+        return self._call is not None
+
+    def units(self, device: devices.Device) -> tuple[frozenset[nn.Module], int]:
+        """For the tape: the modules that FSDP gathers, and the most bytes that it holds."""
+        units = [*self._sharding.units.values()] if self._sharding else []
+        held = buffers.at_most([unit.traffic() for unit in units], device.is_host) if units else 0
+        return frozenset(module for unit in units for module in unit.modules), held
+
     def example(self, inputs: Any) -> Any:
         """The arguments as the model's forward would get them."""
         is_cast = self._sharding and self._model in self._sharding.top.modules
@@ -105,7 +116,7 @@ class Rank:
                 with sharding.traceable(forward):
                     yield forward
         except CaptureError as error:
-            self._peers().fail(untraceable(error) if self.is_part else error)
+            self._peers().fail(_untraceable(error) if self.has_fixed_shapes else error)
         except Exception as error:
             self._peers().fail(error)
 
@@ -246,10 +257,9 @@ class Rank:
         return stage
 
 
-def untraceable(error: CaptureError) -> CaptureError:
+def _untraceable(error: CaptureError) -> CaptureError:
     fix = (
-        f"{error.fix} A model that is sharded, runs collectives or is a pipeline's stage has to be "
-        "traced whole."
+        f"{error.fix} A model that is tensor-parallel or a pipeline's stage has to be traced whole."
     )
     return CaptureError(error.reason, fix.strip(), error.origin)
 

@@ -52,28 +52,19 @@ class _Saved:
 class Edits(TorchFunctionMode):
     """Notes such changes as `weight.data = ...`, so that they can be undone."""
 
-    def __init__(
-        self, is_old: Callable[[torch.Tensor], bool], on_new_data: Callable[[torch.Tensor], None]
-    ) -> None:
+    def __init__(self, is_old: Callable[[torch.Tensor], bool]) -> None:
         super().__init__()
-        self._is_old, self._on_new_data = is_old, on_new_data
+        self._is_old = is_old
         self._saved: dict[int, _Saved] = {}
-        self.has_changed = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         tensor = args[0] if args and getattr(func, "__name__", "") in _EDITS else None
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-            return func(*args, **(kwargs or {}))
-        with compat.without_modes():
-            self.save(tensor)
-            if getattr(getattr(func, "__self__", None), "__name__", "") == "data":
-                self._on_new_data(tensor)
-        returned = func(*args, **(kwargs or {}))
-        with compat.without_modes():
-            self.has_changed |= id(tensor) in self._saved and not self._saved[id(tensor)].is_same()
-        return returned
+        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+            with compat.without_modes():
+                self.save(tensor)
+        return func(*args, **(kwargs or {}))
 
     def save(self, tensor: torch.Tensor) -> None:
         if id(tensor) not in self._saved and tensor.is_leaf and self._is_old(tensor):

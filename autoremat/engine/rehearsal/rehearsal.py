@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -30,24 +29,20 @@ class Rehearsal:
         self._request, self.reads, self._is_sharded = request, Reads(), is_sharded
         self.seeds: list[torch.Tensor] = []
         self._generators = [*{torch.default_generator: 0, randomness.default_generator(device): 0}]
-        start = time.perf_counter()
         try:
-            observer, returned = self._watch(device, saves=False)
+            observer, returned = self._watch(saves=False)
         except NothingSaved:
-            observer, returned = self._watch(device, saves=True)
+            observer, returned = self._watch(saves=True)
         observer.anticipate()
-        self.seconds = time.perf_counter() - start
-        self.is_repeatable = observer.is_repeatable and self.pilot.is_repeatable
-        """Whether running it again, with the Python state put back, does no harm."""
         if request.outputs is not None and not is_sharded:
             template.select(returned, request.outputs)
 
-    def _watch(self, device: torch.device, saves: bool) -> tuple[Observer, object]:
+    def _watch(self, saves: bool) -> tuple[Observer, object]:
         request = self._request
         with request.cut_off():
             snapshot = request.full_snapshot(self.reads)
             observer = Observer(self.reads, snapshot, request.name, strict=False)
-            self.pilot = Pilot(observer, device, saves)
+            self.pilot = Pilot(observer, saves)
             if self._is_sharded:
                 self.pilot.protect(request.model.buffers())
                 with self.undone(), snapshot.undone():
@@ -66,17 +61,11 @@ class Rehearsal:
             stack.enter_context(outside.held_back(snapshot))
             for generator in self._generators:
                 stack.enter_context(randomness.kept(generator))
-            for tensor in self._differentiable().values():
-                both = compat.tensor_hooks(tensor), compat.accumulation_hooks(tensor)
-                for hooks in filter(None, both):
-                    stack.callback(hooks.update, dict(hooks))
-                    hooks.clear()
+            stack.enter_context(compat.without_tensor_hooks(self._differentiable().values()))
             stack.enter_context(torch.enable_grad())
             yield
 
-    def step(
-        self, forward: Callable[[], object], between: Callable[[], None] = lambda: None
-    ) -> dict[str, torch.Tensor | None]:
+    def step(self, forward: Callable[[], object]) -> dict[str, torch.Tensor | None]:
         """Differentiate as a training loop most likely would. Returns outputs and gradients."""
         wanted = self._differentiable()  # Before FSDP puts gathered weights in their place.
         returned = forward()
@@ -88,7 +77,6 @@ class Rehearsal:
             return found
         if [seed.shape for seed in self.seeds] != [root.shape for root in roots]:
             self.seeds = [_seed(root) for root in roots]
-        between()
         with compat.no_autocast():
             differentiate = _accumulated if self._is_sharded else torch.autograd.grad
             gradients = differentiate(roots, [*wanted.values()], self.seeds, allow_unused=True)

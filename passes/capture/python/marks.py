@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 Marks = tuple[tuple[str, int], ...]
 """The open regions, outermost first: "recompute" or "keep", and a number that tells them apart."""
-Scope = Callable[[], contextlib.AbstractContextManager[None]]
 
 _local = threading.local()
 _numbers = itertools.count()
@@ -20,25 +19,11 @@ def current() -> Marks:
     return getattr(_local, "marks", ())
 
 
-def opened(kind: Literal["recompute", "keep"]) -> contextlib.AbstractContextManager[None]:
-    return _set("marks", (*current(), (kind, next(_numbers))))
-
-
-def in_untraced_code(plainly: Scope) -> contextlib.AbstractContextManager[None]:
-    """A region marked in code that runs as Python cannot become a pin, so it recomputes itself.
-    Both of its runs go inside `plainly`, where the modules that it calls are not planned."""
-    return _set("plainly", plainly)
-
-
-def eager_scope() -> Scope:
-    return getattr(_local, "plainly", None) or contextlib.nullcontext
-
-
 @contextlib.contextmanager
-def _set(name: str, value: Any) -> Iterator[None]:
-    outer = getattr(_local, name, ())
-    setattr(_local, name, value)
+def opened(kind: Literal["recompute", "keep"]) -> Iterator[None]:
+    outer = current()
+    _local.marks = (*outer, (kind, next(_numbers)))
     try:
         yield
     finally:
-        setattr(_local, name, outer)
+        _local.marks = outer

@@ -1,1 +1,0 @@
-"""Runs a model that cannot be captured whole, part by part."""

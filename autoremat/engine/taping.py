@@ -1,0 +1,129 @@
+"""What is remembered from one step on the tape to the next: the guide, and when to make another."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+
+from autoremat.devices import Device
+from autoremat.passes.lowering.recording import MARGIN, TURN, Recording
+from autoremat.planner.constraints import Reserve
+from autoremat.planning.allowance import without_graph
+from autoremat.planning.guides import Guided, make_guide
+from autoremat.planning.job import Allowance, Job
+from autoremat.reports import PlanReport
+from autoremat.runtime.tape.store import Bound, Store
+from autoremat.runtime.tape.tape import Tape
+from autoremat.values.budgets import BudgetError, BudgetWarning
+from autoremat.values.text import format_bytes
+
+NOTHING_TO_DROP = (
+    "what Python and autograd hold left nothing more to drop. Raise the budget, or use a smaller "
+    "batch."
+)
+_GROWTH = 1.25
+"""A step that is this many times as large as the planned one is worth a plan of its own."""
+
+
+class Taping:
+    def __init__(self) -> None:
+        self._guided: Guided | None = None
+        self._waiting: tuple[Recording, Job, int] | None = None
+        """A step to plan from, and its peak under the online rule."""
+        self._refusal: BudgetError | None = None
+        self._refused_size = 0
+        self._records = True
+        self._pause = self._pauses = 0
+        """Steps that differ from the plan may keep coming, so each solve waits twice as long."""
+        self._had_gradients = False
+
+    def report(self) -> PlanReport | None:
+        self._solve()
+        return self._guided.report if self._guided else None
+
+    def check(self, size: int = 0) -> None:
+        """Raise if a step whose inputs have `size` bytes is known not to fit."""
+        self._solve()
+        if self._refusal is not None and size >= self._refused_size:
+            raise BudgetError(str(self._refusal), self._refusal.minimum)
+
+    def begin(self, job: Job, devices: Sequence[Device], besides: int, may_record: bool) -> Tape:
+        """`besides` is memory that the tape cannot see, and that the step holds throughout."""
+        self._solve()
+        guided, limit = self._guided if may_record else None, job.options.limit
+        nbytes = without_graph(job, devices)
+        share = float(limit.amount) if limit.kind == "share" and nbytes is None else 0.0
+        if share and guided is not None:
+            nbytes = guided.report.budget
+        bound = Bound(0 if nbytes is None else max(nbytes, 1), share)
+        store = Store(devices, bound, guided and guided.guide)
+        has_gradients = any(weight.grad is not None for weight in job.model.parameters())
+        if guided is not None:
+            is_tighter = nbytes is not None and nbytes < guided.report.predicted_peak
+            store.is_exact = not is_tighter and has_gradients >= self._had_gradients
+        names = None
+        if may_record and self._records:
+            names = {module: name for name, module in job.model.named_modules()}
+            self._had_gradients = has_gradients
+        return Tape(store, names, besides)
+
+    def end(self, tape: Tape, job: Job, size: int = 0) -> None:
+        store, recorder, guided = tape.store, tape.recorder, self._guided
+        tape.close()
+        has_grown = guided is None or store.plain_peak > _GROWTH * guided.report.unplanned_peak
+        is_stale = (
+            has_grown or self._refusal is not None or (store.has_improvised and not store.is_exact)
+        )
+        self._pause -= 1
+        if (
+            recorder is not None
+            and is_stale
+            and any(e.op.name == TURN for e in recorder.recording.events)
+        ):
+            recorder.reserve(int(MARGIN * store.plain_peak), 0, None, "a margin")
+            self._waiting, self._refused_size = (recorder.recording, job, store.peak), size
+            self._pause, self._pauses = self._pauses, max(2 * self._pauses, 2)
+            self._records = False
+        else:
+            self._records = (is_stale and self._pause <= 0) or guided is None
+
+    def _solve(self) -> None:
+        if self._waiting is None:
+            return
+        recording, job, online_peak = self._waiting
+        update = job.options.update
+        if update is not None:
+            largest = max((w.nbytes for w in job.model.parameters() if w.requires_grad), default=0)
+            size = int(update.copies * job.device.footprint(largest)) + update.extra
+            reserves = [
+                *recording.reserves,
+                Reserve(size, len(recording.events) - 1, None, "the update"),
+            ]
+            recording = dataclasses.replace(recording, reserves=reserves)
+        try:
+            self._guided, self._refusal = make_guide(recording, job), None
+        except BudgetError as error:
+            self._guided = make_guide(
+                recording, dataclasses.replace(job, allowance=Allowance(None))
+            )
+            self._refusal = _with_first_step(error, self._guided.report.budget, online_peak)
+        self._waiting = None
+
+
+def _with_first_step(error: BudgetError, planned: int, online: int) -> BudgetError:
+    """The minimum has to do for a first step too, which has no plan."""
+    if online <= planned:
+        return error
+    minimum = error.minimum + online - planned
+    more = f" A first step on the tape has no plan yet, and needs {minimum} bytes."
+    return BudgetError(f"{error}{more}", minimum)
+
+
+def warn_of_excess(peak: int, budget: int, cause: str) -> None:
+    warnings.warn(
+        f"This step peaked at {format_bytes(peak)} ({peak} bytes), above its budget of "
+        f"{format_bytes(budget)}: {cause}",
+        BudgetWarning,
+        stacklevel=1,
+    )

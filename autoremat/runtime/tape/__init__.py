@@ -1,0 +1,1 @@
+"""Runs a step as Python, dropping saved tensors and recomputing them operator by operator."""

@@ -1,0 +1,192 @@
+"""What an operator will allocate and cost, asked before it runs.
+
+The first call of a kind is tried once on its real operands, to read its workspace from the
+allocator. Calls whose sizes are within a factor of two of that one's are scaled from it.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from autoremat import compat
+from autoremat.compat import OpOverload, live
+from autoremat.devices import Device, randomness
+from autoremat.ir import operators
+from autoremat.ir.spec import leaves, substitute
+
+_MOST_KNOWN = 1 << 16
+_ONCE = frozenset({"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"})
+"""They change state that their schemas do not mention."""
+_IN_PLACE = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"})
+"""Like elementwise operators, these have no workspace that is worth a copy of their operand."""
+_IGNORED = frozenset({"record_stream", "is_pinned", "_record_function_exit"})
+
+
+class Traits(NamedTuple):
+    is_free: bool
+    """It allocates nothing and changes no data."""
+    writes: bool
+    draws: bool
+    is_repeatable: bool
+    is_blank: bool
+    """Its results hold no data yet."""
+    exposes: bool
+    """It may write to any operand, now or later."""
+
+
+@functools.cache
+def traits(op: Any) -> Traits:
+    if not isinstance(op, OpOverload):  # Such as cond, which runs Python of its own.
+        return Traits(False, False, False, False, False, False)
+    name, is_aten = operators.name(op), op.namespace == "aten"
+    resizes = name in ("resize_", "resize_as_", "set_")
+    is_view = operators.is_view(op) or operators.has_tag(op, torch.Tag.inplace_view)
+    is_free = (is_view and not resizes and name != "lift_fresh") or name in _IGNORED
+    is_shared = operators.is_collective(op) or op.namespace in ("fsdp", "symm_mem")
+    return Traits(
+        is_free=is_free or op.namespace in ("profiler", "prim"),
+        writes=operators.may_write(op),
+        draws=not is_aten or operators.has_tag(op, torch.Tag.nondeterministic_seeded),
+        is_repeatable=not (is_shared or resizes or is_view or name in _ONCE),
+        is_blank=is_aten and "empty" in name,
+        exposes=resizes or op.namespace == "c10d",
+    )
+
+
+class Demand(NamedTuple):
+    made: int
+    workspace: int
+    seconds: float
+    is_heavy: bool
+    is_guess: bool = False
+
+
+_known: collections.OrderedDict[object, Demand] = collections.OrderedDict()
+_tried: dict[object, tuple[list[int], int, int]] = {}
+
+
+def demand(
+    op: Any,
+    call: tuple[Sequence[Any], dict[str, Any]],
+    key: tuple[object, ...],
+    tensors: Sequence[torch.Tensor],
+    device: Device,
+    make_room: Callable[[int], None],
+) -> Demand:
+    """`key` has all of the call but its data. `make_room` hears what a trial might take."""
+    found = _known.get(key)
+    if found is None:
+        with compat.real_tensors(), torch.no_grad():
+            found = _known[key] = _work_out(op, call, tensors, device, make_room)
+        if len(_known) > _MOST_KNOWN:
+            _known.popitem(last=False)
+    return found
+
+
+def _work_out(
+    op: Any,
+    call: tuple[Sequence[Any], dict[str, Any]],
+    tensors: Sequence[torch.Tensor],
+    device: Device,
+    make_room: Callable[[int], None],
+) -> Demand:
+    dense = [part for tensor in tensors for part in live.parts(tensor)]
+    sizes = [_extent(tensor) for tensor in dense]
+    made, flops = _on_paper(op, call, device)
+    guess = 2 * sum(sizes) if made is None else made
+    family = op, device, compat.kernel_settings(), repr(substitute(call, object, _roughly))
+    can_try = traits(op).is_repeatable and op.namespace == "aten" and not traits(op).is_blank
+    if family not in _tried and can_try and (made != 0 or traits(op).writes):
+        is_light = operators.has_tag(op, torch.Tag.pointwise) and len({t.dtype for t in dense}) < 2
+        make_room(
+            guess if is_light or operators.name(op) in _IN_PLACE else 2 * (guess + sum(sizes))
+        )
+        _tried[family] = [*sizes, guess], *_trial(op, call, device)
+    then, made_then, workspace = _tried.get(family, ([*sizes, guess], guess, 0))
+    scale = max(now / max(old, 1) for now, old in zip([*sizes, guess], then, strict=True))
+    is_guess = made is None
+    made = math.ceil(made_then * scale) if made is None else max(made, made_then * (scale == 1))
+    seconds = device.seconds_for(flops, sum(sizes) + made)
+    return Demand(made, math.ceil(workspace * scale), seconds, flops > 0, is_guess)
+
+
+def _on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
+    """The bytes of its new results, if they follow from the shapes, and its FLOPs."""
+
+    def meta(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
+        is_generator = isinstance(leaf, torch.Generator)
+        return None if is_generator else "meta" if isinstance(leaf, torch.device) else leaf
+
+    if not traits(op).is_repeatable:
+        return 0, 0
+    if not compat.schema(op).returns or operators.has_tag(op, torch.Tag.data_dependent_output):
+        return 0, 0
+    try:
+        args, kwargs = substitute(call, object, meta)
+        if not any(True for _ in leaves((args, kwargs), torch.Tensor)):
+            kwargs |= {"device": "meta"}
+        returned = op(*args, **kwargs)
+        formula = flop_registry.get(op.overloadpacket)
+        flops = formula(*args, **kwargs, out_val=returned) if formula else 0
+    except Exception:  # No meta kernel, or arguments that the real kernel will refuse too.
+        return None, 0
+    if "attention" in operators.name(op) and not flops:
+        flops = 4 * args[0].numel() * args[2].shape[-2]
+    return _new_bytes(returned, (args, kwargs), device), flops
+
+
+def _trial(op: Any, call: Any, device: Device) -> tuple[int, int]:
+    """The bytes of its results and of its workspace. Nothing that it does lasts."""
+    args, kwargs = call
+    if operators.statistics(op, args, kwargs):
+        (op, args), kwargs = operators.without_statistics(op, args, kwargs), {}
+    elif traits(op).writes:
+        if operators.has_tag(op, torch.Tag.pointwise) or operators.name(op) in _IN_PLACE:
+            return 0, 0
+        targets = leaves(operators.written(op, args, kwargs), torch.Tensor)
+        twins = {id(target): target.clone() for target in targets}
+        args, kwargs = substitute((args, kwargs), torch.Tensor, lambda t: twins.get(id(t), t))
+    made = []
+
+    def run() -> object:
+        with torch.set_grad_enabled(operators.needs_grad_mode(op)):
+            returned = op(*args, **kwargs)
+        made.append(_new_bytes(returned, (args, kwargs), device))
+        return returned
+
+    generator = next(leaves(call, torch.Generator), None) or device.generator()
+    with randomness.kept(generator), randomness.kept(torch.default_generator):
+        workspace = device.scratch(run)
+    return made[0], workspace
+
+
+def _new_bytes(returned: Any, call: Any, device: Device) -> int:
+    def storages(tree: Any) -> dict[int, torch.UntypedStorage]:
+        parts = (part for tensor in leaves(tree, torch.Tensor) for part in live.parts(tensor))
+        return {id(storage): storage for storage in (part.untyped_storage() for part in parts)}
+
+    old = storages(call)
+    return sum(device.footprint(s.nbytes()) for n, s in storages(returned).items() if n not in old)
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    return min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
+
+
+def _roughly(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        is_plain = isinstance(leaf, bool | str | torch.dtype | torch.memory_format)
+        return leaf.bit_length() if type(leaf) is int else leaf if is_plain else type(leaf)
+    if not live.is_dense(leaf):
+        return leaf.layout, [_roughly(part) for part in live.parts(leaf)]
+    order = sorted(range(leaf.dim()), key=leaf.stride)
+    return leaf.dtype, [size.bit_length() for size in leaf.shape], order, leaf.is_contiguous()

@@ -1,0 +1,239 @@
+"""A custom autograd function on the tape, as one operator.
+
+Its kernels may be ones that the dispatcher never sees, and they may write into their inputs. So
+each input but a weight counts as overwritten, and the function is recomputed only on private
+copies of what those inputs held before it ran.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from autoremat import compat
+from autoremat.compat import live
+from autoremat.devices import randomness
+from autoremat.ir.seeds import Autocast, autocast_as, autocast_state
+from autoremat.ir.spec import leaves, substitute
+from autoremat.planner.problem import Op
+from autoremat.runtime.tape.demands import Demand, traits
+from autoremat.runtime.tape.notes import Argument, Original, Value, View
+from autoremat.runtime.tape.store import Block
+from autoremat.runtime.tape.watcher import Watcher
+
+_SMALL = 1 << 16
+"""An input that cannot be recomputed is copied if it is this small, or small beside the others."""
+
+
+def apply(
+    watcher: Watcher,
+    hooks: tuple[Any, Any],
+    run: Callable[..., Any],
+    function: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if watcher.inside is not None or watcher not in compat.dispatch_modes():
+        return run(function, *args, **kwargs)
+    if live.is_torchs(function):
+        is_trusted = torch.is_grad_enabled()
+        watcher.trusted += is_trusted
+        try:
+            return run(function, *args, **kwargs)
+        finally:
+            watcher.trusted -= is_trusted
+    # Its forward may use torch.func, which refuses saved-tensor hooks.
+    with live.without_hooks(hooks) as had_hooks:
+        with watcher.lock, live.no_function():
+            call = watcher.inside = _Call(watcher, function, args, kwargs)
+        returned = None
+        try:
+            returned = run(function, *args, **kwargs)
+            return returned
+        finally:
+            watcher.inside = None
+            with watcher.lock, live.no_function():
+                call.finish(returned, hooks if had_hooks else None)
+
+
+class _Call:
+    def __init__(
+        self, watcher: Watcher, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self._watcher, self._function = watcher, function
+        tensors = list(leaves((args, kwargs), torch.Tensor))
+        self._read = read = [watcher.value_of(tensor) for tensor in tensors]
+        pairs = zip(read, tensors, strict=True)
+        self._inputs = {value: t for value, t in pairs if value and not live.is_weight(t)}
+        self._outside = [t for t, v in zip(tensors, read, strict=True) if v and v.number is None]
+        self._born: dict[int, Block] = {}
+        self.allocates_unseen = live.is_compiled(function)
+        self._trace: list[object] = []
+        self._seconds, self._peak = 0.0, 0
+        for value in self._inputs:
+            if value.is_blank:
+                watcher.disown(value)
+        room = max(sum(value.size for value in self._inputs if value.node) // 4, _SMALL)
+        self._is_repeatable = (
+            torch.is_grad_enabled()
+            and None not in read
+            and not any(map(callable, leaves((args, kwargs), Callable)))  # type: ignore[arg-type]
+            and all(
+                not value.is_exposed and (value.node or tensor.untyped_storage().nbytes() <= room)
+                for value, tensor in self._inputs.items()
+            )
+        )
+        pool = watcher.pool_of(tensors[0].device if tensors else None)
+        self._node = watcher.new_node(None, 0.0, 0, pool)
+        if self._is_repeatable:
+            self._note(args, kwargs, dict(zip(map(id, tensors), read, strict=True)))
+        self._inputs = {v: t for v, t in self._inputs.items() if watcher.before_write(t)}
+
+    def _note(self, args: Sequence[Any], kwargs: dict[str, Any], values: dict[int, Any]) -> None:
+        node, watcher = self._node, self._watcher
+
+        def argument(tensor: torch.Tensor) -> Argument:
+            view = Original(tensor) if live.is_weight(tensor) else View(tensor)
+            return Argument(watcher.source(node, tensor, values[id(tensor)]), view)
+
+        node.call = substitute((tuple(args), kwargs), torch.Tensor, argument)
+        node.written = [watcher.source(node, t, value) for value, t in self._inputs.items()]
+        generators = {torch.default_generator, watcher.store.devices[node.pool].generator()}
+        node.draws = [(generator, randomness.save(generator)) for generator in generators]
+        needs = tuple(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
+        node.op = functools.partial(_again, self._function, needs, autocast_state(), self._trace)
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is one that the function may do anything to."""
+        block = self._watcher.store.blocks.get(id(tensor.untyped_storage()))
+        is_born = block is not None and self._born.get(block.address) is block
+        return is_born or (block is not None and block.value in self._inputs)
+
+    def born(self, block: Block) -> Block:
+        self._born[block.address] = block
+        return block
+
+    def refuse(self) -> None:
+        self._is_repeatable = False
+
+    def note(
+        self,
+        func: Any,
+        args: Sequence[Any],
+        tensors: Sequence[torch.Tensor],
+        read: Sequence[Value | None],
+        targets: Sequence[torch.Tensor],
+        fresh: Sequence[tuple[Block, torch.Tensor]],
+        need: Demand,
+    ) -> None:
+        """One of the operators that it runs."""
+        for block, _ in fresh:
+            self.born(block)
+        self._born = {
+            address: block for address, block in self._born.items() if block() is not None
+        }
+        self._peak = max(self._peak, sum(b.size for b in self._born.values()) + need.workspace)
+        self._seconds += need.seconds
+        self._trace.append(_described(func, args))
+        if not traits(func).is_repeatable or None in read or not all(map(self.owns, targets)):
+            self.refuse()
+        for tensor, value in zip(tensors, read, strict=True) if self._is_repeatable else ():
+            if value is not None and not self.owns(tensor):  # It has come by way of Python state.
+                self._is_repeatable &= value.node is None and not value.is_exposed
+                self._watcher.source(self._node, tensor, value)
+
+    def finish(self, returned: Any, hooks: tuple[Any, Any] | None) -> None:
+        watcher, node, store = self._watcher, self._node, self._watcher.store
+        results = list(leaves(returned, torch.Tensor))
+        ours = (r.grad_fn for r in results if live.function_of(r.grad_fn) is self._function)
+        context: Any = next(ours, None) if hooks else None
+        with live.no_dispatch():
+            saved = () if context is None else context.saved_tensors
+        results += (tensor for tensor in saved if tensor is not None)
+        is_noted = self._is_repeatable and context is not None and all(map(live.is_dense, results))
+        for result in results:  # A kernel may have allocated it too.
+            if live.is_dense(result) and id(result.untyped_storage()) not in store.blocks:
+                self.born(store.track(result.untyped_storage(), not live.is_weight(result)))
+        store.begin_tick(self._function)
+        made = [
+            watcher.rewritten(tensor, node if is_noted and value.node else None, index, bumps=False)
+            for index, (value, tensor) in enumerate(self._inputs.items())
+        ]
+        born = {address: block for address, block in self._born.items() if block() is not None}
+        size = sum(block.size for block in born.values())
+        for index, result in enumerate(results, start=len(made)):
+            block = born.pop(id(result.untyped_storage()), None) if live.is_dense(result) else None
+            if block is not None:
+                block.value = Value(result.untyped_storage(), block.size, block.pool)
+                watcher.adopt(block.value, node if is_noted else None, index, None)
+                made.append((block, result))
+        traffic = size + sum(value.size for value in self._inputs)
+        node.cost, node.need = (
+            self._seconds + store.devices[node.pool].seconds_for(0, traffic),
+            max(self._peak, size),
+        )
+        op = Op(
+            self._function.__name__,
+            node.cost,
+            (),
+            (),
+            max(self._peak - size, 0),
+            is_noted,
+            pool=node.pool,
+        )
+        made += ((block, None) for block in born.values())  # type: ignore[misc]
+        watcher.record(op, self._read, made, True, self._outside, next(iter(self._inputs), None))
+        watcher.end_tick(self._function, size)
+        for slot, tensor in zip(live.saved_slots(context) if saved else (), saved, strict=True):
+            if tensor is not None and hooks is not None:
+                slot.register_hooks(*hooks)
+
+
+def _described(func: Any, args: Sequence[Any]) -> object:
+    return func, repr([argument for argument in args if isinstance(argument, int | float)])
+
+
+class _Comparing(live.QuickMode):
+    """A first run may have had more operators, such as those that tune a kernel."""
+
+    def __init__(self, name: str, trace: Iterator[object]) -> None:
+        super().__init__()
+        self._name, self._trace = name, trace
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if not traits(func).is_free and _described(func, args) not in self._trace:
+            raise RuntimeError(
+                f"{self._name}.forward ran {func} differently when autoremat recomputed it, so it "
+                "reads state that has changed since the forward pass. Pass that as an argument."
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _again(
+    function: Any,
+    needs: tuple[bool, ...],
+    autocast: Autocast,
+    trace: list[object],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> list[Any]:
+    context: Any = FunctionCtx()
+    context.needs_input_grad, context.to_save = needs, ()
+    for argument, is_needed in zip(args, needs, strict=True):
+        if is_needed and not argument.requires_grad:
+            argument.requires_grad_()
+    with live.with_dispatch(), autocast_as(autocast), _Comparing(function.__name__, iter(trace)):
+        if function.setup_context is torch.autograd.Function.setup_context:
+            returned = function.forward(context, *args, **kwargs)
+        else:
+            returned = function.forward(*args, **kwargs)
+            function.setup_context(context, (*args, *kwargs.values()), returned)
+    return [returned, context.to_save]

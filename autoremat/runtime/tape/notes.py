@@ -1,0 +1,166 @@
+"""The tape's notes: how each storage came about, in enough detail to make it again.
+
+Notes point only backwards, so they go when the last saved tensor that needs them does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autoremat import compat
+from autoremat.devices import randomness
+from autoremat.ir.spec import leaves, substitute
+from autoremat.passes.capture.intercept import modified_error
+from autoremat.passes.lowering.recording import Key
+
+Storage = torch.UntypedStorage
+
+
+def gone() -> None:
+    """Stands for a dead weak reference."""
+
+
+class Value:
+    """One version of one storage. One that has no `node` cannot be made again."""
+
+    __slots__ = (
+        "__weakref__", "held", "is_blank", "is_exposed", "key", "link", "locks", "node", "number",
+        "pin", "pool", "readers", "savers", "size", "version",
+    )  # fmt: skip
+
+    def __init__(self, storage: Storage, size: int, pool: int, version: int | None = None) -> None:
+        self.size, self.pool = size, pool
+        self.link: Callable[[], Storage | None] = weakref.ref(storage)
+        """Where it is in memory, if it is."""
+        self.held: Storage | None = None
+        self.version = version
+        """What its tensors' counter must say, or something has written to it unseen."""
+        self.node: Node | None = None
+        self.key: Key | None = None
+        self.number: int | None = None
+        """In the recording."""
+        self.pin: Callable[[], Pin | None] = gone
+        self.readers: list[weakref.ref[Node]] = []
+        self.savers: list[weakref.ref[Any]] = []
+        self.locks = 0
+        """How many recomputations that are under way have yet to read it."""
+        self.is_blank = False
+        """Whether it is fresh from `empty`, and so may be filled by a kernel that is not seen."""
+        self.is_exposed = False
+        """Whether such a kernel can write to it at any time."""
+
+
+class Pin:
+    """Holds an input that cannot be made again, for as long as a note reads it."""
+
+    __slots__ = "__weakref__", "storage", "tensor", "version"
+
+    def __init__(self, tensor: torch.Tensor, storage: Storage | None) -> None:
+        self.tensor: torch.Tensor | None = tensor
+        self.storage, self.version = storage, compat.version(tensor)
+
+    def checked(self) -> Any:
+        """The storage, or the tensor if that is not a dense one."""
+        if self.tensor is not None and compat.version(self.tensor) != self.version:
+            raise modified_error(self.tensor, self.version)
+        return self.tensor if self.storage is None else self.storage
+
+
+class View:
+    """A tensor as a place in some storage."""
+
+    __slots__ = "dtype", "geometry", "lazy_bits"
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.dtype, self.lazy_bits = tensor.dtype, (tensor.is_conj(), tensor.is_neg())
+
+    def on(self, storage: Storage) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        if not storage.nbytes() and self.geometry[1].numel():
+            raise RuntimeError(
+                "A tensor's memory was freed before autoremat could recompute from it. If FSDP "
+                "has done that, use a sharded parameter only in the module that gathers it."
+            )
+        tensor.set_(storage, *self.geometry)  # type: ignore[call-overload]
+        if any(self.lazy_bits):
+            compat.set_lazy_bits(tensor, *self.lazy_bits)
+        return tensor
+
+    def described(self) -> torch.Tensor:
+        return torch.empty(self.geometry[1], dtype=self.dtype, device="meta")
+
+
+class Original(View):
+    """A weight, which may carry attributes that a custom function reads."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self._tensor = tensor
+
+    def on(self, storage: Storage) -> torch.Tensor:
+        tensor = super().on(storage)
+        return self._tensor if self._tensor.untyped_storage() is storage else tensor
+
+
+class Escaped:
+    """The link to a storage that Python can reach unwatched. A write there makes it gone."""
+
+    __slots__ = "_counter", "_storage", "_version"
+
+    def __init__(self, storage: Storage, tensor: torch.Tensor) -> None:
+        self._storage, self._version = weakref.ref(storage), compat.version(tensor)
+        self._counter = compat.version_holder(tensor)
+
+    def __call__(self) -> Storage | None:
+        return self._storage() if compat.version(self._counter) == self._version else None
+
+
+class Argument:
+    """Stands for a tensor in a note's call."""
+
+    __slots__ = "source", "view"
+
+    def __init__(self, source: int, view: View | None) -> None:
+        self.source, self.view = source, view
+
+
+class Node:
+    """One call of an operator."""
+
+    __slots__ = (
+        "__weakref__", "call", "cost", "draws", "inputs", "need", "number", "op", "outputs", "pool",
+        "written",
+    )  # fmt: skip
+
+    def __init__(self, op: Any, number: int, cost: float, need: int, pool: int) -> None:
+        self.op, self.number, self.cost, self.need, self.pool = op, number, cost, need, pool
+        self.call: Any = None
+        self.inputs: list[Value | Pin] = []
+        self.written: list[int] = []
+        """The inputs that it overwrites. Their new versions are its first results."""
+        self.outputs: list[tuple[int, weakref.ref[Value]]] = []
+        self.draws: Sequence[tuple[torch.Generator, torch.Generator]] = ()
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The storage of each result."""
+
+        def tensor(argument: Argument) -> Any:
+            source = inputs[argument.source]
+            return source if argument.view is None else argument.view.on(source)
+
+        args, kwargs = substitute(self.call, Argument, tensor)
+        with contextlib.ExitStack() as stack:
+            for generator, state in self.draws:
+                stack.enter_context(randomness.kept(generator))
+                generator.set_state(state.get_state())
+            results = self.op(*args, **kwargs)
+        storages = (result.untyped_storage() for result in leaves(results, torch.Tensor))
+        return [*(inputs[index] for index in self.written), *storages]

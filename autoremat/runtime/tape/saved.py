@@ -1,0 +1,106 @@
+"""What autograd is given in place of each tensor that it saves."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+
+from autoremat import compat
+from autoremat.compat import live
+from autoremat.passes.capture.intercept import modified_error
+from autoremat.passes.lowering.recording import UNPACK
+from autoremat.planner.problem import Op
+from autoremat.runtime.tape.notes import Storage, Value, View, gone
+from autoremat.runtime.tape.watcher import Watcher
+
+
+class Saved:
+    """Saved-tensor hooks turn autograd's own check for changes in place off, so this makes it."""
+
+    __slots__ = "__weakref__", "_storage", "_version", "_view", "_watcher", "counter", "value"
+
+    def __init__(self, watcher: Watcher, tensor: torch.Tensor) -> None:
+        self._watcher, self._storage, self._view = watcher, None, None
+        self.value: Value | None = None
+        with watcher.lock, live.no_function():
+            value = watcher.value_of(tensor)
+            self._version = compat.version(tensor)
+            if value is None:
+                self.counter = tensor.detach()
+                return
+            if value.is_blank:
+                watcher.disown(value)
+            with live.no_dispatch():
+                self.counter, self._view = compat.version_holder(tensor), View(tensor)
+            self.move_to(value, tensor.untyped_storage())
+
+    def move_to(self, value: Value | None, storage: Storage) -> None:
+        """Stand for `value`, which is in `storage`."""
+        store, old = self._watcher.store, self.value
+        is_kept = value is None or value.node is None
+        self.value, self._storage = value, storage if is_kept else None
+        if value is not None:
+            value.savers.append(weakref.ref(self))
+            if not is_kept and len(value.savers) == 1:
+                store.count_saved(value, 1)
+                store.settle(value, storage)
+        self._leave(old)
+
+    def __del__(self) -> None:
+        self._leave(self.value)
+        if self._watcher.recorder is not None:
+            self._watcher.recorder.unpacked.clear()
+
+    def _leave(self, value: Value | None) -> None:
+        if value is not None:
+            value.savers = [saver for saver in value.savers if saver() not in (None, self)]
+            if not value.savers and value.key is not None:
+                self._watcher.store.settle(value, value.held)
+                self._watcher.store.count_saved(value, -1)
+
+    def unpacked(self) -> torch.Tensor:
+        watcher, value = self._watcher, self.value
+        with watcher.lock, live.no_function():
+            if compat.version(self.counter) != self._version:
+                shown = self.counter if self._view is None else self._view.described()
+                raise modified_error(shown, self._version, compat.version(self.counter))
+            if self._view is None:
+                return self.counter
+            if live.backward_number() >= 0:
+                watcher.on_backward()
+            with live.no_dispatch():
+                storage = self._storage
+                if storage is None:
+                    assert value is not None
+                    storage = self._brought(value)
+                elif value is not None and value.pin() and value.size and _may_overwrite():
+                    storage = watcher.store.copy(storage)
+                return self._view.on(storage)
+
+    def _brought(self, value: Value) -> Storage:
+        watcher, store = self._watcher, self._watcher.store
+        if watcher.recorder is not None:
+            watcher.recorder.look()
+        store.frontier = value.node.number if value.node else store.frontier
+        store.begin_tick(UNPACK)
+        storage = store.bring(value)
+        watcher.record(Op(UNPACK, 0.0, recomputable=False), [value], (), True)
+        watcher.end_tick(UNPACK, 0)
+        value.version = None
+        if watcher.recorder is not None:
+            watcher.recorder.hand_over(value)
+        if not _may_overwrite():
+            store.blocks[id(storage)].value = value
+        elif len(value.savers) > 1:
+            return store.copy(storage)
+        else:
+            store.release(value)
+            value.link = gone
+        return storage
+
+
+def _may_overwrite() -> bool:
+    """A custom function's backward may run a kernel that writes into what it has saved."""
+    function = live.function_of(live.running_node())
+    return function is not None and not live.is_torchs(function)

@@ -1,0 +1,340 @@
+"""Counts a step's storages, drops some to stay within a bound, and brings them back.
+
+With no guide it goes by an online rule, as in Dynamic Tensor Rematerialization (Kirisame et al.,
+ICLR 2021): drop what is cheapest to get back for its size and for how long it would be gone.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from autoremat.compat import live
+from autoremat.devices import Device
+from autoremat.passes.emit.guide import Guide
+from autoremat.passes.lowering.recording import MARGIN
+from autoremat.runtime.tape.notes import Node, Pin, Storage, Value, gone
+
+_MOST_CANDIDATES = 64
+_MOST_STEPS = 256
+"""The rule looks at a sample of the storages, and only so far along the chain around each."""
+_BUSY = 1 << 20
+"""Added to the locks of a storage that must not be dropped at all."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The larger of two amounts. With neither, the tape holds as little as is sensible."""
+
+    nbytes: int = 0
+    share: float = 0.0
+    """Of the peak that plain PyTorch would have reached so far."""
+
+
+class Block(weakref.ref[Storage]):
+    """A storage that is in memory, and the version that it holds."""
+
+    __slots__ = "address", "number", "pool", "size", "tensor", "value"
+    address: int
+    number: int | None
+    pool: int
+    size: int
+    tensor: Callable[[], torch.Tensor | None]
+    """The latest one to use it."""
+    value: Value | None
+
+
+class Store:
+    def __init__(self, devices: Sequence[Device], bound: Bound, guide: Guide | None) -> None:
+        self.devices, self.bound, self.guide = devices, bound, guide
+        self.pools = {device.place: pool for pool, device in enumerate(devices)}
+        self.blocks: dict[int, Block] = {}
+        self.live = [0] * len(devices)
+        """Bytes by pool."""
+        self.peak = self.plain_peak = self.tick = self._moment = 0
+        self.is_exact = guide is not None
+        """Whether the step has had the guide's very sizes so far."""
+        self.has_improvised = self.has_overrun = self.in_backward = False
+        self.frontier = 0
+        """The number of the operator that is being run or differentiated."""
+        self.working = 0
+        """The most bytes that were in use and not the tape's to drop."""
+        self.shed: Callable[[], Callable[[], int] | None] = gone
+        """Refers to the last resort, which lets go of memory outside the tape and says how much."""
+        self.on_free: Callable[[Block], None] | None = None
+        self.nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+        """By tick, while there is a guide."""
+        self._held: dict[Value, None] = {}
+        self._held_bytes = self._saved_bytes = self._saved_squares = 0
+        self._spare: collections.deque[weakref.ref[Value]] = collections.deque()
+        """What the guide would have dropped, oldest first."""
+
+    def track(self, storage: Storage, is_counted: bool = True) -> Block:
+        block = Block(storage, self._freed)
+        pool = self.pools.get(storage.device) if is_counted else None
+        block.address, block.pool, block.number, block.value = id(storage), pool or 0, None, None
+        block.size = 0 if pool is None else self.devices[pool].footprint(storage.nbytes())
+        block.tensor, self.blocks[block.address] = gone, block
+        self.live[block.pool] += block.size
+        return block
+
+    def _freed(self, block: Block) -> None:
+        if self.blocks.get(block.address) is block:
+            del self.blocks[block.address]
+        self.live[block.pool] -= block.size
+        if self.on_free is not None:
+            self.on_free(block)
+
+    def hold(self, value: Value, storage: Storage) -> None:
+        if value.held is None:
+            value.held, self._held[value] = storage, None
+            self._held_bytes += value.size
+
+    def release(self, value: Value) -> None:
+        if value in self._held:
+            del self._held[value]
+            self._held_bytes -= value.size
+        value.held = None
+
+    def wants(self, value: Value) -> bool:
+        return self.guide is not None and self.guide.wants(value.key, self._moment)
+
+    def settle(self, value: Value, storage: Storage | None) -> None:
+        """Hold `value` or let go of it, as the guide and autograd's need for it say."""
+        guide = self.guide
+        if storage is None:
+            return
+        if value.locks or self.wants(value):
+            self.hold(value, storage)
+        elif not value.savers:
+            self.release(value)
+        elif guide is None or value.node is None:
+            self.hold(value, storage)
+        elif guide.is_strict or self.is_exact:
+            self.release(value)
+        else:
+            self.hold(value, storage)
+            self._spare.append(weakref.ref(value))
+
+    def begin_tick(self, what: object) -> None:
+        """The guide is dropped at the first call that is not the one it expects."""
+        ticks = () if self.guide is None else self.guide.ticks
+        if self.tick < len(ticks) and ticks[self.tick].what is what:
+            follows = self.is_exact or (self.guide is not None and self.guide.is_strict)
+            for self._moment, maker in ticks[self.tick].reruns if follows else ():
+                if (node := self.nodes.get(maker)) is not None:
+                    self._rerun(node, set())
+                    self._settle_all(source for source in node.inputs if type(source) is Value)
+            self._moment = ticks[self.tick].moment
+        elif self.guide is not None:
+            self.guide, self.is_exact, self.has_improvised = None, False, True
+        self.tick += 1
+
+    def end_tick(self, made: int) -> None:
+        if self.guide is not None:
+            tick = self.guide.ticks[self.tick - 1]
+            self.is_exact &= tick.made == made
+            for maker, index in tick.releases:
+                outputs = node.outputs if (node := self.nodes.get(maker)) else ()
+                self._settle_all(reference() for own, reference in outputs if own == index)
+
+    def _settle_all(self, values: Iterable[Value | None]) -> None:
+        for value in values:
+            if value is not None:
+                self.settle(value, value.link())
+
+    def count_saved(self, value: Value, sign: int) -> None:
+        self._saved_bytes += sign * value.size
+        self._saved_squares += max(sign, 0) * value.size**2
+        if not self._saved_bytes:
+            self.release_unsaved()
+
+    def release_unsaved(self) -> None:
+        for value in [value for value in list(self._held) if not value.savers and not value.locks]:
+            self.release(value)
+
+    @property
+    def in_use(self) -> int:
+        return self.live[0] - self._held_bytes
+
+    def make_room(self, need: int, pool: int, *, is_guess: bool = False) -> None:
+        """Drop storages until `need` more bytes fit, or there is nothing left to drop."""
+        while self._excess(need, pool) > 0:
+            victim = self._spare_one(pool) or self._cheapest(pool)
+            if victim is not None:
+                self.release(victim)
+                continue
+            shed = self.shed()
+            freed = 0 if shed is None else shed()
+            self.live[0] -= freed
+            if not freed:
+                is_settled = self.in_backward or not self.bound.share
+                self.has_overrun |= is_settled and not is_guess
+                break
+        if not is_guess:
+            self.note_peak(need, pool)
+
+    def note_peak(self, extra: int, pool: int) -> None:
+        self.peak = max(self.peak, self.live[pool] + extra)
+
+    def note_plain_peak(self, extra: int, pool: int) -> None:
+        dropped = max(self._saved_bytes - self._held_bytes, 0)
+        self.plain_peak = max(self.plain_peak, self.live[pool] + extra + dropped)
+        self.working = max(self.working, self.in_use + extra)
+
+    @property
+    def allowed(self) -> int:
+        return max(self.bound.nbytes, int(self.bound.share * self.plain_peak))
+
+    def _excess(self, need: int, pool: int) -> float:
+        is_lean = not (self.bound.nbytes or self.bound.share)
+        if not (is_lean or self.has_overrun):
+            return self.live[pool] + need + MARGIN * self.plain_peak - self.allowed
+        if is_lean and self.guide is not None:
+            return 0
+        # Of n equal storages, holding the root of n recomputes each about once. Fewer would thrash.
+        over = self._held_bytes - math.sqrt(self._saved_squares)
+        return over if is_lean else min(over, self.live[pool] + need - self.peak)
+
+    def _spare_one(self, pool: int) -> Value | None:
+        while self._spare:
+            value = self._spare.popleft()()
+            if value is not None and self._can_drop(value, pool) and not self.wants(value):
+                return value
+        return None
+
+    def _can_drop(self, value: Value, pool: int) -> bool:
+        held = value.held
+        is_own = held is not None and value.node is not None and value.pool == pool
+        return is_own and value.size > 0 and not live.is_shared(held)  # type: ignore[arg-type]
+
+    def _cheapest(self, pool: int) -> Value | None:
+        held = [value for value in list(self._held) if self._can_drop(value, pool)]
+        # What a recomputation is about to read goes last, unless it has made that itself.
+        candidates = [v for v in held if not v.locks] or [v for v in held if 0 < v.locks < _BUSY]
+        step = len(candidates) // _MOST_CANDIDATES + 1
+        self.has_improvised |= bool(candidates)
+        return min(candidates[self.tick % step :: step], key=self._score, default=None)
+
+    def _score(self, value: Value) -> float:
+        """Its own recomputation, and that of the dropped storages which are made from it."""
+        assert value.node is not None
+        later = _reached(_readers(value), _missing_readers)
+        is_needed = value.savers or value.locks or later
+        nodes = (*_reached([value.node], _missing_makers), *later) if is_needed else ()
+        distance = abs(self.frontier - value.node.number) + 1
+        return sum(node.cost for node in nodes) / (value.size * distance)
+
+    def bring(self, value: Value) -> Storage:
+        """The value's storage, recomputed if it is gone."""
+        storage = value.link()
+        if storage is not None:
+            return storage
+        assert value.node is not None
+        chain = sorted(_reached([value.node], _missing_makers, math.inf), key=lambda n: n.number)
+        waiting = [source for node in chain for source in node.inputs if type(source) is Value]
+        waiting = [value, *reversed(waiting)]
+        for source in waiting:
+            source.locks += 1
+            self.settle(source, source.link())
+        made: set[Value] = set()
+        try:
+            for node in chain:
+                self._rerun(node, made)
+                for source in node.inputs:
+                    if type(source) is Value:
+                        self._unlock(waiting.pop(), made)
+            storage = value.link()
+            assert storage is not None
+            return storage
+        finally:
+            for source in waiting:
+                self._unlock(source, made)
+
+    def _unlock(self, value: Value, made: set[Value]) -> None:
+        value.locks -= 1
+        if value in made and value.locks == _BUSY:
+            value.locks = 0
+            made.remove(value)
+        # With no guide, a storage that several operators read is a good place to start from again.
+        if not (
+            value.locks or (self.guide is None and len(value.readers) > 1 and self.in_backward)
+        ):
+            self.settle(value, value.link())
+
+    def _rerun(self, node: Node, made: set[Value]) -> None:
+        sources = node.inputs
+        inputs = [s.checked() if type(s) is Pin else self.bring(s) for s in sources]  # type: ignore[arg-type]
+        busy = [source for source in sources if type(source) is Value]
+        for source in busy:
+            source.locks += _BUSY
+        try:
+            for index in node.written:
+                inputs[index] = self._private(sources[index], inputs[index])
+            self.make_room(node.need, node.pool)
+            results = node.run(inputs)
+        finally:
+            for source in busy:
+                source.locks -= _BUSY
+        for index, reference in node.outputs:
+            value, storage = reference(), results[index]
+            if value is None or value.link() is not None:
+                continue
+            if id(storage) not in self.blocks:
+                self.track(storage)
+            self.release(value)
+            value.link = weakref.ref(storage)
+            if value.locks and value not in made:
+                value.locks += _BUSY
+                made.add(value)
+            self.settle(value, storage)
+
+    def _private(self, source: Value | Pin, storage: Storage) -> Storage:
+        """A storage with these contents that may be overwritten."""
+        is_spent = type(source) is Value and source.locks % _BUSY <= 1 and not source.savers
+        if is_spent and not self.wants(source) and not live.is_shared(storage):  # type: ignore[arg-type]
+            self.release(source)  # type: ignore[arg-type]
+            source.link = gone  # type: ignore[union-attr]
+            return storage
+        return self.copy(storage)
+
+    def copy(self, storage: Storage) -> Storage:
+        self.make_room(storage.nbytes(), self.pools.get(storage.device, 0))
+        twin = storage.clone()
+        self.track(twin)
+        return twin
+
+
+def _readers(value: Value) -> list[Node]:
+    nodes = (reference() for reference in value.readers)
+    return [node for node in nodes if node is not None and any(_missing(node))]
+
+
+def _missing(node: Node) -> Iterable[Value]:
+    values = (reference() for _, reference in node.outputs)
+    return (value for value in values if value is not None and value.link() is None)
+
+
+def _missing_readers(node: Node) -> list[Node]:
+    return [reader for value in _missing(node) for reader in _readers(value)]
+
+
+def _missing_makers(node: Node) -> list[Node]:
+    sources = (source for source in node.inputs if type(source) is Value)
+    return [source.node for source in sources if source.node and source.link() is None]
+
+
+def _reached(
+    first: list[Node], following: Callable[[Node], list[Node]], most: float = _MOST_STEPS
+) -> set[Node]:
+    seen, todo = set(first), first
+    while todo and len(seen) < most:
+        new = [node for node in following(todo.pop()) if node not in seen]
+        seen.update(new)
+        todo += new
+    return seen

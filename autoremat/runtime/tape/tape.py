@@ -1,0 +1,209 @@
+"""One step on the tape, from its first call to the end of its backward pass.
+
+Nothing stays switched on between a call's return and the backward pass. Instead each autograd
+node of the call gets a hook, which has the watcher see that one node.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoremat import compat
+from autoremat.compat import live
+from autoremat.compat.patches import confined, patched
+from autoremat.ir.spec import leaves
+from autoremat.passes.capture import template
+from autoremat.passes.lowering.lower import loop_scalars, loss_room
+from autoremat.planner.problem import Op
+from autoremat.runtime.tape import functions
+from autoremat.runtime.tape.recorder import Recorder
+from autoremat.runtime.tape.saved import Saved
+from autoremat.runtime.tape.store import Store
+from autoremat.runtime.tape.watcher import Watcher
+
+_OUTSIDE = "code outside the model"
+
+
+def is_taping() -> bool:
+    return any(isinstance(mode, Watcher) for mode in compat.dispatch_modes())
+
+
+class Tape:
+    def __init__(self, store: Store, names: Mapping[nn.Module, str] | None, besides: int) -> None:
+        """With the modules' `names`, the step is recorded for the planner. `besides` is
+        memory that it holds throughout, and that the tape cannot see."""
+        self.store = store
+        self.recorder = None if names is None else Recorder(store, names)
+        self.watcher = Watcher(store, self.recorder)
+        self._hooks = functools.partial(Saved, self.watcher), Saved.unpacked
+        self.on_backward_end: Callable[[bool], None] = lambda _: None
+        """Hears whether that backward pass has made a graph for another."""
+        self.watcher.backward_listener = weakref.WeakMethod(self._on_backward)
+        self._backward = -1
+        self._room = (0, 0)
+        """What the code after the latest call is taken to leave, and to need for a while."""
+        self._handles: list[Any] = []
+        self._hooked: set[int] = set()
+        self.units: Collection[nn.Module] = ()
+        """Modules whose weights are there only in their own forward and backward."""
+        besides += loop_scalars(store.devices[0])
+        store.live[0] += besides
+        if self.recorder is not None:
+            self.recorder.reserve(besides, 0, None, "what the tape cannot see")
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        watcher = self.watcher
+        with contextlib.ExitStack() as stack:
+            stack.callback(watcher.forget)
+            apply = functools.partial(functions.apply, watcher, self._hooks)
+            stack.enter_context(patched(*compat.FUNCTION_APPLY, apply))
+            for name in live.RAW_ACCESS:
+                stack.enter_context(patched(torch.Tensor, name, self._raw_access))
+            if self.recorder is not None:
+                stack.enter_context(patched(*compat.MODULE_CALL, self.recorder.call_module))
+            if self.units:
+                watcher.lends_weights = True
+                stack.enter_context(patched(*compat.MODULE_CALL, self._call_unit))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._hooks))
+            stack.enter_context(watcher)
+            yield
+
+    @confined
+    def call(self, forward: Callable[[], Any], since: int) -> tuple[Any, object]:
+        """Run one call of a step whose backward comes later, and return its result and an object
+        that lives as long as its graph. Autograd's nodes after number `since` are the tape's."""
+        self.store.working, before = 0, self.store.in_use
+        with self.watching():
+            returned = forward()
+            outputs = [*leaves(template.fields(returned) or returned, torch.Tensor)]
+            with live.no_function():
+                for output in outputs:
+                    self.watcher.value_of(output)
+        with live.no_function():
+            self._leave_room(template.likely_roots(returned), self.store.working - before)
+            hook = functools.partial(self._enter_node)
+            self._hook_nodes(outputs, hook, since)
+        return returned, hook
+
+    def close(self) -> None:
+        """What is still saved stays good for another backward pass."""
+        self.watcher.forget()
+        for handle in self._handles:
+            handle.remove()
+        self.stop_recording()
+        self.store.release_unsaved()
+        self.on_backward_end = lambda _: None
+
+    def stop_recording(self) -> None:
+        """The rest of the step goes by the online rule."""
+        self.recorder = self.watcher.recorder = self.store.on_free = self.store.guide = None
+
+    def _call_unit(
+        self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """No recomputation may reach into a unit from outside, or out of one."""
+        if module not in self.units:
+            return call(module, *args, **kwargs)
+        self.watcher.forget()
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            self.watcher.forget()
+
+    def _raw_access(
+        self, method: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        inside = self.watcher.inside
+        if self.watcher in compat.dispatch_modes() and live.is_dense(tensor):
+            with live.no_function():
+                is_foreign = inside is None or not (inside.owns(tensor) or live.is_weight(tensor))
+                if is_foreign and inside is not None and tensor.grad_fn is not None:
+                    inside.refuse()
+                if is_foreign and (inside is None or tensor.grad_fn is not None):
+                    self.watcher.expose(tensor)
+        return method(tensor, *args, **kwargs)
+
+    def _leave_room(self, roots: Sequence[torch.Tensor], working: int) -> None:
+        """For a loss outside the model, or for a reference model's pass of `working` bytes."""
+        device = self.store.devices[0]
+        parts = [part for root in roots if root.dim() for part in live.parts(root)]
+        seeds = [(device.footprint(part.nbytes), part.dtype) for part in parts]
+        lasting, passing = loss_room(seeds)
+        passing += sum(nbytes for nbytes, _ in seeds)
+        self._room = (
+            lasting,
+            max(passing, working) if seeds else 0,
+        )
+        self.store.make_room(sum(self._room), 0, is_guess=True)
+
+    def _hook_nodes(
+        self, outputs: Sequence[torch.Tensor], hook: Callable[..., None], since: int
+    ) -> None:
+        store = self.store
+        todo = [*{output.grad_fn for output in outputs} - {None}]
+        is_planned = (
+            store.is_exact and self.recorder is None and store.guide and not store.guide.nests
+        )
+        seen: set[Any] = set(todo)
+        while todo:
+            node = todo.pop()
+            leaf = getattr(node, "variable", None) if not node.next_functions else None
+            if leaf is not None:
+                if compat.tensor_hooks(leaf) and id(leaf) not in self._hooked:
+                    self._hooked.add(id(leaf))
+                    self._handles.append(live.hook_first(leaf, _weakly(self._enter_node)))
+                continue
+            if compat.sequence_number(node) <= since:
+                continue
+            if is_planned:  # The guide has been simulated at these sizes, so unpacking is enough.
+                node.register_prehook(lambda _, hook=hook: self._on_backward())
+                continue
+            if not self.watcher.is_sensitive(node):
+                node.register_prehook(hook)
+            following = {other for other, _ in node.next_functions if other is not None} - seen
+            seen |= following
+            todo += following
+
+    def _enter_node(self, gradients: Any) -> None:
+        self._on_backward()
+        watcher = self.watcher
+        with watcher.lock, live.no_function():
+            # Those that code outside the model has made.
+            dense = (part for g in leaves(gradients, torch.Tensor) for part in live.parts(g))
+            for gradient in dense:
+                if id(storage := gradient.untyped_storage()) not in self.store.blocks:
+                    made = [(self.store.track(storage), gradient)]
+                    watcher.record(Op("gradient", 0.0, recomputable=False), (), made, False)
+        live.enter_for_this_node(watcher, self._hooks)
+
+    def _on_backward(self) -> None:
+        if live.backward_number() == self._backward or self.store.in_backward:
+            return
+        self._backward, self.store.in_backward = live.backward_number(), True
+        (lasting, passing), self._room = self._room, (0, 0)
+        self.store.live[0] += lasting
+        if self.recorder is not None:
+            turn = len(self.recorder.recording.events)
+            self.recorder.turn()
+            self.recorder.reserve(lasting, turn, None, _OUTSIDE)
+            self.recorder.reserve(passing, turn, turn, _OUTSIDE)
+        live.at_end_of_backward(functools.partial(self._end_backward, torch.is_grad_enabled()))
+
+    def _end_backward(self, has_made_a_graph: bool) -> None:
+        self.store.in_backward = False
+        self.watcher.mind_sensitive()
+        self.on_backward_end(has_made_a_graph)
+
+
+def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+    """For a hook on a weight, which must not keep an abandoned step alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda gradient: None if (alive := reference()) is None else alive(gradient)

@@ -1,0 +1,68 @@
+"""Writes a schedule out as advice for the tape: what to hold, and what to recompute when."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from autoremat.passes.lowering.recording import UNPACK, Key, Recorded
+from autoremat.planner.simulator import Simulation
+
+
+@dataclass(frozen=True)
+class Tick:
+    what: object
+    made: int
+    """Bytes."""
+    moment: int
+    """Its position in the schedule."""
+    reruns: Sequence[tuple[int, int]]
+    """Those that come just before it: the moment of each, and the tick of its first run."""
+    releases: Sequence[Key]
+    """What the tape needs no longer once it is over."""
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A step that departs from it is still right, since the tape recomputes whatever is missing."""
+
+    ticks: Sequence[Tick]
+    spans: Mapping[Key, Sequence[tuple[int, int]]]
+    """The moments at which each storage is made, and at which the tape last needs that copy."""
+    nests: bool
+    is_strict: bool
+    """Whether to drop what it drops even when there turns out to be room."""
+
+    def wants(self, key: Key | None, moment: int) -> bool:
+        return any(born <= moment < last for born, last in self.spans.get(key, ()))  # type: ignore[arg-type]
+
+
+def guide(recorded: Recorded, simulation: Simulation, is_strict: bool) -> Guide:
+    events, recording = recorded.events, recorded.recording
+    lives: dict[int, list[list[int]]] = collections.defaultdict(list)
+    moments: list[int] = []
+    reruns = collections.defaultdict(list)
+    for moment, run in enumerate(simulation.runs):
+        op, tick = events[run.op].op, events[run.op].tick
+        for storage in op.reads if run.again or op.name == UNPACK else ():
+            lives[storage][-1][1] = moment
+        for storage in op.makes:
+            lives[storage].append([moment, moment])
+        if tick is not None and run.again:
+            reruns[len(moments)].append((moment, tick))
+        elif tick is not None:
+            moments.append(moment)
+    spans, releases = collections.defaultdict(list), collections.defaultdict(list)
+    for storage, own in lives.items():
+        key = recording.storages[storage].key
+        for born, last in own:
+            if key is not None and born < last:
+                spans[key].append((born, last))
+                releases[bisect.bisect_left(moments, last)].append(key)
+    ticks = [
+        Tick(what, made, moment, reruns.get(number, ()), releases.get(number, ()))
+        for number, ((what, made), moment) in enumerate(zip(recording.ticks, moments, strict=True))
+    ]
+    return Guide(ticks, dict(spans), recording.nests, is_strict)
