@@ -22,12 +22,12 @@ def timed(work: Callable[[], object]) -> float:
 
 def first_step(name: str, budget: str, label: str) -> None:
     import autoremat
-    from autoremat.passes.capture.captures import Region
+    from autoremat.passes.capture.captures import Captures
 
     import alternatives
     import workloads
 
-    captures, capture = [], Region.capture
+    captures, capture = [], Captures.capture
 
     def timed_capture(*args: Any) -> Any:
         start = time.perf_counter()
@@ -35,7 +35,7 @@ def first_step(name: str, budget: str, label: str) -> None:
         captures.append(time.perf_counter() - start)
         return match
 
-    Region.capture = timed_capture
+    Captures.capture = timed_capture
     work = workloads.build(name)
     autoremat.optimize(work.model, budget, outputs=["loss"])
     step = alternatives.stepper(work.model, work.batch)

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from autoremat.api.within import Block
+from autoremat.api.within import BLOCK, Block
 from autoremat.engine import patch
 from autoremat.engine.step import Step
 from autoremat.planner.files import PathLike
@@ -86,20 +86,19 @@ def optimize(
 
 def report(model_or_step: nn.Module | Step | Block | Callable[..., object]) -> PlanReport:
     """The plan that the model's latest call used. Print it for a summary by layer."""
-    block, planned = getattr(model_or_step, "_autoremat", model_or_step), None
+    block = getattr(model_or_step, "__dict__", {}).get(BLOCK, model_or_step)
     if isinstance(block, Block):
         found = block._report()
     else:
         is_step = isinstance(model_or_step, Step)
-        planned = model_or_step._planned if is_step else patch.require(model_or_step)  # type: ignore[union-attr]
+        planned = model_or_step._planned if is_step else patch.require(model_or_step)  # type: ignore[arg-type, union-attr]
         found = planned.engine.report()
+        found = found and live.completed(found, planned.__self__, planned.options.optimizer)
     if found is None:
         raise RuntimeError(
             "There is no plan yet. Run one training step first, or pass example_inputs to optimize."
         )
-    if planned is None:
-        return found
-    return live.completed(found, planned.__self__, planned.options.optimizer)
+    return found
 
 
 def restore(model: Model) -> Model:

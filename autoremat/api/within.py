@@ -25,6 +25,8 @@ from autoremat.values.budgets import BudgetLike, parse
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+BLOCK = "_autoremat_block"
+"""The attribute in which a decorated function has its block."""
 _MOST_PLACES = 64
 _blocks: collections.OrderedDict[Hashable, Block] = collections.OrderedDict()
 _REASON = "it is a block under autoremat.within, where Python runs as written"
@@ -47,7 +49,8 @@ def within(
         )
     caller = sys._getframe(1)
     place = caller.f_code, caller.f_lasti, options
-    block = _blocks[place] = _blocks.pop(place, None) or Block(options)
+    block = _blocks.setdefault(place, Block(options))
+    _blocks.move_to_end(place)
     if len(_blocks) > _MOST_PLACES:
         _blocks.popitem(last=False)
     return block
@@ -77,7 +80,7 @@ class Block:
             with block:
                 return function(*args, **kwargs)
 
-        vars(run)["_autoremat"] = block
+        vars(run)[BLOCK] = block
         return cast(F, run)
 
     def _report(self) -> PlanReport | None:

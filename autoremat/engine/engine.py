@@ -28,7 +28,7 @@ from autoremat.ir.spec import leaves
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture import template
 from autoremat.passes.capture.capture import Capture
-from autoremat.passes.capture.captures import Match, Region
+from autoremat.passes.capture.captures import Captures, Match
 from autoremat.passes.capture.python.state import Snapshot
 from autoremat.passes.capture.request import Request
 from autoremat.passes.emit.rewrite import Program
@@ -64,7 +64,7 @@ class Engine:
         """Within `suspended` the model runs as plain PyTorch."""
         self._model, self._forward, self._options = model, forward, options
         self._history, self._rank, self._suspended = History(), Rank(model, forward), suspended
-        self._regions: dict[object, Region] = {}
+        self._captures: dict[object, Captures] = {}
         self._plans = PerCapture(1 << 14)
         self._seeds: weakref.WeakKeyDictionary[Capture, Seeds] = weakref.WeakKeyDictionary()
         """Where a backward pass has started from other seeds than the likely ones."""
@@ -265,7 +265,7 @@ class Engine:
             with self._suspended():
                 return self._on_tape(Request(self._model, forward, (), {}), calls)
 
-        return self._regions[self._forward].state(request), on_tape
+        return self._captures[self._forward].state(request), on_tape
 
     def _besides(self, calls: Calls | None) -> int:
         """What the step's other calls hold, rounded up so that it seldom makes for a new plan."""
@@ -287,11 +287,11 @@ class Engine:
         with self._rank.traceable(is_example) as forward:
             if forward is not self._forward and options.update and options.update.early:
                 raise NotImplementedError("update_in_backward does not work with fully_shard.")
-            if forward not in self._regions:
-                self._regions[forward] = Region(self._model, forward, options.outputs)
+            if forward not in self._captures:
+                self._captures[forward] = Captures(self._model, forward, options.outputs)
             if self._rank.has_fixed_shapes:
-                self._regions[forward].fixed_shapes = "it is one rank's part of a larger graph"
-            return matched(self._regions[forward], args, kwargs, options, self._history)
+                self._captures[forward].fixed_shapes = "it is one rank's part of a larger graph"
+            return matched(self._captures[forward], args, kwargs, options, self._history)
 
     def _refused(self, error: CaptureError) -> CaptureError:
         if self._rank.has_fixed_shapes:

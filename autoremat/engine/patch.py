@@ -87,9 +87,7 @@ class PartForward(_Forward):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.owner is None or self.owner.is_busy or not self.owner.is_planning():
             return self.original(*args, **kwargs)
-        return self.owner.run_part(
-            Request(self.__self__, self.original, args, kwargs, name=self.name)
-        )
+        return self.owner.run_part(Request(self.__self__, self.original, args, kwargs))
 
 
 class PlannedForward(_Forward):

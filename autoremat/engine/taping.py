@@ -57,7 +57,7 @@ class Taping:
         if share and guided is not None:
             nbytes = guided.report.budget
         bound = Bound(0 if nbytes is None else max(nbytes, 1), share)
-        store = Store(devices, bound, guided and guided.guide)
+        store = Store(devices, bound, guided.guide if guided else None)
         has_gradients = any(weight.grad is not None for weight in job.model.parameters())
         if guided is not None:
             is_tighter = nbytes is not None and nbytes < guided.report.predicted_peak

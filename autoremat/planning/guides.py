@@ -28,8 +28,8 @@ class Guided:
 def make_guide(recording: Recording, job: Job) -> Guided:
     policy = job.options.policy
     with job.history.progress.shown():
-        recorded = Recorded(recording)  # lower
-        found = policy and pins.resolve(job.model, recorded.data_flow, policy)  # constrain
+        recorded = Recorded(recording)
+        found = None if policy is None else pins.resolve(job.model, recorded.data_flow, policy)
         candidate = Candidate(recorded, found)
         room = allowance(candidate, job)
         solution = solves.within_or_more(candidate, room, job)

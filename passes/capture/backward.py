@@ -35,11 +35,11 @@ class Backward:
     use inside hands over its own gradient, and autograd adds them up as it would have.
     """
 
-    def __init__(self, tracer: Tracer, outputs: Sequence[Ghost], *, is_part: bool) -> None:
+    def __init__(self, tracer: Tracer, outputs: Sequence[Ghost]) -> None:
         self._tracer, self._outputs = tracer, outputs
         positions = {node: position for position, node in enumerate(tracer.inputs)}
         self._inputs = [ghost for ghost in tracer.lifted.values() if ghost.requires_grad]
-        uses = _uses(outputs, [ghost for ghost in self._inputs if is_part or not ghost.is_leaf])
+        uses = _uses(outputs, [ghost for ghost in self._inputs if not ghost.is_leaf])
         self._slots: list[tuple[Ghost, _Use | None]] = [
             (ghost, use) for ghost in self._inputs for use in uses.get(id(ghost), [None])
         ]

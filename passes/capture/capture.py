@@ -59,19 +59,17 @@ class Capture:
         device: torch.device,
         varying: Varying | None = None,
         *,
-        must_be_pure: bool = False,
         is_repeat: bool = False,
     ) -> None:
-        """With `must_be_pure`, the first module to change any Python state is refused.
-        `is_repeat` is for a call that has been traced before, whose code need not be followed."""
-        self.device, self._origin = device, Origin(request.name)
-        observer = Observer(reads, request.full_snapshot(reads), request.name)
+        """`is_repeat` is for a call that was traced before, whose code need not be followed."""
+        self.device, self._origin = device, Origin()
+        observer = Observer(reads, request.full_snapshot(reads))
         observer.has_symbols = bool(varying)
         observer.follows_code = not is_repeat or (bool(varying) and reads.asks_types)
         self._tracer = tracer = Tracer(probe, observer, device, varying or {})
         self.symbols, self.placements = tracer.symbols, tracer.distribution.placements
         try:
-            self._trace(request, reads, must_be_pure, is_repeat)
+            self._trace(request, reads, is_repeat)
         except BaseException:
             caches.clear_those_holding(Ghost, observer.snapshot.objects, bool(tracer.ghosts))
             raise
@@ -80,10 +78,10 @@ class Capture:
         if observer.calls_compiled:
             warnings.warn(_UNCOMPILED, stacklevel=1)
 
-    def _trace(self, request: Request, reads: Reads, must_be_pure: bool, is_repeat: bool) -> None:
+    def _trace(self, request: Request, reads: Reads, is_repeat: bool) -> None:
         tracer, observer = self._tracer, self._tracer.observer
-        names = {module: name for name, module in request.model.named_modules(prefix=request.name)}
-        interceptor = Interceptor(tracer, names, must_be_pure)
+        names = {module: name for name, module in request.model.named_modules()}
+        interceptor = Interceptor(tracer, names)
         sizes = patches.symbolic_matmul() if observer.has_symbols else contextlib.nullcontext()
         with self._tracing() as changes, interceptor.installed(), sizes:
             returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
@@ -99,7 +97,7 @@ class Capture:
         self._refuse_new_leaves()
         interceptor.holders += self._function_contexts()
         self._exits = Exits(self._outputs, [tracer.values[g.node].root for g in self._outputs])
-        self._backward = Backward(tracer, self._outputs, is_part=bool(request.name))
+        self._backward = Backward(tracer, self._outputs)
         self._joints: dict[Seeds, JointGraph] = {}
         self.seeds = self._likely_seeds(returned)
         """The seeds that the next backward pass is expected to start from."""

@@ -57,15 +57,14 @@ class _Entry:
     was_resized: bool = False
 
 
-class Region:
+class Captures:
     def __init__(
         self,
         module: nn.Module,
         forward: Callable[..., Any],
         outputs: Collection[str | int] | None = None,
-        name: str = "",
     ) -> None:
-        self.module, self.forward, self._outputs, self.name = module, forward, outputs, name
+        self.module, self.forward, self._outputs = module, forward, outputs
         self.fixed_shapes: str | None = None
         """Why one graph cannot serve different sizes, once that has been tried."""
         self._reads = Reads()
@@ -108,7 +107,7 @@ class Region:
             "is first called like this in a CUDA graph" * compat.in_cuda_graph()
         )
         if obstacle:
-            raise CaptureError(obstacle, "", Origin(self.name))
+            raise CaptureError(obstacle, "", Origin())
         old_key, old = self._key(request)
         tensors = [thing for thing in old.objects if isinstance(thing, torch.Tensor)]
         tensors = [t for t in tensors if t.layout == torch.strided and not t.is_nested]
@@ -117,7 +116,7 @@ class Region:
         varying = _varying(tensors, [geometry, *(entry.geometry for entry in alike.values())])
         is_new_shape = bool(varying) and all(entry.geometry != geometry for entry in alike.values())
         self._misses += bool(self._entries) and not is_new_shape
-        self._refuse_to_retrace(request, probe, device)
+        self._refuse_to_retrace()
         try:
             capture, traced = self._trace(request, probe, device, None)
             if varying and self.fixed_shapes is None:
@@ -133,7 +132,7 @@ class Region:
         numbers = _renumbering(traced, snapshot)
         binding = capture.signature.bind(snapshot.renumbered(numbers))
         if binding is None:
-            raise CaptureError("reads values that differ between two runs", "", Origin(self.name))
+            raise CaptureError("reads values that differ between two runs", "", Origin())
         self._debt += self._debt_for(capture, is_new_shape)
         self._entries[capture] = _Entry(key, geometry, numbers)
         if len(self._entries) > _MOST_CAPTURES:
@@ -173,7 +172,7 @@ class Region:
 
     def _is_audit_due(self, entry: _Entry, match: Match) -> bool:
         """At uses 2, 4, 8 and so on, and when a graph first serves other sizes."""
-        if self.name or compat.in_cuda_graph():
+        if compat.in_cuda_graph():
             return False
         entry.uses += 1
         is_resized = match.binding.sizes != match.capture.symbols.traced
@@ -200,20 +199,22 @@ class Region:
                 f"gave a different graph when traced again, with every guard intact ({cause})",
                 "It reads state that autoremat cannot see. The steps since that state changed "
                 "have used its earlier value.",
-                Origin(self.name),
+                Origin(),
             ) from error
 
-    def _refuse_to_retrace(self, request: Request, probe: Probe, device: torch.device) -> None:
+    def _refuse_to_retrace(self) -> None:
         latest = next(reversed(self._entries), None)
         if latest is not None and latest.has_effects and self._misses >= _MOST_MISSES_WITH_EFFECTS:
-            Capture(request, self._reads, probe, device, must_be_pure=True)
-        elif self._debt < _MOST_DEBT:
+            raise CaptureError(
+                "changes Python state at every step", "Keep that state in a buffer.", Origin()
+            )
+        if self._debt < _MOST_DEBT:
             return
         raise CaptureError(
             "needs a new graph too often, as its Python state, its shapes or values that it reads "
             "from its inputs keep changing",
             "Keep such values in tensors.",
-            Origin(self.name),
+            Origin(),
         )
 
     def _debt_for(self, capture: Capture, is_new_shape: bool) -> float:
@@ -226,7 +227,7 @@ class Region:
         return _FIXED_SHAPE_DEBT if self._symbols_failed else 0
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        return Request(self.module, self.forward, args, kwargs, self._outputs, self.name)
+        return Request(self.module, self.forward, args, kwargs, self._outputs)
 
     def _key(self, request: Request) -> tuple[object, Snapshot]:
         if self._model_snapshot is None or not self._model_snapshot.is_current():

@@ -35,9 +35,9 @@ _OUTSIDE_A_GRAPH = frozenset({"retain_grad", "backward", "grad", "storage", "unt
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, tracer: Tracer, names: Mapping[nn.Module, str], must_be_pure: bool) -> None:
+    def __init__(self, tracer: Tracer, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
-        self._tracer, self._names, self._must_be_pure = tracer, names, must_be_pure
+        self._tracer, self._names = tracer, names
         self.holders: list[Any] = []
         """Parts of the autograd graph that may hold ghosts without that being a leak."""
 
@@ -50,7 +50,7 @@ class Interceptor(TorchFunctionMode):
                 return call_module(module, *args, **kwargs)
             observer.modules.append(self._names.get(module, observer.modules[-1]))
             try:
-                return self._call_module(lambda: call_module(module, *args, **kwargs))
+                return call_module(module, *args, **kwargs)
             except Exception as error:
                 self._explain(error)
                 raise
@@ -97,18 +97,6 @@ class Interceptor(TorchFunctionMode):
         if name in _LITERALS and args and isinstance(args[-1], list | tuple):
             args = (*args[:-1], substitute(args[-1], Ghost, Ghost.tolist))
         return func(*args, **kwargs)
-
-    def _call_module(self, call: Callable[[], Any]) -> Any:
-        if not self._must_be_pure:
-            return call()
-        tracer = self._tracer
-        with tracer.paused():
-            is_unchanged = tracer.observer.snapshot.checkpoint()
-        returned = call()
-        with tracer.paused():
-            if not is_unchanged() or tracer.observer.snapshot.drifted():
-                tracer.refuse("changes Python state at every step", "Keep that state in a buffer.")
-        return returned
 
     def _lifted(self, tree: Any) -> Any:
         if all(isinstance(tensor, Ghost) for tensor in leaves(tree, torch.Tensor)):

@@ -51,7 +51,7 @@ class Recorder(compat.TorchDispatchMode):
         if self._in_backward:
             self.backward_nodes[node] = None
             first = self.firsts.get(compat.running_sequence_number())
-            origin = self.observer.root if first is None else self.origins[first]
+            origin = Origin() if first is None else self.origins[first]
         else:
             origin = self.observer.origin()
             self.firsts.setdefault(compat.last_sequence_number(), node)

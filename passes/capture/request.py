@@ -24,8 +24,6 @@ class Request:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: Collection[str | int] | None = None
-    name: str = ""
-    """The module's place in a larger model, of which this call is one part."""
 
     def run(self) -> Any:
         return self.forward(*self.args, **self.kwargs)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 import autoremat
 from autoremat import compat, devices
 from autoremat.compat import patches
-from autoremat.passes.capture.captures import Region
+from autoremat.passes.capture.captures import Captures
 
 import models
 from helpers import assert_same, twins
@@ -119,7 +119,7 @@ def test_ctrl_c_at_the_edge_of_any_block_leaves_nothing_behind():
         tracer = sys.gettrace()
         sys.settrace(interrupt)
         try:
-            Region(model, model.forward).capture((x,), {}, probe, cpu)
+            Captures(model, model.forward).capture((x,), {}, probe, cpu)
         finally:
             sys.settrace(tracer)
         return [place for place, is_ours in places.items() if is_ours]

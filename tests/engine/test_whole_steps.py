@@ -74,7 +74,8 @@ def test_detr():
         config = hf.DetrConfig(
             backbone_config=hf.ResNetConfig(out_features=["stage2"], layer_type="basic", **stages),
             d_model=32, encoder_ffn_dim=128, decoder_ffn_dim=128, num_queries=16, num_labels=3,
-            encoder_attention_heads=2, decoder_attention_heads=2, encoder_layers=6, decoder_layers=1,
+            encoder_attention_heads=2, decoder_attention_heads=2,
+            encoder_layers=6, decoder_layers=1,
         )  # fmt: skip
         model, images = hf.DetrForObjectDetection(config).train(), torch.randn(3, 4, 3, 128, 128)
         labels = [

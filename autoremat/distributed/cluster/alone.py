@@ -20,7 +20,7 @@ from autoremat.distributed.ranks import shards
 from autoremat.distributed.ranks.setting import RankSetting
 from autoremat.ir import collectives
 from autoremat.ir.spec import substitute
-from autoremat.passes.capture.captures import Match, Region
+from autoremat.passes.capture.captures import Captures, Match
 from autoremat.planning import live
 from autoremat.planning.job import History, Job
 from autoremat.planning.options import Inputs, Options, check_model, split_inputs
@@ -71,8 +71,8 @@ def example(
             forward = sharded = sharding.forward(is_hooked=True)
             given = sharded.outer.cast_inputs(given, True) if sharded.outer else given
             stack.enter_context(sharding.traceable(sharded))
-        region, (args, kwargs) = Region(model, forward, options.outputs), given
-        match = captured(region, args, kwargs, options, history, device)
+        captures, (args, kwargs) = Captures(model, forward, options.outputs), given
+        match = captured(captures, args, kwargs, options, history, device)
     if not any(match.capture.differentiable_outputs):
         raise ValueError(
             "No output of the model needs a gradient, so there is no backward pass to plan. "

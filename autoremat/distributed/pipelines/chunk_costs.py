@@ -20,7 +20,7 @@ from autoremat import devices
 from autoremat.devices import randomness
 from autoremat.devices.placement import device_of
 from autoremat.distributed.pipelines.flight import capped, keeping_least
-from autoremat.passes.capture.captures import Region
+from autoremat.passes.capture.captures import Captures
 from autoremat.passes.lowering.lower import lower, without_outside_loss
 from autoremat.planner.problem import Problem
 from autoremat.planner.simulator import simulate
@@ -115,8 +115,8 @@ class ChunkCosts:
             )
             probe = devices.of(self._device).probe()
             with torch.enable_grad():
-                region = Region(chain, chain.forward)
-                capture = region.capture(self._inputs[kinds[0]], {}, probe, self._device).capture
+                captures = Captures(chain, chain.forward)
+                capture = captures.capture(self._inputs[kinds[0]], {}, probe, self._device).capture
                 problem = _accumulating(lower(capture.joint(capture.seeds)).problem)
             # Only the last chunk needs the room that is left for a loss outside the model.
             self._problems[kinds] = problem if is_last else without_outside_loss(problem)

@@ -41,7 +41,7 @@ class Rehearsal:
         request = self._request
         with request.cut_off():
             snapshot = request.full_snapshot(self.reads)
-            observer = Observer(self.reads, snapshot, request.name, strict=False)
+            observer = Observer(self.reads, snapshot, strict=False)
             self.pilot = Pilot(observer, saves)
             if self._is_sharded:
                 self.pilot.protect(request.model.buffers())

@@ -21,7 +21,9 @@ class Saved:
     __slots__ = "__weakref__", "_storage", "_version", "_view", "_watcher", "counter", "value"
 
     def __init__(self, watcher: Watcher, tensor: torch.Tensor) -> None:
-        self._watcher, self._storage, self._view = watcher, None, None
+        self._watcher = watcher
+        self._storage: Storage | None = None
+        self._view: View | None = None
         self.value: Value | None = None
         with watcher.lock, live.no_function():
             value = watcher.value_of(tensor)

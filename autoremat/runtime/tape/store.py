@@ -126,7 +126,8 @@ class Store:
         ticks = () if self.guide is None else self.guide.ticks
         if self.tick < len(ticks) and ticks[self.tick].what is what:
             follows = self.is_exact or (self.guide is not None and self.guide.is_strict)
-            for self._moment, maker in ticks[self.tick].reruns if follows else ():
+            for moment, maker in ticks[self.tick].reruns if follows else ():
+                self._moment = moment
                 if (node := self.nodes.get(maker)) is not None:
                     self._rerun(node, set())
                     self._settle_all(source for source in node.inputs if type(source) is Value)
@@ -246,8 +247,8 @@ class Store:
         try:
             for node in chain:
                 self._rerun(node, made)
-                for source in node.inputs:
-                    if type(source) is Value:
+                for read in node.inputs:
+                    if type(read) is Value:
                         self._unlock(waiting.pop(), made)
             storage = value.link()
             assert storage is not None

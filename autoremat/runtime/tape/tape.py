@@ -148,7 +148,7 @@ class Tape:
         self, outputs: Sequence[torch.Tensor], hook: Callable[..., None], since: int
     ) -> None:
         store = self.store
-        todo = [*{output.grad_fn for output in outputs} - {None}]
+        todo: list[Any] = [*{output.grad_fn for output in outputs} - {None}]
         is_planned = (
             store.is_exact and self.recorder is None and store.guide and not store.guide.nests
         )

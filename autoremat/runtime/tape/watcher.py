@@ -70,7 +70,7 @@ class Watcher(live.QuickMode):
             [*leaves(operators.written(func, args, kwargs), torch.Tensor)] if kind.writes else []
         )
         is_ticked = self.inside is None and (
-            torch.is_grad_enabled() or (is_forward and self.trusted)
+            torch.is_grad_enabled() or (is_forward and self.trusted > 0)
         )
         node = None
         if is_ticked and kind.is_repeatable and not (need.is_heavy and self._has_other_settings()):
@@ -215,7 +215,7 @@ class Watcher(live.QuickMode):
 
         def argument(tensor: torch.Tensor) -> Argument:
             value = values[id(tensor)]
-            return Argument(self.source(node, tensor, value), value and View(tensor))
+            return Argument(self.source(node, tensor, value), View(tensor) if value else None)
 
         node.call = substitute((tuple(args), kwargs), torch.Tensor, argument)
         node.written = [node.inputs.index(value) for value in overwritten]  # type: ignore[arg-type]
@@ -354,7 +354,7 @@ class Watcher(live.QuickMode):
     def mind_sensitive(self) -> None:
         result, self._sensitive = self._sensitive, None
         if result is not None and result.grad_fn is not None:
-            result.grad_fn.metadata[_MODE_SENSITIVE] = True
+            result.grad_fn.metadata[_MODE_SENSITIVE] = True  # type: ignore[index]
             result.grad_fn.register_prehook(lambda _: live.leave_for_this_node(self))
 
     @staticmethod

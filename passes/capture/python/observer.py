@@ -32,12 +32,12 @@ _READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
 class Observer:
     """Extends `snapshot` to each thing just before the running code first gets to see it."""
 
-    def __init__(self, reads: Reads, snapshot: Snapshot, name: str, *, strict: bool = True) -> None:
-        """`name` is the observed module's. Unless `strict`, impure calls are noted, not refused."""
-        self._strict, self.root = strict, Origin(name)
+    def __init__(self, reads: Reads, snapshot: Snapshot, *, strict: bool = True) -> None:
+        """Unless `strict`, impure calls are noted, not refused."""
+        self._strict = strict
         self.is_repeatable, self.calls_compiled = True, False
         self.reads, self.snapshot = reads, snapshot
-        self.modules: list[str] = [name]
+        self.modules: list[str] = [""]
         """The names of the modules whose forward is running, outermost first."""
         self.failure: CaptureError | None = None
         """The first refusal, in case the model catches it."""

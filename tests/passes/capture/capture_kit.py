@@ -1,14 +1,14 @@
 """Capture alone, without a plan."""
 
 from autoremat import devices
-from autoremat.passes.capture.captures import Region
+from autoremat.passes.capture.captures import Captures
 
 
 class Tracing:
     """Call it as the model: it finds or makes the capture for that call, and runs nothing."""
 
     def __init__(self, model):
-        self.region, self.captures = Region(model, model.forward), 0
+        self.region, self.captures = Captures(model, model.forward), 0
         self._place = next(model.parameters()).device
         self._probe = devices.of(self._place).probe()
 

@@ -9,7 +9,7 @@ from capture_kit import Tracing
 from torch import nn
 
 import autoremat
-from autoremat.passes.capture.captures import Region
+from autoremat.passes.capture.captures import Captures
 from autoremat.values.errors import CaptureError
 
 import models
@@ -77,8 +77,8 @@ def test_a_symbolic_graph_is_audited_at_its_first_other_size():
 
 
 def test_audits_grow_rare_and_are_not_counted_as_captures(monkeypatch):
-    audited, audit = [], Region._audit
-    monkeypatch.setattr(Region, "_audit", lambda *args: audited.append(use) or audit(*args))
+    audited, audit = [], Captures._audit
+    monkeypatch.setattr(Captures, "_audit", lambda *args: audited.append(use) or audit(*args))
     model, _ = twins(nn.Linear(16, 2), "1MB")
     for use in range(1, 20):  # noqa: B007
         train_step(model, models.rows())
@@ -159,7 +159,7 @@ def test_shapes_that_symbols_cannot_follow_end_capturing():
 
 @pytest.mark.parametrize(("period", "captures"), [(1, 8), (4, 9)])
 def test_state_that_changes_every_few_steps_ends_capturing(period, captures, monkeypatch):
-    monkeypatch.setattr(Region, "_is_audit_due", lambda *_: False)
+    monkeypatch.setattr(Captures, "_is_audit_due", lambda *_: False)
     model = models.Wrapped(lambda m, x: x * m.scale)
 
     def batches():
@@ -171,7 +171,7 @@ def test_state_that_changes_every_few_steps_ends_capturing(period, captures, mon
 
 
 def test_state_that_changes_once_an_epoch_keeps_its_graphs(monkeypatch):
-    monkeypatch.setattr(Region, "_is_audit_due", lambda *_: False)
+    monkeypatch.setattr(Captures, "_is_audit_due", lambda *_: False)
     model = models.Wrapped(lambda m, x: x * m.scale)
     tracing = Tracing(model)
     for step in range(3000):

@@ -24,20 +24,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autoremat
-from autoremat.passes.capture.captures import Region
+from autoremat.passes.capture.captures import Captures
 from autoremat.passes.capture.ghost import Ghost
 from autoremat.values.errors import CaptureError
 
 from helpers import QUICK, assert_same, outcome, peak, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:autoremat (cannot|has to) trace")
-needs_the_tape = pytest.mark.xfail(strict=False, reason="needs the tape")
 
 
 @pytest.fixture(autouse=True)
 def _no_audit(monkeypatch):
     """It would catch most of these at the second step, and hide a missing guard."""
-    monkeypatch.setattr(Region, "_is_audit_due", lambda *_: False)
+    monkeypatch.setattr(Captures, "_is_audit_due", lambda *_: False)
 
 
 class Around(nn.Module):
@@ -264,7 +263,6 @@ def jagged(i):
     return torch.nested.nested_tensor(rows, layout=torch.jagged)
 
 
-@needs_the_tape
 def test_a_jagged_batch_trains():
     trains_alike(Around(), batch=jagged)
 
@@ -326,7 +324,6 @@ def sharing_a_spectral_norm():
     return model
 
 
-@needs_the_tape
 @pytest.mark.parametrize("first", [0, 1])
 def test_cached_parametrizations(first):
     trains_alike(sharing_a_spectral_norm(), lambda i: parametrize.cached() if i >= first else None)
