@@ -124,7 +124,7 @@ def written(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def may_write(op: OpOverload) -> bool:
-    return bool(_declared_writes(op)) or name(op) in _BATCH_NORMS
+    return bool(_declared_writes(op)) or name(op) in (*_BATCH_NORMS, *_UNDECLARED_WRITES)
 
 
 def without_statistics(

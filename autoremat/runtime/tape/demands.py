@@ -22,7 +22,7 @@ from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
 
 _MOST_KNOWN = 1 << 16
-_ONCE = frozenset({"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"})
+_ONCE = frozenset({"miopen_rnn", "_cudnn_init_dropout_state"})
 """They change state that their schemas do not mention."""
 _IN_PLACE = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"})
 """Like elementwise operators, these have no workspace that is worth a copy of their operand."""
@@ -139,7 +139,7 @@ def _on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
         flops = formula(*args, **kwargs, out_val=returned) if formula else 0
     except Exception:  # No meta kernel, or arguments that the real kernel will refuse too.
         return None, 0
-    if "attention" in operators.name(op) and not flops:
+    if operators.name(op).startswith("_scaled_dot_product") and not flops:
         flops = 4 * args[0].numel() * args[2].shape[-2]
     return _new_bytes(returned, (args, kwargs), device), flops
 
