@@ -149,13 +149,6 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch.ops.aten._assert_async.msg(condition, message)
 
 
-def differs_when_traced(node: Any) -> bool:
-    """Whether this autograd node's formula takes a shortcut, with other bits, outside any mode."""
-    if node.name() == "MaskedFillBackward1":
-        return node.next_functions[1][0] is not None
-    return node.name().partition("Backward")[0] in ("Prod", "Cumprod")
-
-
 def caches_parametrizations() -> bool:
     return bool(torch.nn.utils.parametrize._cache_enabled)
 

@@ -12,6 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 RAW_ACCESS = ("data_ptr", "numpy", "__dlpack__")
 """The methods of a tensor that hand its memory to code which the dispatcher does not see."""
+MODE_SENSITIVE_NODES = ("Prod", "Cumprod", "MaskedFill", "torch::autograd::CopySlices")
+"""How the names of the autograd nodes begin whose formulas may ask whether a mode is on."""
+
+
+class Transparent:
+    """A mode or a tensor class under which operators must run as they do without it."""
 
 
 class QuickMode(TorchDispatchMode):

@@ -26,6 +26,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from autoremat import compat
+from autoremat.compat import composites
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scope = contextlib.AbstractContextManager[None]
@@ -107,25 +108,18 @@ def uncompiled() -> Scope:
     return _used("stance", make)
 
 
-def symbolic_matmul() -> Scope:
-    """Before torch 2.13 the native `matmul` reads sizes as plain numbers, and its twin in Python
-    does not. This goes when 2.13 is the oldest version supported."""
-    if torch.__version__ >= "2.13":
-        return contextlib.nullcontext()
-    from torch._decomp.decompositions import matmul as twin
-
-    def matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
-        if all(type(size) is int for size in (*left.shape, *right.shape)):
-            native = torch._C.DispatchKey.CompositeImplicitAutograd
-            return torch.ops.aten.matmul.default._op_dk(native, left, right)
-        return twin(left, right)
+def plain_composites() -> Scope:
+    """Some composite operators take another path under any mode. Under ours they keep to theirs."""
 
     def make() -> _Patch:
         library = torch.library.Library("aten", "IMPL")
-        keys = ("AutogradCPU", "AutogradCUDA")
-        return _Patch(lambda: [library.impl("matmul", matmul, k) for k in keys], library._destroy)
+        kernels = [*itertools.product(composites.KERNELS.items(), ("AutogradCPU", "AutogradCUDA"))]
+        return _Patch(
+            lambda: [library.impl(name, kernel, key) for (name, kernel), key in kernels],
+            library._destroy,
+        )
 
-    return _used("matmul", make)
+    return _used("composites", make)
 
 
 def set_profile(profile: Any) -> None:

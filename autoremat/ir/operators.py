@@ -39,6 +39,8 @@ UNTRACEABLE = {
 }
 """Operators that a graph cannot hold, each with what a model does that calls it."""
 
+MODE_SENSITIVE = frozenset({"prod", "cumprod", "cumprod_", "masked_fill", "masked_fill_"})
+
 
 def name(op: Callable[..., Any]) -> str:
     return op.__name__.partition(".")[0]
@@ -51,6 +53,13 @@ def is_view(op: Callable[..., Any]) -> bool:
 def needs_grad_mode(op: Callable[..., Any]) -> bool:
     """Whether the kernel itself looks at grad mode, to decide what to save for its backward."""
     return name(op) == "mkldnn_rnn_layer"
+
+
+def differs_under_a_mode(op: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """Whether the call gets a derivative that takes a shortcut, with other bits, outside modes."""
+    if name(op) not in MODE_SENSITIVE or not torch.is_grad_enabled():
+        return False
+    return bool(getattr(args[2 if "fill" in name(op) else 0], "requires_grad", False))
 
 
 def may_draw(call: Call) -> bool:

@@ -82,8 +82,7 @@ class Capture:
         tracer, observer = self._tracer, self._tracer.observer
         names = {module: name for name, module in request.model.named_modules()}
         interceptor = Interceptor(tracer, names)
-        sizes = patches.symbolic_matmul() if observer.has_symbols else contextlib.nullcontext()
-        with self._tracing() as changes, interceptor.installed(), sizes:
+        with self._tracing() as changes, interceptor.installed(), patches.plain_composites():
             returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
             tracer.keep_heavy_guards()
         if request.outputs is not None:
@@ -244,11 +243,6 @@ class Capture:
         """What custom functions have stored. An `apply` that was bound before the trace may have
         bypassed it, and so have tied the graph to a real tensor, whose gradient would be lost."""
         nodes = functions(self._outputs)
-        for node in filter(compat.differs_when_traced, nodes):
-            raise CaptureError(
-                f"needs {node.name()}, which PyTorch computes in another way when it is traced",
-                origin=self._origin,
-            )
         leaves = (n.variable for n in nodes if type(n).__name__ == "AccumulateGrad")
         if not all(isinstance(dtensors.local(leaf), Ghost) for leaf in leaves):
             raise CaptureError(

@@ -12,13 +12,14 @@ import torch
 from torch import fx
 
 from autoremat import compat
+from autoremat.compat import live
 from autoremat.ir.spec import Spec
 
 if TYPE_CHECKING:
     from autoremat.passes.capture.tracer import Tracer
 
 
-class Ghost(torch.Tensor):
+class Ghost(torch.Tensor, live.Transparent):
     node: fx.Node
     tracer: Tracer
 

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from autoremat import compat
-from autoremat.compat import OpOverload, dtensors
+from autoremat.compat import OpOverload, dtensors, live
 from autoremat.devices import randomness
 from autoremat.ir import collectives, operators
 from autoremat.ir.graph import Computation, Value
@@ -43,7 +43,7 @@ _NO_DATA = torch.empty(0, device="meta")
 _DATA_DEPENDENT_FIX = "Keep the value in a tensor, for instance with torch.where."
 
 
-class Tracer(Recorder):
+class Tracer(Recorder, live.Transparent):
     supports_higher_order_operators = True
     """So that it gets to refuse them."""
 
@@ -199,6 +199,11 @@ class Tracer(Recorder):
             return self.probed[-1].outcome.returns
         if operators.name(op) in operators.UNTRACEABLE:
             raise CaptureError(operators.UNTRACEABLE[operators.name(op)])
+        if operators.differs_under_a_mode(op, args):
+            raise CaptureError(
+                f"needs the derivative of {operators.name(op)}, which PyTorch computes in another "
+                "way when it is traced"
+            )
         if operators.has_tag(op, torch.Tag.data_dependent_output):
             return self._guard(op, args, kwargs)
         if op is aten.masked_select.default and args[0].shape == args[1].shape and args[0].dim():

@@ -7,6 +7,7 @@ allocator. Calls whose sizes are within a factor of two of that one's are scaled
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -39,6 +40,7 @@ class Traits(NamedTuple):
     """Its results hold no data yet."""
     exposes: bool
     """It may write to any operand, now or later."""
+    minds_modes: bool = False
 
 
 @functools.cache
@@ -57,6 +59,7 @@ def traits(op: Any) -> Traits:
         is_repeatable=not (is_shared or resizes or is_view or name in _ONCE),
         is_blank=is_aten and "empty" in name,
         exposes=resizes or op.namespace == "c10d",
+        minds_modes=is_aten and name in operators.MODE_SENSITIVE,
     )
 
 
@@ -103,18 +106,18 @@ def _work_out(
     guess = 2 * sum(sizes) if made is None else made
     family = op, device, compat.kernel_settings(), repr(substitute(call, object, _roughly))
     can_try = traits(op).is_repeatable and op.namespace == "aten" and not traits(op).is_blank
+    state = device.replay_bytes * traits(op).draws
     if family not in _tried and can_try and (made != 0 or traits(op).writes):
         is_light = operators.has_tag(op, torch.Tag.pointwise) and len({t.dtype for t in dense}) < 2
-        make_room(
-            guess if is_light or operators.name(op) in _IN_PLACE else 2 * (guess + sum(sizes))
-        )
+        is_light |= operators.name(op) in _IN_PLACE
+        make_room((guess if is_light else 2 * (guess + sum(sizes))) + state)
         _tried[family] = [*sizes, guess], *_trial(op, call, device)
     then, made_then, workspace = _tried.get(family, ([*sizes, guess], guess, 0))
     scale = max(now / max(old, 1) for now, old in zip([*sizes, guess], then, strict=True))
     is_guess = made is None
     made = math.ceil(made_then * scale) if made is None else max(made, made_then * (scale == 1))
     seconds = device.seconds_for(flops, sum(sizes) + made)
-    return Demand(made, math.ceil(workspace * scale), seconds, flops > 0, is_guess)
+    return Demand(made, max(math.ceil(workspace * scale), state), seconds, flops > 0, is_guess)
 
 
 def _on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
@@ -163,8 +166,10 @@ def _trial(op: Any, call: Any, device: Device) -> tuple[int, int]:
         made.append(_new_bytes(returned, (args, kwargs), device))
         return returned
 
-    generator = next(leaves(call, torch.Generator), None) or device.generator()
-    with randomness.kept(generator), randomness.kept(torch.default_generator):
+    with contextlib.ExitStack() as stack:
+        generator = next(leaves(call, torch.Generator), None) or device.generator()
+        for source in (generator, torch.default_generator) if traits(op).draws else ():
+            stack.enter_context(randomness.kept(source))
         workspace = device.scratch(run)
     return made[0], workspace
 

@@ -17,12 +17,11 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.compat import live
-from autoremat.compat.patches import confined, patched
+from autoremat.compat.patches import confined, patched, plain_composites
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import template
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
-from autoremat.planner.problem import Op
-from autoremat.runtime.tape import functions
+from autoremat.runtime.tape import functions, unwatched
 from autoremat.runtime.tape.recorder import Recorder
 from autoremat.runtime.tape.saved import Saved
 from autoremat.runtime.tape.store import Store
@@ -73,6 +72,7 @@ class Tape:
                 watcher.lends_weights = True
                 stack.enter_context(patched(*compat.MODULE_CALL, self._call_unit))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._hooks))
+            stack.enter_context(plain_composites())
             stack.enter_context(watcher)
             yield
 
@@ -166,7 +166,7 @@ class Tape:
             if is_planned:  # The guide has been simulated at these sizes, so unpacking is enough.
                 node.register_prehook(lambda _, hook=hook: self._on_backward())
                 continue
-            if not self.watcher.is_sensitive(node):
+            if not unwatched.is_marked(node):
                 node.register_prehook(hook)
             following = {other for other, _ in node.next_functions if other is not None} - seen
             seen |= following
@@ -174,15 +174,8 @@ class Tape:
 
     def _enter_node(self, gradients: Any) -> None:
         self._on_backward()
-        watcher = self.watcher
-        with watcher.lock, live.no_function():
-            # Those that code outside the model has made.
-            dense = (part for g in leaves(gradients, torch.Tensor) for part in live.parts(g))
-            for gradient in dense:
-                if id(storage := gradient.untyped_storage()) not in self.store.blocks:
-                    made = [(self.store.track(storage), gradient)]
-                    watcher.record(Op("gradient", 0.0, recomputable=False), (), made, False)
-        live.enter_for_this_node(watcher, self._hooks)
+        self.watcher.count_gradients(gradients)
+        live.enter_for_this_node(self.watcher, self._hooks)
 
     def _on_backward(self) -> None:
         if live.backward_number() == self._backward or self.store.in_backward:

@@ -16,17 +16,14 @@ from autoremat.devices import randomness
 from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
 from autoremat.planner.problem import Op
-from autoremat.runtime.tape import demands
+from autoremat.runtime.tape import demands, unwatched
 from autoremat.runtime.tape.demands import Demand, traits
 from autoremat.runtime.tape.notes import Argument, Escaped, Node, Pin, Storage, Value, View, gone
 from autoremat.runtime.tape.recorder import Recorder
 from autoremat.runtime.tape.store import Block, Store
 
-_MODE_SENSITIVE = frozenset({torch.ops.aten.prod, torch.ops.aten.cumprod})
-"""Under any dispatch mode their backward takes another formula, which rounds differently."""
 
-
-class Watcher(live.QuickMode):
+class Watcher(live.QuickMode, live.Transparent):
     def __init__(self, store: Store, recorder: Recorder | None) -> None:
         super().__init__()
         self.store, self.recorder, self.lock = store, recorder, threading.RLock()
@@ -39,7 +36,7 @@ class Watcher(live.QuickMode):
         """Hears of each operator while someone else's autograd function runs."""
         self.backward_listener: Callable[[], Callable[[], None] | None] = gone
         self._count = 0
-        self._sensitive: torch.Tensor | None = None
+        self._sensitive: tuple[torch.Tensor, int, int] | None = None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -87,8 +84,8 @@ class Watcher(live.QuickMode):
         first = len(node.written) if node else 0
         fresh = self._results(returned, node, first, kind.is_blank)
         store.note_peak(need.workspace, pool)
-        if node is not None and getattr(func, "overloadpacket", None) in _MODE_SENSITIVE:
-            self._sensitive = returned
+        if kind.minds_modes and operators.differs_under_a_mode(func, args):
+            self._sensitive = returned, unwatched.need(args[0]), pool
         if self.inside is not None:
             self.inside.note(func, args, tensors, read, targets, fresh, need)
         elif recorder is not None:
@@ -352,14 +349,22 @@ class Watcher(live.QuickMode):
                     value.link = gone if counter is None else Escaped(storage, counter)
 
     def mind_sensitive(self) -> None:
-        result, self._sensitive = self._sensitive, None
-        if result is not None and result.grad_fn is not None:
-            result.grad_fn.metadata[_MODE_SENSITIVE] = True  # type: ignore[index]
-            result.grad_fn.register_prehook(lambda _: live.leave_for_this_node(self))
+        """The last operator's result has its autograd node only now."""
+        if self._sensitive is not None:
+            (result, *room), self._sensitive = self._sensitive, None
+            with live.no_function():
+                base = compat.view_base(result)
+                node = (result if base is None else base).grad_fn
+            if node is not None:
+                unwatched.mark(self, node, *room)
 
-    @staticmethod
-    def is_sensitive(node: Any) -> bool:
-        return "rod" in node.name() and _MODE_SENSITIVE in node.metadata
+    def count_gradients(self, gradients: Any) -> None:
+        """Those that were made unwatched, as by code outside the model."""
+        with self.lock, live.no_function():
+            for part in (p for g in leaves(gradients, torch.Tensor) for p in live.parts(g)):
+                if id(storage := part.untyped_storage()) not in self.store.blocks:
+                    made = [(self.store.track(storage), part)]
+                    self.record(Op("gradient", 0.0, recomputable=False), (), made, False)
 
 
 def _savers(value: Value) -> list[Any]:
