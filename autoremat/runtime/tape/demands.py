@@ -54,7 +54,7 @@ def traits(op: Any) -> Traits:
     is_shared = operators.is_collective(op) or op.namespace in ("fsdp", "symm_mem")
     return Traits(
         is_free=is_free or op.namespace in ("profiler", "prim"),
-        writes=operators.may_write(op),
+        writes=operators.may_write(op) and name != "set_",
         draws=not is_aten or operators.has_tag(op, torch.Tag.nondeterministic_seeded),
         is_repeatable=not (is_shared or resizes or is_view or name in _ONCE),
         is_blank=is_aten and "empty" in name,

@@ -7,6 +7,7 @@ ICLR 2021): drop what is cheapest to get back for its size and for how long it w
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -53,6 +54,7 @@ class Store:
     def __init__(self, devices: Sequence[Device], bound: Bound, guide: Guide | None) -> None:
         self.devices, self.bound, self.guide = devices, bound, guide
         self.pools = {device.place: pool for pool, device in enumerate(devices)}
+        self._footprints = [functools.cache(device.footprint) for device in devices]
         self.blocks: dict[int, Block] = {}
         self.live = [0] * len(devices)
         """Bytes by pool."""
@@ -78,7 +80,7 @@ class Store:
         block = Block(storage, self._freed)
         pool = self.pools.get(storage.device) if is_counted else None
         block.address, block.pool, block.number, block.value = id(storage), pool or 0, None, None
-        block.size = 0 if pool is None else self.devices[pool].footprint(storage.nbytes())
+        block.size = 0 if pool is None else self._footprints[pool](storage.nbytes())
         block.tensor, self.blocks[block.address] = gone, block
         self.live[block.pool] += block.size
         return block

@@ -15,6 +15,7 @@ from autoremat.compat import live
 from autoremat.devices import randomness
 from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
+from autoremat.passes.lowering.recording import UNPACK
 from autoremat.planner.problem import Op
 from autoremat.runtime.tape import demands, unwatched
 from autoremat.runtime.tape.demands import Demand, traits
@@ -123,7 +124,7 @@ class Watcher(live.QuickMode, live.Transparent):
         recorder = self.recorder
         if recorder is None:
             return
-        recorder.recording.nests |= is_ticked and live.backward_number() >= 0
+        recorder.recording.nests |= is_ticked and op.name != UNPACK and live.backward_number() >= 0
         for block, tensor in made:
             if block.size or (block.value and block.value.node):
                 recorder.made(block, tensor)
