@@ -130,6 +130,13 @@ def tensor_without_data(cls: type, shape: Sequence[int], **layout: Any) -> Any:
     return tensor
 
 
+def tensor_filled_later(cls: type, shape: Sequence[int], **layout: Any) -> Any:
+    """As `tensor_without_data`, but a profiler that records shapes may look at its address."""
+    tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its class leaves every function and operator as it is."""
     kind: Any = type(tensor)
@@ -243,6 +250,10 @@ def without_tensor_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 
 def no_torch_function() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()
+
+
+def no_subclass_functions() -> contextlib.AbstractContextManager[None]:
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def no_autocast() -> contextlib.AbstractContextManager[None]:

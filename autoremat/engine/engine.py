@@ -32,6 +32,7 @@ from autoremat.passes.capture.captures import Captures, Match
 from autoremat.passes.capture.python.state import Snapshot
 from autoremat.passes.capture.request import Request
 from autoremat.passes.emit.rewrite import Program
+from autoremat.planning.heads import without_wide_outputs
 from autoremat.planning.job import Allowance, History, Job
 from autoremat.planning.options import Options
 from autoremat.planning.plan import Plan, make_plan
@@ -39,6 +40,7 @@ from autoremat.planning.programs import PerCapture
 from autoremat.planning.tracing import matched
 from autoremat.reports import PlanReport
 from autoremat.runtime.program import run_program
+from autoremat.runtime.recipes.heads import lazy_heads, with_recipes
 from autoremat.runtime.second_order import Encore, OnTape, too_late
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.tape import is_taping
@@ -201,9 +203,10 @@ class Engine:
         started = functools.partial(calls.add_program, plan=plan)
         begin = functools.partial(self._begin_again, request, calls)
         encore = Encore(request, match.binding.tensors, program, begin)
-        return functools.partial(
+        run = functools.partial(
             run_program, capture, match.binding, program, replan, started, encore, accumulated
         )
+        return functools.partial(with_recipes, run) if capture.defers else run
 
     def _plan(self, match: Match, seeds: Seeds, job: Job, key: Hashable) -> Plan:
         capture, sizes = match.capture, match.binding.sizes
@@ -291,7 +294,11 @@ class Engine:
                 self._captures[forward] = Captures(self._model, forward, options.outputs)
             if self._rank.has_fixed_shapes:
                 self._captures[forward].fixed_shapes = "it is one rank's part of a larger graph"
-            return matched(self._captures[forward], args, kwargs, options, self._history)
+            match = matched(self._captures[forward], args, kwargs, options, self._history)
+            if not match.capture.heads or match.capture.defers or self.is_sharded:
+                return match
+            job = self._job(devices.of(match.capture.device))
+            return without_wide_outputs(match, self._captures[forward], args, kwargs, job)
 
     def _refused(self, error: CaptureError) -> CaptureError:
         if self._rank.has_fixed_shapes:
@@ -322,7 +329,15 @@ class Engine:
             calls.tape.units = units
         if self._is_in_bytes:
             calls.share_with_program(is_large)
-        returned = calls.run_on_tape(functools.partial(_selected, request), is_large)
+        forward, options = functools.partial(_selected, request), self._options
+        # A share is of a plain step's peak, which a tape with recipes would never get to see.
+        if (
+            not options.exact
+            and options.limit.kind not in ("share", "policy")
+            and not self.is_sharded
+        ):
+            forward = functools.partial(lazy_heads, self._model, forward, calls.tape.store.allowed)
+        returned = calls.run_on_tape(forward, is_large)
         self._note(failure)  # Not before: if the fault is the model's own, it has just been raised.
         return returned
 

@@ -53,6 +53,31 @@ class Derivative:
 
 
 @dataclass(frozen=True)
+class Head:
+    """A linear layer whose wide result the forward returns, or leaves to a recipe."""
+
+    output: int
+    """The position of that result among the outputs, or else of the layer's input."""
+    inner: int
+    width: int
+    itemsize: int
+    """Of the result."""
+    trained_bytes: int
+    """Of the weight's gradient."""
+
+    @staticmethod
+    def is_in_the_way(rows: int, inner: int, width: int, budget: int, is_seeded: bool) -> bool:
+        """Whether a recipe pays. It holds a copy of the weight, so it needs many more rows than
+        that. A loss on the result takes about six copies, and a recipe that is unread is free."""
+        least = max(budget // (12 if is_seeded else 32), 1 << 20)
+        return rows >= 2 * inner and 4 * rows * width >= least
+
+    def tile_rows(self, rows: int, is_host: bool) -> int:
+        """A recipe's tile is about as large as its input. An accelerator needs more to be busy."""
+        return min(max(rows * self.inner // (2 * self.width), 32 if is_host else 128), 4096)
+
+
+@dataclass(frozen=True)
 class JointGraph:
     """One forward pass, and one backward pass for a given set of output gradients."""
 
@@ -80,5 +105,6 @@ class JointGraph:
     picks: Mapping[fx.Node, Pick] = field(default_factory=dict)
     is_resized: bool = False
     """Whether its sizes are other than those that it was traced and timed at."""
+    deferred: tuple[Head, ...] = ()
     hooked: tuple[int, ...] = ()
     """The positions of the inputs whose gradients then go through a hook of the user's."""

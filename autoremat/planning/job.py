@@ -16,7 +16,7 @@ from autoremat.passes.variants.stash import StashFinder
 from autoremat.planner.problem import Schedule
 from autoremat.planner.solver import Solution
 from autoremat.planning.options import Options
-from autoremat.planning.programs import Programs
+from autoremat.planning.programs import PerCapture, Programs
 from autoremat.progress import Progress
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ class History:
     programs: Programs = field(default_factory=Programs)
     ladders: dict[bytes, Ladder] = field(default_factory=dict)
     """By a problem's outline."""
+    deferrals: PerCapture = field(default_factory=lambda: PerCapture(1 << 14))
+    """By sizes, whether recipes would help."""
     captures: int = 0
     solves: int = 0
     declared: int | None = None

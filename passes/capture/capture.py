@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from autoremat import compat
-from autoremat.compat import dtensors, patches
+from autoremat.compat import dtensors, memory, patches
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Layout, Probe
@@ -47,6 +47,12 @@ def is_tracing() -> bool:
     return any(isinstance(mode, Tracer) for mode in compat.dispatch_modes())
 
 
+def _unprofiled() -> contextlib.AbstractContextManager[None]:
+    """A profiler that records shapes asks each tensor for its address, which a ghost refuses."""
+    is_running = memory.profiler_is_running()
+    return compat.hidden_from_profiler() if is_running else contextlib.nullcontext()
+
+
 class Capture:
     """A traced forward pass, from which a backward pass can be traced for any seeds."""
 
@@ -69,7 +75,8 @@ class Capture:
         self._tracer = tracer = Tracer(probe, observer, device, varying or {})
         self.symbols, self.placements = tracer.symbols, tracer.distribution.placements
         try:
-            self._trace(request, reads, is_repeat)
+            with _unprofiled():
+                self._trace(request, reads, is_repeat)
         except BaseException:
             caches.clear_those_holding(Ghost, observer.snapshot.objects, bool(tracer.ghosts))
             raise
@@ -84,6 +91,7 @@ class Capture:
         interceptor = Interceptor(tracer, names)
         with self._tracing() as changes, interceptor.installed(), patches.plain_composites():
             returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
+            returned, heads = interceptor.heads.settled(returned, request.defers)
             tracer.keep_heavy_guards()
         if request.outputs is not None:
             returned = template.select(returned, request.outputs)
@@ -93,6 +101,12 @@ class Capture:
         inputs = set(map(id, tracer.lifted.values()))
         ghosts = Template(returned, changes, observer.snapshot).ghosts
         self._outputs = [ghost for ghost in ghosts if id(ghost) not in inputs]
+        at = {ghost.node: position for position, ghost in enumerate(self._outputs)}
+        self.heads = tuple(
+            dataclasses.replace(h, output=at[n]) for n, h in heads.items() if n in at
+        )
+        """The linear layers whose wide results are returned, or with `defers` left to recipes."""
+        self.defers = request.defers
         self._refuse_new_leaves()
         interceptor.holders += self._function_contexts()
         self._exits = Exits(self._outputs, [tracer.values[g.node].root for g in self._outputs])
@@ -140,7 +154,8 @@ class Capture:
 
     def joint(self, seeds: Seeds) -> JointGraph:
         if seeds not in self._joints:
-            self._joints[seeds] = patches.confined(self._trace_backward)(seeds)
+            with _unprofiled():
+                self._joints[seeds] = patches.confined(self._trace_backward)(seeds)
             self.signature.forget_checks()
         return self._joints[seeds]
 
@@ -214,6 +229,7 @@ class Capture:
             generators={node.name: generator for node, generator in tracer.generators.items()},
             derivatives=self._backward.derivatives,
             hooked=self._hooked,
+            deferred=self.heads if self.defers else (),
         )
 
     def _likely_seeds(self, returned: Any) -> Seeds:

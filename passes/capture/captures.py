@@ -67,11 +67,17 @@ class Captures:
         self.module, self.forward, self._outputs = module, forward, outputs
         self.fixed_shapes: str | None = None
         """Why one graph cannot serve different sizes, once that has been tried."""
+        self.defers = False
         self._reads = Reads()
         self._entries: collections.OrderedDict[Capture, _Entry] = collections.OrderedDict()
         self._model_snapshot: Snapshot | None = None
         self._model_key: tuple[object, ...] = ()
         self._misses, self._debt, self._symbols_failed = 0, 0.0, False
+
+    def defer(self) -> None:
+        """From now on, leave wide outputs to recipes."""
+        self.defers = True
+        self._entries.clear()
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | None:
         """A capture whose every guard holds for this call. Raises `CaptureError` if, traced again,
@@ -227,7 +233,7 @@ class Captures:
         return _FIXED_SHAPE_DEBT if self._symbols_failed else 0
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        return Request(self.module, self.forward, args, kwargs, self._outputs)
+        return Request(self.module, self.forward, args, kwargs, self._outputs, self.defers)
 
     def _key(self, request: Request) -> tuple[object, Snapshot]:
         if self._model_snapshot is None or not self._model_snapshot.is_current():

@@ -21,6 +21,7 @@ from autoremat.compat import recurrent
 from autoremat.compat.patches import patched
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.capture import checkpointing
+from autoremat.passes.capture.deferral import Heads
 from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.tracer import Tracer
 
@@ -38,6 +39,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, tracer: Tracer, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
         self._tracer, self._names = tracer, names
+        self.heads = Heads(tracer)
         self.holders: list[Any] = []
         """Parts of the autograd graph that may hold ghosts without that being a leak."""
 
@@ -83,6 +85,8 @@ class Interceptor(TorchFunctionMode):
         attribute = getattr(getattr(func, "__self__", None), "__name__", None)
         if name in _OUTSIDE_A_GRAPH or (name == "__get__" and attribute in ("grad", "_version")):
             tracer.refuse(f"uses {attribute or name} of a tensor", "Do that outside the forward.")
+        if name in _CHANGE_A_REAL_TENSOR or (name == "__get__" and attribute == "grad_fn"):
+            self.heads.forget(args[0])
         if name in _CHANGE_A_REAL_TENSOR:
             is_real = any(args[0] is ghost for ghost in tracer.lifted.values())
             if (is_real and not _changes_nothing(name, args, kwargs)) or attribute == "data":
@@ -96,7 +100,9 @@ class Interceptor(TorchFunctionMode):
             return getattr(args[0], name)(*args[1:], **kwargs)
         if name in _LITERALS and args and isinstance(args[-1], list | tuple):
             args = (*args[:-1], substitute(args[-1], Ghost, Ghost.tolist))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self.heads.note(func, args, kwargs, result)
+        return result
 
     def _lifted(self, tree: Any) -> Any:
         if all(isinstance(tensor, Ghost) for tensor in leaves(tree, torch.Tensor)):

@@ -24,6 +24,8 @@ class Request:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: Collection[str | int] | None = None
+    defers: bool = False
+    """Whether a capture leaves wide outputs to recipes."""
 
     def run(self) -> Any:
         return self.forward(*self.args, **self.kwargs)

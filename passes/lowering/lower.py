@@ -15,7 +15,7 @@ from autoremat import devices
 from autoremat.compat import OpOverload
 from autoremat.devices import Device
 from autoremat.ir import operators
-from autoremat.ir.graph import JointGraph
+from autoremat.ir.graph import Head, JointGraph
 from autoremat.ir.spec import leaves
 from autoremat.passes.lowering import aliasing
 from autoremat.passes.lowering.aliasing import Access, Dataflow
@@ -26,6 +26,9 @@ from autoremat.values.costed import CostedGraph, Label, Pick
 from autoremat.values.errors import Origin
 
 _OUTSIDE_LOSS = "a loss outside the model"
+RECIPES = "the tiles and gradients of outputs that are recipes"
+_TILE_COPIES = 8
+"""The wide tensors that a loss is taken to hold at once, forward and backward."""
 _LOOSE_SCALARS = 8
 """Room for the scalars that a training loop makes from the loss, such as `loss / steps`."""
 _OUTSIDE_LOSS_COPIES = 3
@@ -63,9 +66,17 @@ class Lowered:
         roots = {name: root for access in self.accesses for root, name in access.makes.items()}
         picks = {number: self._pick(access.node) for number, access in enumerate(self.accesses)}
         inputs = set(self.joint.inputs)
+        eager = dataclasses.replace(
+            self.problem,
+            ops=ops,
+            storages=storages,
+            reserves=self._eager_reserves(),
+            caps=(),
+            windows=(),
+        )
         return CostedGraph(
             self.problem,
-            dataclasses.replace(self.problem, ops=ops, storages=storages, caps=(), windows=()),
+            eager,
             tuple(self.joint.origins[a.node] if a.node else Origin() for a in self.accesses),
             outputs=frozenset(numbers[name] for name in self.flow.outputs.values()),
             gradients=frozenset(numbers[name] for name in self.flow.gradients.values()),
@@ -112,6 +123,22 @@ class Lowered:
             names = [self.names[s] for s in (*op.reads, *op.makes)]
             last.update(dict.fromkeys((*names, *(node.name for node in inputs)), position))
         return last
+
+    def _eager_reserves(self) -> tuple[Reserve, ...]:
+        """Plain PyTorch makes what a recipe does not, and its loss works on the whole of that."""
+        reserves = [reserve for reserve in self.problem.reserves if reserve.cause != RECIPES]
+        for head in self.joint.deferred:
+            x, turn = self.joint.values[self.joint.outputs[head.output]].spec, self.problem.boundary
+            elements = x.numel // head.inner * head.width
+            copies = (
+                x.nbytes + bool(head.trained_bytes) * head.inner * head.width * x.dtype.itemsize
+            )
+            size = max(elements * head.itemsize - copies, 0)
+            reserves.append(Reserve(size, turn, None, _OUTSIDE_LOSS))
+            if head.output in self.joint.tangents:
+                more = (_OUTSIDE_LOSS_COPIES + 2) * (4 * elements - x.nbytes)
+                reserves.append(Reserve(more, turn, turn, _OUTSIDE_LOSS))
+        return tuple(reserves)
 
     def _label(self, root: fx.Node) -> Label:
         spec = self.joint.values[root].spec
@@ -192,14 +219,37 @@ def _reserves(joint: JointGraph, flow: Dataflow, pools: _Pools, pool: int) -> li
     hooked = (joint.inputs[position] for position in joint.hooked)
     hooks = 2 * max((pools.size(node) for node in hooked if pools.of(node) == pool), default=0)
     turn, last = flow.boundary, len(flow.accesses) - 1
-    reserves = (
+    reserves: tuple[Reserve, ...] = (
         Reserve(loop_scalars(pools.device), turn, None, "the loop's scalars", pool),
         Reserve(lasting, turn, None, _OUTSIDE_LOSS, pool),
         Reserve(passing, turn, turn, _OUTSIDE_LOSS, pool),
         Reserve(hooks, turn, None, "hooks on parameters", pool),
         Reserve(sums, last, None, "adding up an input's gradients", pool),
     )
+    for head in joint.deferred:
+        x = joint.outputs[head.output]
+        if pools.of(x) == pool:
+            rows, is_seeded = (
+                joint.values[x].spec.numel // head.inner,
+                head.output in joint.tangents,
+            )
+            lasting, passing = recipe_room(head, rows, is_seeded, pools.device)
+            reserves += (
+                Reserve(lasting, turn, None, RECIPES, pool),
+                Reserve(passing, turn, turn, RECIPES, pool),
+                Reserve(lasting, last, None, RECIPES, pool),  # A tied weight has two to add up.
+            )
     return [reserve for reserve in reserves if reserve.size]
+
+
+def recipe_room(head: Head, rows: int, is_seeded: bool, device: Device) -> tuple[int, int]:
+    """The lasting and the passing bytes of what is computed from a recipe."""
+    tile = device.footprint(4 * head.width * min(head.tile_rows(rows, device.is_host), rows))
+    if not is_seeded:  # Perhaps a metric.
+        return 0, _TILE_COPIES // 2 * tile
+    # A tile's part of the weight's gradient, their sum, and that of the loss's earlier terms.
+    sums = 3 * device.footprint(4 * head.inner * head.width) * bool(head.trained_bytes)
+    return device.footprint(head.trained_bytes), _TILE_COPIES * tile + sums
 
 
 def loop_scalars(device: Device) -> int:

@@ -22,6 +22,7 @@ from autoremat.ir import collectives
 from autoremat.ir.spec import substitute
 from autoremat.passes.capture.captures import Captures, Match
 from autoremat.planning import live
+from autoremat.planning.heads import without_wide_outputs
 from autoremat.planning.job import History, Job
 from autoremat.planning.options import Inputs, Options, check_model, split_inputs
 from autoremat.planning.plan import Plan, make_plan
@@ -82,6 +83,9 @@ def example(
     if states or match.capture.placements.has_collectives:
         setting = RankSetting(None, True, _replicas(match, device, is_shard))
         job = dataclasses.replace(job, setting=setting)
+    elif is_shard is _is_shard:
+        with torch.enable_grad():
+            match = without_wide_outputs(match, captures, args, kwargs, job)
     return Example(match, job, forward)
 
 

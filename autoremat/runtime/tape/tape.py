@@ -21,6 +21,7 @@ from autoremat.compat.patches import confined, patched, plain_composites
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import template
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
+from autoremat.runtime.recipes.heads import room_for
 from autoremat.runtime.tape import functions, unwatched
 from autoremat.runtime.tape.recorder import Recorder
 from autoremat.runtime.tape.saved import Saved
@@ -138,9 +139,11 @@ class Tape:
         seeds = [(device.footprint(part.nbytes), part.dtype) for part in parts]
         lasting, passing = loss_room(seeds)
         passing += sum(nbytes for nbytes, _ in seeds)
+        for_recipes = room_for(roots, device)
+        lasting, passing = lasting + for_recipes[0], passing + for_recipes[1]
         self._room = (
             lasting,
-            max(passing, working) if seeds else 0,
+            max(passing, working) if passing else 0,
         )
         self.store.make_room(sum(self._room), 0, is_guess=True)
 

@@ -212,7 +212,7 @@ class Snapshot:
         if distributed is not None:
             queue.extend(distributed[1])
             return distributed[0]
-        if sources.is_ours(kind):
+        if sources.is_ours(kind) and not issubclass(kind, tuple):
             # The forward that a patch stands for, and what it does to the result.
             queue.extend(getattr(target, name, None) for name in ("inner", "conversions"))
             return Identity(target)
