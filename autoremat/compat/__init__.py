@@ -82,13 +82,16 @@ def overloads(name: str) -> list[OpOverload]:
 
 
 def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode, and has no counter.
+        return 0
 
 
-def version_holder(tensor: torch.Tensor) -> torch.Tensor:
+def version_holder(tensor: torch.Tensor, empty: torch.Tensor | None = None) -> torch.Tensor:
     """A tensor that shares the version counter of `tensor`, and none of its memory."""
     holder = tensor.detach()
-    holder.data = tensor.new_empty(0, requires_grad=False).detach()
+    holder.data = tensor.new_empty(0, requires_grad=False).detach() if empty is None else empty
     return holder
 
 

@@ -209,17 +209,16 @@ def leaves(tree: Any, kind: type | UnionType) -> Iterator[Any]:
     """The instances of `kind` in nested lists, tuples and dicts, in order."""
     if isinstance(tree, kind):
         yield tree
-    elif isinstance(tree, list | tuple | dict):
+    elif isinstance(tree, (list, tuple, dict)):
         for branch in tree.values() if isinstance(tree, dict) else tree:
             yield from leaves(branch, kind)
 
 
 def substitute(tree: Any, kind: type | UnionType, change: Callable[[Any], Any]) -> Any:
     """A copy of nested plain lists, tuples and dicts, with `change` applied to each `kind`."""
-    if isinstance(tree, list):
-        return [substitute(branch, kind, change) for branch in tree]
-    if type(tree) is tuple:
-        return tuple(substitute(branch, kind, change) for branch in tree)
+    if isinstance(tree, list) or type(tree) is tuple:
+        branches = [substitute(branch, kind, change) for branch in tree]
+        return branches if isinstance(tree, list) else tuple(branches)
     if isinstance(tree, dict):
         return {key: substitute(branch, kind, change) for key, branch in tree.items()}
     return change(tree) if isinstance(tree, kind) else tree

@@ -36,7 +36,10 @@ class Guide:
     """Whether to drop what it drops even when there turns out to be room."""
 
     def wants(self, key: Key | None, moment: int) -> bool:
-        return any(born <= moment < last for born, last in self.spans.get(key, ()))  # type: ignore[arg-type]
+        for born, last in self.spans.get(key, ()):  # type: ignore[arg-type]  # noqa: SIM110
+            if born <= moment < last:  # `any` takes four times as long, on a hot path.
+                return True
+        return False
 
 
 def guide(recorded: Recorded, simulation: Simulation, is_strict: bool) -> Guide:

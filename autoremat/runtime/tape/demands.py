@@ -36,6 +36,7 @@ class Traits(NamedTuple):
     writes: bool
     draws: bool
     is_repeatable: bool
+    needs_grad_mode: bool
     is_blank: bool
     """Its results hold no data yet."""
     exposes: bool
@@ -46,7 +47,7 @@ class Traits(NamedTuple):
 @functools.cache
 def traits(op: Any) -> Traits:
     if not isinstance(op, OpOverload):  # Such as cond, which runs Python of its own.
-        return Traits(False, False, False, False, False, False)
+        return Traits(False, False, False, False, False, False, False)
     name, is_aten = operators.name(op), op.namespace == "aten"
     resizes = name in ("resize_", "resize_as_", "set_")
     is_view = operators.is_view(op) or operators.has_tag(op, torch.Tag.inplace_view)
@@ -57,6 +58,7 @@ def traits(op: Any) -> Traits:
         writes=operators.may_write(op) and name != "set_",
         draws=not is_aten or operators.has_tag(op, torch.Tag.nondeterministic_seeded),
         is_repeatable=not (is_shared or resizes or is_view or name in _ONCE),
+        needs_grad_mode=operators.needs_grad_mode(op),
         is_blank=is_aten and "empty" in name,
         exposes=resizes or op.namespace == "c10d",
         minds_modes=is_aten and name in operators.MODE_SENSITIVE,
@@ -71,7 +73,7 @@ class Demand(NamedTuple):
     is_guess: bool = False
 
 
-_known: collections.OrderedDict[object, Demand] = collections.OrderedDict()
+known: collections.OrderedDict[object, Demand] = collections.OrderedDict()
 _tried: dict[object, tuple[list[int], int, int]] = {}
 
 
@@ -84,12 +86,10 @@ def demand(
     make_room: Callable[[int], None],
 ) -> Demand:
     """`key` has all of the call but its data. `make_room` hears what a trial might take."""
-    found = _known.get(key)
-    if found is None:
-        with compat.real_tensors(), torch.no_grad():
-            found = _known[key] = _work_out(op, call, tensors, device, make_room)
-        if len(_known) > _MOST_KNOWN:
-            _known.popitem(last=False)
+    with compat.real_tensors(), torch.no_grad():
+        found = known[key] = _work_out(op, call, tensors, device, make_room)
+    if len(known) > _MOST_KNOWN:
+        known.popitem(last=False)
     return found
 
 

@@ -5,14 +5,15 @@ Notes point only backwards, so they go when the last saved tensor that needs the
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from autoremat import compat
+from autoremat.compat import live
 from autoremat.devices import randomness
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.capture.intercept import modified_error
@@ -74,26 +75,38 @@ class Pin:
 class View:
     """A tensor as a place in some storage."""
 
-    __slots__ = "dtype", "geometry", "lazy_bits"
+    __slots__ = "layout", "lazy_bits", "offset"
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-        self.dtype, self.lazy_bits = tensor.dtype, (tensor.is_conj(), tensor.is_neg())
+        self.layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        self.offset, self.lazy_bits = tensor.storage_offset(), (tensor.is_conj(), tensor.is_neg())
 
     def on(self, storage: Storage) -> torch.Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        if not storage.nbytes() and self.geometry[1].numel():
+        shape, stride, dtype, place = self.layout
+        if not storage.nbytes() and shape.numel():
             raise RuntimeError(
                 "A tensor's memory was freed before autoremat could recompute from it. If FSDP "
                 "has done that, use a sharded parameter only in the module that gathers it."
             )
-        tensor.set_(storage, *self.geometry)  # type: ignore[call-overload]
-        if any(self.lazy_bits):
+        tensor = _empty(dtype, place).data
+        tensor.set_(storage, self.offset, shape, stride)
+        if True in self.lazy_bits:
             compat.set_lazy_bits(tensor, *self.lazy_bits)
         return tensor
 
+    def counter(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Has the version of `tensor`, which this describes, and none of its memory."""
+        return compat.version_holder(tensor, _empty(*self.layout[2:]))
+
     def described(self) -> torch.Tensor:
-        return torch.empty(self.geometry[1], dtype=self.dtype, device="meta")
+        return torch.empty(self.layout[0], dtype=self.layout[2], device="meta")
+
+
+@functools.cache
+def _empty(dtype: torch.dtype, place: torch.device) -> torch.Tensor:
+    """Its `data` is a new tensor, at a fifth of the price of `torch.empty`."""
+    with live.no_dispatch(), torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=place)
 
 
 class Original(View):
@@ -132,6 +145,18 @@ class Argument:
         self.source, self.view = source, view
 
 
+def replaced(items: Iterable[Any], kind: type, change: Callable[[Any], Any]) -> list[Any]:
+    """As `substitute`, with no call for the other leaves. This is a hot path."""
+    return [
+        change(item)
+        if isinstance(item, kind)
+        else substitute(item, kind, change)
+        if isinstance(item, (list, tuple, dict))
+        else item
+        for item in items
+    ]
+
+
 class Node:
     """One call of an operator."""
 
@@ -156,11 +181,17 @@ class Node:
             source = inputs[argument.source]
             return source if argument.view is None else argument.view.on(source)
 
-        args, kwargs = substitute(self.call, Argument, tensor)
-        with contextlib.ExitStack() as stack:
-            for generator, state in self.draws:
-                stack.enter_context(randomness.kept(generator))
-                generator.set_state(state.get_state())
-            results = self.op(*args, **kwargs)
+        args, kwargs = self.call
+        args = replaced(args, Argument, tensor)
+        kwargs = kwargs and substitute(kwargs, Argument, tensor)
+        results = self._drawing(args, kwargs) if self.draws else self.op(*args, **kwargs)
+        if type(results) is torch.Tensor and not self.written:
+            return [results.untyped_storage()]
         storages = (result.untyped_storage() for result in leaves(results, torch.Tensor))
         return [*(inputs[index] for index in self.written), *storages]
+
+    def _drawing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        op = self.op
+        for generator, state in self.draws:
+            op = functools.partial(randomness.replay, generator, state, op)
+        return op(*args, **kwargs)

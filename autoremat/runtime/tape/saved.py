@@ -14,6 +14,8 @@ from autoremat.planner.problem import Op
 from autoremat.runtime.tape.notes import Storage, Value, View, gone
 from autoremat.runtime.tape.watcher import Watcher
 
+_UNPACKING = Op(UNPACK, 0.0, recomputable=False)
+
 
 class Saved:
     """Saved-tensor hooks turn autograd's own check for changes in place off, so this makes it."""
@@ -34,7 +36,8 @@ class Saved:
             if value.is_blank:
                 watcher.disown(value)
             with live.no_dispatch():
-                self.counter, self._view = compat.version_holder(tensor), View(tensor)
+                self._view = View(tensor)
+                self.counter = self._view.counter(tensor)
             self.move_to(value, tensor.untyped_storage())
 
     def move_to(self, value: Value | None, storage: Storage) -> None:
@@ -47,19 +50,20 @@ class Saved:
             if not is_kept and len(value.savers) == 1:
                 store.count_saved(value, 1)
                 store.settle(value, storage)
-        self._leave(old)
+        if old is not None:
+            self._leave(old)
 
     def __del__(self) -> None:
-        self._leave(self.value)
+        if self.value is not None:
+            self._leave(self.value)
         if self._watcher.recorder is not None:
             self._watcher.recorder.unpacked.clear()
 
-    def _leave(self, value: Value | None) -> None:
-        if value is not None:
-            value.savers = [saver for saver in value.savers if saver() not in (None, self)]
-            if not value.savers and value.key is not None:
-                self._watcher.store.settle(value, value.held)
-                self._watcher.store.count_saved(value, -1)
+    def _leave(self, value: Value) -> None:
+        value.savers = [saver for saver in value.savers if saver() not in (None, self)]
+        if not value.savers and value.key is not None:
+            self._watcher.store.settle(value, value.held)
+            self._watcher.store.count_saved(value, -1)
 
     def unpacked(self) -> torch.Tensor:
         watcher, value = self._watcher, self.value
@@ -69,7 +73,7 @@ class Saved:
                 raise modified_error(shown, self._version, compat.version(self.counter))
             if self._view is None:
                 return self.counter
-            if live.backward_number() >= 0:
+            if not watcher.store.in_backward and live.backward_number() >= 0:
                 watcher.on_backward()
             with live.no_dispatch():
                 storage = self._storage
@@ -87,7 +91,7 @@ class Saved:
         store.frontier = value.node.number if value.node else store.frontier
         store.begin_tick(UNPACK)
         storage = store.bring(value)
-        watcher.record(Op(UNPACK, 0.0, recomputable=False), [value], (), True)
+        watcher.record(_UNPACKING, [value], (), True)
         watcher.end_tick(UNPACK, 0)
         value.version = None
         if watcher.recorder is not None:

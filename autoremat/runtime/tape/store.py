@@ -69,8 +69,8 @@ class Store:
         self.shed: Callable[[], Callable[[], int] | None] = gone
         """Refers to the last resort, which lets go of memory outside the tape and says how much."""
         self.on_free: Callable[[Block], None] | None = None
-        self.nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
-        """By tick, while there is a guide."""
+        self.nodes: dict[int, Callable[[], Node | None]] = {}
+        """Weakly and by tick, while there is a guide."""
         self._held: dict[Value, None] = {}
         self._held_bytes = self._saved_bytes = self._saved_squares = 0
         self._spare: collections.deque[weakref.ref[Value]] = collections.deque()
@@ -111,7 +111,7 @@ class Store:
         guide = self.guide
         if storage is None:
             return
-        if value.locks or self.wants(value):
+        if value.locks or (guide is not None and guide.wants(value.key, self._moment)):
             self.hold(value, storage)
         elif not value.savers:
             self.release(value)
@@ -130,9 +130,11 @@ class Store:
             follows = self.is_exact or (self.guide is not None and self.guide.is_strict)
             for moment, maker in ticks[self.tick].reruns if follows else ():
                 self._moment = moment
-                if (node := self.nodes.get(maker)) is not None:
+                if (node := self.nodes.get(maker, gone)()) is not None:
                     self._rerun(node, set())
-                    self._settle_all(source for source in node.inputs if type(source) is Value)
+                    for source in node.inputs:
+                        if type(source) is Value and source.held is not None:
+                            self.settle(source, source.link())
             self._moment = ticks[self.tick].moment
         elif self.guide is not None:
             self.guide, self.is_exact, self.has_improvised = None, False, True
@@ -143,13 +145,10 @@ class Store:
             tick = self.guide.ticks[self.tick - 1]
             self.is_exact &= tick.made == made
             for maker, index in tick.releases:
-                outputs = node.outputs if (node := self.nodes.get(maker)) else ()
-                self._settle_all(reference() for own, reference in outputs if own == index)
-
-    def _settle_all(self, values: Iterable[Value | None]) -> None:
-        for value in values:
-            if value is not None:
-                self.settle(value, value.link())
+                node = self.nodes.get(maker, gone)()
+                for own, reference in node.outputs if node else ():
+                    if own == index and (value := reference()) is not None:
+                        self.settle(value, value.link())
 
     def count_saved(self, value: Value, sign: int) -> None:
         self._saved_bytes += sign * value.size
@@ -167,7 +166,8 @@ class Store:
 
     def make_room(self, need: int, pool: int, *, is_guess: bool = False) -> None:
         """Drop storages until `need` more bytes fit, or there is nothing left to drop."""
-        while self._excess(need, pool) > 0:
+        is_roomy = self.live[pool] + need + MARGIN * self.plain_peak < self.bound.nbytes
+        while (self.has_overrun or not is_roomy) and self._excess(need, pool) > 0:
             victim = self._spare_one(pool) or self._cheapest(pool)
             if victim is not None:
                 self.release(victim)
@@ -179,16 +179,17 @@ class Store:
                 is_settled = self.in_backward or not self.bound.share
                 self.has_overrun |= is_settled and not is_guess
                 break
-        if not is_guess:
-            self.note_peak(need, pool)
+        if not is_guess and self.live[pool] + need > self.peak:
+            self.peak = self.live[pool] + need
 
     def note_peak(self, extra: int, pool: int) -> None:
-        self.peak = max(self.peak, self.live[pool] + extra)
+        if self.live[pool] + extra > self.peak:
+            self.peak = self.live[pool] + extra
 
     def note_plain_peak(self, extra: int, pool: int) -> None:
-        dropped = max(self._saved_bytes - self._held_bytes, 0)
-        self.plain_peak = max(self.plain_peak, self.live[pool] + extra + dropped)
-        self.working = max(self.working, self.in_use + extra)
+        dropped, now = self._saved_bytes - self._held_bytes, self.live[pool] + extra
+        self.plain_peak = max(self.plain_peak, now, now + dropped)
+        self.working = max(self.working, self.live[0] - self._held_bytes + extra)
 
     @property
     def allowed(self) -> int:

@@ -18,10 +18,22 @@ from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.lowering.recording import UNPACK
 from autoremat.planner.problem import Op
 from autoremat.runtime.tape import demands, unwatched
-from autoremat.runtime.tape.demands import Demand, traits
-from autoremat.runtime.tape.notes import Argument, Escaped, Node, Pin, Storage, Value, View, gone
+from autoremat.runtime.tape.demands import Demand, Traits, traits
+from autoremat.runtime.tape.notes import (
+    Argument,
+    Escaped,
+    Node,
+    Pin,
+    Storage,
+    Value,
+    View,
+    gone,
+    replaced,
+)
 from autoremat.runtime.tape.recorder import Recorder
 from autoremat.runtime.tape.store import Block, Store
+
+_IN_KEY = int, str, torch.dtype, torch.device
 
 
 class Watcher(live.QuickMode, live.Transparent):
@@ -44,25 +56,28 @@ class Watcher(live.QuickMode, live.Transparent):
     ) -> Any:
         if types and any(map(live.has_own_dispatch, types)):
             return NotImplemented  # The subclass comes back with its plain tensors.
+        kind = traits(func)
         with live.no_function():
-            if traits(func).is_free:
+            if kind.is_free:
                 return func(*args, **(kwargs or {}))
             with self.lock:
-                return self._run(func, args, kwargs or {})
+                return self._run(func, kind, args, kwargs or {})
 
-    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        store, recorder, kind = self.store, self.recorder, traits(func)
+    def _run(self, func: Any, kind: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        store, recorder = self.store, self.recorder
         self.mind_sensitive()
         is_forward = live.backward_number() < 0
         if not is_forward:
             self.on_backward()
         if recorder is not None:
             recorder.look()
-        tensors, key = _flattened(func, args, kwargs)
-        read = [self.value_of(tensor) for tensor in tensors]
-        pool = self.pool_of(kwargs.get("device") or (tensors[0].device if tensors else None))
-        room = functools.partial(store.make_room, pool=pool, is_guess=True)
-        need = demands.demand(func, (args, kwargs), key, tensors, store.devices[pool], room)
+        tensors, views, read, key = self._operands(func, args, kwargs)
+        pool, need = 0, demands.known.get(key)
+        if len(store.devices) > 1:
+            pool = self.pool_of(kwargs.get("device") or (tensors[0].device if tensors else None))
+        if need is None:
+            room = functools.partial(store.make_room, pool=pool, is_guess=True)
+            need = demands.demand(func, (args, kwargs), key, tensors, store.devices[pool], room)
         self.note_use(need.made + need.workspace, pool, need.is_guess)
         targets = (
             [*leaves(operators.written(func, args, kwargs), torch.Tensor)] if kind.writes else []
@@ -72,16 +87,18 @@ class Watcher(live.QuickMode, live.Transparent):
         )
         node = None
         if is_ticked and kind.is_repeatable and not (need.is_heavy and self._has_other_settings()):
-            node = self._note(func, args, kwargs, tensors, read, targets, need, pool)
+            node = self._note(func, kind, args, kwargs, tensors, views, read, targets, need, pool)
         for tensor in tensors if kind.exposes else ():
             self.expose(tensor)
-        olds = [self.before_write(tensor) for tensor in targets]
+        olds = targets and [self.before_write(tensor) for tensor in targets]
         returned = func(*args, **kwargs)
 
         if is_ticked:
             store.begin_tick(func)
-        written = [t for t, old in zip(targets, olds, strict=True) if old is not None]
-        rewritten = [self.rewritten(t, node, n, bumps=True) for n, t in enumerate(written)]
+        written = targets and [t for t, old in zip(targets, olds, strict=True) if old is not None]
+        rewritten = written and [
+            self.rewritten(t, node, n, bumps=True) for n, t in enumerate(written)
+        ]
         first = len(node.written) if node else 0
         fresh = self._results(returned, node, first, kind.is_blank)
         store.note_peak(need.workspace, pool)
@@ -98,8 +115,27 @@ class Watcher(live.QuickMode, live.Transparent):
                 op, read, [*rewritten, *fresh], is_ticked, outside, next(filter(None, olds), None)
             )
         if is_ticked:
-            self.end_tick(func, sum(block.size for block, _ in fresh))
+            self.end_tick(func, sum([block.size for block, _ in fresh]))
         return returned
+
+    def _operands(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[torch.Tensor], list[View | None], list[Value | None], tuple[object, ...]]:
+        """The call's tensors, and a key of all that decides what it allocates. A hot path."""
+        tensors, key = [], [func]
+        views: list[View | None] = []
+        read: list[Value | None] = []
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            for item in argument if isinstance(argument, (list, tuple)) else (argument,):
+                if not isinstance(item, torch.Tensor):
+                    key.append(item if isinstance(item, _IN_KEY) else item is None)
+                    continue
+                view = View(item) if live.is_dense(item) else None
+                tensors.append(item)
+                views.append(view)
+                read.append(view and self._dense_value(item))
+                key += view.layout if view else (item.layout, *(p.shape for p in live.parts(item)))
+        return tensors, views, read, tuple(key)
 
     def on_backward(self) -> None:
         if (listener := self.backward_listener()) is not None:
@@ -137,13 +173,18 @@ class Watcher(live.QuickMode, live.Transparent):
 
     def value_of(self, tensor: torch.Tensor) -> Value | None:
         """None if it is not a dense tensor."""
-        if not live.is_dense(tensor):
-            return None
+        return self._dense_value(tensor) if live.is_dense(tensor) else None
+
+    def _dense_value(self, tensor: torch.Tensor) -> Value:
         storage = tensor.untyped_storage()
         block = self.store.blocks.get(id(storage)) or self._first_seen(tensor, storage)
         value, base = block.value, compat.view_base(tensor)
         base = tensor if base is None else base
-        if value is not None and value.version not in (None, compat.version(tensor)):
+        if (
+            value is not None
+            and value.version is not None
+            and value.version != compat.version(tensor)
+        ):
             if block.tensor() is base:  # And so the same counter: another thread has written to it.
                 self.before_write(tensor, is_late=True)
                 value = None
@@ -188,36 +229,46 @@ class Watcher(live.QuickMode, live.Transparent):
     def _note(
         self,
         func: Any,
+        kind: Traits,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: Sequence[torch.Tensor],
+        views: Sequence[View | None],
         read: Sequence[Value | None],
         targets: Sequence[torch.Tensor],
         need: Demand,
         pool: int,
     ) -> Node | None:
         """None if the call cannot be repeated."""
-        values = dict(zip(map(id, tensors), read, strict=True))
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         if targets and operators.statistics(func, args, kwargs):
             (func, args), kwargs, targets = operators.without_statistics(func, args, kwargs), {}, ()
-        overwritten = [values[id(tensor)] for tensor in targets]
-        if len(set(overwritten)) < len(targets) or not all(v and v.node for v in overwritten):
-            return None
-        for value in filter(None, read):
-            if value.is_exposed:
+        overwritten = [read[numbers[id(tensor)]] for tensor in targets] if targets else ()
+        for value, tensor in zip(overwritten, targets, strict=True) if targets else ():
+            # State that is small beside the results, as of a recurrent dropout, is worth a copy.
+            if value is None or not (
+                value.node or 4 * tensor.untyped_storage().nbytes() < need.made
+            ):
                 return None
-            if value.is_blank and value not in overwritten:
+        if len(set(overwritten)) < len(targets):
+            return None
+        for value in read:
+            if value is not None and value.is_exposed:
+                return None
+            if value is not None and value.is_blank and value not in overwritten:
                 self.disown(value)
-        op = functools.partial(_with_grad_mode, func) if operators.needs_grad_mode(func) else func
+        op = functools.partial(_with_grad_mode, func) if kind.needs_grad_mode else func
         node = self.new_node(op, need.seconds, need.made + need.workspace, pool)
 
         def argument(tensor: torch.Tensor) -> Argument:
-            value = values[id(tensor)]
-            return Argument(self.source(node, tensor, value), View(tensor) if value else None)
+            number = numbers[id(tensor)]
+            return Argument(self.source(node, tensor, read[number]), views[number])
 
-        node.call = substitute((tuple(args), kwargs), torch.Tensor, argument)
-        node.written = [node.inputs.index(value) for value in overwritten]  # type: ignore[arg-type]
-        if traits(func).draws:
+        named = kwargs and substitute(kwargs, torch.Tensor, argument)
+        node.call = replaced(args, torch.Tensor, argument), named
+        if targets:
+            node.written = [argument(tensor).source for tensor in targets]
+        if kind.draws:
             generator = next(leaves((args, kwargs), torch.Generator), None)
             place = kwargs.get("device") or (
                 tensors[0].device if tensors else self.store.devices[0].place
@@ -237,12 +288,12 @@ class Watcher(live.QuickMode, live.Transparent):
         is_counted = not (is_blank and self.lends_weights and node is None)
         fresh = []
         results = (
-            [returned] if isinstance(returned, torch.Tensor) else [*leaves(returned, torch.Tensor)]
+            [returned] if type(returned) is torch.Tensor else [*leaves(returned, torch.Tensor)]
         )
-        if node is not None and not all(map(live.is_dense, results)):
-            node = None
+        are_dense = all(map(live.is_dense, results))
+        node = node if are_dense else None
         for index, result in enumerate(results, start=first):
-            for part in live.parts(result):
+            for part in (result,) if are_dense else live.parts(result):
                 storage = part.untyped_storage()
                 if id(storage) not in self.store.blocks:
                     block = self.store.track(storage, is_counted)
@@ -259,7 +310,7 @@ class Watcher(live.QuickMode, live.Transparent):
             value.node, value.key, value.version = node, (store.tick - 1, index), version
             node.outputs.append((index, weakref.ref(value)))
             if store.guide is not None:
-                store.nodes[store.tick - 1] = node
+                store.nodes[store.tick - 1] = weakref.ref(node)
                 store.settle(value, value.link())
 
     def before_write(self, tensor: torch.Tensor, is_late: bool = False) -> Value | None:
@@ -295,7 +346,7 @@ class Watcher(live.QuickMode, live.Transparent):
         block = self.store.blocks[id(storage)]
         old, new = block.value, Value(storage, block.size, block.pool)
         assert old is not None
-        is_noted = node is not None and index < len(node.written)
+        is_noted = node is not None and index < len(node.written) and old.node is not None
         self.adopt(new, node if is_noted else None, index, compat.version(tensor) + bumps)
         new.is_exposed, block.value = old.is_exposed, new
         block.tensor = weakref.ref(tensor if (base := compat.view_base(tensor)) is None else base)
@@ -375,26 +426,3 @@ def _savers(value: Value) -> list[Any]:
 def _with_grad_mode(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     with torch.enable_grad():
         return op(*args, **kwargs)
-
-
-def _flattened(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[list[torch.Tensor], tuple[object, ...]]:
-    """The call's tensors, and all else that decides what it allocates. This is a hot path."""
-    tensors: list[torch.Tensor] = []
-    key: list[object] = [func]
-    for argument in (*args, *kwargs.values()):
-        for item in argument if isinstance(argument, list | tuple) else (argument,):
-            if not isinstance(item, torch.Tensor):
-                key.append(
-                    item
-                    if isinstance(item, int | str | torch.dtype | torch.device)
-                    else bool(item is None)
-                )
-            elif live.is_dense(item):
-                tensors.append(item)
-                key += item.shape, item.stride(), item.dtype, item.device
-            else:
-                tensors.append(item)
-                key += item.layout, *(part.shape for part in live.parts(item))
-    return tensors, tuple(key)
