@@ -1,16 +1,18 @@
 """A custom autograd function on the tape, as one operator.
 
 Its kernels may be ones that the dispatcher never sees, and they may write into their inputs. So
-each input but a weight counts as overwritten, and the function is recomputed only on private
+each input but a large weight counts as overwritten, and the function is recomputed only on private
 copies of what those inputs held before it ran.
 """
 
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd.function import FunctionCtx
 
@@ -69,12 +71,12 @@ class _Call:
         tensors = list(leaves((args, kwargs), torch.Tensor))
         self._read = read = [watcher.value_of(tensor) for tensor in tensors]
         pairs = zip(read, tensors, strict=True)
-        self._inputs = {value: t for value, t in pairs if value and not live.is_weight(t)}
+        self._inputs = {value: t for value, t in pairs if value and not _is_trusted(t)}
         self._outside = [t for t, v in zip(tensors, read, strict=True) if v and v.number is None]
         self._born: dict[int, Block] = {}
         self.allocates_unseen = live.is_compiled(function)
         self._trace: list[object] = []
-        self._seconds, self._peak = 0.0, 0
+        self._seconds, self._peak, self._draws = 0.0, 0, _python_generators()
         for value in self._inputs:
             if value.is_blank:
                 watcher.disown(value)
@@ -156,6 +158,7 @@ class _Call:
             saved = () if context is None else context.saved_tensors
         results += (tensor for tensor in saved if tensor is not None)
         is_noted = self._is_repeatable and context is not None and all(map(live.is_dense, results))
+        is_noted = is_noted and self._draws == _python_generators()  # Such as a kernel's seed.
         for result in results:  # A kernel may have allocated it too.
             if live.is_dense(result) and id(result.untyped_storage()) not in store.blocks:
                 self.born(store.track(result.untyped_storage(), not live.is_weight(result)))
@@ -192,6 +195,20 @@ class _Call:
         for slot, tensor in zip(live.saved_slots(context) if saved else (), saved, strict=True):
             if tensor is not None and hooks is not None:
                 slot.register_hooks(*hooks)
+        # The backward gets these without the hooks, and may write into them.
+        for tensor in leaves(vars(context), torch.Tensor) if context is not None else ():
+            watcher.expose(tensor)
+
+
+def _is_trusted(tensor: torch.Tensor) -> bool:
+    """Whether it is a weight that would cost too much to copy."""
+    is_plain = type(tensor) is torch.nn.Parameter
+    return live.is_weight(tensor) and not (is_plain and tensor.untyped_storage().nbytes() <= _SMALL)
+
+
+def _python_generators() -> object:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def _described(func: Any, args: Sequence[Any]) -> object:

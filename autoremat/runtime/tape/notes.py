@@ -120,6 +120,7 @@ class Original(View):
 
     def on(self, storage: Storage) -> torch.Tensor:
         tensor = super().on(storage)
+        vars(tensor).update(vars(self._tensor))
         return self._tensor if self._tensor.untyped_storage() is storage else tensor
 
 

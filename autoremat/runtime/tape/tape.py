@@ -126,9 +126,9 @@ class Tape:
         if self.watcher in compat.dispatch_modes() and live.is_dense(tensor):
             with live.no_function():
                 is_foreign = inside is None or not (inside.owns(tensor) or live.is_weight(tensor))
-                if is_foreign and inside is not None and tensor.grad_fn is not None:
+                if is_foreign and inside is not None:
                     inside.refuse()
-                if is_foreign and (inside is None or tensor.grad_fn is not None):
+                if is_foreign:
                     self.watcher.expose(tensor)
         return method(tensor, *args, **kwargs)
 

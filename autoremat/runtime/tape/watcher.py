@@ -332,6 +332,9 @@ class Watcher(live.QuickMode, live.Transparent):
         old.link, old.pin, old.version = gone if twin is None else weakref.ref(twin), gone, None
         if twin is not None and pin is not None:
             pin.tensor, pin.storage = None, twin
+            if self.recorder is not None:
+                size, now = self.store.blocks[id(twin)].size, len(self.recorder.recording.events)
+                self.recorder.reserve(size, now, None, "copies of overwritten inputs")
         if is_wanted:
             self.store.settle(old, twin)
         if is_late:
