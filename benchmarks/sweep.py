@@ -6,13 +6,14 @@
 Each model is optimized twice, and takes optimizer steps on different batches. With `exact=True` at
 the minimum budget, every bit must match. With the default options at 60% of plain PyTorch's
 measured peak, on batches of three sizes, results must match to rounding. The exit status is
-1 if a result differs, a peak is over its budget, or anything but `BudgetError` is raised.
+1 if a result differs, a peak is over its budget, or anything is raised, a `BudgetError` too.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import gc
 import importlib.util
 import random
 import re
@@ -73,7 +74,7 @@ class Row:
             fitted += ", OVER BUDGET" * default.over_budget
         cells = (
             self.name,
-            "regions" if lowest.report.opaque else "whole graph",
+            "tape" if lowest.report.opaque else "whole graph",
             exact + ", OVER BUDGET" * lowest.over_budget,
             f"{lowest.peak / self.eager_peak:.0%}",
             fitted,
@@ -97,7 +98,18 @@ def step(model: nn.Module, batch: Batch, seed: int) -> torch.Tensor:
 
 def results(model: nn.Module, batch: Batch, seed: int) -> Results:
     model.zero_grad()
-    found: Results = {"loss": step(model, batch, seed), "generator": torch.get_rng_state()}
+    return _left(model, step(model, batch, seed))
+
+
+def measured_results(model: nn.Module, batch: Batch, seed: int) -> tuple[Results, int]:
+    model.zero_grad()
+    losses = []
+    measured = meter.peak(lambda: losses.append(step(model, batch, seed)))
+    return _left(model, losses[0]), measured
+
+
+def _left(model: nn.Module, loss: torch.Tensor) -> Results:
+    found: Results = {"loss": loss, "generator": torch.get_rng_state()}
     found |= {f"gradient {name}": p.grad for name, p in model.named_parameters()}
     return found | {f"buffer {name}": b.clone() for name, b in model.named_buffers()}
 
@@ -129,7 +141,10 @@ def trial(plain: nn.Module, batches: list[Batch], budget: int | str, **options: 
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.01)
     highest, error, over = 0, 0.0, False
     for seed, batch in enumerate(batches):
-        error = max(error, difference(results(model, batch, seed), results(plain, batch, seed)))
+        ours, first = measured_results(model, batch, seed)
+        error = max(error, difference(ours, results(plain, batch, seed)))
+        # The minimum is that of a plan, which a first step on the tape does not have yet.
+        over |= isinstance(budget, int) and first > budget
         measured = peak(model, batch, seed)
         highest, over = max(highest, measured), over or measured > autoremat.report(model).budget
         optimizer.step()
@@ -172,6 +187,7 @@ def main() -> int:
     print(f"| Model | Runs as | `exact=True` | Lowest peak | Defaults, {SHARE:.0%} | Captures |")
     print("|---|---|---|---|---|---|")
     rows = []
+    gc.freeze()
     for architecture in chosen:
         try:
             rows.append(examine(architecture, arguments.time_limit))
@@ -182,7 +198,7 @@ def main() -> int:
     right = sum(row.is_right for row in rows)
     fit = sum(row.is_right and row.default is not None for row in rows)
     print(f"\n{right} of {len(chosen)} are right, and {fit} fit in {SHARE:.0%} of the plain peak.")
-    return int(right < len(chosen))
+    return int(fit < len(chosen))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ that are all zero leave a kernel nothing to do, and equal indices make its threa
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,9 +32,7 @@ def of_call(call: Call, divides: bool = False) -> list[torch.Tensor]:
     tensors = of(call.operands, integers=int(divides))
     pairs = zip(call.operands, tensors, strict=True)
     made_up = {
-        id(tensor)
-        for operand, tensor in pairs
-        if operand.value is None and _is_integer(tensor) and _borrowed(operand) is None
+        id(tensor) for operand, tensor in pairs if _is_made_up(operand) and _is_integer(tensor)
     }
     if made_up and isinstance(call.op, OpOverload):
         name, given = operators.name(call.op), named_arguments(call.op, *call.bind(tensors))
@@ -42,6 +41,8 @@ def of_call(call: Call, divides: bool = False) -> list[torch.Tensor]:
                 tensor.copy_(values)
         if call.op.namespace == "aten":
             _spread([(t, n) for t, n in _indices(name, given) if id(t) in made_up and n])
+    if operators.name(call.op) == "masked_scatter_backward" and _is_made_up(call.operands[1]):
+        _select_most(tensors[1], tensors[0].numel(), math.prod(call.args[2]))
     return tensors
 
 
@@ -50,7 +51,7 @@ def of(operands: Sequence[Operand], integers: int) -> list[torch.Tensor]:
     flats = {}
     for key, (extent, place) in _extents(operands).items():
         flats[key] = torch.empty(extent, dtype=key[1], device=place)
-        _fill(flats[key], integers)
+        _fill(flats[key], integers, len(flats))
 
     def tensor(operand: Operand) -> torch.Tensor:
         spec, whole = operand.spec, _borrowed(operand)
@@ -77,7 +78,7 @@ def _extents(
 ) -> dict[tuple[int, torch.dtype], tuple[int, torch.device]]:
     extents: dict[tuple[int, torch.dtype], tuple[int, torch.device]] = {}
     for operand in operands:
-        if operand.value is None and _borrowed(operand) is None:
+        if _is_made_up(operand):
             spec, key = operand.spec, (operand.storage, operand.spec.dtype)
             extents[key] = max(extents.get(key, (0,))[0], spec.extent), spec.device
     return extents
@@ -93,18 +94,23 @@ def _borrowed(operand: Operand) -> torch.Tensor | None:
     return whole if reach <= whole.untyped_storage().nbytes() else None
 
 
-def _fill(flat: torch.Tensor, integers: int) -> None:
+def _fill(flat: torch.Tensor, integers: int, phase: int) -> None:
+    """Operands differ by their `phase`: equal ones would hide how an operator rounds."""
     if not (flat.is_floating_point() or flat.is_complex()):
         flat.fill_(integers)
         return
     # Values inside (0, 1) are valid as probabilities, logarithms and divisors alike. They are made
     # where they are needed, since a copy from the host would wait for the device.
     count = min(len(flat), _PATTERN)
-    pattern = torch.arange(count, dtype=torch.float32, device=flat.device)
+    pattern = torch.arange(phase, phase + count, dtype=torch.float32, device=flat.device)
     pattern.mul_(_GOLDEN).frac_().mul_(0.8).add_(0.1)
     whole = len(flat) - len(flat) % max(count, 1)
     flat[:whole].view(whole // max(count, 1), count).copy_(pattern)
     flat[whole:].copy_(pattern[: len(flat) - whole])
+
+
+def _is_made_up(operand: Operand) -> bool:
+    return operand.value is None and _borrowed(operand) is None
 
 
 def _is_integer(tensor: torch.Tensor) -> bool:
@@ -159,6 +165,12 @@ def _indices(name: str, given: dict[str, Any]) -> list[tuple[Any, int]]:
     if name.startswith("nll_loss"):
         return [(given["target"], source.shape[min(source.dim() - 1, 1)])]
     return []
+
+
+def _select_most(mask: torch.Tensor, among: int, most: int) -> None:
+    """Make a mask that is broadcast to `among` numbers select as many as it can, up to `most`."""
+    flat = mask.as_strided([mask.untyped_storage().nbytes()], [1], 0)
+    flat[: most * len(flat) // max(among, 1)].fill_(True)
 
 
 def _spread(indices: list[tuple[torch.Tensor, int]]) -> None:

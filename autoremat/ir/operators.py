@@ -153,6 +153,8 @@ def overwritable(call: Call, returns: Any) -> list[int]:
         return []
     if not has_tag(call.op, torch.Tag.pointwise) or not returns.spec.numel:
         return []
+    if returns.spec.dtype.is_complex:  # A product's loop fuses its terms only if nothing overlaps.
+        return []
     return [
         index
         for index, operand in enumerate(call.operands)

@@ -11,6 +11,7 @@ from torch import nn
 
 from autoremat import devices
 from autoremat.compat import dtensors
+from autoremat.compat.live import parts
 from autoremat.devices import Device, randomness
 from autoremat.devices.sampling import Sampler
 from autoremat.ir.spec import Probe, leaves
@@ -93,7 +94,8 @@ def tracing_probe(
 
 def _bytes(tensors: Iterable[torch.Tensor], device: Device) -> int:
     here = (dtensors.local(t) for t in tensors if t.device == device.place or t.is_meta)
-    storages = {id(storage): storage for storage in (t.untyped_storage() for t in here)}
+    dense = (part for t in here for part in ((t,) if t.layout == torch.strided else parts(t)))
+    storages = {id(storage): storage for storage in (t.untyped_storage() for t in dense)}
     return sum(device.footprint(storage.nbytes()) for storage in storages.values())
 
 

@@ -23,8 +23,10 @@ from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
 
 _MOST_KNOWN = 1 << 16
-_ONCE = frozenset({"miopen_rnn", "_cudnn_init_dropout_state"})
-"""They change state that their schemas do not mention."""
+_ONCE = frozenset({"miopen_rnn", "_cudnn_init_dropout_state", "_sparse_mm_reduce_impl"})
+"""They change state that their schemas do not mention, or ask which operands need gradients."""
+_RECURRENT_COPIES, _RECURRENT_BYTES = 16, 1 << 16
+"""A recurrent layer returns its gates and states in a buffer that its meta kernel leaves empty."""
 _IN_PLACE = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"})
 """Like elementwise operators, these have no workspace that is worth a copy of their operand."""
 _IGNORED = frozenset({"record_stream", "is_pinned", "_record_function_exit"})
@@ -42,6 +44,8 @@ class Traits(NamedTuple):
     exposes: bool
     """It may write to any operand, now or later."""
     minds_modes: bool = False
+    reshapes: bool = False
+    """It changes no data, and yet its operand's version goes up."""
 
 
 @functools.cache
@@ -62,6 +66,7 @@ def traits(op: Any) -> Traits:
         is_blank=is_aten and "empty" in name,
         exposes=resizes or op.namespace == "c10d",
         minds_modes=is_aten and name in operators.MODE_SENSITIVE,
+        reshapes=operators.has_tag(op, torch.Tag.inplace_view) and name != "detach_",
     )
 
 
@@ -110,12 +115,15 @@ def _work_out(
     if family not in _tried and can_try and (made != 0 or traits(op).writes):
         is_light = operators.has_tag(op, torch.Tag.pointwise) and len({t.dtype for t in dense}) < 2
         is_light |= operators.name(op) in _IN_PLACE
-        make_room((guess if is_light else 2 * (guess + sum(sizes))) + state)
+        is_recurrent = operators.name(op) in ("mkldnn_rnn_layer", "_cudnn_rnn")
+        hidden = (_RECURRENT_COPIES * guess + _RECURRENT_BYTES) * is_recurrent
+        make_room((guess if is_light else 2 * (guess + sum(sizes))) + hidden + state)
         _tried[family] = [*sizes, guess], *_trial(op, call, device)
     then, made_then, workspace = _tried.get(family, ([*sizes, guess], guess, 0))
     scale = max(now / max(old, 1) for now, old in zip([*sizes, guess], then, strict=True))
     is_guess = made is None
-    made = math.ceil(made_then * scale) if made is None else max(made, made_then * (scale == 1))
+    if made is None or made_then > then[-1]:  # The meta kernel left something out.
+        made = max(made or 0, math.ceil(made_then * scale))
     seconds = device.seconds_for(flops, sum(sizes) + made)
     return Demand(made, max(math.ceil(workspace * scale), state), seconds, flops > 0, is_guess)
 
@@ -130,7 +138,7 @@ def _on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
         return None if is_generator else "meta" if isinstance(leaf, torch.device) else leaf
 
     if not traits(op).is_repeatable:
-        return 0, 0
+        return None if operators.name(op) in _ONCE else 0, 0
     if not compat.schema(op).returns or operators.has_tag(op, torch.Tag.data_dependent_output):
         return 0, 0
     try:

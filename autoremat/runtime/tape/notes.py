@@ -65,6 +65,13 @@ class Pin:
         self.tensor: torch.Tensor | None = tensor
         self.storage, self.version = storage, compat.version(tensor)
 
+    def excuse(self, reshaped: torch.Tensor) -> None:
+        """The version of `reshaped` is about to go up, with its data as it is."""
+        if self.tensor is not None:
+            bases = ((compat.view_base(t), t) for t in (self.tensor, reshaped))
+            own, other = (tensor if base is None else base for base, tensor in bases)
+            self.version += own is other
+
     def checked(self) -> Any:
         """The storage, or the tensor if that is not a dense one."""
         if self.tensor is not None and compat.version(self.tensor) != self.version:

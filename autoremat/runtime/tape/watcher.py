@@ -59,6 +59,8 @@ class Watcher(live.QuickMode, live.Transparent):
         kind = traits(func)
         with live.no_function():
             if kind.is_free:
+                if kind.reshapes:
+                    self._before_reshape(args[0])
                 return func(*args, **(kwargs or {}))
             with self.lock:
                 return self._run(func, kind, args, kwargs or {})
@@ -340,6 +342,14 @@ class Watcher(live.QuickMode, live.Transparent):
         if is_late:
             block.value = None
         return old
+
+    def _before_reshape(self, tensor: torch.Tensor) -> None:
+        with self.lock:
+            value, version = self.value_of(tensor), compat.version(tensor)
+            if value is not None and value.version == version:
+                value.version = version + 1
+            if value is not None and (pin := value.pin()) is not None:
+                pin.excuse(tensor)
 
     def rewritten(
         self, tensor: torch.Tensor, node: Node | None, index: int, *, bumps: bool
