@@ -43,6 +43,7 @@ class QuickMode(TorchDispatchMode):
 
 no_dispatch = torch._C._DisableTorchDispatch
 no_function = torch._C.DisableTorchFunction
+no_subclass = torch._C.DisableTorchFunctionSubclass
 running_node = torch._C._current_autograd_node
 backward_number = torch._C._current_graph_task_id
 """Of the backward pass that this thread is in, or -1."""
@@ -64,12 +65,12 @@ def is_wanted(tensor: torch.Tensor) -> bool:
         return True
 
 
-def enter_for_this_node(mode: TorchDispatchMode, hooks: tuple[Any, Any]) -> None:
+def enter_for_this_node(mode: TorchDispatchMode, hooks: tuple[Any, Any] | None) -> None:
     """Autograd puts a thread's modes and hooks back after each node, so nothing has to end this."""
     count = torch._C._len_torch_dispatch_stack()
     if not any(torch._C._get_dispatch_stack_at(index) is mode for index in range(count)):
         torch._C._push_on_torch_dispatch_stack(mode)
-        if torch.is_grad_enabled():
+        if hooks and torch.is_grad_enabled():
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 

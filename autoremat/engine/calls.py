@@ -13,6 +13,9 @@ from typing import Any
 from autoremat import compat
 from autoremat.compat import live
 from autoremat.devices import Device
+from autoremat.passes.capture import template
+from autoremat.passes.lowering.lower import loss_room
+from autoremat.runtime.outside import Need, Outside
 from autoremat.runtime.program import Run
 from autoremat.runtime.tape.tape import Tape
 
@@ -33,6 +36,10 @@ class Calls:
         self._calls: list[tuple[Callable[[], object], bool]] = []
         self._since = compat.last_sequence_number()
         self._program_bytes = 0
+        self.outside: Outside | None = None
+        self.copies = 0.0
+        """By how many copies of the outputs the loss has outgrown the usual room for it."""
+        self._wide = self._usual = 0
 
     @property
     def is_open(self) -> bool:
@@ -78,7 +85,33 @@ class Calls:
         self._calls.append((weakref.ref(graph), is_large))
         return returned
 
+    def follow(self, returned: Any) -> None:
+        """Watch what the code after a call makes of its outputs, unless they have the loss."""
+        roots = [root for root in template.likely_roots(returned) if root.dim()]
+        parts = (part for root in roots for part in live.parts(root))
+        seeds = [(self.device.footprint(part.nbytes), part.dtype) for part in parts]
+        wide, passing = loss_room(seeds)
+        solution = None if self.plan is None else self.plan.solution
+        if wide and (solution is None or 2 * solution.peak > solution.budget):
+            self._wide, self._usual = wide, wide + passing + sum(nbytes for nbytes, _ in seeds)
+            self.outside = self.outside or Outside(self.device, self._make_room)
+            self.outside.follow(roots)
+
+    def _make_room(self, need: Need) -> None:
+        self.copies = max((need.passing - self._usual) / self._wide, self.copies)
+        if self.tape is not None:
+            self.tape.expect(need.lasting, need.passing)
+            if need.is_open_ended and self.tape.store.guide is None:
+                self.tape.store.make_room(self.tape.store.allowed // 2, 0, is_guess=True)
+        elif self.plan is not None:
+            loss, solution = self.plan.job.loss, self.plan.solution
+            more = (self.copies - loss.copies) * self._wide + need.lasting - loss.lasting
+            if more > solution.budget - solution.peak or (need.is_open_ended and not loss.copies):
+                self._shed()
+
     def end(self) -> None:
+        if self.outside is not None:
+            self.outside.end()
         on_end, self._on_end = self._on_end, None
         if on_end is not None:
             on_end(self)
@@ -86,12 +119,14 @@ class Calls:
     def _shed(self) -> int:
         run = self.program()
         freed = run.shed() if run is not None and self.plan.can_resume else 0
-        self._program_bytes -= freed
+        self._program_bytes = max(self._program_bytes - freed, 0)
         self.is_crowded |= freed > 0
         return freed
 
     def _on_program_backward(self) -> None:
         self.is_in_backward = True
+        if self.outside is not None:
+            self.outside.end()
         live.at_end_of_backward(self.end)
 
     def _on_tape_backward_end(self, has_made_a_graph: bool) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import threading
 import warnings
 import weakref
@@ -32,13 +33,15 @@ from autoremat.passes.capture.captures import Captures, Match
 from autoremat.passes.capture.python.state import Snapshot
 from autoremat.passes.capture.request import Request
 from autoremat.passes.emit.rewrite import Program
+from autoremat.planning.allowance import without_graph
 from autoremat.planning.heads import without_wide_outputs
-from autoremat.planning.job import Allowance, History, Job
+from autoremat.planning.job import Allowance, History, Job, Loss
 from autoremat.planning.options import Options
 from autoremat.planning.plan import Plan, make_plan
 from autoremat.planning.programs import PerCapture
 from autoremat.planning.tracing import matched
 from autoremat.reports import PlanReport
+from autoremat.runtime import outside
 from autoremat.runtime.program import run_program
 from autoremat.runtime.recipes.heads import lazy_heads, with_recipes
 from autoremat.runtime.second_order import Encore, OnTape, too_late
@@ -47,6 +50,7 @@ from autoremat.runtime.tape.tape import is_taping
 from autoremat.values.budgets import BudgetError, BudgetWarning
 from autoremat.values.errors import CaptureError, LeakError, Origin
 from autoremat.values.text import printable
+from autoremat.values.update import Update
 
 Scope = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -79,6 +83,8 @@ class Engine:
         """Whether the last step had several calls, so that the next one starts on the tape."""
         self._has_leaked = self.is_busy = False
         self._measured: int | None = None
+        self._loss: Loss | None = None
+        """None until a step has been followed. Later ones are, if its loss was a large one."""
         self._stages: dict[nn.Module, Engine] = {}
         """For a model that only holds a rank's chunks of a pipeline. The latest comes last."""
 
@@ -123,19 +129,22 @@ class Engine:
         self._history.declared = report.budget
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outside.let_go((args, kwargs))
         request = self._request(args, kwargs)
         if is_taping():
             return _selected(request)
         self._rank.refresh()
         was_busy, self.is_busy = self.is_busy, True
         try:
-            ready = functools.partial(self._ready, request, self._calls(request))
-            return self._rank.together(ready)()
+            calls = self._calls(request)
+            ready = functools.partial(self._ready, request, calls)
+            return self._followed(self._rank.together(ready)(), calls)
         finally:
             self.is_busy = was_busy
 
     def run_part(self, request: Request) -> Any:
         """A call of one of the model's modules, from outside the model."""
+        outside.let_go((request.args, request.kwargs))
         self._rank.refresh()
         if self._rank.is_stage:
             engine = self._stages.pop(request.model, None)
@@ -150,9 +159,20 @@ class Engine:
         try:
             if self._rank.is_stage:
                 return self._stages[request.model].run(request.args, request.kwargs)
-            return self._on_tape(request, self._calls(request))
+            calls = self._calls(request)
+            return self._followed(self._on_tape(request, calls), calls)
         finally:
             self.is_busy = False
+
+    def expect(self, update: Update) -> None:
+        """The optimizer now updates other parameters."""
+        self._options = dataclasses.replace(self._options, update=update)
+
+    def _followed(self, returned: Any, calls: Calls) -> Any:
+        is_own = not (self._rank.is_part or self._rank.has_fixed_shapes or compat.in_cuda_graph())
+        if self._loss != Loss() and self._is_in_bytes and is_own:
+            calls.follow(returned)
+        return returned
 
     def _calls(self, request: Request) -> Calls:
         """The step that a call belongs to. A pipeline's micro-batches share a budget otherwise."""
@@ -192,6 +212,7 @@ class Engine:
             compiles=options.compile and (not capture.is_symbolic or uses >= _COMPILED_AT),
             allowance=room,
             besides=self._besides(calls),
+            loss=self._loss or Loss(),
         )
         plan = self._rank.plan(match, seeds, job, functools.partial(self._plan, match, seeds))
         if plan is None:
@@ -210,8 +231,17 @@ class Engine:
 
     def _plan(self, match: Match, seeds: Seeds, job: Job, key: Hashable) -> Plan:
         capture, sizes = match.capture, match.binding.sizes
-        key = seeds, sizes, job.compiles, job.allowance, job.besides, key
-        return self._plans.get(capture, key, lambda: make_plan(capture, seeds, sizes, job))
+        key = (
+            seeds,
+            sizes,
+            job.compiles,
+            job.allowance,
+            job.besides,
+            job.loss,
+            job.options.update,
+            key,
+        )
+        return self._plans.get(capture, key, lambda: _shared_plan(capture, seeds, sizes, job))
 
     def _replan(
         self,
@@ -238,17 +268,7 @@ class Engine:
             earlier_budget=plan.solution.budget,
             besides=self._besides(calls),
         )
-
-        def resume() -> Plan:
-            try:
-                return make_plan(capture, seeds, sizes, job)
-            except BudgetError:
-                if not job.besides:
-                    raise
-            return make_plan(
-                capture, seeds, sizes, dataclasses.replace(job, allowance=Allowance(None))
-            )
-
+        resume = functools.partial(_shared_plan, capture, seeds, sizes, job)
         calls.plan = resumed = self._plans.get(capture, (plan, votes, job.besides), resume)
         if seeds != program.seeds and kept == program.kept:
             self._seeds[capture], self._latest = seeds, resumed
@@ -346,6 +366,10 @@ class Engine:
         is_shared = self._is_shared or calls.is_crowded or calls.count(only_large=True) > 1
         self._is_shared = is_shared and calls.count() > 1
         self._measured = max(filter(None, (measured, self._measured)), default=None)
+        if calls.outside is not None:
+            old, lasting = self._loss or Loss(), calls.outside.need.lasting
+            copies = old.copies if calls.copies <= old.copies else math.ceil(1.25 * calls.copies)
+            self._loss = Loss(copies, max(old.lasting, lasting))
         peak, budget, cause = measured or 0, 0, _OUTSIDE
         if tape is not None:
             peak, budget = measured or tape.store.peak, tape.store.allowed
@@ -359,6 +383,11 @@ class Engine:
             peak = measured or max(peak, plan.solution.peak)
         elif self._options.limit.kind not in ("min", "policy") and plan.job.allowance is None:
             budget = plan.solution.budget
+        elif any(plan.job.loss):
+            peak, budget = (
+                measured or plan.solution.peak,
+                without_graph(self._job(calls.device), [calls.device]) or 0,
+            )
         if budget and peak > budget + self._history.libraries:
             taping.warn_of_excess(peak, budget + self._history.libraries, cause)
 
@@ -382,6 +411,16 @@ class Engine:
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         return Request(self._model, self._forward, args, kwargs, self._options.outputs)
+
+
+def _shared_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
+    """Where it is the rest of the step that leaves too little, the step goes on, and warns."""
+    try:
+        return make_plan(capture, seeds, sizes, job)
+    except BudgetError:
+        if not (job.besides or any(job.loss)):
+            raise
+    return make_plan(capture, seeds, sizes, dataclasses.replace(job, allowance=Allowance(None)))
 
 
 def _selected(request: Request) -> Any:

@@ -131,6 +131,7 @@ class Step:
     """Call it with the model's arguments. `autoremat.report(step)` gives its plan."""
 
     _wrapper: nn.parallel.DistributedDataParallel | None = None
+    _trained: list[bool] | None = None
 
     def __init__(
         self,
@@ -140,9 +141,14 @@ class Step:
     ) -> None:
         self._planned, self._loop, self._model = planned, loop, planned.__self__
         self._calls, self._wrapper = 0, wrapper
+        self._trained = [parameter.requires_grad for parameter in self._updated()]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         loop, wrapper, forward = self._loop, self._wrapper, self._planned.__call__
+        trained = [parameter.requires_grad for parameter in self._updated()]
+        if loop.optimizer is not None and trained != self._trained:
+            self._planned.engine.expect(updating.needs(loop.optimizer, loop.early))
+            self._trained = trained
         waits: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if wrapper is not None:
             forward = functools.partial(process_groups.through_wrapper, wrapper, forward)

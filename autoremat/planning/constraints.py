@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 from autoremat.passes.lowering import updates
-from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.lowering.lower import Lowered, larger_outside_loss
 from autoremat.passes.variants.changes import Variant
 from autoremat.planner.constraints import Reserve
 from autoremat.planner.problem import Problem
@@ -65,7 +65,8 @@ def with_room(candidate: Candidate[Lowered], job: Job, room: Allowance) -> Candi
     less = [Reserve(n, 0, None, "a fuller device", pool) for pool, n in enumerate(room.less) if n]
     start = 0 if job.kept is None else lowered.problem.boundary
     others = [Reserve(job.besides, start, None, "the step's other calls")] if job.besides else []
-    lowered = lowered.constrained(reserves=[*less, *others])
+    loss = larger_outside_loss(lowered.problem, *job.loss)
+    lowered = lowered.constrained(reserves=[*less, *others, *loss])
     return (
         candidate if lowered is candidate.source else dataclasses.replace(candidate, source=lowered)
     )

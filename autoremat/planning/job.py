@@ -59,6 +59,14 @@ class History:
     """The latest variant to win a contest, and the unplanned peak of the graph that it was for."""
 
 
+class Loss(NamedTuple):
+    """What a loss outside the model has been seen to take, beyond the usual room for one."""
+
+    copies: float = 0.0
+    """Of the outputs, until their gradients are there."""
+    lasting: int = 0
+
+
 class Solved(NamedTuple):
     job: Job
     """As the ranks have settled it."""
@@ -116,6 +124,7 @@ class Job:
     """The bytes that this forward pass was given."""
     besides: int = 0
     """What the step's other calls hold meanwhile."""
+    loss: Loss = Loss()  # noqa: RUF009
 
     @property
     def runs_as_written(self) -> bool:

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from autoremat import devices
-from autoremat.compat import dtensors
-from autoremat.compat.live import parts
+from autoremat.compat import dtensors, live
 from autoremat.devices import Device, randomness
 from autoremat.devices.sampling import Sampler
 from autoremat.ir.spec import Probe, leaves
@@ -94,9 +93,13 @@ def tracing_probe(
 
 def _bytes(tensors: Iterable[torch.Tensor], device: Device) -> int:
     here = (dtensors.local(t) for t in tensors if t.device == device.place or t.is_meta)
-    dense = (part for t in here for part in ((t,) if t.layout == torch.strided else parts(t)))
-    storages = {id(storage): storage for storage in (t.untyped_storage() for t in dense)}
+    parts = (part for tensor in here for part in _parts(tensor))
+    storages = {id(storage): storage for storage in (t.untyped_storage() for t in parts)}
     return sum(device.footprint(storage.nbytes()) for storage in storages.values())
+
+
+def _parts(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
+    return (tensor,) if tensor.layout == torch.strided else live.parts(tensor)
 
 
 def _future_state(optimizer: torch.optim.Optimizer | None, device: Device) -> int:

@@ -112,6 +112,34 @@ def _undoable(timeline: Timeline, budget: int) -> list[int]:
     return undone
 
 
+def checkpointed(tables: Tables, count: int) -> Timeline:
+    """The schedule that keeps only what crosses `count` cuts through the forward pass.
+
+    The cuts lie about equally many bytes apart, each where the least crosses it.
+    """
+    boundary = tables.problem.boundary
+    made = [storage for makes in tables.makes[:boundary] for storage in makes]
+    spans = {
+        s: (tables.producer[s], max((r for r in tables.readers[s] if r < boundary), default=0))
+        for s in made
+    }
+    crossing, saved = np.zeros((2, boundary + 1), dtype=np.int64)
+    for storage, (born, last) in spans.items():
+        crossing[born:last] += tables.size[storage]
+        is_saved = any(reader >= boundary for reader in tables.readers[storage])
+        saved[born:] += tables.size[storage] * is_saved
+    ends = np.searchsorted(saved, saved[-1] * (np.arange(count) + 1) / (count + 1)).tolist()
+    reach = boundary // (2 * count + 2) + 1
+    nearby = (range(max(end - reach, 0), min(end + reach, boundary)) for end in ends)
+    cuts = {
+        min(near, key=lambda cut: (crossing[cut], abs(cut - end)), default=0)
+        for near, end in zip(nearby, ends, strict=True)
+    }
+    kept = {s for s, (born, last) in spans.items() if any(born <= cut < last for cut in cuts)}
+    fixed = {storage for storage in made if not tables.evictable[storage]}
+    return from_residents(tables, {boundary: (kept - tables.dropped) | fixed})
+
+
 def from_residents(tables: Tables, residents: Mapping[int, Collection[int]]) -> Timeline:
     """The schedule that has only `residents[p]` in memory when operator p first runs.
 

@@ -6,10 +6,14 @@ been reported must be reached again by the next process that asks for it.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from autoremat.planner.problem import Problem
 from autoremat.planner.search import greedy
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.timeline import Tables, Timeline
+from autoremat.planner.simulator import ScheduleError, simulate
 
 _RESOLUTION = 0.005
 """The search stops when it could gain less than this share of the peak."""
@@ -34,7 +38,19 @@ def lowest(problem: Problem, clock: Clock, enough: int = 0) -> Timeline:
                 break
         else:
             out_of_reach = target
+        if target == floor and best.peak > max(target, enough):
+            best = min(best, *_checkpointed(tables), key=lambda timeline: timeline.peak)
         if best.peak - out_of_reach <= _RESOLUTION * best.peak:
             break
         target = (out_of_reach + best.peak) // 2
     return best
+
+
+def _checkpointed(tables: Tables) -> Iterator[Timeline]:
+    """Eviction at the peak gets nowhere on a long chain, where each move only shifts the peak."""
+    yield greedy.start(tables)
+    for doublings in range(tables.problem.boundary.bit_length() // 2 + 2):
+        found = greedy.checkpointed(tables, 1 << doublings)
+        with contextlib.suppress(ScheduleError):
+            simulate(tables.problem, found.schedule)
+            yield found

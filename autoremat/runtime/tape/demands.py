@@ -107,7 +107,7 @@ def _work_out(
 ) -> Demand:
     dense = [part for tensor in tensors for part in live.parts(tensor)]
     sizes = [_extent(tensor) for tensor in dense]
-    made, flops = _on_paper(op, call, device)
+    made, flops = on_paper(op, call, device)
     guess = 2 * sum(sizes) if made is None else made
     family = op, device, compat.kernel_settings(), repr(substitute(call, object, _roughly))
     can_try = traits(op).is_repeatable and op.namespace == "aten" and not traits(op).is_blank
@@ -128,7 +128,7 @@ def _work_out(
     return Demand(made, max(math.ceil(workspace * scale), state), seconds, flops > 0, is_guess)
 
 
-def _on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
+def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
     """The bytes of its new results, if they follow from the shapes, and its FLOPs."""
 
     def meta(leaf: Any) -> Any:

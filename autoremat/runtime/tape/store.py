@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -189,7 +190,10 @@ class Store:
     def note_plain_peak(self, extra: int, pool: int) -> None:
         dropped, now = self._saved_bytes - self._held_bytes, self.live[pool] + extra
         self.plain_peak = max(self.plain_peak, now, now + dropped)
-        self.working = max(self.working, self.live[0] - self._held_bytes + extra)
+        if not (self.is_exact or self.in_backward) and 8 * extra > self.working:
+            recent = itertools.islice(reversed(self._held), _MOST_CANDIDATES)
+            shared = sum(value.size for value in list(recent) if not self._can_drop(value, pool))
+            self.working = max(self.working, self.in_use + shared + extra)
 
     @property
     def allowed(self) -> int:

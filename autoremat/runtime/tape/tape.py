@@ -51,6 +51,10 @@ class Tape:
         """What the code after the latest call is taken to leave, and to need for a while."""
         self._handles: list[Any] = []
         self._hooked: set[int] = set()
+        self._mark = object()
+        """In the metadata of the nodes that have their hook."""
+        self._results: list[torch.Tensor] = []
+        """Stand for what a pass with create_graph hands out, which a loss may be made of."""
         self.units: Collection[nn.Module] = ()
         """Modules whose weights are there only in their own forward and backward."""
         besides += loop_scalars(store.devices[0])
@@ -93,6 +97,11 @@ class Tape:
             hook = functools.partial(self._enter_node)
             self._hook_nodes(outputs, hook, since)
         return returned, hook
+
+    def expect(self, lasting: int, passing: int) -> None:
+        """Code outside the model is about to take this much."""
+        self._room = max(self._room[0], lasting), max(self._room[1], passing)
+        self.store.make_room(sum(self._room), 0, is_guess=True)
 
     def close(self) -> None:
         """What is still saved stays good for another backward pass."""
@@ -164,8 +173,9 @@ class Tape:
                     self._hooked.add(id(leaf))
                     self._handles.append(live.hook_first(leaf, _weakly(self._enter_node)))
                 continue
-            if compat.sequence_number(node) <= since:
+            if compat.sequence_number(node) <= since or self._mark in node.metadata:
                 continue
+            node.metadata[self._mark] = True
             if is_planned:  # The guide has been simulated at these sizes, so unpacking is enough.
                 node.register_prehook(lambda _, hook=hook: self._on_backward())
                 continue
@@ -179,6 +189,17 @@ class Tape:
         self._on_backward()
         self.watcher.count_gradients(gradients)
         live.enter_for_this_node(self.watcher, self._hooks)
+        if torch.is_grad_enabled() and (node := live.running_node()) is not None:
+            self._handles.append(node.register_hook(_weakly(self._hook_new_nodes)))
+
+    def _hook_new_nodes(self, gradients: Sequence[torch.Tensor | None], _: Any) -> None:
+        """Of a backward pass that makes a graph. Its thread numbers the nodes in its own way."""
+        with live.no_function(), live.no_dispatch():
+            following = (node for node, _ in live.running_node().next_functions)
+            for node, gradient in zip(following, gradients, strict=True):
+                if gradient is not None and self._mark not in node.metadata:
+                    self._results.append(torch.empty_like(gradient, device="meta"))
+            self._hook_nodes([*leaves(gradients, torch.Tensor)], self._enter_node, -1)
 
     def _on_backward(self) -> None:
         if live.backward_number() == self._backward or self.store.in_backward:
@@ -196,10 +217,13 @@ class Tape:
     def _end_backward(self, has_made_a_graph: bool) -> None:
         self.store.in_backward = False
         self.watcher.mind_sensitive()
+        if self._results:
+            self._leave_room(self._results, 0)
+            self._results = []
         self.on_backward_end(has_made_a_graph)
 
 
-def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     """For a hook on a weight, which must not keep an abandoned step alive."""
     reference = weakref.WeakMethod(method)
-    return lambda gradient: None if (alive := reference()) is None else alive(gradient)
+    return lambda *given: None if (alive := reference()) is None else alive(*given)
