@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,28 @@ class Window:
     ops: tuple[int, ...]
     spans: tuple[Span, ...]
     cause: str
+
+
+@dataclass(frozen=True)
+class Link:
+    """The way to a second pool of `capacity` bytes, in which any of `storages` can be parked.
+
+    Each direction carries one copy at a time, in the order that they start, beside the operators.
+    """
+
+    capacity: int
+    speed: float
+    """Bytes per second each way."""
+    storages: tuple[int, ...]
+    latency: float = 0.0
+
+    def seconds(self, size: int) -> float:
+        return self.latency + size / self.speed
+
+
+class Move(NamedTuple):
+    """In a schedule, between two runs. A reader of a fetched storage waits for its copy."""
+
+    kind: Literal["send", "drop", "fetch"]
+    """Start the copy out; wait for that and free the memory; allocate and start the copy back."""
+    storage: int

@@ -12,8 +12,9 @@ import pydantic
 
 from autoremat.planner.problem import MAX_OPS, Problem
 
-VERSION = 2
-"""Of graphs and plans. Version 1 has no constraints: their bytes are workspaces and storages."""
+VERSION = 3
+"""Of graphs and plans. Version 1 has no constraints: their bytes are workspaces and storages.
+Version 2 has no link, and is still written for a problem without one."""
 _MOST_BYTES = 1000 * MAX_OPS
 
 T = TypeVar("T")
@@ -90,7 +91,8 @@ def encode(value: Any) -> dict[str, Any]:
 
 def save_graph(problem: Problem, path: PathLike) -> None:
     """Write the costed graph as JSON."""
-    write_document(path, "graph", encode(problem))
+    body = {key: value for key, value in encode(problem).items() if value is not None}
+    write_document(path, "graph", body, VERSION if problem.link else 2)
 
 
 def load_graph(path: PathLike) -> Problem:

@@ -12,15 +12,21 @@ from typing import Any
 
 import networkx as nx
 
-from autoremat.planner.constraints import Cap, Reserve, Window
+from autoremat.planner.constraints import Cap, Link, Move, Reserve, Window
 
 MAX_OPS = 500_000
 """The largest graph accepted. A 126-layer, 405B-parameter Llama has about 14,000 operators."""
 
 _MOST_BYTES = 1 << 50
 
-Schedule = tuple[int, ...]
+Runs = tuple[int, ...]
 """Operator numbers in the order they run. A number that comes again is a recomputation."""
+Schedule = tuple[int | Move, ...]
+"""Runs, with moves among them if the problem has a link."""
+
+
+def runs_of(schedule: Iterable[int | Move]) -> Runs:
+    return tuple(entry for entry in schedule if not isinstance(entry, Move))
 
 
 class GraphError(ValueError):
@@ -72,6 +78,7 @@ class Problem:
     windows: tuple[Window, ...] = ()
     pools: tuple[str, ...] = ()
     """The names of the devices, if there are several. The budget holds on each."""
+    link: Link | None = None
 
     def __post_init__(self) -> None:
         if not 0 < len(self.ops) <= MAX_OPS:
@@ -92,6 +99,7 @@ class Problem:
         if any(self.storages[storage].dropped for storage in self.ops[self.boundary].reads):
             raise GraphError("the boundary reads a storage that is dropped")
         self._check_constraints()
+        self._check_link()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Cached properties are left out, since another release may define them differently."""
@@ -186,6 +194,19 @@ class Problem:
             )
             if any(self.storages[storage].pool != op.pool for storage in own):
                 raise GraphError(f"{op.name!r} is recomputed or works in place across two pools")
+
+    def _check_link(self) -> None:
+        link = self.link
+        if link is None:
+            return
+        if not (0 < link.speed < math.inf and 0 <= link.latency < math.inf and link.capacity >= 0):
+            raise GraphError("the link needs a speed above zero, a latency and a capacity")
+        if self.pools or self.caps:
+            raise GraphError("a graph that has several pools or a cap cannot have a link")
+        for storage in link.storages:
+            is_made = 0 <= storage < len(self.storages) and self.producer[storage] < self.boundary
+            if not is_made or self.storages[storage].held:
+                raise GraphError(f"storage {storage} is not an activation, so it cannot be parked")
 
     def _check_order(self) -> None:
         producer = self.producer

@@ -6,11 +6,13 @@ This is the judge of every plan, so it shares no code with the search.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from autoremat.planner.problem import Problem
+from autoremat.planner.constraints import Move
+from autoremat.planner.problem import Problem, runs_of
 
 
 class ScheduleError(ValueError):
@@ -33,6 +35,21 @@ class Run:
     """Storages that are let go when it ends, `reused` among them."""
     reserved: int = 0
     """Bytes of the reserves in its pool."""
+    moves: tuple[Move, ...] = ()
+    """Those that come just before it."""
+    awaits: tuple[int, ...] = ()
+    """The inputs that it is the first to read since they were fetched."""
+    stall: float = 0.0
+    """Seconds that it waits for the link."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One use of the link, in seconds from the start of the step."""
+
+    move: Move
+    start: float
+    end: float
 
 
 @dataclass(frozen=True)
@@ -40,13 +57,26 @@ class Simulation:
     runs: tuple[Run, ...]
     peak: int
     added_cost: float
-    """Seconds spent on recomputation."""
+    """Seconds spent on recomputation and in stalls."""
     kept: frozenset[int]
     """The storages that are resident at the boundary."""
+    copies: tuple[Copy, ...] = ()
 
 
-def simulate(problem: Problem, schedule: Sequence[int]) -> Simulation:
+def simulate(problem: Problem, schedule: Sequence[int | Move]) -> Simulation:
     """Run `schedule` on paper, freeing each storage as early as it allows."""
+    runs = _runs(problem, runs_of(schedule))
+    added = math.fsum(problem.ops[run.op].cost for run in runs if run.again)
+    copies: list[Copy] = []
+    if len(runs) < len(schedule):
+        link = _Link(problem, copies)
+        runs = [link.run(run, moves) for run, moves in zip(runs, _moves(schedule), strict=True)]
+        added += math.fsum(run.stall for run in runs)
+    peak = max(run.during for run in runs)
+    return Simulation(tuple(runs), peak, added, _kept(problem, runs), tuple(copies))
+
+
+def _runs(problem: Problem, schedule: Sequence[int]) -> list[Run]:
     repeats = _repeats(problem, schedule)
     _check_windows(problem, schedule)
     storages, caps = problem.storages, {cap.op: cap.size for cap in problem.caps}
@@ -68,8 +98,94 @@ def simulate(problem: Problem, schedule: Sequence[int]) -> Simulation:
         spare = [storage for storage in op.makes if again and storages[storage].held]
         for storage in (*frees, *spare):
             resident[storages[storage].pool] -= storages[storage].size
-    added = math.fsum(problem.ops[run.op].cost for run in runs if run.again)
-    return Simulation(tuple(runs), max(run.during for run in runs), added, _kept(problem, runs))
+    return runs
+
+
+def _moves(schedule: Sequence[int | Move]) -> list[list[Move]]:
+    """For each run, those before it."""
+    moves: list[list[Move]] = [[]]
+    for entry in schedule:
+        if isinstance(entry, Move):
+            moves[-1].append(entry)
+        else:
+            moves.append([])
+    if moves.pop():
+        raise ScheduleError("the schedule ends in a move")
+    return moves
+
+
+class _Link:
+    """Follows each storage to the other pool and back, and keeps the time."""
+
+    def __init__(self, problem: Problem, copies: list[Copy]) -> None:
+        if problem.link is None:
+            raise ScheduleError("the schedule offloads, and there is nowhere to offload to")
+        self._problem, self._link, self._copies = problem, problem.link, copies
+        self._movable, self._room = set(problem.link.storages), problem.link.capacity
+        self._now, self._busy_until = 0.0, {"send": 0.0, "fetch": 0.0}
+        self._resident: set[int] = set()
+        self._away: set[int] = set()
+        self._sent: set[int] = set()
+        self._rerun: set[int] = set()
+        self._leaving: dict[int, float] = {}
+        self._arriving: dict[int, float] = {}
+        self._away_bytes, self._in_backward = 0, False
+
+    def run(self, run: Run, moves: Sequence[Move]) -> Run:
+        op, start = self._problem.ops[run.op], self._now
+        for earlier, move in zip((None, *moves), moves, strict=False):
+            # Memory is counted at runs, so a fetch must not come ahead of the drop it needs.
+            if earlier is not None and (earlier.kind, move.kind) == ("fetch", "drop"):
+                raise ScheduleError(f"the schedule fetches before it drops, at {op.name!r}")
+            self._move(move)
+        if not self._away.isdisjoint(op.reads):
+            raise ScheduleError(f"{op.name!r} reads a storage that has not been fetched")
+        if run.again and not self._sent.isdisjoint(op.makes):
+            raise ScheduleError(f"{op.name!r} is both offloaded and recomputed")
+        if any(storage in self._leaving for storage in run.frees):
+            raise ScheduleError(f"{op.name!r} frees a storage that is still being sent")
+        awaits = tuple(storage for storage in op.reads if storage in self._arriving)
+        self._now = max([self._now, *map(self._arriving.pop, awaits)])
+        stall, away = self._now - start, self._away_bytes
+        self._now += op.cost
+        self._resident.update(op.makes)
+        self._resident.difference_update(run.frees)
+        self._rerun.update(op.makes if run.again else ())
+        self._in_backward |= run.op == self._problem.boundary
+        memory = {"before": run.before - away, "during": run.during - away}
+        return dataclasses.replace(run, **memory, moves=(*moves,), awaits=awaits, stall=stall)  # type: ignore[arg-type]
+
+    def _move(self, move: Move) -> None:
+        kind, storage = move
+        is_sent, is_here = storage in self._sent, storage in self._resident
+        is_allowed = {
+            "send": is_here and storage in self._movable and storage not in self._rerun,
+            "drop": is_here and is_sent and storage not in self._arriving,
+            "fetch": storage in self._away and self._in_backward,
+        }
+        if not is_allowed[kind] or (kind == "send" and is_sent):
+            raise ScheduleError(f"the schedule cannot {kind} storage {storage} where it does")
+        size = self._problem.storages[storage].size
+        if kind == "drop":
+            self._now = max(self._now, self._leaving.pop(storage, 0.0))
+            self._resident.remove(storage)
+            self._away.add(storage)
+            self._away_bytes += size
+            return
+        start = max(self._now, self._busy_until[kind])
+        end = self._busy_until[kind] = start + self._link.seconds(size)
+        self._copies.append(Copy(move, start, end))
+        if kind == "fetch":
+            self._arriving[storage] = end
+            self._away.remove(storage)
+            self._resident.add(storage)
+            self._away_bytes -= size
+            return
+        self._leaving[storage] = end
+        self._sent.add(storage)
+        self._room -= size
+        if self._room < 0:
+            raise ScheduleError("the schedule offloads more than the host's pool holds")
 
 
 def _reserved(problem: Problem, schedule: Sequence[int]) -> Iterator[list[int]]:
@@ -106,6 +222,7 @@ def _check_windows(problem: Problem, schedule: Sequence[int]) -> None:
 def _kept(problem: Problem, runs: Sequence[Run]) -> frozenset[int]:
     kept: set[int] = set()
     for run in runs:
+        kept.difference_update(move.storage for move in run.moves if move.kind == "drop")
         if run.op == problem.boundary:
             break
         kept.update(problem.ops[run.op].makes)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from autoremat.planner.constraints import Reserve
-from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.constraints import Move, Reserve
+from autoremat.planner.problem import Problem, Runs, Schedule, runs_of
 from autoremat.planner.search import greedy, order, pools
 from autoremat.planner.search.clock import Clock
-from autoremat.planner.search.lowest import lowest
-from autoremat.planner.search.search import Search
-from autoremat.planner.search.timeline import Tables, Timeline
+from autoremat.planner.search.offloading import Offloading
+from autoremat.planner.search.orders import Orders, timeline_of
+from autoremat.planner.search.parking import Parked
+from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import ScheduleError, simulate
 
 
@@ -41,6 +43,10 @@ class Solution:
     """The seconds added by the schedule that the solver started from."""
     finished: bool
     """False if the time limit cut the search short."""
+
+    @property
+    def moves(self) -> tuple[Move, ...]:
+        return tuple(entry for entry in self.schedule if isinstance(entry, Move))
 
     @classmethod
     def of(cls, problem: Problem, schedule: Schedule, budget: int | None) -> Solution:
@@ -81,13 +87,31 @@ def solve(
     clock = Clock(time_limit, tick)
     if problem.windows:
         simulate(dataclasses.replace(problem, caps=()), required(problem))
+    if problem.link is not None:
+        return _solve_linked(Offloading(problem, clock, gap, reorder), budget, clock, start)
     if len(problem.pools) > 1:
-        return _solve_pools(problem, budget, clock, gap, start)
-    return _solve(problem, budget, clock, gap, reorder, start, spares)
+        return _solve_pools(problem, budget, clock, gap, runs_of(start))
+    return _solve(problem, budget, clock, gap, reorder, runs_of(start), spares)
+
+
+def _solve_linked(
+    search: Offloading, budget: int | None, clock: Clock, start: Schedule
+) -> Solution:
+    known = [start] if start else []
+    if budget is None or not search.begin(budget, known):
+        known.append(search.lowest(budget or 0))
+        least, schedule = min(((search.peak(s), s) for s in known), key=lambda pair: pair[0])
+        budget = least if budget is None else budget
+        if not (search.begin(budget, known) if least <= budget else search.run_exact(budget)):
+            raise InfeasibleError(least, schedule, not clock.cut_short)
+    greedy_cost = search.cost
+    search.refine(budget)
+    peak, finished = search.peak(search.best), not clock.cut_short
+    return Solution(search.best, budget, peak, search.cost, search.bound, greedy_cost, finished)
 
 
 def _solve_pools(
-    problem: Problem, budget: int | None, clock: Clock, gap: float, start: Schedule
+    problem: Problem, budget: int | None, clock: Clock, gap: float, start: Runs
 ) -> Solution:
     parts = pools.split(problem)
     starts = [pools.part_of(start, part) for part in parts]
@@ -98,7 +122,7 @@ def _solve_pools(
             found.append(_solve(part, budget, share, gap, False, own, tuple))
         except InfeasibleError as failure:
             found.append(failure)
-    schedule = pools.merged(each.schedule for each in found)
+    schedule = pools.merged(runs_of(each.schedule) for each in found)
     run = simulate(dataclasses.replace(problem, caps=()), schedule)
     solved = [each for each in found if isinstance(each, Solution)]
     if len(solved) < len(found):
@@ -124,11 +148,11 @@ def _uncapped(problem: Problem, budget: int | None) -> Problem:
     return dataclasses.replace(problem, reserves=tuple(reserves), caps=())
 
 
-def _valid(problem: Problem, schedules: Callable[[], Iterable[Schedule]]) -> Iterator[Schedule]:
+def _valid(problem: Problem, schedules: Callable[[], Iterable[Schedule]]) -> Iterator[Runs]:
     for schedule in schedules():
         with contextlib.suppress(ScheduleError):
             simulate(problem, schedule)
-            yield schedule
+            yield runs_of(schedule)
 
 
 def _solve(
@@ -137,12 +161,12 @@ def _solve(
     clock: Clock,
     gap: float,
     reorder: bool,
-    start: Schedule,
-    spares: Callable[[], Iterable[Schedule]],
+    start: Runs,
+    given_spares: Callable[[], Iterable[Schedule]],
 ) -> Solution:
     problem = _uncapped(given, budget)
-    spares = functools.partial(_valid, problem, spares)
-    orders = _Orders(problem, reorder)
+    spares = functools.partial(_valid, problem, given_spares)
+    orders = Orders(problem, reorder)
     known = [start] if start else []
     if budget is None:
         known.append(orders.lowest(clock.share(0.6), enough=0)[1])
@@ -177,84 +201,28 @@ def _solve(
     )
 
 
-def required(problem: Problem) -> Schedule:
+def required(problem: Problem) -> Runs:
     """The schedule that reruns only what the dropped storages call for, each just before use."""
     return greedy.start(Tables(problem)).schedule
 
 
 def relaxed(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
     """`schedule`, which fits `budget`, without the reruns that there is room to do without."""
-    first_runs = tuple(dict.fromkeys(schedule))
+    if problem.link is not None:
+        return solve(problem, budget, gap=math.inf, start=schedule).schedule
+    runs = runs_of(schedule)
+    first_runs = tuple(dict.fromkeys(runs))
 
-    def of(part: Problem) -> Schedule:
+    def of(part: Problem) -> Runs:
         tables = Tables(order.reordered(_uncapped(part, budget), first_runs))
-        timeline = greedy.relax(_timeline(tables, pools.part_of(schedule, part)), budget)
+        timeline = greedy.relax(timeline_of(tables, pools.part_of(runs, part)), budget)
         return tuple(first_runs[op] for op in timeline.schedule)
 
     return pools.merged(map(of, pools.split(problem)))
 
 
-def _timeline(tables: Tables, schedule: Schedule) -> Timeline:
-    """`tables` is for the problem reordered to the first runs of `schedule`."""
-    numbers = {op: number for number, op in enumerate(dict.fromkeys(schedule))}
-    return Timeline(tables, [numbers[op] for op in schedule]).pruned()
-
-
 def peak_floor(problem: Problem) -> int:
     """No schedule with first runs in the problem's order has a lower peak."""
+    if problem.link is not None:
+        return Parked.floor(problem)
     return max(int(Tables(part).floors.max()) for part in pools.split(problem))
-
-
-class _Orders:
-    """The orders of first runs that are worth trying, each as a problem of its own."""
-
-    def __init__(self, problem: Problem, reorder: bool) -> None:
-        self._problem, self._reorder = problem, reorder
-        self._tables = {tuple(range(len(problem.ops))): Tables(problem)}
-
-    def lowest(self, clock: Clock, enough: int) -> tuple[int, Schedule]:
-        self._add_alternative()
-        best: tuple[int, Schedule] | None = None
-        newest_first = [*self._tables.items()][::-1]
-        by_floor = sorted(newest_first, key=lambda item: item[1].floors.max())
-        for first_runs, tables in by_floor:
-            if best is None or best[0] > max(enough, tables.floors.max()):
-                found = lowest(tables.problem, clock, enough)
-                if best is None or found.peak < best[0]:
-                    best = found.peak, tuple(first_runs[op] for op in found.schedule)
-        assert best is not None
-        return best
-
-    def searches(
-        self, budget: int, clock: Clock, gap: float, known: list[Schedule]
-    ) -> dict[Schedule, Search]:
-        """A search for each order, with the greedy done and the `known` schedules offered."""
-        [(traced, tables), *_] = self._tables.items()
-        searches = {traced: Search(tables, budget, clock, gap)}
-        # Two thirds of the time stay for `lowest`, should the greedy fail.
-        early = clock.share(1 / 3)
-        searches[traced].run_greedy(early)
-        if searches[traced].cost:
-            self._add_alternative()
-            for schedule in known:
-                self._add(tuple(dict.fromkeys(schedule)))
-            for first_runs in list(self._tables)[1:]:
-                searches[first_runs] = Search(self._tables[first_runs], budget, clock, gap)
-                searches[first_runs].run_greedy(early)
-            for schedule in known:
-                self.offer(searches, schedule)
-        return searches
-
-    def offer(self, searches: dict[Schedule, Search], schedule: Schedule) -> None:
-        simulate(self._problem, schedule)
-        first_runs = tuple(dict.fromkeys(schedule))
-        searches[first_runs].offer(_timeline(self._tables[first_runs], schedule))
-
-    def _add_alternative(self) -> None:
-        if self._reorder:
-            self._reorder = False
-            self._add(order.freeing_first(self._problem))
-
-    def _add(self, first_runs: Schedule) -> None:
-        if first_runs not in self._tables:
-            self._tables[first_runs] = Tables(order.reordered(self._problem, first_runs))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.problem import Problem, Runs
 from autoremat.reports import names
 
 
-def schedule(problem: Problem, modules: Sequence[str]) -> Schedule | None:
+def schedule(problem: Problem, modules: Sequence[str]) -> Runs | None:
     """`modules` is by operator. None if there is no such layer."""
     layers = names.layers_of(modules)
     calls = itertools.groupby(range(problem.boundary), lambda op: layers[modules[op]])

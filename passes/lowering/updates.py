@@ -8,11 +8,11 @@ import itertools
 
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.constraints import Reserve, Window
-from autoremat.planner.problem import Schedule
+from autoremat.planner.problem import Runs
 from autoremat.values.update import Update
 
 
-def with_update(lowered: Lowered, update: Update, required: Schedule) -> Lowered:
+def with_update(lowered: Lowered, update: Update, required: Runs) -> Lowered:
     """`required` has the recomputations that must happen, which an update then waits for."""
     joint, problem = lowered.joint, lowered.problem
     ops, storages = list(problem.ops), list(problem.storages)

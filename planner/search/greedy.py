@@ -113,7 +113,14 @@ def _undoable(timeline: Timeline, budget: int) -> list[int]:
 
 
 def checkpointed(tables: Tables, count: int) -> Timeline:
-    """The schedule that keeps only what crosses `count` cuts through the forward pass.
+    """The schedule that keeps only `checkpoints`, and what it has to."""
+    boundary = tables.problem.boundary
+    fixed = {s for makes in tables.makes[:boundary] for s in makes if not tables.evictable[s]}
+    return from_residents(tables, {boundary: (checkpoints(tables, count) - tables.dropped) | fixed})
+
+
+def checkpoints(tables: Tables, count: int) -> set[int]:
+    """The storages that cross `count` cuts through the forward pass.
 
     The cuts lie about equally many bytes apart, each where the least crosses it.
     """
@@ -135,9 +142,9 @@ def checkpointed(tables: Tables, count: int) -> Timeline:
         min(near, key=lambda cut: (crossing[cut], abs(cut - end)), default=0)
         for near, end in zip(nearby, ends, strict=True)
     }
-    kept = {s for s, (born, last) in spans.items() if any(born <= cut < last for cut in cuts)}
-    fixed = {storage for storage in made if not tables.evictable[storage]}
-    return from_residents(tables, {boundary: (kept - tables.dropped) | fixed})
+    passed = np.cumsum(np.bincount([*cuts], minlength=boundary + 1)).tolist()
+    passed.insert(0, 0)
+    return {s for s, (born, last) in spans.items() if born < last and passed[last] > passed[born]}
 
 
 def from_residents(tables: Tables, residents: Mapping[int, Collection[int]]) -> Timeline:

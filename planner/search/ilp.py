@@ -25,6 +25,16 @@ argument for all the intervals at once:
 Storages are whole, so for any size u, with `room` left beside the inputs and results of pj:
 
       sum floor(size(v) / u) S[j,v] <= floor(room / u)
+
+With a link, O[v] says that v is offloaded, and joins A[j,v] wherever a fetch may start. At the
+point p where most memory is wanted, each copy out has to be over, and no copy back has begun. With
+t(v) for a copy's seconds, and X and Y for the stalls before and after p:
+
+      sum size(v) O[v] <= capacity
+      sum t(v) O[v] over v made from a on     <= seconds of the first runs from a to p + X
+      sum t(v) O[v] over v next read up to r  <= seconds from p to r + Y + sum cost(o) R[j,o]
+
+X + Y joins the objective. This proves a bound only if p is the program's one point.
 """
 
 from __future__ import annotations
@@ -38,6 +48,7 @@ from typing import Any
 import numpy as np
 from ortools.linear_solver import linear_solver_pb2, pywraplp
 
+from autoremat.planner.constraints import Link
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.timeline import Tables
 
@@ -72,6 +83,8 @@ class Proposal:
     """For each point, S by storage: between 0 and 1, and whole if the program was."""
     prices: dict[int, float]
     """For each point of a linear program, what more memory there would save."""
+    offloaded: dict[int, float]
+    """O by storage."""
 
     def rounded(self, threshold: float) -> dict[int, set[int]]:
         return {
@@ -104,9 +117,15 @@ class PointProgram:
         self._limits: dict[int, Any] = {}
         self._pending: dict[int, Any] = {}
         """P at the earliest point added so far."""
+        link = tables.problem.link
+        self._offloaded = {storage: self._flag() for storage in (link.storages if link else ())}
+        self._rerun_seconds: Terms = []
         ordered = sorted({*points, tables.problem.boundary} if tables.dropped else points)
         for point, end in reversed([*zip(ordered, [*ordered[1:], len(tables.cost)], strict=True)]):
             self._add_interval(point, end)
+        self._proves = depth is None and (link is None or len(ordered) == 1)
+        if link is not None:
+            self._limit_link(link, max(ordered, key=tables.unplanned.__getitem__))
 
     @property
     def size(self) -> int:
@@ -128,7 +147,8 @@ class PointProgram:
         proved = max(bound * (1 - _TOLERANCE) * self._unit, 0.0)
         rows = {} if self._integral else self._limits
         prices = {point: found.dual_value[row.index()] for point, row in rows.items()}
-        return Proposal(proved if self._depth is None else 0.0, residents, prices)
+        offloaded = {s: found.variable_value[x.index()] for s, x in self._offloaded.items()}
+        return Proposal(proved if self._proves else 0.0, residents, prices, offloaded)
 
     def _with_glop(self, clock: Clock) -> Any:
         solver, found = self._solver, linear_solver_pb2.MPSolutionResponse()
@@ -182,6 +202,9 @@ class PointProgram:
         def available(storage: int, reruns: dict[int, Any]) -> Terms:
             terms: Terms = [(resident[storage], 1)]
             terms += [(reused[storage], -1)] if storage in reused else []
+            may_fetch = end > tables.problem.boundary or reruns is self._pending
+            if may_fetch and storage in self._offloaded:
+                terms.append((self._offloaded[storage], 1))
             return terms + ([(reruns[producer[storage]], 1)] if producer[storage] in reruns else [])
 
         self._limit_memory(point, resident, reused)
@@ -189,6 +212,7 @@ class PointProgram:
             self._at_least(1, available(storage, reruns))
         for op, rerun in reruns.items():
             self._solver.Objective().SetCoefficient(rerun, tables.cost[op] / self._unit)
+            self._rerun_seconds.append((rerun, tables.cost[op] / self._unit))
             for storage in tables.reads[op]:
                 if storage not in read:
                     self._at_least(0, [*available(storage, reruns), (rerun, -1)])
@@ -205,6 +229,42 @@ class PointProgram:
             for storage in tables.makes[op]:
                 if storage in later and storage not in read:
                     self._require_later(storage, point, available(storage, self._pending))
+
+    def _limit_link(self, link: Link, point: int) -> None:
+        tables, flags = self._tables, self._offloaded
+        unit = max(link.capacity, 1) / 100
+        self._at_least(
+            -link.capacity / unit, [(x, -tables.size[s] / unit) for s, x in flags.items()]
+        )
+        elapsed = (np.cumsum(tables.cost) / self._unit).tolist()
+        copy = {s: (x, -link.seconds(tables.size[s]) / self._unit) for s, x in flags.items()}
+        earlier = sorted(
+            (s for s in flags if tables.producer[s] < point), key=tables.producer.__getitem__
+        )
+        before, after, added = self._seconds(), self._seconds(), self._seconds()
+        for variable in (before, after):
+            self._solver.Objective().SetCoefficient(variable, 1)
+
+        # What is left of the queue once each storage has joined it.
+        queue, then = self._seconds(), 0.0
+        for storage in earlier:
+            last, queue, now = queue, self._seconds(), elapsed[tables.producer[storage]]
+            self._at_least(0, [(queue, 1), copy[storage]])
+            self._at_least(then - now, [(queue, 1), (last, -1), copy[storage]])
+            then = now
+        self._at_least(then - elapsed[max(point - 1, 0)], [(before, 1), (queue, -1)])
+
+        self._at_least(0, [(added, -1), (after, 1), *self._rerun_seconds])
+        end = len(tables.cost)
+        due = {s: next((r for r in tables.readers[s] if r > point), end) for s in earlier}
+        total = self._seconds()
+        for storage in sorted(due, key=due.__getitem__):
+            last, total = total, self._seconds()
+            self._at_least(0, [(total, 1), (last, -1), copy[storage]])
+            self._at_least(elapsed[point] - elapsed[due[storage] - 1], [(added, 1), (total, -1)])
+
+    def _seconds(self) -> Any:
+        return self._solver.NumVar(0, self._solver.infinity(), "")
 
     def _extend_pending(self, reruns: dict[int, Any]) -> None:
         for op, rerun in reruns.items():

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import networkx as nx
 
 from autoremat.planner.constraints import Window
-from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.problem import Op, Problem, Runs
 
 _LOOKAHEAD = 8
 """How far an operator may move up. Further would stretch the lives of what it reads or makes."""
 
 
-def freeing_first(problem: Problem) -> Schedule:
+def freeing_first(problem: Problem) -> Runs:
     """First runs in their order, except that one which frees more than it makes goes early."""
     graph = problem.dependencies()
     nx.add_path(graph, [number for number, op in enumerate(problem.ops) if op.ordered])
@@ -48,13 +49,22 @@ def freeing_first(problem: Problem) -> Schedule:
     return tuple(order)
 
 
-def reordered(problem: Problem, order: Schedule) -> Problem:
+def reordered(problem: Problem, order: Runs) -> Problem:
     """`problem` with operator `order[i]` as its operator i."""
-    new: dict[int | None, Any] = {None: None} | {old: number for number, old in enumerate(order)}
+    ops = [problem.ops[number] for number in order]
+    return renumbered(problem, ops, {old: number for number, old in enumerate(order)})
+
+
+def renumbered(
+    problem: Problem, ops: Sequence[Op], numbers: Mapping[int, int], **changes: Any
+) -> Problem:
+    """`problem` with these `ops`, among which each of its own has the number in `numbers`."""
+    new: dict[int | None, Any] = {None: None, **numbers}  # type: ignore[dict-item]
     replace = dataclasses.replace
     return replace(
         problem,
-        ops=tuple(problem.ops[number] for number in order),
+        **changes,
+        ops=tuple(ops),
         boundary=new[problem.boundary],
         reserves=tuple(replace(r, start=new[r.start], stop=new[r.stop]) for r in problem.reserves),
         caps=tuple(replace(cap, op=new[cap.op]) for cap in problem.caps),

@@ -10,7 +10,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
-from autoremat.planner.problem import Problem, Schedule, Storage
+from autoremat.planner.problem import Problem, Runs, Storage
 
 
 def split(problem: Problem) -> list[Problem]:
@@ -41,7 +41,7 @@ def _only(problem: Problem, pool: int) -> Problem:
     )
 
 
-def part_of(schedule: Schedule, part: Problem) -> Schedule:
+def part_of(schedule: Runs, part: Problem) -> Runs:
     """`schedule` with only the recomputations that `part` decides."""
     firsts = {op: position for position, op in reversed([*enumerate(schedule)])}
     return tuple(
@@ -49,7 +49,7 @@ def part_of(schedule: Schedule, part: Problem) -> Schedule:
     )
 
 
-def merged(schedules: Iterable[Schedule]) -> Schedule:
+def merged(schedules: Iterable[Runs]) -> Runs:
     """One schedule from those of the parts, whose first runs are in one order."""
     after: dict[int, list[int]] = collections.defaultdict(list)
     for schedule in schedules:

@@ -22,27 +22,37 @@ _COST_STEPS = 1 << 24
 
 def best_in_slots(tables: Tables, budget: int, clock: Clock) -> Timeline | None:
     """The cheapest schedule found, or None if none was found to fit."""
+    model = Model(tables, budget)
+    slots = [(op, model.add(op, stage)) for op, stage in slots_of(tables)]
+    solver = solved(model.finished(), clock)
+    if solver is None:
+        return None
+    return Timeline(tables, [op for op, runs in slots if solver.value(runs)]).pruned()
+
+
+def slots_of(tables: Tables) -> list[tuple[int, int]]:
+    """Each operator that may run, with the first run that it is or comes in front of."""
     ops = tables.problem.ops
-    model = _Model(tables, budget)
-    slots = [
-        (op, model.add(op, stage))
+    return [
+        (op, stage)
         for stage in range(len(ops))
         for op in range(stage + 1)
         if op == stage or (ops[op].recomputable and tables.is_open[tables.window[op], stage - 1])
     ]
+
+
+def solved(model: Any, clock: Clock) -> Any:
+    """The solver, if it has found a solution."""
     solver = cp_model.CpSolver()
     solver.parameters.num_workers = 1
     solver.parameters.linearization_level = 2
     solver.parameters.catch_sigint_signal = False
     solver.parameters.max_deterministic_time = _EFFORT
-    finished = model.finished()
-    status = clock.run(lambda: solver.solve(finished), solver.stop_search)
-    if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
-        return None
-    return Timeline(tables, [op for op, runs in slots if solver.value(runs)]).pruned()
+    status = clock.run(lambda: solver.solve(model), solver.stop_search)
+    return solver if status in (cp_model.OPTIMAL, cp_model.FEASIBLE) else None
 
 
-class _Model:
+class Model:
     """Each storage has a flag for "resident" after each slot that touches it."""
 
     def __init__(self, tables: Tables, budget: int) -> None:

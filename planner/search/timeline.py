@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.problem import Problem, Runs
 
 Ints = NDArray[np.int64]
 
@@ -87,6 +87,11 @@ class Tables:
         )
 
     @cached_property
+    def unplanned(self) -> Ints:
+        """For each operator, the bytes that it needs if nothing is recomputed."""
+        return Timeline(self, np.arange(len(self.cost))).memory
+
+    @cached_property
     def heavy(self) -> list[int]:
         """The backward's operators that need most among their neighbours: one or two a layer."""
         return [op for op in summits(self.floors, _NEIGHBOURS) if op > self.problem.boundary]
@@ -138,7 +143,7 @@ class Timeline:
         return self.is_allowed and self.peak <= budget
 
     @property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> Runs:
         return tuple(self.runs.tolist())
 
     @cached_property
