@@ -142,14 +142,25 @@ def hook_first(tensor: torch.Tensor, hook: Callable[..., None]) -> Any:
     return handle
 
 
-def with_dispatch() -> contextlib.AbstractContextManager[None]:
-    """Undoes `no_dispatch`, with the modes that were on put aside."""
+def foreign_modes() -> tuple[TorchDispatchMode, ...]:
+    """The dispatch modes that are on and are not autoremat's, outermost first."""
+    count = torch._C._len_torch_dispatch_stack()
+    modes = map(torch._C._get_dispatch_stack_at, range(count))
+    return (*(mode for mode in modes if not isinstance(mode, QuickMode)),) if count else ()
+
+
+@contextlib.contextmanager
+def with_dispatch(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
+    """Undoes `no_dispatch`, with `modes` in place of those that are on."""
     keys = torch._C.DispatchKey
-    stack = contextlib.ExitStack()
-    stack.enter_context(_disable_current_modes())
-    for key in (keys.Python, keys.PythonTLSSnapshot):
-        stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-    return stack  # type: ignore[return-value]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        for key in (keys.Python, keys.PythonTLSSnapshot):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        for mode in modes:
+            torch._C._push_on_torch_dispatch_stack(mode)
+            stack.callback(torch._C._pop_torch_dispatch_stack, None)
+        yield
 
 
 def function_of(node: Any) -> Any:

@@ -6,6 +6,7 @@ import dataclasses
 import warnings
 from collections.abc import Sequence
 
+from autoremat import compat
 from autoremat.devices import Device
 from autoremat.passes.lowering.recording import MARGIN, TURN, Recording
 from autoremat.planner.constraints import Reserve
@@ -24,6 +25,8 @@ NOTHING_TO_DROP = (
 )
 _GROWTH = 1.25
 """A step that is this many times as large as the planned one is worth a plan of its own."""
+_FADING = 0.95
+"""At each step, of the largest step so far. Its like may never come again."""
 
 
 class Taping:
@@ -33,10 +36,13 @@ class Taping:
         """A step to plan from, and its peak under the online rule."""
         self._refusal: BudgetError | None = None
         self._refused_size = 0
-        self._records = True
+        self._records, self._largest = True, 0.0
         self._pause = self._pauses = 0
         """Steps that differ from the plan may keep coming, so each solve waits twice as long."""
-        self._had_gradients = False
+        self._had_gradients, self._trained = False, 0
+        """Of the planned step: whether it began with gradients, and the bytes of all of them."""
+        self._before = False, 0
+        """The same of the step that is being recorded."""
 
     def report(self) -> PlanReport | None:
         self._solve()
@@ -51,6 +57,10 @@ class Taping:
     def begin(self, job: Job, devices: Sequence[Device], besides: int, may_record: bool) -> Tape:
         """`besides` is memory that the tape cannot see, and that the step holds throughout."""
         self._solve()
+        weights = [weight for weight in job.model.parameters() if weight.requires_grad]
+        trained = sum(w.numel() * (compat.grad_dtype(w) or w.dtype).itemsize for w in weights)
+        if may_record and trained > self._trained:  # Weights were unfrozen, or gradients widened.
+            self._guided, self._records = None, True
         guided, limit = self._guided if may_record else None, job.options.limit
         nbytes = without_graph(job, devices)
         share = float(limit.amount) if limit.kind == "share" and nbytes is None else 0.0
@@ -58,14 +68,15 @@ class Taping:
             nbytes = guided.report.budget
         bound = Bound(0 if nbytes is None else max(nbytes, 1), share)
         store = Store(devices, bound, guided.guide if guided else None)
-        has_gradients = any(weight.grad is not None for weight in job.model.parameters())
+        has_gradients = any(weight.grad is not None for weight in weights)
         if guided is not None:
             is_tighter = nbytes is not None and nbytes < guided.report.predicted_peak
-            store.is_exact = not is_tighter and has_gradients >= self._had_gradients
+            is_alike = has_gradients >= self._had_gradients and trained == self._trained
+            store.is_exact = is_alike and not is_tighter
         names = None
         if may_record and self._records:
             names = {module: name for name, module in job.model.named_modules()}
-            self._had_gradients = has_gradients
+            self._before = has_gradients, trained
         return Tape(store, names, besides)
 
     def end(self, tape: Tape, job: Job, size: int = 0) -> None:
@@ -76,15 +87,19 @@ class Taping:
             has_grown or self._refusal is not None or (store.has_improvised and not store.is_exact)
         )
         self._pause -= 1
+        self._largest = max(_FADING * self._largest, store.plain_peak)
+        # A large step's plan serves the small ones too, so one of those is worth waiting for.
+        is_small = guided is not None and _GROWTH * store.plain_peak < self._largest
         if (
             recorder is not None
             and is_stale
+            and not (is_small and self._refusal is None)
             and any(e.op.name == TURN for e in recorder.recording.events)
         ):
             recorder.reserve(int(MARGIN * store.plain_peak), 0, None, "a margin")
             self._waiting, self._refused_size = (recorder.recording, job, store.peak), size
-            self._pause, self._pauses = self._pauses, max(2 * self._pauses, 2)
-            self._records = False
+            self._pause, self._pauses = self._pauses, max(2 * self._pauses, 4)
+            self._records, (self._had_gradients, self._trained) = False, self._before
         else:
             self._records = (is_stale and self._pause <= 0) or guided is None
 

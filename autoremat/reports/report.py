@@ -74,6 +74,11 @@ class PlanReport:
 
     def fx_code(self) -> str:
         """The Python source of the rewritten FX graphs: the forward, then the backward's pieces."""
+        if self._programs is None and self.opaque:
+            raise RuntimeError(
+                "This report has no FX code: its step runs on the tape, as Python. Print the "
+                "report for the reason, and use explain for what is recomputed."
+            )
         if self._programs is None:
             raise RuntimeError(
                 "This report has no FX code: a plan that was loaded or copied holds only the "

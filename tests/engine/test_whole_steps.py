@@ -37,7 +37,8 @@ def test_two_views_through_one_encoder():
 
 def test_a_shared_budget_that_cannot_be_met_warns_and_finishes():
     """One call fits, so this program ran when each call had the budget to itself."""
-    model = autoremat.optimize(two_views()[0], "min", example_inputs=torch.randn(32, 64, 32))
+    example = torch.randn(32, 64, 32)
+    model = autoremat.optimize(two_views()[0], "min", example_inputs=example, exact=True)
     with pytest.warns(autoremat.BudgetWarning, match=r"peaked at .* above its budget") as caught:
         _, ours, _ = run(two_views, 3, autoremat.report(model).budget)
     assert len(caught) == 3

@@ -208,7 +208,7 @@ def test_a_kept_call_holds_against_the_least_budget():
 
 
 @pytest.mark.parametrize("traced_inside", [False, True])
-def test_marks_hold_in_a_model_that_is_planned_in_regions(traced_inside):
+def test_marks_hold_on_the_tape(traced_inside):
     def run(verse, x):
         x.sum().item()
         return verse(x) if traced_inside else recompute(verse, x)

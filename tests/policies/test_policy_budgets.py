@@ -31,7 +31,7 @@ def _quiet():
     warnings.filterwarnings("ignore", "autoremat cannot trace")
 
 
-@pytest.mark.parametrize("run", [kit.called, untraceable], ids=["whole", "regions"])
+@pytest.mark.parametrize("run", [kit.called, untraceable], ids=["graph", "tape"])
 def test_the_solver_decides_what_the_pins_leave_open(run):
     plain, inputs = kit.poem(3, run=run, length=64)
     written, least = (planned(plain, PINS, budget) for budget in (None, "min"))
@@ -43,7 +43,7 @@ def test_the_solver_decides_what_the_pins_leave_open(run):
     assert peak < autoremat.report(written).predicted_peak
 
 
-def test_layers_are_found_in_a_model_that_is_planned_in_regions():
+def test_layers_are_found_on_the_tape():
     plain, inputs = kit.poem(3, run=untraceable)
     policy = Policy(refined_recompute="flash_attn:1,mlp_column_ln:-1", no_recompute_layers=[2])
     model = planned(plain, policy)

@@ -225,12 +225,13 @@ class Branching(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:autoremat cannot trace")
-def test_a_model_in_regions_has_a_full_report(tmp_path):
+def test_a_model_on_the_tape_has_a_full_report(tmp_path):
     model, inputs = models.mlp(depth=3)
     model.insert(1, Branching())
     report = autoremat.report(autoremat.optimize(model, "100%", example_inputs=inputs))
     assert "not traced: layer 1, because" in str(report)
-    assert "# layer 2: forward" in report.fx_code()
+    with pytest.raises(RuntimeError, match="runs on the tape"):
+        report.fx_code()
     assert "gelu" in report.explain("2")
     assert_adds_up(report)
     report.save(tmp_path / "plan.json")

@@ -93,10 +93,16 @@ def test_a_second_backward_without_retain_graph():
         loss.backward()
 
 
-def test_double_backward_is_refused():
-    model, _ = twins(TwoHeads(), "60%")
-    with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(model(X)["loss"], model.left.weight, create_graph=True)
+@pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+def test_double_backward():
+    def penalized(model):
+        [slope] = torch.autograd.grad(model(X)["loss"], model.left.weight, create_graph=True)
+        slope.square().sum().backward()
+        return slope.detach()
+
+    model, plain = twins(TwoHeads(), "min")
+    for _ in range(2):
+        assert_same(outcome(model, penalized), outcome(plain, penalized))
 
 
 @pytest.mark.parametrize("victim", ["input", "weight", "output"])

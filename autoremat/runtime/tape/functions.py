@@ -108,7 +108,11 @@ class _Call:
         generators = {torch.default_generator, watcher.store.devices[node.pool].generator()}
         node.draws = [(generator, randomness.save(generator)) for generator in generators]
         needs = tuple(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
-        node.op = functools.partial(_again, self._function, needs, autocast_state(), self._trace)
+        on = (mode for mode in compat.dispatch_modes() if mode is watcher or mode in node.modes)
+        modes, node.modes = [None if mode is watcher else mode for mode in on], ()
+        node.op = functools.partial(
+            _again, self._function, needs, autocast_state(), modes, self._trace
+        )
 
     def owns(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor is one that the function may do anything to."""
@@ -237,17 +241,20 @@ def _again(
     function: Any,
     needs: tuple[bool, ...],
     autocast: Autocast,
+    modes: Sequence[Any],
     trace: list[object],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> list[Any]:
+    """Among the `modes` of its first run, None has the watcher's place."""
     context: Any = FunctionCtx()
     context.needs_input_grad, context.to_save = needs, ()
     for argument, is_needed in zip(args, needs, strict=True):
         if is_needed and not argument.requires_grad:
             argument.requires_grad_()
-    with live.with_dispatch(), autocast_as(autocast), _Comparing(function.__name__, iter(trace)):
+    comparing = _Comparing(function.__name__, iter(trace))
+    with live.with_dispatch([mode or comparing for mode in modes]), autocast_as(autocast):
         if function.setup_context is torch.autograd.Function.setup_context:
             returned = function.forward(context, *args, **kwargs)
         else:

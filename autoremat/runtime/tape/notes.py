@@ -169,13 +169,15 @@ class Node:
     """One call of an operator."""
 
     __slots__ = (
-        "__weakref__", "call", "cost", "draws", "inputs", "need", "number", "op", "outputs", "pool",
-        "written",
+        "__weakref__", "call", "cost", "draws", "inputs", "modes", "need", "number", "op",
+        "outputs", "pool", "written",
     )  # fmt: skip
 
     def __init__(self, op: Any, number: int, cost: float, need: int, pool: int) -> None:
         self.op, self.number, self.cost, self.need, self.pool = op, number, cost, need, pool
         self.call: Any = None
+        self.modes = live.foreign_modes()
+        """Someone else's mode may change what an operator gives, so it sees the rerun too."""
         self.inputs: list[Value | Pin] = []
         self.written: list[int] = []
         """The inputs that it overwrites. Their new versions are its first results."""
@@ -192,14 +194,15 @@ class Node:
         args, kwargs = self.call
         args = replaced(args, Argument, tensor)
         kwargs = kwargs and substitute(kwargs, Argument, tensor)
-        results = self._drawing(args, kwargs) if self.draws else self.op(*args, **kwargs)
+        is_plain = not (self.draws or self.modes)
+        results = self.op(*args, **kwargs) if is_plain else self._as_then(args, kwargs)
         if type(results) is torch.Tensor and not self.written:
             return [results.untyped_storage()]
         storages = (result.untyped_storage() for result in leaves(results, torch.Tensor))
         return [*(inputs[index] for index in self.written), *storages]
 
-    def _drawing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        op = self.op
+    def _as_then(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        op = live.with_dispatch(self.modes)(self.op) if self.modes else self.op
         for generator, state in self.draws:
             op = functools.partial(randomness.replay, generator, state, op)
         return op(*args, **kwargs)

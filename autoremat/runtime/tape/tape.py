@@ -46,7 +46,7 @@ class Tape:
         self.on_backward_end: Callable[[bool], None] = lambda _: None
         """Hears whether that backward pass has made a graph for another."""
         self.watcher.backward_listener = weakref.WeakMethod(self._on_backward)
-        self._backward = -1
+        self._backward, self._has_spare_state = -1, False
         self._room = (0, 0)
         """What the code after the latest call is taken to leave, and to need for a while."""
         self._handles: list[Any] = []
@@ -71,6 +71,7 @@ class Tape:
             stack.enter_context(patched(*compat.FUNCTION_APPLY, apply))
             for name in live.RAW_ACCESS:
                 stack.enter_context(patched(torch.Tensor, name, self._raw_access))
+            stack.enter_context(patched(torch, "get_rng_state", self._generator_state))
             if self.recorder is not None:
                 stack.enter_context(patched(*compat.MODULE_CALL, self.recorder.call_module))
             if self.units:
@@ -140,6 +141,17 @@ class Tape:
                 if is_foreign:
                     self.watcher.expose(tensor)
         return method(tensor, *args, **kwargs)
+
+    def _generator_state(self, get: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """No operator makes it. A checkpoint keeps one, and takes another while it replays."""
+        state, store = get(), self.store
+        if state.device == store.devices[0].place and self.watcher.inside is None:
+            spare, self._has_spare_state = state.nbytes * (not self._has_spare_state), True
+            store.live[0] += spare
+            if self.recorder is not None:
+                self.recorder.reserve(spare, 0, None, "what the tape cannot see")
+            self.watcher.count_gradients(state, "generator state")
+        return state
 
     def _leave_room(self, roots: Sequence[torch.Tensor], working: int) -> None:
         """For a loss outside the model, or for a reference model's pass of `working` bytes."""

@@ -270,7 +270,7 @@ class Watcher(live.QuickMode, live.Transparent):
         node.call = replaced(args, torch.Tensor, argument), named
         if targets:
             node.written = [argument(tensor).source for tensor in targets]
-        if kind.draws:
+        if kind.draws or node.modes:
             generator = next(leaves((args, kwargs), torch.Generator), None)
             place = kwargs.get("device") or (
                 tensors[0].device if tensors else self.store.devices[0].place
@@ -423,13 +423,13 @@ class Watcher(live.QuickMode, live.Transparent):
             if node is not None:
                 unwatched.mark(self, node, *room)
 
-    def count_gradients(self, gradients: Any) -> None:
+    def count_gradients(self, gradients: Any, name: str = "gradient") -> None:
         """Those that were made unwatched, as by code outside the model."""
         with self.lock, live.no_function():
             for part in (p for g in leaves(gradients, torch.Tensor) for p in live.parts(g)):
                 if id(storage := part.untyped_storage()) not in self.store.blocks:
                     made = [(self.store.track(storage), part)]
-                    self.record(Op("gradient", 0.0, recomputable=False), (), made, False)
+                    self.record(Op(name, 0.0, recomputable=False), (), made, False)
 
 
 def _savers(value: Value) -> list[Any]:

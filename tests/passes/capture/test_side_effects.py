@@ -98,7 +98,7 @@ def test_a_python_tracker_and_an_integer_buffer():
         assert_same(outcome(model, step), outcome(plain, step))
         assert part.tracker.count == part.calls == count
     report = autoremat.report(model)
-    assert [name for name, _ in report.opaque] == ["part"]
+    assert "changes Python state" in report.opaque[0][1]
     step(model)
     assert autoremat.report(model).captures == report.captures
 
@@ -257,9 +257,10 @@ def test_state_in_a_native_object(make, advance):
     assert_trains_alike(twins(model, "min")[0], plain, step, steps=3)
 
 
-def test_a_generator_that_cannot_be_put_back_is_refused_untouched():
-    scales = (float(n) for n in range(9))
-    model = autoremat.optimize(models.Wrapped(lambda m, x: x * next(scales)), "min")
-    with pytest.raises(NotImplementedError, match="advances a generator"):
-        step(model)
-    assert next(scales) == 0
+@pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+def test_a_generator_that_cannot_be_put_back_advances_once_a_step():
+    def scaled():
+        scales = (float(n) for n in range(9))
+        return models.Wrapped(lambda m, x: x * next(scales))
+
+    assert_trains_alike(autoremat.optimize(scaled(), "min", time_limit=0.2), scaled(), step)

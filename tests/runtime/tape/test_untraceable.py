@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import autoremat
 
@@ -333,3 +334,49 @@ def test_an_operator_that_takes_functions():
     step = lambda m: train_step(m, inputs)  # noqa: E731
     assert_same(outcome(model, step), outcome(plain, step))
     assert "calls cond" in autoremat.report(model).opaque[0][1]
+
+
+class Rounds(TorchDispatchMode):
+    """Rounds up or down at random, as an emulator of a narrow format may."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op in (torch.ops.aten.addmm.default, torch.ops.aten.mul.Tensor):
+            result.mul_(64).add_(torch.rand(())).floor_().div_(64)
+        return result
+
+
+class _Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def test_a_mode_around_the_forward_applies_to_its_reruns():
+    def rounded(model):
+        with Rounds():
+            loss = model(*ROWS)
+        loss.backward()
+        return loss.detach()
+
+    model, plain = twins(Stack(Clips, lambda x: _Square.apply(x.tanh()).sin()), "min")
+    for _ in range(3):
+        assert_same(outcome(model, rounded), outcome(plain, rounded))
+    assert autoremat.report(model).overhead > 0
+
+
+def test_unfreezing_gets_a_plan_of_its_own():
+    model = Stack(Clips)
+    budget = sixty_percent(model)
+    model, plain = twins(model, budget)
+    for trains in (False, True, False, True):
+        for block in (*model.blocks, *plain.blocks):
+            block.mlp.requires_grad_(trains)
+        assert peak(model, step) <= budget
+        assert_same(outcome(model, step), outcome(plain, step))
+    assert autoremat.report(model).solves == 2
