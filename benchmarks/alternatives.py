@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 import meter
+import workloads
 from workloads import Workload
 
 aten = torch.ops.aten
@@ -72,11 +73,68 @@ def compiled_blocks(work: Workload) -> meter.Step:
     return stepper(work.model, work.batch)
 
 
+def hand_tiled(work: Workload, tiles: int = 8) -> meter.Step:
+    """The long-context recipe for a Llama: checkpointed blocks, a tiled MLP and a chunked loss."""
+
+    def tiled(forward: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([_dropped(forward, tile) for tile in x.chunk(tiles, 1)], 1)
+
+    for block in work.blocks:
+        block.mlp.forward = functools.partial(tiled, block.mlp.forward)
+    checkpointed(work)
+    decoder, head, ids = work.model.get_decoder(), work.model.lm_head, work.batch["input_ids"]
+
+    def loss(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits = head(hidden).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+
+    def total() -> Any:
+        hidden = decoder(ids).last_hidden_state[:, :-1]
+        pairs = zip(hidden.chunk(8 * tiles, 1), ids[:, 1:].chunk(8 * tiles, 1), strict=True)
+        return sum(_dropped(loss, *pair) for pair in pairs)
+
+    def step() -> None:
+        (total() / ids[:, 1:].numel()).backward()
+        work.model.zero_grad(set_to_none=True)
+
+    return step
+
+
+def hand_chunked(work: Workload, chunks: int = 32) -> meter.Step:
+    """`preference` with checkpointed blocks, and its loss rewritten to make few logits at once."""
+    checkpointed(work)
+    policy, ids = work.model.policy, work.batch["input_ids"]
+    cap = policy.config.final_logit_softcapping
+
+    def per_token(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        scores = ((policy.lm_head(hidden) / cap).tanh() * cap).log_softmax(-1)
+        picked = scores.gather(-1, labels[..., None])[..., 0]
+        return torch.stack([picked, -(scores.exp() * scores).sum(-1)])
+
+    def step() -> None:
+        hidden = policy.model(ids).last_hidden_state[:, :-1]
+        pairs = zip(hidden.chunk(chunks, 1), ids[:, 1:].chunk(chunks, 1), strict=True)
+        del hidden
+        found = torch.cat([_dropped(per_token, *pair) for pair in pairs], -1)
+        workloads.preference_loss(*found, work.batch["weights"]).backward()
+        work.model.zero_grad(set_to_none=True)
+
+    return step
+
+
+def by_hand(work: Workload) -> meter.Step:
+    """Only for the workloads in `BY_HAND`."""
+    return hand_chunked(work) if isinstance(work.model, workloads.Preference) else hand_tiled(work)
+
+
+_dropped = functools.partial(checkpoint, use_reentrant=False)
+BY_HAND = ("llama", "llama_vocab", "llama_long", "preference")
 SETTINGS: dict[str, Callable[[Workload], meter.Step]] = {
     **{f"checkpoint {s:.0%}": functools.partial(checkpointed, share=s) for s in (0.5, 0.75, 1)},
     "selective attention": functools.partial(checkpointed, keep=ATTENTION),
     "selective heavy": functools.partial(checkpointed, keep=HEAVY),
     **{f"inductor budget {b}": functools.partial(compiled, budget=b) for b in (1.0, 0.5, 0.2)},
     "inductor checkpoint 100%": compiled_blocks,
+    "by hand": by_hand,
 }
 """Each changes the workload that it is given. Measure a compiled one before making the next."""

@@ -2,7 +2,11 @@
 
     python benchmarks/race.py llama --exact 50% 25% min --compiled 50% --only checkpoint
 
-With --match, autoremat is also given the peak that each alternative reached.
+    python benchmarks/race.py llama --tape 50% 25% --only 'checkpoint 75' --match tape
+    python benchmarks/race.py llama_long --only 'by hand' --match --all-outputs
+
+With --match, autoremat is also given the peak that each alternative reached. --tape is --exact for
+a model that cannot be captured, and its row is of the third step.
 """
 
 from __future__ import annotations
@@ -12,6 +16,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +30,17 @@ import workloads
 
 MODES: dict[str, dict[str, bool]] = {
     "exact": {"exact": True},
+    "tape": {"exact": True},
     "default": {},
     "compiled": {"compile": True},
 }
 
 
 class Race:
-    def __init__(self, name: str, device: str, rounds: int, log: Path | None) -> None:
+    def __init__(
+        self, name: str, device: str, rounds: int, log: Path | None, all_outputs: bool = False
+    ) -> None:
+        self._outputs = None if all_outputs else ["loss"]
         self._name, self._device, self._rounds, self._log = name, device, rounds, log
         work = self._build()
         self._eager = alternatives.stepper(work.model, work.batch)
@@ -44,8 +53,10 @@ class Race:
 
     def ours(self, mode: str, budget: str | int) -> tuple[meter.Step, dict[str, Any]]:
         work = self._build()
+        if mode == "tape":
+            return self._taped(work, budget)
         start = time.perf_counter()
-        autoremat.optimize(work.model, budget, outputs=["loss"], **MODES[mode])
+        autoremat.optimize(work.model, budget, outputs=self._outputs, **MODES[mode])
         step = alternatives.stepper(work.model, work.batch)
         results = _results(work)
         first_step = time.perf_counter() - start
@@ -61,6 +72,25 @@ class Race:
             "first step s": first_step,
             "error": error,
         }
+
+    def _taped(
+        self, work: workloads.Workload, budget: str | int
+    ) -> tuple[meter.Step, dict[str, Any]]:
+        """A share is given in bytes, so that the first step has a figure to be held to."""
+        if isinstance(budget, str) and budget.endswith("%"):
+            budget = int(float(budget[:-1]) / 100 * self._base.peak)
+        work.blocks[0].register_forward_pre_hook(_peek)
+        autoremat.optimize(work.model, budget, outputs=self._outputs, **MODES["tape"])
+        plain, peaks, error = self._build(), [], 0.0
+        for _ in range(2):  # The first follows the online rule, and the second a plan.
+            results = _results(work, lambda step: peaks.append(meter.peak(step, self._device)))
+            error = max(error, _error(results, _results(plain)))
+        step = alternatives.stepper(work.model, work.batch)
+        row, report = self._read(step), autoremat.report(work.model)
+        if not report.opaque:
+            raise SystemExit("The model was captured.")
+        worst = max(*peaks, row["bytes"]) / report.budget
+        return step, row | {"worst peak/budget": worst, "error": error}
 
     def alternative(self, name: str) -> tuple[meter.Step, dict[str, Any]]:
         step = alternatives.SETTINGS[name](self._build())
@@ -91,12 +121,25 @@ class Race:
         return work
 
 
-def _results(work: workloads.Workload) -> list[torch.Tensor]:
-    """The loss, gradients, buffers and generator state of a first step."""
+def _peek(*_: object) -> None:
+    """A forward that hands a tensor to NumPy cannot be captured."""
+    torch.zeros(1).numpy()
+
+
+def _results(
+    work: workloads.Workload, run: Callable[[meter.Step], object] = lambda step: step()
+) -> list[torch.Tensor]:
+    """The loss, gradients, buffers and generator state of a step."""
     torch.manual_seed(1)
-    loss = work.model(**work.batch).loss
-    loss.backward()
-    gradients = [parameter.grad for parameter in work.model.parameters()]
+    losses = []
+
+    def step() -> None:
+        losses.append(work.model(**work.batch).loss)
+        losses[0].backward()
+
+    run(step)
+    [loss] = losses
+    gradients = [weight.grad for weight in work.model.parameters() if weight.requires_grad]
     work.model.zero_grad()
     buffers = [buffer.clone() for buffer in work.model.buffers()]
     state = torch.cuda.get_rng_state() if loss.is_cuda else torch.get_rng_state()
@@ -117,25 +160,27 @@ def main() -> None:
     for mode in MODES:
         parser.add_argument(f"--{mode}", nargs="*", default=[], metavar="BUDGET")
     parser.add_argument("--only", default="", help="a regular expression over the alternatives")
-    parser.add_argument("--match", action="store_true")
+    parser.add_argument("--match", nargs="?", const="default", choices=MODES, metavar="MODE")
+    parser.add_argument("--all-outputs", action="store_true", help="leave out outputs=['loss']")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds; 0 skips timing")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--log", type=Path, help="a file to append the rows to, as JSON lines")
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
-    race = Race(args.workload, args.device, args.rounds, args.log)
+    race = Race(args.workload, args.device, args.rounds, args.log, args.all_outputs)
     asked = [(mode, budget) for mode in MODES for budget in getattr(args, mode)]
     if not asked and not args.match:
         asked = [("default", "50%"), ("default", "25%"), ("compiled", "50%")]
     for mode, budget in asked:
         race.time(f"autoremat {mode} {budget}", *race.ours(mode, budget))
     for name in alternatives.SETTINGS:
-        if re.search(args.only, name):
+        applies = name != "by hand" or args.workload in alternatives.BY_HAND
+        if applies and re.search(args.only, name):
             step, row = race.alternative(name)
             race.time(name, step, row)
             if args.match:
-                mode = "compiled" if "inductor" in name else "default"
+                mode = "compiled" if "inductor" in name else args.match
                 race.time(f"autoremat {mode} at that peak", *race.ours(mode, row["bytes"]))
 
 

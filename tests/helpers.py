@@ -1,10 +1,17 @@
 """Runs a model beside a plain twin. Peaks come from the outside meter, never from the planner."""
 
+import builtins
 import copy
+import gc
+import logging
+import sys
 
 import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
 
 import autoremat
+from autoremat import compat
 
 import meter
 
@@ -75,3 +82,18 @@ def check(model, inputs, budget, **options):
     model, plain = twins(model, budget, **options)
     measured = assert_trains_alike(model, plain, lambda m: train_step(m, inputs))
     return autoremat.report(model), measured
+
+
+def process_state():
+    owners = (builtins, logging.Logger, nn.Module, nn.functional, torch.SymInt, CheckpointFunction)
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return {
+        "attributes": [dict(vars(owner)) for owner in (*owners, compat.FUNCTION_APPLY[0])],
+        "functions": (torch.get_rng_state, torch.Tensor.numpy, torch.Tensor.data_ptr),
+        "profile": sys.getprofile(),
+        "collector": gc.isenabled(),
+        "stance": frames and frames._stance.stance,
+        "modes": (compat.function_modes(), compat.dispatch_modes(), compat.saved_tensor_packer()),
+        "switches": (torch.is_grad_enabled(), torch._C._get_torch_function_state()),
+        "keys": str(torch._C._dispatch_tls_local_exclude_set()),
+    }

@@ -304,7 +304,7 @@ def _check_autograd_modes(warn: bool = True) -> None:
             "transforms such as grad and vmap. Call autoremat.restore(model) first."
         )
     pack = compat.saved_tensor_packer() if warn else None
-    if pack is not None and not sources.is_ours(pack):
+    if pack is not None and not sources.is_ours(getattr(pack, "func", pack)):
         warnings.warn(
             "The optimized model was called under saved-tensor hooks, such as save_on_cpu or "
             "checkpoint. They do not apply to what its plan keeps.",

@@ -111,6 +111,8 @@ def test_it_finds_a_peak_over_the_budget():
 def test_sparse_gradients():
     model = nn.Sequential(nn.Embedding(50, 8, sparse=True), nn.Linear(8, 2))
     assert autoremat.verify(optimized(model, "1MiB"), torch.arange(20)).identical
+    model(torch.arange(20)).sum().backward()
+    assert model[0].weight.grad.is_sparse and "weights" in str(autoremat.report(model))
 
 
 def test_it_refuses_when_there_is_nothing_to_compare():

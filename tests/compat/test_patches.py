@@ -1,8 +1,6 @@
 """Patches to the process exist only while tracing, whatever threads and Ctrl-C do."""
 
-import builtins
 import gc
-import logging
 import sys
 import threading
 import types
@@ -11,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointFunction
 
 import autoremat
 from autoremat import compat, devices
@@ -19,21 +16,7 @@ from autoremat.compat import patches
 from autoremat.passes.capture.captures import Captures
 
 import models
-from helpers import assert_same, twins
-
-
-def process_state():
-    owners = (builtins, logging.Logger, nn.Module, nn.functional, torch.SymInt, CheckpointFunction)
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    return {
-        "attributes": [dict(vars(owner)) for owner in (*owners, compat.FUNCTION_APPLY[0])],
-        "profile": sys.getprofile(),
-        "collector": gc.isenabled(),
-        "stance": frames and frames._stance.stance,
-        "modes": (compat.function_modes(), compat.dispatch_modes(), compat.saved_tensor_packer()),
-        "switches": (torch.is_grad_enabled(), torch._C._get_torch_function_state()),
-        "keys": str(torch._C._dispatch_tls_local_exclude_set()),
-    }
+from helpers import assert_same, process_state, twins
 
 
 def test_a_patch_serves_only_its_thread_and_goes_with_its_last_user():

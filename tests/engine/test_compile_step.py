@@ -171,3 +171,16 @@ def test_bad_options(options, message):
         autoremat.compile_step(
             model, "50%", **{"optimizer": torch.optim.SGD(model.parameters())} | options
         )
+
+
+def test_the_update_gets_more_room_after_unfreezing():
+    model, [batch] = network(128), batches(1, rows=4, width=128)
+    model[:-3].requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, weight_decay=0.01, foreach=True)
+    step = autoremat.compile_step(
+        model, "min", loss_fn=squared_error, optimizer=optimizer, time_limit=QUICK
+    )
+    step(*batch)
+    model.requires_grad_(True)
+    step(*batch)
+    assert meter.peak(lambda: step(*batch)) <= autoremat.report(step).budget

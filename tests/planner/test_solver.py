@@ -179,3 +179,8 @@ def test_local_search_only_gives_valid_and_ever_cheaper_schedules(seed):
     runs = [simulate(tables.problem, timeline.schedule) for timeline in found]
     assert len(runs) > 1 and all(run.peak <= start.peak + 100 for run in runs)
     assert all(a.added_cost > b.added_cost for a, b in itertools.pairwise(runs))
+
+
+def test_the_minimum_of_a_long_chain_is_far_below_its_peak():
+    """Keeping every 26th of 700 storages holds 54 at most."""
+    assert solve(chain(700), None, time_limit=1).peak <= 60 * 100

@@ -20,13 +20,17 @@ _UNPACKING = Op(UNPACK, 0.0, recomputable=False)
 class Saved:
     """Saved-tensor hooks turn autograd's own check for changes in place off, so this makes it."""
 
-    __slots__ = "__weakref__", "_storage", "_version", "_view", "_watcher", "counter", "value"
+    __slots__ = (
+        "__weakref__", "_leaf", "_storage", "_version", "_view", "_watcher", "counter", "value",
+    )  # fmt: skip
 
     def __init__(self, watcher: Watcher, tensor: torch.Tensor) -> None:
         self._watcher = watcher
         self._storage: Storage | None = None
         self._view: View | None = None
         self.value: Value | None = None
+        self._leaf: tuple[torch.Tensor, weakref.ref[Storage]] | None = None
+        """Autograd saves a leaf itself, and so reads whatever its `data` is set to later."""
         with watcher.lock, live.no_function():
             value = watcher.value_of(tensor)
             self._version = compat.version(tensor)
@@ -38,7 +42,10 @@ class Saved:
             with live.no_dispatch():
                 self._view = View(tensor)
                 self.counter = self._view.counter(tensor)
-            self.move_to(value, tensor.untyped_storage())
+            storage = tensor.untyped_storage()
+            if tensor.is_leaf and (value.node is None or _is_held(tensor)):
+                self._leaf = tensor, weakref.ref(storage)
+            self.move_to(value, storage)
 
     def move_to(self, value: Value | None, storage: Storage) -> None:
         """Stand for `value`, which is in `storage`."""
@@ -76,7 +83,9 @@ class Saved:
             if not watcher.store.in_backward and live.backward_number() >= 0:
                 watcher.on_backward()
             with live.no_dispatch():
-                storage = self._storage
+                storage, leaf = self._storage, self._leaf
+                if leaf is not None and leaf[0].untyped_storage() is not leaf[1]():
+                    return leaf[0].detach()
                 if storage is None:
                     assert value is not None
                     storage = self._brought(value)
@@ -104,6 +113,11 @@ class Saved:
             store.release(value)
             value.link = gone
         return storage
+
+
+def _is_held(leaf: torch.Tensor) -> bool:
+    """By its module or by autograd, so that holding it too costs nothing."""
+    return leaf.requires_grad or isinstance(leaf, torch.nn.Parameter)
 
 
 def _may_overwrite() -> bool:

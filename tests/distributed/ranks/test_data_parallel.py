@@ -169,11 +169,19 @@ def fsdp_examples_and_refusals(rank):
     report = autoremat.report(model)
     loss.backward(retain_graph=True)
     twice = raised(loss.backward)
+    return planned.unplanned_peak == report.unplanned_peak, report.captures, twice
 
-    reading = sharded(Transformer(1), mesh)
-    reading.blocks[0].up.register_forward_hook(lambda _, __, y: y * y.abs().max().item())
-    untraceable = raised(lambda: autoremat.optimize(reading, "70%", **QUICK)(ids, ids))
-    return planned.unplanned_peak == report.unplanned_peak, report.captures, twice, untraceable
+
+def on_the_tape(wrap):
+    def case(rank):
+        def build(optimize):
+            model = Transformer(3)
+            model.blocks[0].up.register_forward_hook(lambda _, __, y: y / y.abs().max().item())
+            return wrap(optimize(model))
+
+        return compared(build, language_step(rank), steps=3, metered=3)
+
+    return case
 
 
 def runs_ahead(wrap):
@@ -232,6 +240,8 @@ CASES = {
     "fsdp_features": fsdp_features,
     "fsdp_too_little": too_little(in_shards),
     "fsdp_examples_and_refusals": fsdp_examples_and_refusals,
+    "ddp_on_the_tape": on_the_tape(DistributedDataParallel),
+    "fsdp_on_the_tape": on_the_tape(in_shards),
     "ddp_runs_ahead": runs_ahead(DistributedDataParallel),
     "fsdp_runs_ahead": runs_ahead(in_shards),
     "too_long_later": too_long_later,
@@ -278,10 +288,17 @@ def test_a_budget_error_on_one_rank_raises_on_all_and_its_minimum_works(results,
 
 
 def test_fsdp_plans_ahead_and_refuses_what_it_cannot_do(results):
-    for same, captures, twice, untraceable in results["fsdp_examples_and_refusals"]:
+    for same, captures, twice in results["fsdp_examples_and_refusals"]:
         assert same and captures == 1
         assert twice[0] == "NotImplementedError" and "retain_graph" in twice[1]
-        assert "'blocks.0.up'" in untraceable[1] and "traced whole" in untraceable[1]
+
+
+@pytest.mark.parametrize("case", ["ddp_on_the_tape", "fsdp_on_the_tape"])
+def test_a_model_that_cannot_be_traced_trains_the_same_within_the_budget(results, case):
+    for found in results[case]:
+        peak, *_, budget = found["sizes"]
+        assert all(found["same"]) and peak <= budget
+        assert "not traced: blocks.0.up" in found["text"]
 
 
 def test_replicas_do_not_wait_for_each_other_after_the_first_step(results):
