@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -30,6 +31,10 @@ from autoremat.reports.loading import load_plan
 from autoremat.values.budgets import BudgetLike
 
 Model = TypeVar("Model", bound=nn.Module)
+
+COVERED: weakref.WeakKeyDictionary[nn.Module, Callable[[], PlanReport | None]]
+COVERED = weakref.WeakKeyDictionary()
+"""What gives the report of a model that a callback has trained, and that has no patch."""
 
 
 def optimize(
@@ -87,7 +92,10 @@ def optimize(
 def report(model_or_step: nn.Module | Step | Block | Callable[..., object]) -> PlanReport:
     """The plan that the model's latest call used. Print it for a summary by layer."""
     block = getattr(model_or_step, "__dict__", {}).get(BLOCK, model_or_step)
-    if isinstance(block, Block):
+    covering = COVERED.get(block) if isinstance(block, nn.Module) else None
+    if covering is not None and patch.find(block) is None:  # type: ignore[arg-type]
+        found = covering()
+    elif isinstance(block, Block):
         found = block._report()
     else:
         is_step = isinstance(model_or_step, Step)

@@ -7,6 +7,7 @@ import click
 from autoremat import __version__
 from autoremat.cli.checkpoint import checkpoint
 from autoremat.cli.plans import frontier, max_batch, plan, show
+from autoremat.cli.run import run
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -15,5 +16,5 @@ def main() -> None:
     """Train PyTorch models within a memory budget."""
 
 
-for command in (plan, frontier, max_batch, show, checkpoint):
+for command in (run, plan, frontier, max_batch, show, checkpoint):
     main.add_command(command)

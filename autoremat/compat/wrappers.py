@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 _CONVERTER = "accelerate.utils.operations", "__call__"
 _PASS_RESULTS_ON = frozenset(
     {
@@ -21,6 +23,8 @@ _PASS_RESULTS_ON = frozenset(
         ("torch.nn.modules.module", "_wrapped_call_impl"),
     }
 )
+
+_WRAPPERS = frozenset({"DeepSpeedEngine", "DistributedDataParallel", "_FabricModule"})
 
 UNPREPARED_FORWARD = "_original_forward"
 """Where accelerate keeps the `forward` that a model had before mixed precision was put on it."""
@@ -42,3 +46,15 @@ def conversions_ahead(module: str) -> list[Callable[[Any], Any]]:
             break
         frame = frame.f_back
     return []
+
+
+def only_calls_another(module: torch.nn.Module) -> bool:
+    """Whether a wrapper's forward is just bookkeeping around a call of the module inside."""
+    names = {kind.__name__ for kind in type(module).__mro__}
+    # To get through DDP, Lightning puts `training_step` in the place of its module's forward.
+    is_redirected = getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
+    return is_redirected or not _WRAPPERS.isdisjoint(names)
+
+
+def without_compile(module: torch.nn.Module) -> torch.nn.Module:
+    return getattr(module, "_orig_mod") if type(module).__name__ == "OptimizedModule" else module  # noqa: B009

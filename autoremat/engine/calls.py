@@ -10,14 +10,27 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from autoremat import compat
 from autoremat.compat import live
 from autoremat.devices import Device
+from autoremat.ir.spec import leaves
 from autoremat.passes.capture import template
 from autoremat.passes.lowering.lower import loss_room
 from autoremat.runtime.outside import Need, Outside
 from autoremat.runtime.program import Run
 from autoremat.runtime.tape.tape import Tape
+
+_CONSTANT_COPIES = 2
+"""A loss on a teacher's logits scales them, and then takes their softmax."""
+
+
+def room_for_constants(returned: Any) -> int:
+    """What a loss may make of the outputs that need no gradient, which are not followed."""
+    tensors = leaves(template.fields(returned) or returned, torch.Tensor)
+    constants = (t for t in tensors if t.is_floating_point() and not t.requires_grad)
+    return _CONSTANT_COPIES * sum(t.nbytes for t in constants if live.is_dense(t))
 
 
 class Calls:
@@ -32,7 +45,7 @@ class Calls:
         """The bytes of the first call's tensors."""
         self.is_crowded = False
         """Whether the program had to give up what it kept."""
-        self.is_in_backward = False
+        self.has_guests = self.is_in_backward = False
         self._calls: list[tuple[Callable[[], object], bool]] = []
         self._since = compat.last_sequence_number()
         self._program_bytes = 0
@@ -75,6 +88,12 @@ class Calls:
         tape.store.shed = weakref.WeakMethod(self._shed)
         if is_large and 2 * self.plan.solution.peak > tape.store.allowed:
             tape.store.live[0] -= self._shed()
+
+    def admit_guest(self) -> None:
+        """No plan has left room for a call of another model."""
+        self.has_guests |= self.count() > 0
+        if self.tape is None:
+            self._shed()
 
     def run_on_tape(self, forward: Callable[[], Any], is_large: bool) -> Any:
         assert self.tape is not None

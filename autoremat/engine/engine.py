@@ -21,7 +21,7 @@ from autoremat.compat import dtensors, live
 from autoremat.devices.placement import places_of
 from autoremat.distributed.ranks.rank import Rank
 from autoremat.engine import taping
-from autoremat.engine.calls import Calls
+from autoremat.engine.calls import Calls, room_for_constants
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
 from autoremat.engine.taping import Taping
 from autoremat.ir.seeds import Seeds
@@ -85,6 +85,8 @@ class Engine:
         self._measured: int | None = None
         self._loss: Loss | None = None
         """None until a step has been followed. Later ones are, if its loss was a large one."""
+        self.others = 0
+        """Bytes that code outside the model holds throughout the step."""
         self._stages: dict[nn.Module, Engine] = {}
         """For a model that only holds a rank's chunks of a pipeline. The latest comes last."""
 
@@ -92,6 +94,11 @@ class Engine:
     def is_sharded(self) -> bool:
         """Whether a step involves other ranks."""
         return self._rank.refresh()
+
+    @property
+    def is_mid_step(self) -> bool:
+        calls = getattr(self._thread, "calls", gone)()
+        return calls is not None and calls.is_open
 
     def report(self) -> PlanReport | None:
         if self._stages:
@@ -163,6 +170,17 @@ class Engine:
             return self._followed(self._on_tape(request, calls), calls)
         finally:
             self.is_busy = False
+
+    def run_guest(self, request: Request) -> Any:
+        """Any other code that belongs to the step, such as a teacher's forward."""
+        outside.let_go((request.args, request.kwargs))
+        self._rank.refresh()
+        calls = self._calls(request)
+        calls.admit_guest()
+        returned = self._followed(self._on_tape(request, calls), calls)
+        assert calls.tape is not None
+        calls.tape.expect(0, room_for_constants(returned))
+        return returned
 
     def expect(self, update: Update) -> None:
         """The optimizer now updates other parameters."""
@@ -293,8 +311,9 @@ class Engine:
     def _besides(self, calls: Calls | None) -> int:
         """What the step's other calls hold, rounded up so that it seldom makes for a new plan."""
         held = calls.tape_bytes if calls is not None and self._is_in_bytes else 0
+        held = max(held - self.others, 0)
         unit = 1 << max(held.bit_length() - 3, 0)
-        return -(-held // unit) * unit
+        return -(-held // unit) * unit + self.others
 
     @property
     def _is_in_bytes(self) -> bool:
@@ -344,6 +363,7 @@ class Engine:
         if calls.tape is None:
             several = [devices.of(place) for place in self._places(request)]
             units, besides = self._rank.units(several[0])
+            besides += self.others
             is_alone = calls.plan is None and (is_large or self._latest is None)
             calls.tape = self._taping.begin(self._job(several[0]), several, besides, is_alone)
             calls.tape.units = units
@@ -364,7 +384,7 @@ class Engine:
     def _end(self, calls: Calls) -> None:
         tape, plan, measured = calls.tape, calls.plan, calls.measured_peak()
         is_shared = self._is_shared or calls.is_crowded or calls.count(only_large=True) > 1
-        self._is_shared = is_shared and calls.count() > 1
+        self._is_shared = (is_shared and calls.count() > 1) or calls.has_guests
         self._measured = max(filter(None, (measured, self._measured)), default=None)
         if calls.outside is not None:
             old, lasting = self._loss or Loss(), calls.outside.need.lasting

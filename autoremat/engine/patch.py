@@ -141,7 +141,7 @@ class PlannedForward(_Forward):
         return "engine" in vars(self) and self.engine.is_busy
 
     def is_planning(self) -> bool:
-        return self.is_active and torch.is_grad_enabled() and not _in_a_tracer()
+        return self.is_active and torch.is_grad_enabled() and not in_a_tracer()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_planning():
@@ -255,6 +255,16 @@ def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
         raise
 
 
+def detached(model: nn.Module) -> PlannedForward:
+    """Take the patch off and return it, still working, to be `put_in` for single calls."""
+    patch: PlannedForward = vars(model).pop(_ATTRIBUTE)
+    del vars(model)[compat.DATA_PARALLEL_HOOK]
+    for forward in (patch, *reversed(patch.children)):
+        forward.take_out()
+    patch.children = []
+    return patch
+
+
 def uninstall(model: nn.Module) -> None:
     """Remove the patch of `model` and any inside it, as when PEFT or DDP has wrapped one."""
     for module in model.modules():
@@ -312,7 +322,7 @@ def _check_autograd_modes(warn: bool = True) -> None:
         )
 
 
-def _in_a_tracer() -> bool:
+def in_a_tracer() -> bool:
     """Ours, or one that records the model for export, which has to see it as it is written."""
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,27 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from autoremat import compat
 from autoremat.compat.patches import patched
+
+_tell: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("tell")
+
+
+def _warn() -> None:
+    warnings.warn(
+        "The model uses activation checkpointing. autoremat takes it over and decides what to "
+        "recompute, so it can be switched off.",
+        stacklevel=1,
+    )
+
+
+@contextlib.contextmanager
+def replaced(tell: Callable[[], None]) -> Iterator[None]:
+    """Take over every call, on the tape too, and have `tell` say so in place of the warning."""
+    token = _tell.set(tell)
+    try:
+        with taken_over(lambda: True):
+            yield
+    finally:
+        _tell.reset(token)
 
 
 @contextlib.contextmanager
@@ -37,8 +59,4 @@ def taken_over(is_ours: Callable[[], bool]) -> Iterator[None]:
     with patched(*compat.CHECKPOINT_STEPS, no_steps), patched(CheckpointFunction, "apply", run):
         yield
     if seen:
-        warnings.warn(
-            "The model uses activation checkpointing. autoremat takes it over and decides what to "
-            "recompute, so it can be switched off.",
-            stacklevel=1,
-        )
+        _tell.get(_warn)()

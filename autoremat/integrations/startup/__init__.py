@@ -1,0 +1,1 @@
+"""`autoremat run` puts this folder on PYTHONPATH, so that Python imports its `sitecustomize`."""

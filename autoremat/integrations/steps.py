@@ -1,0 +1,289 @@
+"""Puts the steps of a loop that someone else wrote under one budget, and leaves no patch behind.
+
+The first call of a step that needs gradients picks the engine. If it is a whole model's, it runs
+as under `optimize`. Every other call until the backward pass is that engine's guest on the tape.
+Where a framework computes the loss in one function, and that has made several calls, all of the
+function goes on the tape from then on, so that the code between the calls is covered too.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoremat import compat, devices
+from autoremat.api.optimizing import COVERED, optimize
+from autoremat.compat import process_groups
+from autoremat.engine import patch
+from autoremat.engine.calls import room_for_constants
+from autoremat.engine.patch import PlannedForward
+from autoremat.integrations import watching
+from autoremat.ir.spec import leaves
+from autoremat.passes.capture import checkpointing
+from autoremat.passes.capture.request import Request
+from autoremat.planning import live, resident
+from autoremat.planning.options import limit_of
+from autoremat.reports import PlanReport
+from autoremat.runtime.tape.tape import is_taping
+from autoremat.values.budgets import BudgetLike
+
+_log = logging.getLogger("autoremat")
+OWN_BUDGET = "The script sets a budget of its own, so that of `autoremat run` is not used."
+
+on_first_step: set[Callable[[], None]] = set()
+"""Each is called when a run takes its first step."""
+
+
+class Steps:
+    """One run of training."""
+
+    def __init__(
+        self,
+        budget: BudgetLike | None,
+        options: Mapping[str, Any],
+        root: nn.Module | None = None,
+        optimizers: Sequence[Any] = (),
+        others: Iterable[nn.Module] = (),
+    ) -> None:
+        """`root` has all that is trained, and `others` are the run's other models."""
+        self._budget, self._options, self._root = budget, dict(options), root
+        self._optimizers, self._others = [*map(_innermost, optimizers)], [*others]
+        self._kind = limit_of(budget, options.get("policy")).kind
+        self._patches: dict[nn.Module, PlannedForward] = {}
+        self._latest: Callable[[], PlannedForward | None] = lambda: None
+        self._report: PlanReport | None = None
+        self._constants: dict[int, int] = {}
+        """By model, the room for what it has returned without gradients since the last step."""
+        self.count, self._calls, self._has_told = 0, 0, False
+        self.is_whole = False
+        """Whether the function given to `loss` goes on the tape as one call."""
+        self._is_guess = self.is_first_rank = True
+        if root is not None:
+            COVERED[root] = functools.partial(_if_alive, weakref.WeakMethod(self.report))
+
+    def loss(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the function that makes a step's calls and returns its loss."""
+        assert self._root is not None
+        if not torch.is_grad_enabled() or is_taping():
+            return compute(*args, **kwargs)
+        self._calls = 0
+        self._constants.clear()
+        if self.is_whole:
+            whole = Request(self._root, functools.partial(self._counting, compute), args, kwargs)
+            with watching.calls_go_to(None), checkpointing.replaced(self._tell):
+                planned = self._open_step() or self._begin(self._root)
+                returned = planned.engine.run_guest(whole)
+        else:
+            with watching.calls_go_to(self.call):
+                returned = compute(*args, **kwargs)
+        if self._calls > 1 or self._is_guess:
+            self.is_whole, self._is_guess = self._calls != 1, False
+        return returned
+
+    def loop(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a function that has backward passes of its own, and so may be several steps."""
+        with watching.calls_go_to(self.call):
+            return step(*args, **kwargs)
+
+    def call(self, request: Request) -> Any:
+        """Run an outermost call of a module that has weights."""
+        module, planned = request.model, self._open_step()
+        self._calls += 1
+        if is_taping():
+            return request.run()
+        if planned is None and not _needs_gradients(request):
+            return self._before_a_step(request)
+        if self._is_left_alone(module):
+            return request.run()
+        with checkpointing.replaced(self._tell):
+            if planned is None:
+                is_model = self._is_model(module)
+                planned = self._begin(module if is_model else self._holder(module))
+            else:
+                is_model = planned.__self__ is module and torch.is_grad_enabled()
+            if not is_model or planned.__self__ is not module:
+                self._calls += 1  # One part of a model is not all of a step.
+                return planned.engine.run_guest(request)
+            planned.put_in()
+            try:
+                return request.run()
+            finally:
+                planned.take_out()
+
+    def report(self) -> PlanReport | None:
+        planned = self._latest()
+        found = planned and planned.engine.report()
+        if planned is not None and found is not None:
+            found = live.completed(found, planned.__self__, planned.options.optimizer)
+            self._report = copy.copy(found)  # Which does not hold the model.
+        return found or self._report
+
+    def metrics(self) -> dict[str, float]:
+        planned = self._latest()
+        found = planned and planned.engine.report()
+        if not found:
+            return {}
+        return {
+            "autoremat_peak_gib": (found.measured_peak or found.predicted_peak) / 2**30,
+            "autoremat_added_time": found.overhead - found.saving,
+        }
+
+    def finish(self, folder: str | os.PathLike[str] | None) -> None:
+        """Let go of the models, and write the report into `folder`."""
+        found = self.report()
+        if self._root is not None:
+            COVERED[self._root] = functools.partial(copy.copy, self._report)
+        self._patches, self._latest, self._root = {}, lambda: None, None
+        self._optimizers, self._others = [], []
+        if found is not None and folder is not None:
+            try:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                Path(folder, "autoremat_report.txt").write_text(f"{found}\n", encoding="utf-8")
+                found.save(Path(folder, "autoremat_report.json"))
+            except OSError as error:  # The script has yet to save its model.
+                warnings.warn(f"autoremat could not write its report: {error}", stacklevel=1)
+
+    def _open_step(self) -> PlannedForward | None:
+        planned = self._latest()
+        return planned if planned is not None and planned.engine.is_mid_step else None
+
+    def _before_a_step(self, request: Request) -> Any:
+        """Evaluation, generation, or a teacher whose outputs the coming step will hold."""
+        returned = request.run()
+        if self._kept(request.model) is None and request.model is not self._root:
+            self._constants[id(request.model)] = 3 * room_for_constants(returned) // 2
+        return returned
+
+    def _is_left_alone(self, module: nn.Module) -> bool:
+        if getattr(compat.saved_tensor_packer(), "__module__", "") == "torch.utils.checkpoint":
+            warnings.warn(
+                "A model is called inside torch.utils.checkpoint, and so runs outside the budget. "
+                "Call it directly, and autoremat decides what to recompute.",
+                stacklevel=1,
+            )
+            return True
+        has_own = self._root is None and self._kept(module) is None and is_optimized(module)
+        if has_own:
+            warnings.warn(OWN_BUDGET, stacklevel=1)
+        return has_own
+
+    def _is_model(self, module: nn.Module) -> bool:
+        """Whether it has all that is trained, so that its call may be all of the step."""
+        if isinstance(module, torch.jit.ScriptModule):
+            return False
+        if self._options.get("policy") is not None and self._root is not None:
+            return module is self._root  # A policy's names start there.
+        own = set(module.parameters())
+        return all(weight in own for weight in self._trained(module) if weight.requires_grad)
+
+    def _holder(self, part: nn.Module) -> nn.Module:
+        return part if self._root is None else self._root
+
+    def _trained(self, module: nn.Module) -> Iterable[torch.Tensor]:
+        assert self._root is not None
+        return self._root.parameters()
+
+    def _begin(self, module: nn.Module) -> PlannedForward:
+        planned = self._kept(module)
+        if planned is None or _has_another_forward(planned):
+            planned = self._planned(module)
+            self._keep(module, planned)
+        in_bytes = self._kind in ("bytes", "total", "auto")
+        planned.engine.others = sum(self._constants.values()) * in_bytes + self._resident(module)
+        self._constants.clear()
+        self._latest, self.count = weakref.ref(planned), self.count + 1
+        if self.count == 1:
+            self.is_first_rank = not (process_groups.is_started() and torch.distributed.get_rank())
+            for listener in on_first_step:
+                listener()
+        return planned
+
+    def _planned(self, module: nn.Module) -> PlannedForward:
+        own = set(module.parameters())
+        found = sorted(self._optimizers_of(module), key=lambda o: own.isdisjoint(weights_of(o)))
+        given = self._options.get("optimizer")
+        options = self._options | {"optimizer": given or next(iter(found), None)}
+        model = nn.Sequential(module) if isinstance(module, torch.jit.ScriptModule) else module
+        return patch.detached(optimize(model, self._budget, **options))
+
+    def _optimizers_of(self, module: nn.Module) -> Sequence[Any]:
+        return self._optimizers
+
+    def _resident(self, module: nn.Module) -> int:
+        """What a total has to count besides the engine's own model and optimizer."""
+        planned = self._kept(module)
+        if self._kind != "total" or planned is None:
+            return 0
+        device = devices.of(next(module.parameters()).device)
+        models = nn.ModuleList([module, self._holder(module), *self._others])
+        rest = [o for o in self._optimizers if o is not planned.options.optimizer]
+        state = sum(resident.total_bytes(nn.Module(), optimizer, device) for optimizer in rest)
+        weights = (resident.total_bytes(each, None, device) for each in (models, module))
+        return state + next(weights) - next(weights)
+
+    def _kept(self, module: nn.Module) -> PlannedForward | None:
+        return self._patches.get(module)
+
+    def _keep(self, module: nn.Module, planned: PlannedForward) -> None:
+        self._patches[module] = planned
+
+    def _counting(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Whether the guess was right that the step has several calls."""
+        if not self._is_guess:
+            return compute(*args, **kwargs)
+
+        def counted(request: Request) -> Any:
+            self._calls += 1 if self._is_model(request.model) else 2
+            return request.run()
+
+        with watching.calls_go_to(counted):
+            return compute(*args, **kwargs)
+
+    def _tell(self) -> None:
+        if not self._has_told and self.is_first_rank:
+            _log.warning("autoremat takes over from the model's activation checkpointing.")
+        self._has_told = True
+
+
+def is_optimized(model: nn.Module) -> bool:
+    return any(map(patch.find, model.modules()))
+
+
+def weights_of(optimizer: Any) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _innermost(optimizer: Any) -> Any:
+    """accelerate, Lightning and DeepSpeed each wrap it."""
+    while hasattr(getattr(optimizer, "optimizer", None), "param_groups"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _has_another_forward(planned: PlannedForward) -> bool:
+    """Libraries replace it, or put the class's own on the instance, at any time."""
+    model = planned.__self__
+    usual = type(model).forward.__get__(model)
+    return bool((planned.inner or usual) != vars(model).get("forward", usual))
+
+
+def _needs_gradients(request: Request) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    given = leaves((request.args, request.kwargs), torch.Tensor)
+    return any(t.requires_grad for each in (given, request.model.parameters()) for t in each)
+
+
+def _if_alive(method: weakref.WeakMethod[Callable[[], PlanReport | None]]) -> PlanReport | None:
+    alive = method()
+    return None if alive is None else alive()
