@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from autoremat.values.budgets import Budget, BudgetError, BudgetWarning
     from autoremat.values.errors import CaptureError
     from autoremat.values.hardware import Hardware
+    from autoremat.values.offload import Offload
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "BudgetWarning",
     "CaptureError",
     "Hardware",
+    "Offload",
     "PlanReport",
     "Policy",
     "compare",

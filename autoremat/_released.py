@@ -36,6 +36,7 @@ _HOMES = {
     "values.errors": ("CaptureError", "LeakError", "Origin"),
     "values.hardware": ("Hardware",),
     "values.layout": ("PipelineLayout",),
+    "values.offload": ("Offload",),
     "values.update": ("Update",),
 }
 

@@ -81,23 +81,23 @@ def _runs(problem: Problem, schedule: Sequence[int]) -> list[Run]:
     _check_windows(problem, schedule)
     storages, caps = problem.storages, {cap.op: cap.size for cap in problem.caps}
     runs = []
-    resident = [0] * (len(problem.pools) or 1)
+    used = [0] * (len(problem.pools) or 1)
     for number, again, frees, reserved in zip(
         schedule, repeats, _frees(problem, schedule), _reserved(problem, schedule), strict=True
     ):
         op = problem.ops[number]
-        before = resident[op.pool]
+        before = used[op.pool]
         if not again and before > caps.get(number, before):
             raise ScheduleError(f"the schedule keeps more than its cap at {op.name!r}")
         for storage in op.makes:
-            resident[storages[storage].pool] += storages[storage].size
+            used[storages[storage].pool] += storages[storage].size
         reused = next((storage for storage in op.reuses if storage in frees), None)
-        levels = [held + more for held, more in zip(resident, reserved, strict=True)]
+        levels = [held + more for held, more in zip(used, reserved, strict=True)]
         levels[op.pool] += op.workspace - (0 if reused is None else storages[reused].size)
         runs.append(Run(number, again, before, max(levels), reused, frees, reserved[op.pool]))
         spare = [storage for storage in op.makes if again and storages[storage].held]
         for storage in (*frees, *spare):
-            resident[storages[storage].pool] -= storages[storage].size
+            used[storages[storage].pool] -= storages[storage].size
     return runs
 
 
@@ -219,14 +219,21 @@ def _check_windows(problem: Problem, schedule: Sequence[int]) -> None:
         done.add(number)
 
 
+def resident(problem: Problem, runs: Sequence[Run], position: int) -> set[int]:
+    """The storages that take memory as the run at `position` starts."""
+    found: set[int] = set()
+    for at, run in enumerate(runs[: position + 1]):
+        for kind, storage in run.moves:
+            (found.discard if kind == "drop" else found.add)(storage)
+        if at < position:
+            found.update(problem.ops[run.op].makes)
+            found.difference_update(run.frees)
+    return found
+
+
 def _kept(problem: Problem, runs: Sequence[Run]) -> frozenset[int]:
-    kept: set[int] = set()
-    for run in runs:
-        kept.difference_update(move.storage for move in run.moves if move.kind == "drop")
-        if run.op == problem.boundary:
-            break
-        kept.update(problem.ops[run.op].makes)
-        kept.difference_update(run.frees)
+    turn = next(at for at, run in enumerate(runs) if run.op == problem.boundary)
+    kept = resident(problem, runs, turn)
     if any(problem.storages[storage].dropped for storage in kept):
         raise ScheduleError("the schedule keeps a storage that must be recomputed")
     return frozenset(kept)

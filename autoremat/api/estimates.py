@@ -27,6 +27,7 @@ from autoremat.values import budgets
 from autoremat.values import hardware as gpus
 from autoremat.values.budgets import BudgetError, BudgetLike, Limit
 from autoremat.values.hardware import Hardware
+from autoremat.values.offload import OffloadLike, offload_of
 
 _LARGEST_BATCH = 1 << 24
 
@@ -44,6 +45,7 @@ def plan(
     policy: Policy | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    offload: OffloadLike = False,
 ) -> PlanReport:
     """The plan that `optimize` would make, without patching the model or running a step.
 
@@ -55,7 +57,7 @@ def plan(
     budget is a rank's, and `example_inputs` is one of its micro-batches.
     """
     limit = limit_of(memory_budget, policy)
-    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit)
+    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit, offload)
     if mesh is not None or stage is not None:
         return cluster.plan(model, options, example_inputs, mesh, stage)
     return alone.reported(alone.example(model, options, example_inputs).plan())
@@ -71,6 +73,7 @@ def frontier(
     outputs: Outputs = None,
     policy: Policy | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    offload: OffloadLike = False,
 ) -> list[PlanReport]:
     """Plans at `points` budgets, from the minimum to no recomputation, from one capture.
 
@@ -78,7 +81,7 @@ def frontier(
     """
     if type(points) is not int or points < 2:
         raise ValueError(f"points must be a whole number of at least 2, not {points!r}")
-    options = _options(Limit("min"), hardware, exact, outputs, policy, None, time_limit)
+    options = _options(Limit("min"), hardware, exact, outputs, policy, None, time_limit, offload)
     example = alone.example(model, options, example_inputs)
     with example.job.history.progress.shown():
         plans = [example.plan()]
@@ -103,6 +106,7 @@ def max_batch_size(
     policy: Policy | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    offload: OffloadLike = False,
 ) -> int:
     """The largest batch for which a plan fits `memory_budget`.
 
@@ -115,7 +119,7 @@ def max_batch_size(
             f"max_batch_size needs a fixed amount of memory, but {memory_budget!r} grows with the "
             'batch. Give bytes, "auto" or Budget(total=...).'
         )
-    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit)
+    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit, offload)
     batch_of = example_inputs if callable(example_inputs) else _resizer(example_inputs)
     floors: dict[int, int] = {}
     room = 0
@@ -142,6 +146,7 @@ def _options(
     policy: Policy | None,
     optimizer: torch.optim.Optimizer | None,
     time_limit: float,
+    offload: OffloadLike,
 ) -> Options:
     return Options(
         limit=limit,
@@ -151,6 +156,7 @@ def _options(
         optimizer=optimizer,
         time_limit=time_limit,
         hardware=None if hardware is None else gpus.find(hardware),
+        offload=offload_of(offload),
     )
 
 

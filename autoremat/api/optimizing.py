@@ -29,6 +29,7 @@ from autoremat.policies.targets import check_modules
 from autoremat.reports import PlanReport
 from autoremat.reports.loading import load_plan
 from autoremat.values.budgets import BudgetLike
+from autoremat.values.offload import OffloadLike, offload_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,6 +50,7 @@ def optimize(
     optimizer: torch.optim.Optimizer | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
     plan: PlanReport | PathLike | None = None,
+    offload: OffloadLike = False,
 ) -> Model:
     """Make `model`'s forward and backward pass fit in `memory_budget`, and return the same model.
 
@@ -65,6 +67,8 @@ def optimize(
         optimizer: Counted by the `"auto"` and total budgets. It is never stepped or changed.
         time_limit: Seconds for each solve.
         plan: A saved plan, or its file, to use for the first call in place of a solve.
+        offload: Let the plan park tensors in host memory: True, a size such as `"64GiB"`, or an
+            `Offload`. On the CPU they go to a folder.
 
     Raises:
         BudgetError: No plan fits. Its `minimum` is a budget that does.
@@ -80,6 +84,7 @@ def optimize(
         optimizer=optimizer,
         time_limit=time_limit,
         plan=plan if plan is None or isinstance(plan, PlanReport) else load_plan(plan),
+        offload=offload_of(offload),
     )
     check_modules(inner, policy)
     resident.prepare(inner)

@@ -22,6 +22,7 @@ from autoremat.planning.options import DEFAULT_TIME_LIMIT, Options
 from autoremat.reports import PlanReport
 from autoremat.runtime.tape.tape import is_taping
 from autoremat.values.budgets import BudgetLike, parse
+from autoremat.values.offload import OffloadLike, offload_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +34,11 @@ _REASON = "it is a block under autoremat.within, where Python runs as written"
 
 
 def within(
-    memory_budget: BudgetLike, *, exact: bool = False, time_limit: float = DEFAULT_TIME_LIMIT
+    memory_budget: BudgetLike,
+    *,
+    exact: bool = False,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    offload: OffloadLike = False,
 ) -> Block:
     """A context manager or decorator that keeps all the code in it under `memory_budget`.
 
@@ -41,7 +46,9 @@ def within(
     online rule, and later runs of the same `with` statement follow a plan of that run. The
     arguments are those of `optimize`. `autoremat.report` takes what `with ... as` gives.
     """
-    options = Options(limit=parse(memory_budget), exact=exact, time_limit=time_limit)
+    options = Options(
+        limit=parse(memory_budget), exact=exact, time_limit=time_limit, offload=offload_of(offload)
+    )
     if options.limit.kind == "total":
         raise ValueError(
             "within does not know which weights a total should count. "

@@ -82,3 +82,16 @@ def settings() -> dict[str, Any]:
     """What is in force. This copies any history that the user is recording, so it is slow."""
     torch.cuda.init()
     return dict(torch.cuda.memory._snapshot()["allocator_settings"])  # type: ignore[no-untyped-call]
+
+
+def pin(block: torch.Tensor, place: torch.device) -> str | None:
+    """Page-lock a host tensor where it is. Gives the reason if that fails."""
+    runtime = torch.cuda.cudart()
+    with torch.cuda.device(place):
+        status = runtime.cudaHostRegister(block.data_ptr(), block.nbytes, 0)
+    if not int(status):
+        return None
+    # The runtime keeps the error until the check after some launch collects it.
+    with contextlib.suppress(RuntimeError):
+        torch.zeros(1, device=place).add_(1)
+    return str(runtime.cudaGetErrorString(status))

@@ -6,14 +6,16 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autoremat.devices import cuda, links
+from autoremat.devices import cuda, links, pinned
 from autoremat.devices.as_cuda import cuda_operators
 from autoremat.devices.cuda_allocator import Rounding
 from autoremat.devices.device import HOST, Device, Reading, Work
 from autoremat.devices.estimate import estimate
+from autoremat.devices.pool import Pool
 from autoremat.ir import collectives
 from autoremat.ir.spec import Call, Outcome, Probe
 from autoremat.values.hardware import Hardware
+from autoremat.values.offload import Offload
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Absent(Device):
                 'The budget "auto" needs to know the memory: pass Hardware(memory=...).'
             )
         return int(self.hardware.memory)
+
+    def pool(self, offload: Offload) -> Pool:
+        """Its host is not known, so without a size there is no limit."""
+        return Pool(offload.nbytes or 1 << 50, self.hardware.link, pinned.LATENCY)
 
     def readings(self, work: Work, worst_case: bool = True) -> list[Reading]:
         raise RuntimeError(f"Nothing can be measured on {self.name}, which is only estimated for.")

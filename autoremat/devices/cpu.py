@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import platform
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +16,10 @@ import psutil
 import torch
 
 from autoremat.devices.device import Device, Speeds
+from autoremat.devices.folder import Folder
+from autoremat.devices.pool import Pool, capacity
 from autoremat.ir.spec import Call
+from autoremat.values.offload import Offload
 
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
@@ -39,6 +45,13 @@ class Cpu(Device):
             with contextlib.suppress(OSError, ValueError):
                 free = min(free, _cgroup(limit) - _cgroup(used))
         return free
+
+    def pool(self, offload: Offload) -> Pool:
+        folder = os.fspath(offload.folder or tempfile.gettempdir())
+        free, what = shutil.disk_usage(folder).free, f"room in {folder!r}"
+        if offload.folder is None and self.free_bytes() < free:  # It may be in memory.
+            free, what = self.free_bytes(), "free memory"
+        return Folder(folder, capacity(offload.nbytes, free, what))
 
     def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
         start = time.perf_counter()

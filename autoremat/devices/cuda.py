@@ -5,8 +5,10 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import platform
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,9 +17,13 @@ import torch
 from autoremat import compat
 from autoremat.compat import memory
 from autoremat.devices import cuda_allocator
-from autoremat.devices.device import Device, Reading, Speeds, Work, in_new_thread, read_after
+from autoremat.devices.cpu import Cpu
+from autoremat.devices.device import HOST, Device, Reading, Speeds, Work, in_new_thread, read_after
+from autoremat.devices.pinned import Pinned
+from autoremat.devices.pool import Pool, capacity
 from autoremat.ir import operators
 from autoremat.ir.spec import Call
+from autoremat.values.offload import Offload
 
 T = TypeVar("T")
 
@@ -55,6 +61,14 @@ class Cuda(Device):
         counters = self._statistics("reserved_bytes", "allocated_bytes", "inactive_split_bytes")
         reserved, allocated, gaps = (counter["current"] for counter in counters)
         return min(free + reserved, allowed) - allocated - (0 if with_gaps else gaps)
+
+    def pool(self, offload: Offload) -> Pool:
+        if offload.folder is not None:
+            warnings.warn(
+                "A GPU offloads to host memory, so Offload's folder= is not used.", stacklevel=1
+            )
+        room = capacity(offload.nbytes, Cpu(HOST).free_bytes(), "free host memory")
+        return Pinned(self.place, room, f"{_card(self.place)} as {self.place} of {platform.node()}")
 
     def stop_fragmenting(self) -> None:
         cuda_allocator.stop_fragmenting(self.place)

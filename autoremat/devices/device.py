@@ -18,8 +18,10 @@ import torch
 
 from autoremat.compat import memory
 from autoremat.devices import costs, randomness
+from autoremat.devices.pool import Pool
 from autoremat.ir.seeds import autocast_as, autocast_state
 from autoremat.ir.spec import Call, Outcome, Probe
+from autoremat.values.offload import Offload
 
 T = TypeVar("T")
 
@@ -86,6 +88,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def free_bytes(self, with_gaps: bool = False) -> int:
         """What this process could allocate now. Gaps between live tensors fit only small ones."""
+
+    @abc.abstractmethod
+    def pool(self, offload: Offload) -> Pool:
+        """A new one, for this device's storages."""
 
     def allocated_bytes(self) -> int | None:
         """What this process holds now. None if the device keeps no count."""

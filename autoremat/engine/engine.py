@@ -36,6 +36,7 @@ from autoremat.passes.emit.rewrite import Program
 from autoremat.planning.allowance import without_graph
 from autoremat.planning.heads import without_wide_outputs
 from autoremat.planning.job import Allowance, History, Job, Loss
+from autoremat.planning.offload import pool_of
 from autoremat.planning.options import Options
 from autoremat.planning.plan import Plan, make_plan
 from autoremat.planning.programs import PerCapture
@@ -243,7 +244,15 @@ class Engine:
         begin = functools.partial(self._begin_again, request, calls)
         encore = Encore(request, match.binding.tensors, program, begin)
         run = functools.partial(
-            run_program, capture, match.binding, program, replan, started, encore, accumulated
+            run_program,
+            capture,
+            match.binding,
+            program,
+            replan,
+            started,
+            encore,
+            accumulated,
+            pool_of(job),
         )
         return functools.partial(with_recipes, run) if capture.defers else run
 
@@ -283,6 +292,7 @@ class Engine:
             given=None,
             start=None,
             kept=kept,
+            parked=program.parked,
             earlier_budget=plan.solution.budget,
             besides=self._besides(calls),
         )

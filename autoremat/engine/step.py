@@ -28,6 +28,7 @@ from autoremat.planning.options import (
 from autoremat.policies.policy import Policy
 from autoremat.policies.targets import check_modules
 from autoremat.values.budgets import BudgetLike
+from autoremat.values.offload import OffloadLike, offload_of
 
 LossFunction = Callable[..., torch.Tensor]
 
@@ -48,6 +49,7 @@ def compile_step(
     compile: bool = False,
     policy: Policy | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    offload: OffloadLike = False,
 ) -> Step:
     """A callable that trains on one batch within `memory_budget`, and returns the detached loss.
 
@@ -83,6 +85,7 @@ def compile_step(
         optimizer=optimizer,
         time_limit=time_limit,
         update=updating.needs(optimizer, update_in_backward) if optimizer else None,
+        offload=offload_of(offload),
     )
     check_modules(model, policy)
     forward = functools.partial(_loss, model, loss_fn)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -10,9 +11,10 @@ from autoremat import compat
 from autoremat.devices import Device
 from autoremat.passes.lowering.recording import MARGIN, TURN, Recording
 from autoremat.planner.constraints import Reserve
+from autoremat.planning import offload
 from autoremat.planning.allowance import without_graph
 from autoremat.planning.guides import Guided, make_guide
-from autoremat.planning.job import Allowance, Job
+from autoremat.planning.job import Allowance, History, Job
 from autoremat.reports import PlanReport
 from autoremat.runtime.tape.store import Bound, Store
 from autoremat.runtime.tape.tape import Tape
@@ -67,7 +69,7 @@ class Taping:
         if share and guided is not None:
             nbytes = guided.report.budget
         bound = Bound(0 if nbytes is None else max(nbytes, 1), share)
-        store = Store(devices, bound, guided.guide if guided else None)
+        store = Store(devices, bound, guided.guide if guided else None, offload.pool_of(job))
         has_gradients = any(weight.grad is not None for weight in weights)
         if guided is not None:
             is_tighter = nbytes is not None and nbytes < guided.report.predicted_peak
@@ -123,6 +125,13 @@ class Taping:
                 recording, dataclasses.replace(job, allowance=Allowance(None))
             )
             self._refusal = _with_first_step(error, self._guided.report.budget, online_peak)
+            if job.options.offload is None:
+                lean = dataclasses.replace(offload.without_limit(job), allowance=Allowance(None))
+                lean = dataclasses.replace(lean, gap=math.inf, history=History())
+                advice = offload.advice(make_guide(recording, lean).report.budget, error.minimum)
+                self._refusal = BudgetError(
+                    " ".join([str(self._refusal), *advice]), self._refusal.minimum
+                )
         self._waiting = None
 
 

@@ -21,7 +21,7 @@ from autoremat.passes.variants.changes import Change, Stashing, Variant, with_ch
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import InfeasibleError, Solution, peak_floor, solve
-from autoremat.planning import ladder, solves, stored
+from autoremat.planning import ladder, offload, solves, stored
 from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Solved
 from autoremat.planning.menu import Menu, Offer
@@ -44,13 +44,22 @@ def choose(menu: Menu, sizes_vary: bool) -> Solved:
     try:
         return _choose(menu, sizes_vary)
     except BudgetError as error:
-        groups = menu.groups(None) if menu.job.options.exact and menu.job.kept is None else []
-        least = _trial(menu, Offer.of(groups, None).sizes[-1], None).peak if groups else math.inf
-        least += menu.room.resident
-        if least >= (1 - _MARGIN_WITH_ROOM) * error.minimum:
-            raise
-        advice = f"Without exact=True, tiles would reach {format_bytes(int(least))}."
-        raise BudgetError(f"{error} {advice}", error.minimum) from None
+        advice = _advice(menu, error.minimum) if menu.job.kept is None else []
+        raise BudgetError(" ".join([str(error), *advice]), error.minimum) from None
+
+
+def _advice(menu: Menu, minimum: int) -> list[str]:
+    """What the options that are off would reach."""
+    job, found, besides = menu.job, [], menu.room.resident + menu.room.libraries
+    if groups := menu.groups(None) if job.options.exact else []:
+        least = _trial(menu, Offer.of(groups, None).sizes[-1], None).peak + besides
+        if least < (1 - _MARGIN_WITH_ROOM) * minimum:
+            found.append(f"Without exact=True, tiles would reach {format_bytes(int(least))}.")
+    if job.options.offload is None and job.setting.can_offload:
+        variant = pick(menu, None) if job.variant is None else job.variant
+        least = _trial(menu.for_job(offload.without_limit(job)), variant, None).peak + besides
+        found += offload.advice(least, minimum)
+    return found
 
 
 def _choose(menu: Menu, sizes_vary: bool) -> Solved:

@@ -14,6 +14,7 @@ from autoremat.passes.variants.changes import Variant
 from autoremat.planner.constraints import Reserve
 from autoremat.planner.problem import Problem
 from autoremat.planner.solver import required
+from autoremat.planning import offload
 from autoremat.planning.job import Allowance, Job
 from autoremat.policies import pins
 from autoremat.policies.pins import Pins
@@ -67,6 +68,13 @@ def with_room(candidate: Candidate[Lowered], job: Job, room: Allowance) -> Candi
     others = [Reserve(job.besides, start, None, "the step's other calls")] if job.besides else []
     loss = larger_outside_loss(lowered.problem, *job.loss)
     lowered = lowered.constrained(reserves=[*less, *others, *loss])
+    if job.options.offload or job.assumed_pool:
+        pinned = candidate.pins.dropped if candidate.pins else ()
+        names = enumerate(lowered.names)
+        free = (
+            n for n, name in names if n not in pinned and (job.kept is None or name in job.parked)
+        )
+        lowered = dataclasses.replace(lowered, problem=offload.linked(lowered.problem, job, free))
     return (
         candidate if lowered is candidate.source else dataclasses.replace(candidate, source=lowered)
     )

@@ -9,7 +9,7 @@ from autoremat import reports
 from autoremat.passes.emit.guide import Guide, guide
 from autoremat.passes.lowering.recording import Recorded, Recording
 from autoremat.planner.simulator import simulate
-from autoremat.planning import solves
+from autoremat.planning import offload, solves
 from autoremat.planning.allowance import allowance
 from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Job
@@ -30,6 +30,9 @@ def make_guide(recording: Recording, job: Job) -> Guided:
     with job.history.progress.shown():
         recorded = Recorded(recording)
         found = None if policy is None else pins.resolve(job.model, recorded.data_flow, policy)
+        pinned = found.dropped if found else ()
+        movable = (storage for storage in recorded.movable if storage not in pinned)
+        recorded = recorded.with_problem(offload.linked(recorded.problem, job, movable))
         candidate = Candidate(recorded, found)
         room = allowance(candidate, job)
         solution = solves.within_or_more(candidate, room, job)

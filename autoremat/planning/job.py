@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import nn
 
 from autoremat.devices import Device
+from autoremat.devices.pool import Pool
 from autoremat.ir.graph import JointGraph
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants.changes import Variant
@@ -57,6 +58,7 @@ class History:
     """What "auto" has meant on each device."""
     picked: tuple[Variant, int] | None = None
     """The latest variant to win a contest, and the unplanned peak of the graph that it was for."""
+    pools: dict[Device, Pool] = field(default_factory=dict)
 
 
 class Loss(NamedTuple):
@@ -77,6 +79,10 @@ class Solved(NamedTuple):
 @dataclass(frozen=True)
 class Setting:
     """What a step is part of. This one is a process on its own, and other ranks add to it."""
+
+    @property
+    def can_offload(self) -> bool:
+        return True
 
     def stash_finders(self) -> Sequence[StashFinder]:
         """What finds tensors that can be kept in a smaller form, besides masks."""
@@ -120,11 +126,15 @@ class Job:
     gap: float = 0.01
     kept: frozenset[str] | None = None
     """What a forward pass has left, if only its backward pass is to be planned."""
+    parked: frozenset[str] = frozenset()
+    """What it has offloaded."""
     earlier_budget: int | None = None
     """The bytes that this forward pass was given."""
     besides: int = 0
     """What the step's other calls hold meanwhile."""
     loss: Loss = Loss()  # noqa: RUF009
+    assumed_pool: Pool | None = None
+    """In place of the one that `offload=` gives."""
 
     @property
     def runs_as_written(self) -> bool:

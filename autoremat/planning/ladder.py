@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 
 from autoremat.planner.problem import Problem, Schedule
-from autoremat.planner.simulator import simulate
+from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import Solution, peak_floor, relaxed
 from autoremat.planning import solves
 from autoremat.planning.allowance import fallback
@@ -45,9 +45,8 @@ class Ladder:
         if job.runs_as_written:
             return solves.as_written(problem)
         if budget is None:
-            return Solution.of(
-                problem, self._lowest or self._solve(candidate, room, job).schedule, None
-            )
+            lowest = self._lowest and _simulated(problem, self._lowest, None)
+            return lowest or Solution.of(problem, self._solve(candidate, room, job).schedule, None)
         found = self._fitting(problem, budget)
         if found is None and self._lowest is None and budget >= peak_floor(problem):
             # Longer inputs are likely to follow, so solve for much less than is allowed.
@@ -68,11 +67,19 @@ class Ladder:
         return found
 
     def _fitting(self, problem: Problem, budget: int) -> Solution | None:
-        fastest_first = sorted(self._added, key=self._added.__getitem__)
-        solutions = (Solution.of(problem, schedule, budget) for schedule in fastest_first)
-        return next((solution for solution in solutions if solution.peak <= budget), None)
+        for schedule in sorted(self._added, key=self._added.__getitem__):
+            if (solution := _simulated(problem, schedule, budget)) and solution.peak <= budget:
+                return solution
+        return None
 
     def _solve(self, candidate: Candidate[Source], room: Allowance, job: Job) -> Solution:
         solution = solves.within(candidate, room, job)
         self.add(candidate.problem, solution.schedule, is_lowest=room.step is None)
         return solution
+
+
+def _simulated(problem: Problem, schedule: Schedule, budget: int | None) -> Solution | None:
+    """None if what it offloads has outgrown the host's pool."""
+    with contextlib.suppress(*[ScheduleError] * (problem.link is not None)):
+        return Solution.of(problem, schedule, budget)
+    return None

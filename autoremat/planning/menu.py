@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,6 +54,12 @@ class Menu:
         once = [node.name for op in kept if (node := accesses[op].node)]
         self.variants = Variants(graph, probe, job.device, job.setting.stash_finders(), once)
         self._latest: dict[Variant, Candidate[Lowered]] = {}
+
+    def for_job(self, job: Job) -> Menu:
+        """`job` may differ only in what `with_room` adds."""
+        menu = copy.copy(self)
+        menu.job, menu._latest = job, {}
+        return menu
 
     def candidate(self, variant: Variant) -> Candidate[Lowered]:
         if variant not in self._latest:

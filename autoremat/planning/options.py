@@ -15,6 +15,7 @@ from autoremat.policies.policy import Policy
 from autoremat.reports import PlanReport
 from autoremat.values.budgets import Limit, parse
 from autoremat.values.hardware import Hardware
+from autoremat.values.offload import Offload
 from autoremat.values.update import Update
 
 DEFAULT_TIME_LIMIT = 10.0
@@ -36,6 +37,7 @@ class Options:
     plan: PlanReport | None = None
     update: Update | None = None
     """What a compiled step does with the gradients, which its budget covers too."""
+    offload: Offload | None = None
 
     def __post_init__(self) -> None:
         if self.exact and self.compile:

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 
 from autoremat.planner.problem import Problem
-from autoremat.planner.simulator import Run, simulate
+from autoremat.planner.simulator import Run, resident, simulate
 from autoremat.planner.solver import InfeasibleError
 from autoremat.planning.job import Allowance
 from autoremat.policies.pins import Pins
@@ -57,12 +57,8 @@ def budget_error(
 def blame(problem: Problem, pins: Pins, failure: InfeasibleError, fits_without: bool) -> str:
     """Names the pins that hold memory at the least peak, or failing that all of them."""
     runs, position = _peak(problem, failure)
-    resident: set[int] = set()
-    for run in runs[:position]:
-        resident.update(problem.ops[run.op].makes)
-        resident.difference_update(run.frees)
     held: collections.Counter[str] = collections.Counter()
-    for storage in sorted(resident):
+    for storage in sorted(resident(problem, runs, position)):
         if problem.producer[storage] in pins.kept and not problem.storages[storage].held:
             held[pins.kept[problem.producer[storage]]] += problem.storages[storage].size
     causes = [f"{cause} keeps {format_bytes(size)} there" for cause, size in held.most_common()]

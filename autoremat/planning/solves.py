@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from autoremat import cache
+from autoremat.planner.constraints import Move
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import InfeasibleError, Solution, required, solve
@@ -99,13 +100,13 @@ def cached_solve(
     stored = cache.load("plans", key)
     if stored is not None:
         with contextlib.suppress(ScheduleError, TypeError):
-            solution = Solution(**stored | {"schedule": tuple(stored["schedule"])})
+            solution = Solution(**stored | {"schedule": _schedule(stored["schedule"])})
             if simulate(problem, solution.schedule).peak <= (budget or solution.budget):
                 return solution
 
     # A minimum that has been reported must work next time, even if that search gets less far.
     lowest_key = repr((timeless(problem), settings.get("reorder")))
-    lowest = tuple(cache.load("minima", lowest_key) or ())
+    lowest = _schedule(cache.load("minima", lowest_key) or ())
     try:
         solution = solve(
             problem, budget, tick=tick, start=start or lowest, spares=spares, **settings
@@ -119,7 +120,12 @@ def cached_solve(
     return solution
 
 
+def _schedule(stored: Iterable[Any]) -> Schedule:
+    return tuple(entry if isinstance(entry, int) else Move(*entry) for entry in stored)
+
+
 def timeless(problem: Problem) -> tuple[object, ...]:
     """All of `problem` that does not depend on measured times."""
     ops = [dataclasses.replace(op, cost=0.0) for op in problem.ops]
-    return ops, problem.storages, problem.reserves, problem.caps, problem.windows
+    link = problem.link and (problem.link.capacity, problem.link.storages)
+    return ops, problem.storages, problem.reserves, problem.caps, problem.windows, link

@@ -18,6 +18,8 @@ from autoremat.values.text import format_bytes, printable
 
 def restored(menu: Menu, stored: PlanReport) -> tuple[Candidate[Lowered], Solution]:
     variant = changes.parse(stored._variant)
+    if stored.host_peak and menu.job.options.offload is None:
+        raise ValueError("The stored plan offloads tensors. Pass offload= too, or leave out plan=.")
     if menu.job.options.exact and not changes.is_exact(variant):
         raise ValueError(
             "The stored plan uses fused operators, which exact=True forbids. Leave out one of "

@@ -26,7 +26,7 @@ def explanation(report: PlanReport, name: str) -> list[Block]:
     tensors = [tensor for tensor in ledger.tensors if tensor.module in modules]
     sums = (
         f"{format_bytes(sum(t.bytes for t in tensors if t.decision == decision))} {decision}"
-        for decision in ("kept", "recomputed")
+        for decision in ("kept", "recomputed", *["offloaded"] * bool(ledger.offloaded))
     )
     heading = f"{names.shown(name)}: {counted(len(tensors), 'tensor')}, {', '.join(sums)}"
     rows = []
@@ -53,6 +53,8 @@ def other_choice(tensor: Tensor, ledger: Ledger) -> str:
         return "none: rerun only to make others" if tensor.reruns else "none: not needed again"
     if tensor.decision == "gradient" or tensor.storage in ledger.record.outputs:
         return "none: the step returns it"
+    if tensor.decision == "offloaded" and (link := ledger.problem.link):
+        return f"keeping saves a copy of {duration(link.seconds(tensor.bytes))} each way"
     if seconds is None:
         return "none: it cannot be recomputed"
     time = f"{duration(seconds)} ({ledger.share(seconds):.2%})"
@@ -110,6 +112,8 @@ def difference(this: PlanReport, other: PlanReport) -> list[Block]:
     ]
     if this.saving or other.saving:
         rows.append(("saved by fusing", *shares(this.saving, other.saving)))
+    if this.host_peak or other.host_peak:
+        rows.append(("offloaded", *sizes(lambda plan: plan.host_peak)))
     if this.device != other.device:
         rows.insert(0, ("device", this.device, other.device, ""))
     figures = Table("<>>>", ("", "this plan", "the other", "change"), rows)

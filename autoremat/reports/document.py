@@ -58,12 +58,13 @@ def write(report: PlanReport) -> str:
     is_constrained = problem.reserves or problem.caps or problem.windows or problem.pools
     document = {
         "format": "autoremat-plan",
-        "version": files.VERSION if is_constrained else 1,
+        "version": files.VERSION if problem.link else 2 if is_constrained else 1,
         **{name: getattr(report, name) for name in PUBLIC},
         "model": report._model,
         "variant": report._variant,
         "step_seconds": ledger.step_seconds,
         "memory": vars(memory.breakdown(report)),
+        **({"offload": _offload(report)} if problem.link else {}),
         "peak": {
             "operator": report._problem.ops[peak.op].name,
             "module": ledger.module(peak.op),
@@ -75,6 +76,7 @@ def write(report: PlanReport) -> str:
                 "name": layer.name,
                 "kept": layer.kept,
                 "recomputed": layer.dropped,
+                **({"offloaded": layer.offloaded} if problem.link else {}),
                 "overhead": layer.overhead,
                 "reruns": dict(layer.reruns),
             }
@@ -87,6 +89,15 @@ def write(report: PlanReport) -> str:
     # A line for each key, so that the figures can be read at the top of the file.
     lines = (f" {json.dumps(key)}: {_dumps(value)}" for key, value in document.items())
     return "{\n" + ",\n".join(lines) + "\n}"
+
+
+def _offload(report: PlanReport) -> dict[str, Any]:
+    simulation = report._ledger.simulation
+    return {
+        "host_peak": report.host_peak,
+        "stall_seconds": sum(run.stall for run in simulation.runs),
+        "copies": [{**c.move._asdict(), "start": c.start, "end": c.end} for c in simulation.copies],
+    }
 
 
 def _dumps(value: Any) -> str:

@@ -10,12 +10,12 @@ from functools import cached_property
 from typing import Literal
 
 from autoremat.planner.problem import Schedule
-from autoremat.planner.simulator import Simulation, simulate
+from autoremat.planner.simulator import Simulation, resident, simulate
 from autoremat.reports import names
 from autoremat.reports.record import Curve, Record
 from autoremat.values.costed import CostedGraph
 
-Decision = Literal["kept", "recomputed", "freed", "gradient"]
+Decision = Literal["kept", "recomputed", "offloaded", "freed", "gradient"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class LayerReport:
     overhead: float
     reruns: tuple[tuple[str, int], ...]
     """The operators that run again and how many times, dearest first."""
+    offloaded: int = 0
+    """Bytes that wait outside the device."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Ledger:
 
     def is_tensor(self, storage: int) -> bool:
         """False for what only reserves room. An untraced module's saved tensors count as one."""
-        is_saved = self.decisions.get(storage) in ("kept", "recomputed")
+        is_saved = self.decisions.get(storage) in ("kept", "recomputed", "offloaded")
         return self.size(storage) > 0 and (is_saved or self.record.labels[storage] is not None)
 
     @cached_property
@@ -114,8 +116,18 @@ class Ledger:
     @cached_property
     def curve(self) -> Curve:
         runs, ops = self.simulation.runs, self.problem.ops
-        seconds, held = tuple(ops[run.op].cost for run in runs), tuple(run.during for run in runs)
-        return Curve(seconds, held, self._schedule.index(self.problem.boundary))
+        seconds = tuple(ops[run.op].cost + run.stall for run in runs)
+        turn = [run.op for run in runs].index(self.problem.boundary)
+        return Curve(seconds, tuple(run.during for run in runs), turn)
+
+    @cached_property
+    def offloaded(self) -> frozenset[int]:
+        return frozenset(copy.move.storage for copy in self.simulation.copies)
+
+    def link_use(self, kind: str) -> float:
+        """The share of the planned step in which the link carries copies of this kind."""
+        busy = sum(c.end - c.start for c in self.simulation.copies if c.move.kind == kind)
+        return busy / (math.fsum(self.curve.seconds) or 1.0)
 
     @cached_property
     def reruns(self) -> collections.Counter[int]:
@@ -127,11 +139,13 @@ class Ledger:
         """For each storage that the forward pass makes."""
         problem, kept = self.problem, self.simulation.kept
         needed = {storage for op in problem.ops[problem.boundary :] for storage in op.reads}
-        return {
+        decisions: dict[int, Decision] = {
             storage: "kept" if storage in kept else "recomputed" if storage in needed else "freed"
             for op in problem.ops[: problem.boundary]
             for storage in op.makes
         }
+        decisions.update(dict.fromkeys(self.offloaded, "offloaded"))
+        return decisions
 
     @cached_property
     def layers(self) -> tuple[LayerReport, ...]:
@@ -148,10 +162,12 @@ class Ledger:
         for name, by_operator in reruns.items():
             costs = sorted(by_operator.items(), key=lambda item: -sum(item[1]))
             kept, dropped = sizes[name, "kept"], sizes[name, "recomputed"]
-            if kept or dropped or costs:
+            if kept or dropped or costs or sizes[name, "offloaded"]:
                 overhead = self.share(sum(sum(times) for _, times in costs))
                 counts = tuple((op, len(times)) for op, times in costs)
-                reports.append(LayerReport(name, kept, dropped, overhead, counts))
+                reports.append(
+                    LayerReport(name, kept, dropped, overhead, counts, sizes[name, "offloaded"])
+                )
         return tuple(reports)
 
     @cached_property
@@ -190,12 +206,8 @@ class Ledger:
     def peak(self) -> Peak:
         runs, ops = self.simulation.runs, self.problem.ops
         position = self.curve.held.index(self.simulation.peak)
-        alive: set[int] = set()
-        for run in runs[:position]:
-            alive.update(ops[run.op].makes)
-            alive.difference_update(run.frees)
         run = runs[position]
-        alive = alive.union(ops[run.op].makes) - {run.reused}
+        alive = resident(self.problem, runs, position).union(ops[run.op].makes) - {run.reused}
         phase = "forward" if position < self.curve.boundary else "backward"
         return Peak(position, run.op, phase, tuple(sorted(alive, key=lambda s: (-self.size(s), s))))
 
@@ -218,7 +230,7 @@ class Ledger:
 
     def _cost_of_dropping(self, storage: int) -> float | None:
         """The operators that would make it from what is kept or is made again anyway."""
-        problem, kept = self.problem, self.simulation.kept
+        problem, kept = self.problem, self.simulation.kept | self.offloaded
         if problem.storages[storage].held:
             return None
         needed, waiting = set[int](), [problem.producer[storage]]

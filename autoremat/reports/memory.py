@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -62,18 +63,22 @@ def capacity(report: PlanReport) -> int | None:
 
 
 def alive(report: PlanReport) -> list[Group]:
+    return groups(report, report._ledger.peak.alive)
+
+
+def groups(report: PlanReport, among: Iterable[int]) -> list[Group]:
     """Largest first."""
     ledger, problem = report._ledger, report._problem
     members: dict[tuple[str, str, str, Label | None], list[int]] = {}
-    for storage in filter(ledger.is_tensor, ledger.peak.alive):
+    for storage in filter(ledger.is_tensor, among):
         op = problem.producer[storage]
         phase = "forward" if op < problem.boundary else "backward"
         module, label = names.pattern(ledger.module(op)), ledger.record.labels[storage]
         members.setdefault((module, problem.ops[op].name, phase, label), []).append(storage)
-    groups = []
+    found = []
     for (_, operator, phase, label), storages in members.items():
         name = names.common(ledger.module(problem.producer[storage]) for storage in storages)
         shape, dtype = (label.shape, label.dtype) if label else (None, None)
         size = sum(map(ledger.size, storages))
-        groups.append(Group(name, operator, phase, shape, dtype, len(storages), size))
-    return sorted(groups, key=lambda group: -group.bytes)
+        found.append(Group(name, operator, phase, shape, dtype, len(storages), size))
+    return sorted(found, key=lambda group: -group.bytes)

@@ -29,6 +29,16 @@ def render(report: PlanReport, seconds: float) -> str:
         "budget": report.budget,
         "planned": _steps(ledger.curve, ledger, texts),
         "unplanned": _steps(ledger.record.unplanned, None, texts),
+        "copies": [
+            [
+                c.move.kind,
+                c.start,
+                c.end,
+                ledger.size(c.move.storage),
+                texts[names.shown(ledger.module(ledger.problem.producer[c.move.storage]))],
+            ]
+            for c in ledger.simulation.copies
+        ],
         "plan": vars(tradeoff.own_point(report)),
         "checkpointing": rival and vars(rival),
         "frontier": [vars(point) for point in tradeoff.frontier(report, seconds)],
@@ -44,6 +54,8 @@ def render(report: PlanReport, seconds: float) -> str:
         "parts": vars(memory.breakdown(report)),
         "device": summary.device(report),
         "alive": summary.alive(report, _PEAK_ROWS),
+        "offloaded": summary.offloaded(report, _PEAK_ROWS),
+        "link_use": summary.link_use(report),
         "moment": summary.moment(report),
         "layers": summary.layers(report, _LAYER_ROWS),
         "choices": summary.choices(report),
@@ -133,8 +145,9 @@ def _state(ledger: Ledger, op: int) -> tuple[str, int]:
     for storage in filter(ledger.is_tensor, makes):
         if storage in ledger.decisions:
             sizes[ledger.decisions[storage]] += ledger.size(storage)
-    if "recomputed" in sizes:
-        return "recomputed", sizes["recomputed"]
+    for decision in ("offloaded", "recomputed"):
+        if decision in sizes:
+            return decision, sizes[decision]
     if ledger.reruns[op] and sizes["freed"] > sizes["kept"]:
         return "rerun", sizes["freed"]
     return ("kept", sizes["kept"]) if "kept" in sizes else ("freed", sum(map(ledger.size, makes)))

@@ -59,6 +59,11 @@ class PlanReport:
     def layers(self) -> tuple[LayerReport, ...]:
         return self._ledger.layers
 
+    @property
+    def host_peak(self) -> int:
+        """The most bytes that are offloaded at once."""
+        return sum(map(self._ledger.size, self._ledger.offloaded))
+
     def explain(self, name: str) -> str:
         """Each tensor of the module `name`, what the plan does with it, and what else it could."""
         return Listing.of(details.explanation(self, name))

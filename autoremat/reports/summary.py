@@ -22,7 +22,14 @@ _SHORT_TYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"))
 
 
 def blocks(report: PlanReport) -> list[Block]:
-    tables = figures(report), device(report), layers(report), alive(report), choices(report)
+    tables = (
+        figures(report),
+        device(report),
+        layers(report),
+        offloaded(report),
+        alive(report),
+        choices(report),
+    )
     return [title(report), *filter(None, tables), moment(report), *remarks(report)]
 
 
@@ -66,10 +73,23 @@ def figures(report: PlanReport) -> Table:
     ]
     if report.saving:
         rows.append(("saved by fusing", percent(report.saving), step_time(report)))
+    if report._problem.link is not None:
+        rows.append(("host peak", format_bytes(report.host_peak), link_use(report)))
     if rival := report._ledger.record.checkpointing:
         remark = f"for comparison; would add {percent(rival.overhead)}"
         rows.append(("block checkpointing", format_bytes(rival.peak), remark))
     return Table("<><", None, rows)
+
+
+def link_use(report: PlanReport) -> str:
+    out, back = (percent(report._ledger.link_use(kind)) for kind in ("send", "fetch"))
+    return f"link busy {out} out, {back} in"
+
+
+def offloaded(report: PlanReport, most: int = _PEAK_ROWS) -> Table | None:
+    groups = memory.groups(report, sorted(report._ledger.offloaded))
+    header = "offloaded", "size", ""
+    return _groups(header, groups[:most], report.host_peak) if groups else None
 
 
 def step_time(report: PlanReport) -> str:
@@ -118,11 +138,13 @@ def layers(report: PlanReport, most: int = _LAYER_ROWS) -> Table:
         labels.append(f"{len(rest.layers):,} other modules" if len(rest.layers) > 1 else alone)
         rows.append(rest)
     operators = [_operators(row) for row in rows]
-    changed = report.overhead - sum(row.overhead for row in rows)
-    if abs(changed) > 1e-9:
-        rows.append(folding.Row((), 0, 0, changed))
-        labels.append("(changed operators)")
-        operators.append("")
+    stalls = report._ledger.share(sum(run.stall for run in report._ledger.simulation.runs))
+    changed = report.overhead - stalls - sum(row.overhead for row in rows)
+    for label, share in (("(changed operators)", changed), ("(waiting for copies)", stalls)):
+        if abs(share) > 1e-9:
+            rows.append(folding.Row((), 0, 0, share))
+            labels.append(label)
+            operators.append("")
     *cells, total = zip(
         [*labels, "total"],
         byte_column([row.kept for row in rows]),
@@ -142,7 +164,12 @@ def alive(report: PlanReport, most: int = _PEAK_ROWS) -> Table:
         if group.bytes <= left:
             groups.append(group)
             left -= group.bytes
-    *sizes, rest, total = byte_column([*(group.bytes for group in groups), left])
+    return _groups(("alive at the peak", "size", ""), groups, report.predicted_peak)
+
+
+def _groups(header: tuple[str, ...], groups: Sequence[memory.Group], whole: int) -> Table:
+    listed = [group.bytes for group in groups]
+    *sizes, rest, total = byte_column([*listed, whole - sum(listed)])
     rows = [
         (
             f"{names.shown(group.module)}{', backward' if group.phase == 'backward' else ''}",
@@ -154,7 +181,7 @@ def alive(report: PlanReport, most: int = _PEAK_ROWS) -> Table:
     ]
     return Table(
         "<><",
-        ("alive at the peak", "size", ""),
+        header,
         [*rows, ("everything else", rest, "")],
         ("total", total, ""),
     )

@@ -15,13 +15,14 @@ import torch
 from autoremat import compat
 from autoremat.compat import dtensors
 from autoremat.devices import sampling
+from autoremat.devices.pool import Pool
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Layout, Spec, leaves
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
 from autoremat.passes.capture.intercept import modified_error
 from autoremat.passes.capture.signature import Binding
-from autoremat.passes.emit.rewrite import Program, Segment
+from autoremat.passes.emit.rewrite import POOL, Program, Segment, parcel_of
 from autoremat.runtime.second_order import Encore
 
 Gradient = torch.Tensor | None
@@ -38,6 +39,7 @@ def run_program(
     started: Callable[[Run], None],
     encore: Encore,
     accumulated: Collection[int] | None = None,
+    pool: Pool | None = None,
 ) -> Any:
     """Do what the captured forward does. `started` is given the run, once that has ended.
 
@@ -46,6 +48,7 @@ def run_program(
     inputs at these positions, which autograd is not shown.
     """
     step = Run(capture, binding.sizes, program, replan, encore)
+    step.pool = pool
     groups = [sorted(segment.gradients) for segment in program.backward]
     # A slot that the expected backward does not reach may be reached by another.
     earlier = {slot for group in groups[:-1] for slot in group}
@@ -87,6 +90,7 @@ class Run:
         self._symbols, self._sizes = capture.symbols, sizes
         self._program, self._replan = program, replan
         self.on_backward: Callable[[], None] = lambda: None
+        self.pool: Pool | None = None
         self._places = capture.placements.gradients
         self.check_python_state: Callable[[], None] | None = None
         self.owners: dict[int, torch.Tensor] | None = None
@@ -111,6 +115,7 @@ class Run:
         self._wrappers = {name: x for name, x in given.items() if dtensors.is_distributed(x)}
         self._versions = {name: compat.version(x) for name, x in (state | self._wrappers).items()}
         self._state = {**state, **program.generators, **self._symbols.arguments(self._sizes)}
+        self._state[POOL] = self.pool
         with compat.no_autocast():
             outputs = program.forward.module.forward(self._state)
         for name in program.lasting | program.written:
@@ -141,6 +146,7 @@ class Run:
         with sampling.beside(lambda: self.held_bytes(gradients)):
             program = self._replan(Seeds.of(gradients), kept)
         if self._passes or program is not self._program:
+            self._end_copies()
             wanted = self._base | program.kept
             self._state = {name: held for name, held in self._state.items() if name in wanted}
             self._state.update(dict(program.generators) | self._symbols.arguments(self._sizes))
@@ -194,6 +200,7 @@ class Run:
         """Let go of all that the backward can recompute, and say how many bytes that is."""
         held = self.held_bytes()
         if not self._passes:
+            self._end_copies()
             self._state = {name: self._state[name] for name in self._base}
             self._passes = 1
         return held - self.held_bytes()
@@ -203,6 +210,11 @@ class Run:
         own = [held for name, held in self._state.items() if name not in inputs]
         storages = (tensor.untyped_storage() for tensor in leaves([own, gradients], torch.Tensor))
         return sum({id(storage): storage.nbytes() for storage in storages}.values())
+
+    def _end_copies(self) -> None:
+        """Whatever was offloaded stays so, for any backward pass to fetch."""
+        for name in self._program.parked:
+            self._state[parcel_of(name)].drop()
 
     def _versioned(self, name: str) -> torch.Tensor:
         return self._wrappers[name] if name in self._wrappers else self._state[name]

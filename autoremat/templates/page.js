@@ -106,6 +106,25 @@ function drawMemory() {
   });
 }
 
+function drawLink() {
+  const svg = document.getElementById("link"), end = data.planned.steps.at(-1)[0];
+  if (!svg) return;
+  const sent = data.copies.filter(([kind]) => kind === "send");
+  const total = sent.reduce((sum, copy) => sum + copy[3], 0);
+  const time = axis(0, end, ...(end >= 2 ? [1, " s"] : [1e-3, " ms"]), svg.clientWidth / 80);
+  const { x, y, left, right, top, bottom } = frame(svg, time, byteAxis(total * 1.25, 6));
+  let held = 0;
+  const d = `M${left},${bottom}` + sent.map(([, start, , size]) => `H${x(start)}V${y((held += size))}`).join("") + `H${right}`;
+  shape(svg, "path", { class: "area offloaded", d: d + `V${bottom}Z` });
+  shape(svg, "path", { class: "curve offloaded", d });
+  for (const [kind, start, stop, size, module] of data.copies) {
+    const isOut = kind === "send", width = Math.max(x(stop) - x(start), 1);
+    const bar = { x: x(start), y: top - (isOut ? 16 : 4), width, height: 10 };
+    const tip = [texts[module], bytes(size) + (isOut ? " out" : " in")];
+    withTip(shape(svg, "rect", { class: "copy " + (isOut ? "kept" : "recomputed"), ...bar }), () => tip);
+  }
+}
+
 function drawFrontier() {
   const svg = document.getElementById("frontier"), { frontier, plan, checkpointing } = data;
   const marked = [plan, checkpointing].filter(Boolean), all = [...frontier, ...marked];
@@ -270,6 +289,7 @@ function draw() {
   if (drawnWidth === document.body.clientWidth) return;
   drawnWidth = document.body.clientWidth;
   drawMemory();
+  drawLink();
   drawFrontier();
   drawMaps();
 }

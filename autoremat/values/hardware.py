@@ -20,9 +20,11 @@ class Hardware:
     memory: float | None = None
     """Bytes of device memory. Only the "auto" budget needs it."""
     name: str = "custom GPU"
+    link: float = 25e9
+    """Bytes per second each way to the host, as copies reach it. The default is PCIe 4's."""
 
     def __post_init__(self) -> None:
-        for field in ("flops", "bandwidth", "fp32_flops", "memory"):
+        for field in ("flops", "bandwidth", "fp32_flops", "memory", "link"):
             value = getattr(self, field)
             if value is None and field in ("fp32_flops", "memory"):
                 continue
@@ -35,13 +37,15 @@ class Hardware:
 
 
 _KNOWN = {
-    name: Hardware(name=name, flops=flops, fp32_flops=fp32, bandwidth=bandwidth, memory=memory)
-    for name, flops, fp32, bandwidth, memory in (
-        ("a100", 312e12, 19.5e12, 2039e9, 80 * 2**30),
-        ("h100", 989e12, 67e12, 3350e9, 80 * 2**30),
-        ("h200", 989e12, 67e12, 4800e9, 141 * 2**30),
-        ("l4", 121e12, 30.3e12, 300e9, 24e9),
-        ("rtx4090", 165e12, 82.6e12, 1008e9, 24 * 2**30),
+    name: Hardware(
+        name=name, flops=flops, fp32_flops=fp32, bandwidth=bandwidth, memory=memory, link=link
+    )
+    for name, flops, fp32, bandwidth, memory, link in (
+        ("a100", 312e12, 19.5e12, 2039e9, 80 * 2**30, 25e9),
+        ("h100", 989e12, 67e12, 3350e9, 80 * 2**30, 55e9),
+        ("h200", 989e12, 67e12, 4800e9, 141 * 2**30, 55e9),
+        ("l4", 121e12, 30.3e12, 300e9, 24e9, 25e9),
+        ("rtx4090", 165e12, 82.6e12, 1008e9, 24 * 2**30, 25e9),
     )
 }
 

@@ -22,6 +22,10 @@ class Tick:
     """Those that come just before it: the moment of each, and the tick of its first run."""
     releases: Sequence[Key]
     """What the tape needs no longer once it is over."""
+    sends: Sequence[Key] = ()
+    """Its own results that are offloaded."""
+    fetches: Sequence[tuple[int, Key]] = ()
+    """Those that start just before it, each with its moment."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,22 @@ def guide(recorded: Recorded, simulation: Simulation, is_strict: bool) -> Guide:
     lives: dict[int, list[list[int]]] = collections.defaultdict(list)
     moments: list[int] = []
     reruns = collections.defaultdict(list)
+    sends, fetches = collections.defaultdict(list), collections.defaultdict(list)
+    leaving: set[int] = set()
     for moment, run in enumerate(simulation.runs):
         op, tick = events[run.op].op, events[run.op].tick
+        for kind, storage in run.moves:
+            key = recording.storages[storage].key
+            assert key is not None
+            if kind == "send":
+                sends[key[0]].append(key)
+                leaving.add(storage)
+            elif kind == "fetch":
+                fetches[len(moments)].append((moment, key))
+                lives[storage].append([moment, moment])
+            elif storage in leaving:  # The tape can let go only at a tick, so at the one before.
+                lives[storage][-1][1] = max(lives[storage][-1][1], moments[-1])
+                leaving.remove(storage)
         for storage in op.reads if run.again or op.name == UNPACK else ():
             lives[storage][-1][1] = moment
         for storage in op.makes:
@@ -65,7 +83,12 @@ def guide(recorded: Recorded, simulation: Simulation, is_strict: bool) -> Guide:
                 spans[key].append((born, last))
                 releases[bisect.bisect_left(moments, last)].append(key)
     ticks = [
-        Tick(what, made, moment, reruns.get(number, ()), releases.get(number, ()))
+        Tick(
+            what,
+            made,
+            moment,
+            *(found.get(number, ()) for found in (reruns, releases, sends, fetches)),
+        )  # type: ignore[attr-defined]
         for number, ((what, made), moment) in enumerate(zip(recording.ticks, moments, strict=True))
     ]
     return Guide(ticks, dict(spans), recording.nests, is_strict)

@@ -145,7 +145,9 @@ def _is_faster(kernel: _Kernel, segment: _Segment) -> bool:
 
 def _spans(lowered: Lowered, runs: Sequence[Run]) -> Iterator[tuple[int, int]]:
     cuts = rewrite.handovers(lowered, runs)
-    parts = list(itertools.accumulate(position in cuts for position in range(len(runs))))
+    # Inductor would move a copy or a wait, so each stays outside its segments.
+    starts = (at in cuts or bool(run.moves or run.awaits) for at, run in enumerate(runs))
+    parts = list(itertools.accumulate(starts))
     labels = [
         (_is_fusible(lowered, run.op, run.again), part, lowered.problem.ops[run.op].pool)
         for run, part in zip(runs, parts, strict=True)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoremat.devices import randomness
+from autoremat.devices import pool, randomness
 from autoremat.ir import operators
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
@@ -25,6 +25,8 @@ from autoremat.planner.simulator import Run, Simulation
 
 _HANDOVERS = 32
 """About how often the backward stops to hand gradients to autograd, each stop costing a call."""
+POOL = "the pool"
+"""Its name in the dict."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,13 @@ class Program:
     """The inputs and outputs that the backward reads, which the user must leave unchanged."""
     written: frozenset[str]
     """The inputs that the step writes to."""
+    parked: frozenset[str] = frozenset()
+    """The storages that the forward offloads."""
+
+
+def parcel_of(name: str) -> str:
+    """Where the dict has the offloaded copy of a storage."""
+    return f"{name}.parcel"
 
 
 def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]) -> Program:
@@ -69,6 +78,7 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
     boundary, *stops = cuts = handovers(lowered, runs)
     writer = _Writer(lowered)
     writer.write(runs, 0, boundary, fused)
+    writer.move(runs[boundary])
     forward = Segment(writer.finish([writer.tensor(node, flow.outputs) for node in joint.outputs]))
 
     backward = []
@@ -98,6 +108,7 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
             read.intersection(flow.outputs.values())
         ),
         written=frozenset(root.name for root in flow.written_inputs),
+        parked=frozenset(lowered.names[copy.move.storage] for copy in simulation.copies),
     )
 
 
@@ -198,6 +209,7 @@ class _Writer:
         while position < stop:
             group = fused.get(position)
             covered = runs[position : position + (group.count if group else 1)]
+            self.move(covered[0])
             if group is None:
                 self._write_run(covered[0])
                 gives: dict[str, fx.Node] = {}
@@ -209,6 +221,21 @@ class _Writer:
             self.let_go([name for run in covered for name in self._lowered.freed(run)])
             self._local.update(gives)
             position += len(covered)
+
+    def move(self, run: Run) -> None:
+        """The moves that come before `run`, and its waits."""
+        for kind, storage in (*run.moves, *(("take", storage) for storage in run.awaits)):
+            name = self._lowered.names[storage]
+            if kind == "send":
+                parcel = self._call(pool.send, self._look_up(POOL), self._load(name))
+                self._call(operator.setitem, self._state, parcel_of(name), parcel)
+            elif kind == "drop":
+                self._call(pool.drop, self._look_up(parcel_of(name)), self._load(name))
+                self.let_go([name])
+            elif kind == "fetch":
+                self._call(pool.fetch, self._look_up(parcel_of(name)))
+            else:
+                self._local[name] = self._call(pool.take, self._look_up(parcel_of(name)))
 
     def let_go(self, names: Sequence[str]) -> None:
         for name in names:

@@ -73,6 +73,7 @@ class Lowered:
             reserves=self._eager_reserves(),
             caps=(),
             windows=(),
+            link=None,
         )
         return CostedGraph(
             self.problem,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import copy
 import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -104,6 +105,18 @@ class Recorded:
             ),
             pools=recording.pools,
         )
+
+    @property
+    def movable(self) -> list[int]:
+        """The storages that the tape could also recompute, if a later step departs from this."""
+        problem = self.problem
+        return [s for s, op in enumerate(problem.producer) if problem.ops[op].recomputable]
+
+    def with_problem(self, problem: Problem) -> Recorded:
+        changed = copy.copy(self)
+        vars(changed).pop("graph", None)
+        changed.problem = problem
+        return changed
 
     @cached_property
     def graph(self) -> CostedGraph:

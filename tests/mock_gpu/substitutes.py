@@ -53,6 +53,13 @@ def _take_times_from_the_data_sheet(module):
     module.Cuda.seconds = seconds
 
 
+def _take_the_link_from_the_data_sheet(module):
+    from autoremat.values import hardware
+
+    measure = module.Pinned._measured_speed
+    module.Pinned._measured_speed = lambda self: measure(self) and hardware.find("H100").link
+
+
 def _trust_the_triton_kernels(module):
     compare = module.mismatch
 
@@ -64,6 +71,7 @@ def _trust_the_triton_kernels(module):
 
 _PATCHES = {
     "autoremat.devices.cuda": _take_times_from_the_data_sheet,
+    "autoremat.devices.pinned": _take_the_link_from_the_data_sheet,
     "autoremat.kernels.selfcheck": _trust_the_triton_kernels,
 }
 

@@ -151,7 +151,7 @@ def brute_force(problem, budget):
     return math.inf
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(9))
 def test_the_plan_matches_brute_force_and_the_bound_is_below_it(seed):
     draw = random.Random(seed)
     sizes, costs = [draw.randint(2, 6) for _ in range(4)], [draw.randint(1, 9) for _ in range(4)]

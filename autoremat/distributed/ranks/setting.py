@@ -89,6 +89,10 @@ class RankSetting(Setting):
     reruns_collectives: bool = False
     replicas: shards.Replicas | None = None
 
+    @property
+    def can_offload(self) -> bool:
+        return self.stage is None
+
     def stash_finders(self) -> Sequence[StashFinder]:
         return [self.replicas.find] if self.replicas else []
 

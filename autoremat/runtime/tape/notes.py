@@ -15,6 +15,7 @@ import torch
 from autoremat import compat
 from autoremat.compat import live
 from autoremat.devices import randomness
+from autoremat.devices.pool import Parcel
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.capture.intercept import modified_error
 from autoremat.passes.lowering.recording import Key
@@ -31,7 +32,7 @@ class Value:
 
     __slots__ = (
         "__weakref__", "held", "is_blank", "is_exposed", "key", "link", "locks", "node", "number",
-        "pin", "pool", "readers", "savers", "size", "version",
+        "parcel", "pin", "pool", "readers", "savers", "size", "version",
     )  # fmt: skip
 
     def __init__(self, storage: Storage, size: int, pool: int, version: int | None = None) -> None:
@@ -39,6 +40,8 @@ class Value:
         self.link: Callable[[], Storage | None] = weakref.ref(storage)
         """Where it is in memory, if it is."""
         self.held: Storage | None = None
+        self.parcel: Parcel | None = None
+        """Its offloaded copy."""
         self.version = version
         """What its tensors' counter must say, or something has written to it unseen."""
         self.node: Node | None = None

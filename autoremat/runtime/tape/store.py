@@ -18,8 +18,9 @@ import torch
 
 from autoremat.compat import live
 from autoremat.devices import Device
+from autoremat.devices.pool import Parcel, Pool
 from autoremat.passes.emit.guide import Guide
-from autoremat.passes.lowering.recording import MARGIN
+from autoremat.passes.lowering.recording import MARGIN, Key
 from autoremat.runtime.tape.notes import Node, Pin, Storage, Value, gone
 
 _MOST_CANDIDATES = 64
@@ -52,8 +53,10 @@ class Block(weakref.ref[Storage]):
 
 
 class Store:
-    def __init__(self, devices: Sequence[Device], bound: Bound, guide: Guide | None) -> None:
-        self.devices, self.bound, self.guide = devices, bound, guide
+    def __init__(
+        self, devices: Sequence[Device], bound: Bound, guide: Guide | None, host: Pool | None = None
+    ) -> None:
+        self.devices, self.bound, self.guide, self._host = devices, bound, guide, host
         self.pools = {device.place: pool for pool, device in enumerate(devices)}
         self._footprints = [functools.cache(device.footprint) for device in devices]
         self.blocks: dict[int, Block] = {}
@@ -102,6 +105,8 @@ class Store:
         if value in self._held:
             del self._held[value]
             self._held_bytes -= value.size
+        if value.parcel is not None and value.held is not None:
+            value.parcel.drop()
         value.held = None
 
     def wants(self, value: Value) -> bool:
@@ -129,13 +134,18 @@ class Store:
         ticks = () if self.guide is None else self.guide.ticks
         if self.tick < len(ticks) and ticks[self.tick].what is what:
             follows = self.is_exact or (self.guide is not None and self.guide.is_strict)
+            fetches = [*ticks[self.tick].fetches][::-1]
             for moment, maker in ticks[self.tick].reruns if follows else ():
+                while fetches and fetches[-1][0] <= moment:
+                    self._prefetch(fetches.pop()[1])
                 self._moment = moment
                 if (node := self.nodes.get(maker, gone)()) is not None:
                     self._rerun(node, set())
                     for source in node.inputs:
                         if type(source) is Value and source.held is not None:
                             self.settle(source, source.link())
+            while fetches:
+                self._prefetch(fetches.pop()[1])
             self._moment = ticks[self.tick].moment
         elif self.guide is not None:
             self.guide, self.is_exact, self.has_improvised = None, False, True
@@ -145,11 +155,42 @@ class Store:
         if self.guide is not None:
             tick = self.guide.ticks[self.tick - 1]
             self.is_exact &= tick.made == made
-            for maker, index in tick.releases:
-                node = self.nodes.get(maker, gone)()
-                for own, reference in node.outputs if node else ():
-                    if own == index and (value := reference()) is not None:
-                        self.settle(value, value.link())
+            for value in filter(None, map(self._value, tick.sends)):
+                if (storage := value.link()) is not None and self._send(value, storage):
+                    self.hold(value, storage)
+                    self.settle(value, storage)
+            for value in filter(None, map(self._value, tick.releases)):
+                self.settle(value, value.link())
+
+    def _value(self, key: Key) -> Value | None:
+        node = self.nodes.get(key[0], gone)()
+        return (
+            next((value() for index, value in node.outputs if index == key[1]), None)
+            if node
+            else None
+        )
+
+    def _send(self, value: Value, storage: Storage) -> bool:
+        """Whether the value has an offloaded copy now, or will have."""
+        host, is_filled = self._host, not (value.is_blank or value.is_exposed)
+        if value.parcel is None and host and is_filled and host.used + value.size <= host.capacity:
+            with live.no_dispatch():
+                value.parcel = Parcel(host, storage)
+        return value.parcel is not None
+
+    def _prefetch(self, key: Key) -> None:
+        """A copy that is under way cannot be dropped, so at other sizes it needs room to spare."""
+        value = self._value(key)
+        if value is not None and value.parcel is not None and value.link() is None:
+            has_room = 2 * value.size + self.in_use + self.working <= self.allowed
+            if self.is_exact or has_room:
+                self._fetch(value, value.parcel)
+
+    def _fetch(self, value: Value, parcel: Parcel) -> None:
+        if not parcel.is_coming:
+            self.make_room(value.size, value.pool)
+            with live.no_dispatch():
+                self.track(parcel.fetch())
 
     def count_saved(self, value: Value, sign: int) -> None:
         self._saved_bytes += sign * value.size
@@ -171,6 +212,12 @@ class Store:
         while (self.has_overrun or not is_roomy) and self._excess(need, pool) > 0:
             victim = self._spare_one(pool) or self._cheapest(pool)
             if victim is not None:
+                if (
+                    victim.held is not None
+                    and self._host
+                    and self._copying(victim) < self._recomputing(victim)
+                ):
+                    self._send(victim, victim.held)
                 self.release(victim)
                 continue
             shed = self.shed()
@@ -230,18 +277,39 @@ class Store:
         return min(candidates[self.tick % step :: step], key=self._score, default=None)
 
     def _score(self, value: Value) -> float:
+        assert value.node is not None
+        distance = abs(self.frontier - value.node.number) + 1
+        return min(self._recomputing(value), self._copying(value)) / (value.size * distance)
+
+    def _recomputing(self, value: Value) -> float:
         """Its own recomputation, and that of the dropped storages which are made from it."""
         assert value.node is not None
         later = _reached(_readers(value), _missing_readers)
         is_needed = value.savers or value.locks or later
         nodes = (*_reached([value.node], _missing_makers), *later) if is_needed else ()
-        distance = abs(self.frontier - value.node.number) + 1
-        return sum(node.cost for node in nodes) / (value.size * distance)
+        return sum(node.cost for node in nodes)
+
+    def _copying(self, value: Value) -> float:
+        """The fuller the pool, the more a place in it has to save, so that it lasts the step."""
+        host = self._host
+        if host is None or value.pool:
+            return math.inf
+        seconds, room = host.latency + value.size / host.speed, host.capacity - host.used
+        if value.parcel is not None:
+            return seconds
+        return 2 * seconds * (host.capacity / room) ** 4 if room >= value.size else math.inf
 
     def bring(self, value: Value) -> Storage:
         """The value's storage, recomputed if it is gone."""
         storage = value.link()
         if storage is not None:
+            return storage
+        if value.parcel is not None:
+            self._fetch(value, value.parcel)
+            storage = value.parcel.take()
+            self.release(value)
+            value.link = weakref.ref(storage)
+            self.settle(value, storage)
             return storage
         assert value.node is not None
         chain = sorted(_reached([value.node], _missing_makers, math.inf), key=lambda n: n.number)
@@ -291,7 +359,7 @@ class Store:
                 source.locks -= _BUSY
         for index, reference in node.outputs:
             value, storage = reference(), results[index]
-            if value is None or value.link() is not None:
+            if value is None or not _is_lost(value):
                 continue
             if id(storage) not in self.blocks:
                 self.track(storage)
@@ -325,7 +393,7 @@ def _readers(value: Value) -> list[Node]:
 
 def _missing(node: Node) -> Iterable[Value]:
     values = (reference() for _, reference in node.outputs)
-    return (value for value in values if value is not None and value.link() is None)
+    return (value for value in values if value is not None and _is_lost(value))
 
 
 def _missing_readers(node: Node) -> list[Node]:
@@ -334,7 +402,11 @@ def _missing_readers(node: Node) -> list[Node]:
 
 def _missing_makers(node: Node) -> list[Node]:
     sources = (source for source in node.inputs if type(source) is Value)
-    return [source.node for source in sources if source.node and source.link() is None]
+    return [source.node for source in sources if source.node and _is_lost(source)]
+
+
+def _is_lost(value: Value) -> bool:
+    return value.link() is None and value.parcel is None
 
 
 def _reached(

@@ -322,6 +322,9 @@ class Watcher(live.QuickMode, live.Transparent):
         old = None if block is None else block.value
         if storage is None or block is None or old is None or old.link() is not storage:
             return None
+        if old.parcel is not None:
+            old.parcel.drop()
+            old.parcel = None if is_late else old.parcel
         pin, is_wanted = old.pin(), old.node is not None and self.store.wants(old)
         is_lent = self.lends_weights and not block.size
         twin = None
@@ -408,6 +411,8 @@ class Watcher(live.QuickMode, live.Transparent):
             ):
                 continue
             if live.is_shared(storage):
+                if value.parcel is not None:
+                    value.parcel.drop()
                 counters = (block.tensor(), *(saver.counter for saver in _savers(value)))
                 counter = next((tensor for tensor in counters if tensor is not None), None)
                 with live.no_dispatch(), live.no_function():

@@ -80,12 +80,23 @@ void* mock::reserve_addresses(size_t bytes) {
 
 extern "C" {
 
+long mock_pinned;
+void (*mock_on_copy)(cudaStream_t, void*, const void*, size_t);
+
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   return allocate(address, bytes, mock::current_device());
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
   return allocate(address, bytes, kHost);
+}
+
+cudaError_t cudaHostRegister(void*, size_t bytes, unsigned) {
+  if (mock_pinned + bytes > static_cast<size_t>(mock::setting("MOCK_PIN_MIB", 1L << 30)) << 20) {
+    return cudaErrorMemoryAllocation;
+  }
+  mock_pinned += bytes;
+  return cudaSuccess;
 }
 
 cudaError_t cudaFree(void* address) { return release(address); }
@@ -126,7 +137,8 @@ cudaError_t cudaMemcpy(void* destination, const void*, size_t bytes, cudaMemcpyK
 }
 
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes,
-                            cudaMemcpyKind kind, cudaStream_t) {
+                            cudaMemcpyKind kind, cudaStream_t stream) {
+  if (mock_on_copy) mock_on_copy(stream, destination, source, bytes);
   return cudaMemcpy(destination, source, bytes, kind);
 }
 

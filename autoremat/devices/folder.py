@@ -1,0 +1,88 @@
+"""The CPU's pool: one file without a name, which only its owner can read and no kill leaves."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import tempfile
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from autoremat import cache
+from autoremat.devices.pool import Piece, Pool, Wait
+
+_LATENCY = 1e-4
+"""Assumed, for handing a copy to a thread and hearing back."""
+_SAMPLE, _REPEATS = 1 << 22, 5
+
+
+class Folder(Pool):
+    def __init__(self, folder: str, capacity: int) -> None:
+        self._folder, self._size = folder, 0
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            key = f"{os.path.realpath(folder)} on {os.stat(folder).st_dev}"
+            speed = cache.load("links", key)
+            if speed is None:
+                cache.store("links", key, speed := self._measured_speed())
+        except OSError as error:
+            raise self._failure(error) from None
+        super().__init__(capacity, speed, _LATENCY)
+        self._workers = (
+            ThreadPoolExecutor(1, "autoremat-in"),
+            ThreadPoolExecutor(1, "autoremat-out"),
+        )
+
+    def copy(self, storage: torch.UntypedStorage, pieces: list[Piece], is_out: bool) -> Wait:
+        # Emptied by whoever waits, so that the storage is freed there, and never mid-copy.
+        held = [storage]
+
+        def work() -> None:
+            address = held[0].data_ptr()
+            for offset, start, size in pieces:
+                self._move(
+                    memoryview((ctypes.c_char * size).from_address(address)), offset + start, is_out
+                )
+                address += size
+
+        future = self._workers[is_out].submit(work)
+
+        def wait() -> None:
+            error = future.exception()
+            held.clear()
+            if error is not None:
+                raise self._failure(error) if isinstance(error, OSError) else error
+
+        return wait
+
+    def _allocate(self, nbytes: int) -> int:
+        self._size += nbytes
+        return self._size - nbytes
+
+    def _move(self, memory: memoryview, offset: int, is_out: bool) -> None:
+        while len(memory):
+            done = (os.pwritev if is_out else os.preadv)(self._file.fileno(), [memory], offset)
+            if not done:
+                raise OSError(errno.EIO, "its file has been cut short")
+            memory, offset = memory[done:], offset + done
+
+    def _measured_speed(self) -> float:
+        sample, seconds = memoryview(bytearray(_SAMPLE)), []
+        for _ in range(_REPEATS):
+            start = time.perf_counter()
+            self._move(sample, 0, is_out=True)
+            seconds.append(time.perf_counter() - start)
+        self._file.truncate(0)
+        return _SAMPLE / min(seconds)
+
+    def _failure(self, error: OSError) -> OSError:
+        return OSError(
+            error.errno,
+            f"Cannot offload to {self._folder!r}: {error.strerror}. Make room there, or give "
+            "Offload a smaller host= or another folder=.",
+        )

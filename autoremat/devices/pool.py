@@ -1,0 +1,171 @@
+"""Room outside a device's memory, and the storages that are parked there.
+
+A pool grows to what its plans use and no further. A storage may lie in several pieces, so sizes
+that change from step to step leave no gaps.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from autoremat import compat
+from autoremat.ir.spec import Spec
+from autoremat.values.budgets import BudgetWarning
+from autoremat.values.text import format_bytes
+
+Wait = Callable[[], object]
+"""Whatever the device does after a call of this finds the copy over."""
+
+_LARGEST_BLOCK = 1 << 30
+_USABLE = 0.8
+
+
+class Piece(NamedTuple):
+    block: Any
+    start: int
+    size: int
+
+
+class Pool:
+    """On its own, only the figures to plan with. A subclass carries the copies."""
+
+    def __init__(self, capacity: int, speed: float, latency: float) -> None:
+        self.capacity, self.speed, self.latency = capacity, speed, latency
+        self._blocks: list[Piece] = []
+        self._free: list[Piece] = []
+        self.used = self.peak = 0
+        self._lock = threading.RLock()
+
+    def take(self, nbytes: int) -> list[Piece]:
+        with self._lock:
+            if self.used <= self.capacity < self.used + nbytes:
+                warnings.warn(
+                    f"Offloaded tensors exceed their limit of {format_bytes(self.capacity)}, since "
+                    "another step of this model still has its own. Let go of that step's outputs.",
+                    BudgetWarning,
+                    stacklevel=1,
+                )
+            while (missing := nbytes - sum(piece.size for piece in self._free)) > 0:
+                size = min(missing, _LARGEST_BLOCK)
+                self._blocks.append(Piece(self._allocate(size), 0, size))
+                self._free.append(self._blocks[-1])
+            self.used += nbytes
+            self.peak = max(self.peak, self.used)
+            pieces = []
+            while nbytes:
+                block, start, size = self._free.pop(0)
+                pieces.append(Piece(block, start, min(size, nbytes)))
+                if size > nbytes:
+                    self._free.insert(0, Piece(block, start + nbytes, size - nbytes))
+                nbytes -= pieces[-1].size
+            return pieces
+
+    def give_back(self, pieces: list[Piece]) -> None:
+        with self._lock:
+            self.used -= sum(piece.size for piece in pieces)
+            self._free = [*self._free, *pieces] if self.used else [*self._blocks]
+
+    def copy(self, storage: torch.UntypedStorage, pieces: list[Piece], is_out: bool) -> Wait:
+        """Start a copy, behind all that the device has been given so far."""
+        raise RuntimeError("Nothing can be offloaded from a device that is only estimated for.")
+
+    def _allocate(self, nbytes: int) -> Any:
+        return None
+
+
+class Parcel:
+    """A storage's copy in a pool. It holds the device's memory for as long as a copy uses that."""
+
+    def __init__(self, pool: Pool, storage: torch.UntypedStorage, spec: Spec | None = None) -> None:
+        self._pool, self._nbytes, self._place, self.spec = (
+            pool,
+            storage.nbytes(),
+            storage.device,
+            spec,
+        )
+        self._pieces: list[Piece] = []
+        self._wait: Wait | None = None
+        self._incoming: torch.UntypedStorage | None = None
+        self._pieces = pool.take(self._nbytes)
+        self._start(storage, is_out=True)
+
+    @property
+    def is_coming(self) -> bool:
+        return self._incoming is not None
+
+    def drop(self) -> None:
+        """Wait for the copy that is under way, and let go of the device's memory."""
+        if self._wait is not None:
+            self._wait()
+        self._wait = self._held = self._incoming = None
+
+    def fetch(self) -> torch.UntypedStorage:
+        """Its contents are not there before `take`."""
+        self.drop()
+        storage = torch.empty(self._nbytes, dtype=torch.uint8, device=self._place).untyped_storage()
+        self._start(storage, is_out=False)
+        self._incoming = storage
+        return storage
+
+    def take(self) -> torch.UntypedStorage:
+        storage = self._incoming
+        assert storage is not None
+        self.drop()
+        return storage
+
+    def __del__(self) -> None:
+        """A step that was abandoned may have left a copy under way."""
+        try:
+            self.drop()
+        except (OSError, RuntimeError):
+            pass  # Nothing will read what failed to arrive.
+        finally:
+            self._pool.give_back(self._pieces)
+
+    def _start(self, storage: torch.UntypedStorage, is_out: bool) -> None:
+        self._held: torch.UntypedStorage | None = storage
+        self._wait = self._pool.copy(storage, self._pieces, is_out=is_out)
+
+
+def send(pool: Pool, tensor: torch.Tensor) -> Parcel:
+    return Parcel(pool, tensor.untyped_storage(), Spec.of(tensor, int(tensor.storage_offset())))
+
+
+def drop(parcel: Parcel, _: torch.Tensor) -> None:
+    """Generated code lets go of a tensor after its last use, which this is."""
+    parcel.drop()
+
+
+def fetch(parcel: Parcel) -> None:
+    parcel.fetch()
+
+
+def take(parcel: Parcel) -> torch.Tensor:
+    spec = parcel.spec
+    assert spec is not None
+    tensor = torch.empty(0, dtype=spec.dtype, device=spec.device)
+    tensor.set_(parcel.take(), spec.offset, spec.shape, spec.stride)
+    compat.set_lazy_bits(tensor, spec.conj, spec.neg)
+    return tensor
+
+
+def capacity(asked: int | None, free: int, what: str) -> int:
+    """The ranks on one host share what is `free`. A size that was `asked` for is trusted."""
+    share = max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if asked is None:
+        usable = int(_USABLE * share)
+        unit = 1 << max(usable.bit_length() - 4, 0)  # So that a cached plan is found again.
+        return usable // unit * unit
+    if asked > share:
+        warnings.warn(
+            f"offload= allows {format_bytes(asked)}, but this process has only "
+            f"{format_bytes(share)} of {what}. A plan that uses more will fail.",
+            stacklevel=1,
+        )
+    return asked

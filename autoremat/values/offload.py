@@ -1,0 +1,53 @@
+"""The forms that `offload=` can take."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from autoremat.values import budgets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offload:
+    """Where a plan may park tensors between the forward and the backward pass."""
+
+    host: int | float | str | None = None
+    """The most bytes to park, such as "64GiB". By default, most of what is free."""
+    folder: str | os.PathLike[str] | None = None
+    """Holds them when the model runs on the CPU. By default, the temporary folder."""
+
+    def __post_init__(self) -> None:
+        _ = self.nbytes
+        if not isinstance(self.folder, str | os.PathLike | None):
+            raise TypeError(f"Offload(folder=) takes a path, not {self.folder!r}")
+
+    @property
+    def nbytes(self) -> int | None:
+        if self.host is None:
+            return None
+        try:
+            limit = budgets.parse(self.host)
+        except (TypeError, ValueError):
+            limit = None
+        if limit is None or limit.kind != "bytes":
+            raise ValueError(
+                'offload= takes True, False, a size with its unit such as "64GiB", or '
+                f"Offload(host=..., folder=...), not {self.host!r}"
+            )
+        return int(limit.amount)
+
+
+OffloadLike = bool | int | float | str | Offload
+
+
+def offload_of(given: OffloadLike) -> Offload | None:
+    if isinstance(given, bool) or given is None:
+        return Offload() if given else None
+    offload = given if isinstance(given, Offload) else Offload(host=given)
+    if offload.folder is not None and not os.path.isdir(offload.folder):
+        raise FileNotFoundError(
+            f"Cannot offload to {os.fspath(offload.folder)!r}, which is not a folder. Create it, "
+            "or leave folder= out to use the temporary one."
+        )
+    return offload
