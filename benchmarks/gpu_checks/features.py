@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import timeit
 
 import torch
 import transformers as hf
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from gpu_checks import twins
 from gpu_checks.common import MIB, Checks, Figures, Inapplicable, Setup, alone
 
+import meter
 import mock_gpu
 from mock_gpu import kit
 
@@ -23,6 +25,8 @@ def feature_checks(setup: Setup) -> Checks:
     yield "cuDNN's LSTM", alone(_lstm)
     yield "a wait for a stream", alone(_stream_wait)
     yield "CUDA graph", alone(_cuda_graph)
+    yield "offload", alone(_offload, False)
+    yield "offload on the tape", alone(_offload, True)
 
 
 def _need(package: str) -> None:
@@ -39,6 +43,43 @@ def _raw_kernel() -> Figures:
 
     kit.warm_up()
     return twins.compare(build, [twins.tensor(4096, 256)] * 2, "min")
+
+
+def _offload(on_tape: bool) -> Figures:
+    """Layers so wide that a copy takes about as long as a product, and so can hide behind one."""
+
+    def peek(*_: object) -> None:
+        torch.zeros(1).numpy()
+
+    def build() -> nn.Module:
+        model = kit.Net(
+            m for _ in range(12) for m in (nn.Linear(4096, 4096, device="cuda"), nn.Tanh())
+        )
+        model.layers[2:].requires_grad_(False)
+        if on_tape:
+            model.layers.register_forward_pre_hook(peek)
+        return model
+
+    kit.warm_up()
+    losses = [twins.tensor(8192, 4096) for _ in range(3)]
+    model = kit.optimize(twins.seeded(build), 1000, exact=True, offload="2GiB")
+    figures, found = twins.planned(model, losses)
+    report, plain = autoremat.report(model), twins.seeded(build)
+    steps = {
+        "plain": lambda: losses[0](plain).backward(),
+        "ours": lambda: losses[0](model).backward(),
+    }
+    seconds = min(
+        timeit.repeat(lambda: meter.race({"plain": steps["plain"]}, 1, "cuda"), number=1, repeat=3)
+    )
+    added = (meter.race(steps, 5, "cuda")["ours"] - 1) * seconds
+    copying = 2 * report.host_peak / report._problem.link.speed
+    figures |= {
+        "host MiB": report.host_peak / MIB,
+        "times": {"share of copying hidden": 1 - added / max(copying, 1e-9)},
+    }
+    figures["values"] = twins.agreement(found, twins.plainly(build, losses))
+    return twins.requiring(figures, report.host_peak > 0)
 
 
 def _liger() -> Figures:

@@ -1,4 +1,4 @@
-"""Tiles on two real ranks."""
+"""Tiles and offload on two real ranks."""
 
 import pytest
 import torch
@@ -11,10 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import autoremat
 from autoremat.compat import dtensors
+from autoremat.devices import folder
 
 import meter
 
-BUDGET = 3 << 20
+BUDGET, OFFLOAD_BUDGET = 3 << 20, 9 << 20
 
 
 class Model(nn.Module):
@@ -53,7 +54,26 @@ def case(wrap):
     return on_rank
 
 
-CASES = {"ddp": case(DistributedDataParallel), "fsdp": case(sharded)}
+def offloading(wrap):
+    def on_rank(rank):
+        folder.Folder._measured_speed, folder._LATENCY = lambda _: 1e12, 0.0
+        model, plain = wrap(Model()), wrap(Model())
+        autoremat.optimize(model, OFFLOAD_BUDGET, time_limit=0.2, exact=True, offload="64MiB")
+        torch.manual_seed(rank)
+        batch = torch.randn(256, 8), torch.randint(2048, (256,))
+        for _ in range(2):
+            plain(*batch).backward()
+            peak = meter.peak(lambda: model(*batch).backward())
+        ours, theirs = ([dtensors.local(p.grad) for p in m.parameters()] for m in (model, plain))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        return peak, autoremat.report(model).host_peak
+
+    return on_rank
+
+
+WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": sharded}
+CASES = {name: case(wrap) for name, wrap in WRAPPERS.items()}
+CASES |= {f"offload {name}": offloading(wrap) for name, wrap in WRAPPERS.items()}
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +81,14 @@ def results():
     return Results(__name__, 2, CASES, timeout=300)
 
 
-@pytest.mark.parametrize("wrapper", CASES)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_head_and_mlps_in_tiles_give_plain_gradients_within_the_budget(results, wrapper):
     for peak, changes in results[wrapper]:
         assert peak <= BUDGET
         assert changes == 2
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_offload_gives_identical_gradients_within_the_budget(results, wrapper):
+    for peak, offloaded in results[f"offload {wrapper}"]:
+        assert peak <= OFFLOAD_BUDGET and offloaded
