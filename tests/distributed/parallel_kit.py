@@ -143,12 +143,12 @@ def train(model, step, steps=10, metered=2):
     return history, max(peaks, default=0)
 
 
-def compared(build, step, share=0.6, steps=10, metered=2, **options):
+def compared(build, step, share=0.6, steps=10, **options):
     """`build(optimize)` makes the model, and calls `optimize` on what is to be optimized."""
     plain, unplanned = train(build(lambda model: model), step, steps)
     budget = int(share * unplanned)
     model = build(lambda model: autoremat.optimize(model, budget, **QUICK | options))
-    ours, peak = train(model, step, steps, metered)
+    ours, peak = train(model, step, steps)
     report = autoremat.report(model.modules if isinstance(model, Line) else model)
     return {
         "same": [a == b for a, b in zip(ours, plain, strict=True)],

@@ -179,7 +179,7 @@ def on_the_tape(wrap):
             model.blocks[0].up.register_forward_hook(lambda _, __, y: y / y.abs().max().item())
             return wrap(optimize(model))
 
-        return compared(build, language_step(rank), steps=3, metered=3)
+        return compared(build, language_step(rank), steps=4)
 
     return case
 
@@ -226,7 +226,7 @@ def one_dies(rank):
     model = DistributedDataParallel(autoremat.optimize(Transformer(1), "70%", **QUICK))
     dist.barrier()
     if rank:
-        model.module.head.register_forward_hook(lambda *_: os._exit(1))
+        mock.patch("autoremat.engine.engine.make_plan", lambda *_: os._exit(1)).start()
     return raised(lambda: language_step(rank)(model, 0))
 
 
