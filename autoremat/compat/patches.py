@@ -66,18 +66,22 @@ def confined(function: F) -> F:
                 return function(*args, **kwargs)
             except BaseException as error:
                 # A block that was cut short can make the next one fail, and hide the interrupt.
-                errors = list(_errors(error, earlier))
-                interrupts = [e for e in errors if isinstance(e, KeyboardInterrupt | SystemExit)]
-                if not interrupts:
+                if _interrupt(error, earlier) is None:
                     raise
                 sys.setprofile(None)
-                _end_interrupted_blocks(errors)
+                _end_interrupted_blocks(list(_errors(error, earlier)))
                 _release(lambda use: use.thread == thread and use.number > first)
                 restore_torch()
                 set_profile(profile)
-                raise interrupts[0] from None
+                raise _interrupt(error, earlier) from None  # type: ignore[misc]
 
     return cast(F, run)
+
+
+def _interrupt(error: BaseException, earlier: BaseException | None) -> BaseException | None:
+    """Kept in no variable, where it would make a cycle that holds each frame's tensors."""
+    found = _errors(error, earlier)
+    return next((e for e in found if isinstance(e, KeyboardInterrupt | SystemExit)), None)
 
 
 def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Scope:

@@ -97,7 +97,7 @@ class Calls:
 
     def run_on_tape(self, forward: Callable[[], Any], is_large: bool) -> Any:
         assert self.tape is not None
-        self.tape.on_backward_end = self._on_tape_backward_end
+        self.tape.on_backward_end = weakref.WeakMethod(self._on_tape_backward_end)
         returned, graph = self.tape.call(forward, self._since)
         self._since = compat.last_sequence_number()
         self._calls = [call for call in self._calls if call[0]() is not None]

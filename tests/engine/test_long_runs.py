@@ -46,7 +46,7 @@ def _by_children(model, ids):
         (lambda m, x: x * x.abs().max().item(), _whole),
         (None, _by_children),
     ],
-    ids=["whole graph", "regions", "children only"],
+    ids=["whole graph", "tape", "children only"],
 )
 def test_a_thousand_steps_leak_nothing(body, forward):
     model, plain = twins(Lookup(body), "min")

@@ -60,6 +60,7 @@ class Store:
         self.pools = {device.place: pool for pool, device in enumerate(devices)}
         self._footprints = [functools.cache(device.footprint) for device in devices]
         self.blocks: dict[int, Block] = {}
+        self._on_dead = functools.partial(_freed, weakref.ref(self))
         self.live = [0] * len(devices)
         """Bytes by pool."""
         self.peak = self.plain_peak = self.tick = self._moment = 0
@@ -81,20 +82,13 @@ class Store:
         """What the guide would have dropped, oldest first."""
 
     def track(self, storage: Storage, is_counted: bool = True) -> Block:
-        block = Block(storage, self._freed)
+        block = Block(storage, self._on_dead)
         pool = self.pools.get(storage.device) if is_counted else None
         block.address, block.pool, block.number, block.value = id(storage), pool or 0, None, None
         block.size = 0 if pool is None else self._footprints[pool](storage.nbytes())
         block.tensor, self.blocks[block.address] = gone, block
         self.live[block.pool] += block.size
         return block
-
-    def _freed(self, block: Block) -> None:
-        if self.blocks.get(block.address) is block:
-            del self.blocks[block.address]
-        self.live[block.pool] -= block.size
-        if self.on_free is not None:
-            self.on_free(block)
 
     def hold(self, value: Value, storage: Storage) -> None:
         if value.held is None:
@@ -384,6 +378,17 @@ class Store:
         twin = storage.clone()
         self.track(twin)
         return twin
+
+
+def _freed(owner: weakref.ref[Store], block: Block) -> None:
+    """The store is held weakly, so that it goes without the garbage collector."""
+    if (store := owner()) is None:
+        return
+    if store.blocks.get(block.address) is block:
+        del store.blocks[block.address]
+    store.live[block.pool] -= block.size
+    if store.on_free is not None:
+        store.on_free(block)
 
 
 def _readers(value: Value) -> list[Node]:

@@ -23,6 +23,7 @@ from autoremat.passes.capture import template
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
 from autoremat.runtime.recipes.heads import room_for
 from autoremat.runtime.tape import functions, unwatched
+from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.recorder import Recorder
 from autoremat.runtime.tape.saved import Saved
 from autoremat.runtime.tape.store import Store
@@ -43,8 +44,9 @@ class Tape:
         self.recorder = None if names is None else Recorder(store, names)
         self.watcher = Watcher(store, self.recorder)
         self._hooks = functools.partial(Saved, self.watcher), Saved.unpacked
-        self.on_backward_end: Callable[[bool], None] = lambda _: None
-        """Hears whether that backward pass has made a graph for another."""
+        self.on_backward_end: Callable[[], Callable[[bool], None] | None] = gone
+        """Refers to what hears whether that backward pass has made a graph for another. Only the
+        step's autograd nodes keep that alive, so that an abandoned step goes with them."""
         self.watcher.backward_listener = weakref.WeakMethod(self._on_backward)
         self._backward, self._has_spare_state = -1, False
         self._room = (0, 0)
@@ -95,7 +97,7 @@ class Tape:
                     self.watcher.value_of(output)
         with live.no_function():
             self._leave_room(template.likely_roots(returned), self.store.working - before)
-            hook = functools.partial(self._enter_node)
+            hook = self._hook()
             self._hook_nodes(outputs, hook, since)
         return returned, hook
 
@@ -111,7 +113,7 @@ class Tape:
             handle.remove()
         self.stop_recording()
         self.store.release_unsaved()
-        self.on_backward_end = lambda _: None
+        self.on_backward_end = gone
 
     def stop_recording(self) -> None:
         """The rest of the step goes by the online rule."""
@@ -168,6 +170,11 @@ class Tape:
         )
         self.store.make_room(sum(self._room), 0, is_guess=True)
 
+    def _hook(self) -> Callable[..., None]:
+        hook = functools.partial(self._enter_node)
+        vars(hook)["listener"] = self.on_backward_end()
+        return hook
+
     def _hook_nodes(
         self, outputs: Sequence[torch.Tensor], hook: Callable[..., None], since: int
     ) -> None:
@@ -211,7 +218,7 @@ class Tape:
             for node, gradient in zip(following, gradients, strict=True):
                 if gradient is not None and self._mark not in node.metadata:
                     self._results.append(torch.empty_like(gradient, device="meta"))
-            self._hook_nodes([*leaves(gradients, torch.Tensor)], self._enter_node, -1)
+            self._hook_nodes([*leaves(gradients, torch.Tensor)], self._hook(), -1)
 
     def _on_backward(self) -> None:
         if live.backward_number() == self._backward or self.store.in_backward:
@@ -224,15 +231,17 @@ class Tape:
             self.recorder.turn()
             self.recorder.reserve(lasting, turn, None, _OUTSIDE)
             self.recorder.reserve(passing, turn, turn, _OUTSIDE)
-        live.at_end_of_backward(functools.partial(self._end_backward, torch.is_grad_enabled()))
+        ending = self._end_backward, torch.is_grad_enabled(), self.on_backward_end()
+        live.at_end_of_backward(functools.partial(*ending))
 
-    def _end_backward(self, has_made_a_graph: bool) -> None:
+    def _end_backward(self, has_made_a_graph: bool, listener: Callable[..., None] | None) -> None:
         self.store.in_backward = False
         self.watcher.mind_sensitive()
         if self._results:
             self._leave_room(self._results, 0)
             self._results = []
-        self.on_backward_end(has_made_a_graph)
+        if listener is not None:
+            listener(has_made_a_graph)
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
