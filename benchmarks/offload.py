@@ -4,7 +4,7 @@
     python benchmarks/offload.py --estimate    # Llama-3-8B's shape on an H100, from its data sheet
 
 The budget is 1.09 of the least peak without offload, and both plans have `exact=True`. Figures
-are over plain PyTorch's. The exit status is 1 if a result differs in a bit or a step is over budget.
+are over plain PyTorch's. The exit status is 1 if a bit differs or a step is over budget.
 """
 
 from __future__ import annotations

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import timeit
 
 import torch
 import transformers as hf
 from torch import Tensor, nn
 
+import autoremat
 from gpu_checks import twins
 from gpu_checks.common import MIB, Checks, Figures, Inapplicable, Setup, alone
 
@@ -65,18 +65,22 @@ def _offload(on_tape: bool) -> Figures:
     model = kit.optimize(twins.seeded(build), 1000, exact=True, offload="2GiB")
     figures, found = twins.planned(model, losses)
     report, plain = autoremat.report(model), twins.seeded(build)
+    staged = torch.empty(report.host_peak, dtype=torch.uint8, pin_memory=True)
+    sent = torch.empty_like(staged, device="cuda")
+
+    def copy() -> None:
+        staged.copy_(sent, non_blocking=True)
+        sent.copy_(staged, non_blocking=True)
+
     steps = {
         "plain": lambda: losses[0](plain).backward(),
         "ours": lambda: losses[0](model).backward(),
+        "copies": copy,
     }
-    seconds = min(
-        timeit.repeat(lambda: meter.race({"plain": steps["plain"]}, 1, "cuda"), number=1, repeat=3)
-    )
-    added = (meter.race(steps, 5, "cuda")["ours"] - 1) * seconds
-    copying = 2 * report.host_peak / report._problem.link.speed
+    times = meter.race(steps, 5, "cuda")
     figures |= {
         "host MiB": report.host_peak / MIB,
-        "times": {"share of copying hidden": 1 - added / max(copying, 1e-9)},
+        "times": {"share of copying hidden": 1 - (times["ours"] - 1) / times["copies"]},
     }
     figures["values"] = twins.agreement(found, twins.plainly(build, losses))
     return twins.requiring(figures, report.host_peak > 0)

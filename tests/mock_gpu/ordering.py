@@ -88,8 +88,7 @@ class Log(TorchDispatchMode):
         for other in self._accesses:
             overlaps = other.start < start + nbytes and start < other.stop
             if overlaps and (writes or other.writes) and clock[other.stream] < other.tick:
-                self.faults.append(
-                    f"{what} does not wait for {'a kernel' if other.stream == self._main else 'a copy'}"
-                )
+                earlier = "a kernel" if other.stream == self._main else "a copy"
+                self.faults.append(f"{what} does not wait for {earlier}")
         now = Access(stream, clock[stream], start, start + nbytes, writes)
         self._accesses = [a for a in self._accesses if (a[0], *a[2:]) != (now[0], *now[2:])] + [now]
