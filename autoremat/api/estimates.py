@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from autoremat.api.capacity import Capacity, Sizes
+from autoremat.compat import fsdp
 from autoremat.distributed.cluster import alone, cluster
 from autoremat.ir.spec import leaves, substitute
-from autoremat.planner.solver import peak_floor
+from autoremat.planning.depth import Stack
 from autoremat.planning.job import Allowance
 from autoremat.planning.options import (
     DEFAULT_TIME_LIMIT,
     Inputs,
     Options,
     Outputs,
+    check_model,
     limit_of,
     output_names,
     split_inputs,
@@ -25,11 +29,9 @@ from autoremat.policies.policy import Policy
 from autoremat.reports import PlanReport, on_one_scale
 from autoremat.values import budgets
 from autoremat.values import hardware as gpus
-from autoremat.values.budgets import BudgetError, BudgetLike, Limit
+from autoremat.values.budgets import BudgetLike, Limit
 from autoremat.values.hardware import Hardware
 from autoremat.values.offload import OffloadLike, offload_of
-
-_LARGEST_BATCH = 1 << 24
 
 
 def plan(
@@ -120,22 +122,42 @@ def max_batch_size(
             'batch. Give bytes, "auto" or Budget(total=...).'
         )
     options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit, offload)
-    batch_of = example_inputs if callable(example_inputs) else _resizer(example_inputs)
-    floors: dict[int, int] = {}
-    room = 0
+    batch_of = example_inputs if callable(example_inputs) else resizer(example_inputs)
+    size = _capacity(model, options, batch_of, Sizes(), None).confirmed()
+    if size == Sizes.most:
+        raise ValueError("The step's memory does not grow with the batch size that is given.")
+    return size
 
-    def fits(size: int) -> bool:
-        nonlocal room
-        try:
-            found = alone.example(model, options, batch_of(size)).plan(gap=math.inf)
-        except BudgetError:
-            if size == 1:
-                raise
-            return False
-        room, floors[size] = found.solution.budget, peak_floor(found.report()._problem)
-        return True
 
-    return _largest(fits, floors, lambda: room)
+def capacity_of(
+    model: nn.Module,
+    memory_budget: BudgetLike,
+    inputs_of: Callable[[int], Inputs],
+    sizes: Sizes,
+    *,
+    mesh: Mapping[str, int] | None = None,
+    offload: OffloadLike = False,
+    **settings: Any,
+) -> Capacity:
+    """For the command line. `settings` are the other keywords of `max_batch_size`."""
+    options = _options(budgets.parse(memory_budget), policy=None, offload=offload, **settings)
+    return _capacity(model, options, inputs_of, sizes, mesh)
+
+
+def _capacity(
+    model: nn.Module,
+    options: Options,
+    inputs_of: Callable[[int], Inputs],
+    sizes: Sizes,
+    mesh: Mapping[str, int] | None,
+) -> Capacity:
+    check_model(model)
+    example: Callable[[Inputs], alone.Example] = functools.partial(alone.example, model, options)
+    if mesh is not None:
+        model, example = cluster.rank(model, options, inputs_of(sizes.first), mesh)
+    # A policy names its blocks, and a sharded model's units have to be there.
+    stack = None if options.policy or fsdp.states_in(model) else Stack.of(model)
+    return Capacity(lambda size: example(inputs_of(size)), sizes, stack)
 
 
 def _options(
@@ -160,26 +182,7 @@ def _options(
     )
 
 
-def _largest(fits: Callable[[int], bool], floors: dict[int, int], room: Callable[[], int]) -> int:
-    """The least peak is nearly linear in the batch, so two sizes tell where to look next."""
-    fits(1)
-    low, high, stride = 1, None, 1
-    while high is None or high - low > 1:
-        if high is not None:
-            size, stride = max(high - stride, (low + high) // 2), stride * 2
-        elif low >= _LARGEST_BATCH:
-            raise ValueError("The step's memory does not grow with the batch size that is given.")
-        elif low == 1:
-            size = 2
-        else:
-            before = sorted(floors)[-2]
-            slope = max((floors[low] - floors[before]) / (low - before), 1.0)
-            size = max(low + 1, min(low + int((room() - floors[low]) / slope), 16 * low))
-        low, high = (size, high) if fits(size) else (low, size)
-    return low
-
-
-def _resizer(inputs: Inputs) -> Callable[[int], Inputs]:
+def resizer(inputs: Inputs) -> Callable[[int], Inputs]:
     args, kwargs = split_inputs(inputs)
     sizes = {len(tensor) for tensor in leaves((args, kwargs), torch.Tensor) if tensor.dim()}
     if len(sizes) != 1 or sizes == {0}:

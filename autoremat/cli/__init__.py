@@ -6,8 +6,9 @@ import click
 
 from autoremat import __version__
 from autoremat.cli.checkpoint import checkpoint
-from autoremat.cli.plans import frontier, max_batch, plan, show
+from autoremat.cli.plans import frontier, plan, show
 from autoremat.cli.run import run
+from autoremat.cli.sizes import max_batch, max_seq
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -16,5 +17,5 @@ def main() -> None:
     """Train PyTorch models within a memory budget."""
 
 
-for command in (run, plan, frontier, max_batch, show, checkpoint):
+for command in (run, plan, frontier, max_batch, max_seq, show, checkpoint):
     main.add_command(command)

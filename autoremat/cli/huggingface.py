@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import importlib
 import json
 import re
 import tempfile
@@ -16,17 +15,24 @@ import click
 import torch
 from torch import nn
 
-_DEFAULT_LENGTH = 1024
+from autoremat.cli.console import require
+
+DEFAULT_LENGTH = 1024
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_TASKS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification")
+_LEFT_OUT = (
+    *("auto_map", "attn_implementation", "_attn_implementation", "configuration_files"),
+    *("experts_implementation", "_experts_implementation", "quantization_config"),
+)
+_TASKS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "ImageTextToText")
 _TRAINABLE = re.compile(
     r"(CausalLM|LMHeadModel|ConditionalGeneration|MaskedLM|(Sequence|Token|Image)Classification)$"
 )
 
 
-def build(name: str, dtype: str | None) -> Any:
+def build(name: str, dtype: str | None) -> tuple[Any, dict[str, Any]]:
+    """The model, unquantized, and how its configuration says that it is quantized."""
     settings = _read_config(_config_file(name))
-    hf = _require("transformers", "A Hugging Face model")
+    hf = require("transformers", "A Hugging Face model")
     hf.logging.set_verbosity_error()
     kind = settings["model_type"]
     if kind not in hf.CONFIG_MAPPING:
@@ -37,29 +43,46 @@ def build(name: str, dtype: str | None) -> Any:
             f"transformers {hf.__version__} has no model type {kind!r}, which {name!r} is.{hint} "
             "Upgrade transformers, or build the model yourself and give module:function."
         )
-    if settings.pop("quantization_config", None):
-        warnings.warn("The weights are counted unquantized.", stacklevel=1)
-    # Each of these can name code on the hub.
-    for key in ("auto_map", "attn_implementation", "_attn_implementation", "configuration_files"):
-        settings.pop(key, None)
+    quantization = settings.get("quantization_config")
+    settings = _plain(settings)
     try:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(settings))
             config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config.use_cache = config.get_text_config().use_cache = False
-        precision = getattr(torch, dtype) if dtype else config.dtype or torch.float32
+        text = config.get_text_config()
+        config.use_cache = text.use_cache = False
+        precision = getattr(torch, dtype) if dtype else config.dtype or text.dtype or torch.float32
         with torch.device("meta"):
-            return (
-                _task(hf, config)
-                .from_config(config, dtype=precision, trust_remote_code=False)
-                .train()
-            )
+            model = _task(hf, config).from_config(config, dtype=precision, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"Cannot build a model from {name!r}: {_one_line(error)}") from error
+    return model.train(), quantization if isinstance(quantization, dict) else {}
 
 
-def batches(model: Any, seq: int | None) -> tuple[Callable[[int], dict[str, Any]], str]:
-    """A function from a batch size to inputs with labels, and what one sample is."""
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without what can name code on the hub, in the configurations of its parts too."""
+    return {
+        key: _plain(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in _LEFT_OUT
+    }
+
+
+def positions(model: Any) -> tuple[int | None, bool]:
+    """How many tokens the model is made for, and whether it has a weight for each of them."""
+    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(most, int) or most < 1:
+        return None, False
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding))
+    for table in (table for table in tables if table is not model.get_input_embeddings()):
+        if most <= table.num_embeddings <= most + 2:
+            # RoBERTa counts positions from the one after its padding.
+            return most - (0 if table.padding_idx is None else table.padding_idx + 1), True
+    return most, False
+
+
+def batches(model: Any, seq: int | None) -> tuple[Callable[..., dict[str, Any]], str]:
+    """What makes inputs with labels from a batch size and a length, and what one sample is."""
     config, kind = model.config.get_text_config(), type(model).__name__
     weight = next(model.parameters())
     # Ids stay real, since models read them.
@@ -83,20 +106,26 @@ def batches(model: Any, seq: int | None) -> tuple[Callable[[int], dict[str, Any]
         }, f"{height} x {width} pixels"
     if model.main_input_name != "input_ids":
         raise ValueError(f"Cannot make up inputs for {kind}. Give module:function instead.")
-    most = getattr(config, "max_position_embeddings", None)
-    length = seq or min(most or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    most, _ = positions(model)
+    length = seq or min(most or DEFAULT_LENGTH, DEFAULT_LENGTH)
     if most and length > most:
         warnings.warn(f"--seq {length} is more than the model's {most} positions.", stacklevel=1)
 
-    def tokens(size: int) -> dict[str, Any]:
+    def tokens(size: int, length: int = length) -> dict[str, Any]:
         labels = classes(size) if "SequenceClassification" in kind else integers(size, length)
         return {"input_ids": _unpadded(integers(size, length), config), "labels": labels}
 
+    if hasattr(model.config, "vision_config"):
+        warnings.warn(
+            "The inputs are text alone. The vision tower's weights are counted, but not its "
+            "activations or gradients: for those, give module:function with your own images.",
+            stacklevel=1,
+        )
     return tokens, f"{length} tokens"
 
 
 def add_lora(model: nn.Module, rank: int) -> None:
-    peft = _require("peft", "--lora")
+    peft = require("peft", "--lora")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fan_in_fan_out")
         config = peft.LoraConfig(r=rank, target_modules="all-linear")
@@ -125,7 +154,7 @@ def _config_file(name: str) -> Path:
             f"{name!r} does not exist. MODEL is a Hugging Face name, a folder, a config.json "
             "or module:function."
         )
-    hub = _require("huggingface_hub", "A Hugging Face name")
+    hub = require("huggingface_hub", "A Hugging Face name")
     hub.logging.set_verbosity_error()
     hub.utils.disable_progress_bars()
     try:
@@ -170,14 +199,6 @@ def _task(hf: Any, config: Any) -> Any:
         if task in heads:
             return heads[task][0]
     raise ValueError("it is neither a language model nor an image classifier. Give module:function")
-
-
-def _require(package: str, user: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ModuleNotFoundError as error:
-        wanted = "transformers" if package == "huggingface_hub" else package
-        raise ValueError(f"{user} needs {error.name}: pip install {wanted}") from error
 
 
 def _one_line(error: Exception) -> str:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import importlib
 import inspect
 import re
 import runpy
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
-import torch
 from torch import nn
 
-from autoremat.cli import huggingface
+from autoremat.cli import huggingface, quantized
 from autoremat.planning.options import Inputs
 
+_DEFAULTS = {"batch": 1, "seq": huggingface.DEFAULT_LENGTH}
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
 
@@ -28,14 +31,24 @@ class Subject:
     inputs: Inputs
     """At the batch size that was asked for."""
     batch_of: Callable[[int], Inputs] | None
+    length_of: Callable[[int], Inputs] | None
     outputs: tuple[str, ...] | None
     """Those that training needs, if that is known."""
-    description: str
-    """All but the batch size, which `max-batch` does not have."""
+    sample: str
+    """Such as "1024 tokens"."""
+    weights: str = ""
+    """How they are stored."""
+    positions: tuple[int | None, bool] = (None, False)
+    """The length that it is made for, and whether it can take no more."""
 
 
 def load(
-    name: str, batch: int | None, seq: int | None, lora: int | None, dtype: str | None
+    name: str,
+    batch: int | None,
+    seq: int | None,
+    lora: int | None,
+    dtype: str | None,
+    quantize: str | None,
 ) -> Subject:
     function = _FUNCTION.fullmatch(name)
     if function and not Path(name).exists():
@@ -43,13 +56,34 @@ def load(
         if dtype is not None:
             raise click.UsageError(f"--dtype is for Hugging Face models. Set the type in {name}.")
     else:
-        model = huggingface.build(name, dtype)
-        batch_of, shape = huggingface.batches(model, seq)
-        kind = str(model.dtype).removeprefix("torch.")
-        subject = Subject(model, batch_of(batch or 1), batch_of, ("loss",), f"{shape}, {kind}")
+        model, stored = huggingface.build(name, dtype)
+        quantize = quantize or (quantized.named_in(stored) if lora else None)
+        if stored and not quantize:
+            warnings.warn("The weights are counted unquantized.", stacklevel=1)
+        subject = _from_transformers(model, batch, seq)
+    if quantize is not None:
+        if not hasattr(subject.model, "main_input_name"):
+            raise click.UsageError(f"--quantize is for Hugging Face models. Quantize in {name}.")
+        quantized.quantize(subject.model, quantize)
+        subject = dataclasses.replace(subject, weights=f"{subject.weights} and {quantize}")
     if lora is not None:
         huggingface.add_lora(subject.model, lora)
     return subject
+
+
+def _from_transformers(model: Any, batch: int | None, seq: int | None) -> Subject:
+    batch_of, sample = huggingface.batches(model, seq)
+    has_length = model.main_input_name == "input_ids"
+    return Subject(
+        model,
+        batch_of(batch or 1),
+        batch_of,
+        functools.partial(batch_of, batch or 1) if has_length else None,
+        ("loss",),
+        sample,
+        str(model.dtype).removeprefix("torch."),
+        huggingface.positions(model),
+    )
 
 
 def _find(place: str, name: str) -> Callable[..., Any]:
@@ -76,11 +110,11 @@ def _from_function(
         except Exception as error:
             raise ValueError(f"{name} failed with {type(error).__name__}: {error}") from error
 
-    needs_batch = "batch" in takes and takes["batch"].default is inspect.Parameter.empty
-    made = call({"batch": 1} | given if needs_batch else given)
+    needed = {key for key, taken in takes.items() if taken.default is inspect.Parameter.empty}
+    sizes = {key: size for key, size in _DEFAULTS.items() if key in needed} | given
+    made = call(sizes)
     if isinstance(made, nn.Module) and hasattr(made, "main_input_name"):
-        batch_of, shape = huggingface.batches(made, seq)
-        return Subject(made, batch_of(batch or 1), batch_of, ("loss",), shape)
+        return _from_transformers(made, batch, seq)
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise ValueError(
             f"{name} must return a model and its example inputs, as in `return model, (x,)`, "
@@ -89,17 +123,8 @@ def _from_function(
     for key in sorted(given.keys() - takes.keys()):
         raise click.UsageError(f"--{key} would have no effect: {name} has no parameter {key!r}.")
 
-    def remade(size: int) -> Inputs:
-        return call(given | {"batch": size})[1]
+    def remade(key: str) -> Callable[[int], Inputs] | None:
+        return (lambda size: call(sizes | {key: size})[1]) if key in takes else None
 
-    description = f"{seq} tokens" if seq else ""
-    return Subject(made[0], made[1], remade if "batch" in takes else None, None, description)
-
-
-def optimizer_for(model: nn.Module, name: str) -> torch.optim.Optimizer:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    if not weights:
-        raise ValueError("The model has no parameter that needs a gradient. Unfreeze some.")
-    if name == "adamw":
-        return torch.optim.AdamW(weights)
-    return torch.optim.SGD(weights, momentum=0.9 if name == "momentum" else 0.0)
+    sample = f"{sizes['seq']} tokens" if "seq" in sizes else ""
+    return Subject(made[0], made[1], remade("batch"), remade("seq"), None, sample)

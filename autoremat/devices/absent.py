@@ -17,6 +17,10 @@ from autoremat.ir.spec import Call, Outcome, Probe
 from autoremat.values.hardware import Hardware
 from autoremat.values.offload import Offload
 
+# Assumed, not measured: the CUDA context with cuBLAS's workspaces, and what the driver holds back.
+_CONTEXT_BYTES = 768 << 20
+_DRIVER_SHARE = 0.01
+
 
 @dataclass(frozen=True)
 class Absent(Device):
@@ -37,12 +41,13 @@ class Absent(Device):
         return Rounding().footprint(nbytes)
 
     def free_bytes(self, with_gaps: bool = False) -> int:
-        """All of its memory: not even the weights are on it."""
+        """All that a process can allocate: not even the weights are on it."""
         if self.hardware.memory is None:
             raise ValueError(
                 'The budget "auto" needs to know the memory: pass Hardware(memory=...).'
             )
-        return int(self.hardware.memory)
+        memory = self.hardware.memory
+        return int(memory - min(_CONTEXT_BYTES + _DRIVER_SHARE * memory, memory / 4))
 
     def pool(self, offload: Offload) -> Pool:
         """Its host is not known, so without a size there is no limit."""
@@ -72,4 +77,6 @@ class Absent(Device):
         return self.probe()(call)
 
     def tracing(self) -> contextlib.AbstractContextManager[None]:
-        return cuda_operators() if self.place == HOST else contextlib.nullcontext()
+        if self.place != HOST:
+            return contextlib.nullcontext()
+        return cuda_operators(self.hardware.capability)

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from autoremat import compat
 from autoremat.compat import OpOverload
-from autoremat.devices import stand_ins
+from autoremat.devices import stand_ins, workspaces
 from autoremat.ir import operators
 from autoremat.ir.spec import (
     Call,
@@ -30,6 +30,8 @@ _BANDWIDTH_EFFICIENCY = 0.8
 _LAUNCH_SECONDS = 4e-6
 
 _GATHERS = frozenset({"embedding", "gather", "index", "index_select", "nll_loss_forward"})
+_QUANTIZED_PRODUCTS = ("gemm_4bit", "int8_scaled_mm")
+"""bitsandbytes'."""
 _SHAPE_ONLY = ("_like", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros")
 
 
@@ -48,7 +50,8 @@ def estimate(call: Call, hardware: Hardware, device: torch.device) -> Outcome:
         if "device" in kwargs and call.shapes is None:
             kwargs |= {"device": torch.device("meta"), "pin_memory": None}
         try:
-            returned = call.op(*args, **kwargs)
+            is_grouped = operators.name(call.op) == "_grouped_mm"
+            returned = (_grouped_product if is_grouped else call.op)(*args, **kwargs)
         except NotImplementedError as error:
             raise CaptureError(
                 f"calls {call.op}, which has no meta kernel to estimate with",
@@ -69,26 +72,42 @@ def estimate(call: Call, hardware: Hardware, device: torch.device) -> Outcome:
         for index in operators.overwritable(call, returns)
         if operators.overwriting(call.op, args, kwargs, tensors[index])
     ]
-    workspace = _workspace(call.op, arguments)
+    workspace = workspaces.workspace(operators.name(call.op), arguments)
     random = operators.may_draw(call)
     return Outcome(returns, _LAUNCH_SECONDS + seconds, workspace, random, tuple(reusable))
+
+
+def _grouped_product(
+    left: torch.Tensor, right: torch.Tensor, offs: torch.Tensor | None = None, *_: Any, **__: Any
+) -> torch.Tensor:
+    """Its meta kernel refuses fp32, for which CUDA has a loop. Rows are aligned to 16 bytes."""
+    groups = () if left.dim() != right.dim() else (len(left if offs is None else offs),)
+    multiple, columns = 16 // left.itemsize, right.shape[-1]
+    padded = left.new_empty(*groups, left.shape[-2], -(-columns // multiple) * multiple)
+    return left.new_empty_strided((*padded.shape[:-1], columns), padded.stride())
 
 
 def _matrix_seconds(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any, hardware: Hardware
 ) -> float:
-    formula = flop_registry.get(op.overloadpacket)
-    if formula is None:
+    formula, arguments = flop_registry.get(op.overloadpacket), named_arguments(op, args, kwargs)
+    if operators.name(op) in _QUANTIZED_PRODUCTS:
+        flops = 2 * returned.numel() * arguments["A"].shape[-1]
+    elif operators.name(op) == "_grouped_mm":
+        left, right = args[:2]
+        flops = 2 * left.numel() * right.shape[-1]
+    elif formula is None:
         return 0.0
-    arguments = named_arguments(op, args, kwargs)
-    if "query" in arguments:
+    elif "query" in arguments:
         query, key = arguments["query"], arguments["key"]
         flops = 4 * query.numel() * key.shape[-2] * (2.5 if "backward" in operators.name(op) else 1)
         flops /= 2 if arguments.get("is_causal") else 1
     else:
         flops = formula(*args, **kwargs, out_val=returned)
-    peak = hardware.flops
-    if next(leaves(args, torch.Tensor)).dtype.itemsize > 2:
+    peak, dtype = hardware.flops, next(leaves(args, torch.Tensor)).dtype
+    if hardware.capability < 8 and (dtype.itemsize > 2 or dtype == torch.bfloat16):
+        peak = hardware.fp32_flops or peak / 16
+    elif dtype.itemsize > 2:
         uses_tf32 = compat.allows_tf32("conv" if "convolution" in operators.name(op) else "matmul")
         peak = peak / 2 if uses_tf32 else hardware.fp32_flops or peak / 16
     return float(flops / (peak * _MATRIX_EFFICIENCY))
@@ -105,15 +124,3 @@ def _traffic(call: Call, returns: Any) -> int:
         return 2 * written
     specs = (operand.spec for operand in call.operands)
     return written + sum(min(s.numel, s.extent - s.offset) * s.dtype.itemsize for s in specs)
-
-
-def _workspace(op: OpOverload, arguments: dict[str, Any]) -> int:
-    """Only attention's is known: its backward adds up the query's gradient in fp32."""
-    if "query" not in arguments or "backward" not in operators.name(op):
-        return 0
-    query, key = arguments["query"], arguments["key"]
-    # With grouped queries, the key's and value's gradients are first made for every head.
-    expanded = (
-        2 * key.nbytes * query.shape[1] // key.shape[1] if query.shape[1] != key.shape[1] else 0
-    )
-    return int(4 * query.numel() + expanded)

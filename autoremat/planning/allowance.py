@@ -75,7 +75,11 @@ def on_device(job: Job, device: devices.Device, besides: int = 0) -> tuple[int, 
         earlier = job.history.free.setdefault(device, [])
         return resident.steady_free_bytes(optimizer, device, earlier), 0
     held = resident.total_bytes(job.model, optimizer, devices.of(device.place)) + besides
-    return (total or resident.free_bytes(None, device)) - held, held if total else 0
+    if total:
+        return total - held, held
+    # As on a real device, the margin is a share of what the weights leave.
+    weights = resident.total_bytes(job.model, None, devices.of(device.place))
+    return resident.free_bytes(None, device, weights) - (held - weights), 0
 
 
 def check_fits(solved: Solved) -> None:

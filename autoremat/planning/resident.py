@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from autoremat import devices
 from autoremat.compat import dtensors, live
@@ -33,13 +35,13 @@ def gradient_bytes(model: nn.Module, device: Device) -> int:
 def total_bytes(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: Device) -> int:
     """Weights, buffers, gradients and optimizer state, including state yet to be made."""
     state = [] if optimizer is None else leaves(dict(optimizer.state), torch.Tensor)
-    present = _bytes((*model.parameters(), *model.buffers(), *state), device)
+    present = _bytes((*model.parameters(), *model.buffers(), *_scales(model), *state), device)
     return present + gradient_bytes(model, device) + _future_state(optimizer, device)
 
 
-def free_bytes(optimizer: torch.optim.Optimizer | None, device: Device) -> int:
+def free_bytes(optimizer: torch.optim.Optimizer | None, device: Device, taken: int = 0) -> int:
     """What a step can use, less the margin and the optimizer state yet to be made."""
-    return int(device.free_bytes() * (1 - _MARGIN)) - _future_state(optimizer, device)
+    return int((device.free_bytes() - taken) * (1 - _MARGIN)) - _future_state(optimizer, device)
 
 
 def steady_free_bytes(
@@ -91,6 +93,13 @@ def tracing_probe(
     return Sampler(device.probe(tick), device, room, not options.exact)
 
 
+def _scales(model: nn.Module) -> Iterator[torch.Tensor]:
+    """bitsandbytes keeps those of its quantized weights outside the parameters and buffers."""
+    found = [getattr(weight, "quant_state", None) for weight in model.parameters()]
+    found += [getattr(state, "state2", None) for state in found if state is not None]
+    yield from (state.absmax for state in found if hasattr(state, "absmax"))
+
+
 def _bytes(tensors: Iterable[torch.Tensor], device: Device) -> int:
     here = (dtensors.local(t) for t in tensors if t.device == device.place or t.is_meta)
     parts = (part for tensor in here for part in _parts(tensor))
@@ -112,9 +121,11 @@ def _future_state(optimizer: torch.optim.Optimizer | None, device: Device) -> in
         for weight in group["params"]:
             if not weight.requires_grad or optimizer.state.get(weight) or not weight.numel():
                 continue
-            key = tuple(min(size, _PROBE_SIDE) for size in weight.shape), weight.dtype
+            # A weight without data costs nothing whole, and not all state grows in proportion.
+            side = max(weight.shape, default=0) if weight.is_meta else _PROBE_SIDE
+            key = tuple(min(size, side) for size in weight.shape), weight.dtype
             if key not in probes:
-                probes[key] = _state_of_probe(optimizer, group, *key, device)
+                probes[key] = _state_of_probe(optimizer, group, *key, device, weight.is_meta)
             (numel, state), held = probes[key], dtensors.local(weight).numel()
             for tensor in state:
                 nbytes = -(-tensor.nbytes * held // numel) if tensor.dim() else tensor.nbytes
@@ -128,9 +139,12 @@ def _state_of_probe(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     device: Device,
+    is_meta: bool = False,
 ) -> tuple[int, list[torch.Tensor]]:
     """Step a twin of the optimizer on one small weight, and return its size and its state."""
-    weight = nn.Parameter(torch.ones(shape, dtype=dtype, device=device.place))
+    weight = nn.Parameter(
+        torch.ones(shape, dtype=dtype, device="meta" if is_meta else device.place)
+    )
     weight.grad = torch.ones_like(weight)
     twin = object.__new__(type(optimizer))
     vars(twin).update(
@@ -139,12 +153,25 @@ def _state_of_probe(
     twin.state = collections.defaultdict(dict)
     twin.param_groups = [{**group, "params": [weight]}]
     try:
-        with randomness.kept(device.generator()):
+        with randomness.kept(device.generator()), _ReadsOne() if is_meta else nullcontext():
             type(optimizer).step(twin)
     except Exception as error:
+        if is_meta:
+            small = tuple(min(size, _PROBE_SIDE) for size in shape)
+            return _state_of_probe(optimizer, group, small, dtype, device)
         raise ValueError(
             f"Cannot tell how much state {type(optimizer).__name__} will make ({error}). "
             "Give the budget in bytes for the step alone, and leave out optimizer=."
         ) from error
     state = leaves(dict(twin.state), torch.Tensor)
-    return weight.numel(), [tensor for tensor in state if tensor.device == device.place]
+    return weight.numel(), [
+        tensor for tensor in state if tensor.device in (device.place, weight.device)
+    ]
+
+
+class _ReadsOne(TorchFunctionMode):
+    """Lets an optimizer read a norm of a weight that has no data."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_read = func is torch.Tensor.item and args[0].is_meta
+        return 1.0 if is_read else func(*args, **(kwargs or {}))

@@ -22,9 +22,11 @@ class Hardware:
     name: str = "custom GPU"
     link: float = 25e9
     """Bytes per second each way to the host, as copies reach it. The default is PCIe 4's."""
+    capability: float = 8.0
+    """CUDA's compute capability. Below 8 there is no flash attention, and bfloat16 is slow."""
 
     def __post_init__(self) -> None:
-        for field in ("flops", "bandwidth", "fp32_flops", "memory", "link"):
+        for field in ("flops", "bandwidth", "fp32_flops", "memory", "link", "capability"):
             value = getattr(self, field)
             if value is None and field in ("fp32_flops", "memory"):
                 continue
@@ -38,16 +40,28 @@ class Hardware:
 
 _KNOWN = {
     name: Hardware(
-        name=name, flops=flops, fp32_flops=fp32, bandwidth=bandwidth, memory=memory, link=link
+        name=name,
+        flops=flops,
+        fp32_flops=fp32,
+        bandwidth=bandwidth,
+        memory=memory,
+        link=link,
+        capability=capability,
     )
-    for name, flops, fp32, bandwidth, memory, link in (
-        ("a100", 312e12, 19.5e12, 2039e9, 80 * 2**30, 25e9),
-        ("h100", 989e12, 67e12, 3350e9, 80 * 2**30, 55e9),
-        ("h200", 989e12, 67e12, 4800e9, 141 * 2**30, 55e9),
-        ("l4", 121e12, 30.3e12, 300e9, 24e9, 25e9),
-        ("rtx4090", 165e12, 82.6e12, 1008e9, 24 * 2**30, 25e9),
+    for name, flops, fp32, bandwidth, memory, link, capability in (
+        ("a10", 125e12, 31.2e12, 600e9, 24e9, 25e9, 8.6),
+        ("a100", 312e12, 19.5e12, 2039e9, 80 * 2**30, 25e9, 8.0),
+        ("b200", 2250e12, 75e12, 7700e9, 180 * 2**30, 55e9, 10.0),
+        ("h100", 989e12, 67e12, 3350e9, 80 * 2**30, 55e9, 9.0),
+        ("h200", 989e12, 67e12, 4800e9, 141 * 2**30, 55e9, 9.0),
+        ("l4", 121e12, 30.3e12, 300e9, 24e9, 25e9, 8.9),
+        ("l40s", 362e12, 91.6e12, 864e9, 48e9, 25e9, 8.9),
+        ("rtx4090", 165e12, 82.6e12, 1008e9, 24 * 2**30, 25e9, 8.9),
+        ("rtx5090", 209.5e12, 104.8e12, 1792e9, 32 * 2**30, 55e9, 12.0),
+        ("t4", 65e12, 8.1e12, 320e9, 16e9, 12e9, 7.5),
     )
 }
+NAMES = tuple(_KNOWN)
 
 
 def find(hardware: str | Hardware) -> Hardware:
@@ -60,6 +74,7 @@ def find(hardware: str | Hardware) -> Hardware:
         near = "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, _KNOWN, 1))
         raise ValueError(
             f"Unknown GPU {hardware!r}.{near} The known ones are {', '.join(_KNOWN)}. "
-            "For another, pass autoremat.Hardware(flops=..., bandwidth=...)."
+            "For another, pass autoremat.Hardware(flops=..., bandwidth=...), or on the command "
+            "line the nearest one and --gpu-memory."
         )
     return _KNOWN[name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -32,12 +32,9 @@ _NAMES = {"dp": "dp", "fsdp": "dp", "dp_shard": "dp", "tp": "tp", "pp": "pp"}
 def plan(
     model: nn.Module, options: Options, inputs: Inputs, mesh: object, stage: int | None
 ) -> PlanReport:
-    check_model(model)
-    degrees = _degrees(mesh)
+    degrees = _checked(model, mesh)
     if stage is not None and (type(stage) is not int or not 0 <= stage < degrees.pp):
         raise ValueError(f"stage must be from 0 to {degrees.pp - 1}, not {stage!r}.")
-    if fsdp.states_in(model) or any(map(dtensors.is_distributed, model.parameters())):
-        raise ValueError("mesh= splits a whole model, but this one is sharded. Leave mesh= out.")
     reports, errors = {}, []
     for index in range(degrees.pp) if stage is None else [stage]:
         try:
@@ -61,6 +58,28 @@ def plan(
     return dataclasses.replace(report, estimated=True, notes=(*report.notes, *notes))
 
 
+def rank(
+    model: nn.Module, options: Options, inputs: Inputs, mesh: object
+) -> tuple[nn.Module, Callable[[Inputs], alone.Example]]:
+    """A rank's part of the model, and what captures a call of it. There can be no pipeline."""
+    degrees = _checked(model, mesh)
+    if degrees.pp > 1:
+        raise ValueError(
+            "The largest size cannot be searched for in a pipeline, whose stages share out their "
+            "memory by the budget. Leave pp out, or plan each size."
+        )
+    part, example = _part(model, options, inputs, degrees, 0)
+    return part.model, example
+
+
+def _checked(model: nn.Module, mesh: object) -> Degrees:
+    check_model(model)
+    degrees = _degrees(mesh)
+    if fsdp.states_in(model) or any(map(dtensors.is_distributed, model.parameters())):
+        raise ValueError("mesh= splits a whole model, but this one is sharded. Leave mesh= out.")
+    return degrees
+
+
 def _degrees(mesh: object) -> Degrees:
     if not isinstance(mesh, Mapping):
         raise TypeError(
@@ -79,9 +98,9 @@ def _degrees(mesh: object) -> Degrees:
     return Degrees(**sizes)
 
 
-def _stage(
+def _part(
     model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
-) -> PlanReport:
+) -> tuple[Part, Callable[[Inputs], alone.Example]]:
     place = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
     part = Part(model, degrees, index, devices.of(place, options.hardware))
     options = dataclasses.replace(
@@ -89,20 +108,34 @@ def _stage(
         outputs=options.outputs if index == degrees.pp - 1 else None,
         optimizer=options.optimizer and _for_part(options.optimizer, part),
     )
-    try:
-        forward = part.forward(part.model.forward)
-        example = alone.example(part.model, options, inputs, forward, part.is_split)
-    except RuntimeError as error:
-        if degrees.tp == 1 or type(error) is not RuntimeError:
-            raise
-        raise ValueError(
-            f"The model fails once its linear layers are split {degrees.tp} ways "
-            f"({error}). Attention must take its number of heads from its tensors' shapes."
-        ) from error
+    forward = part.forward(part.model.forward)
+
+    def example(inputs: Inputs) -> alone.Example:
+        try:
+            found = alone.example(part.model, options, inputs, forward, part.is_split)
+        except RuntimeError as error:
+            if degrees.tp == 1 or type(error) is not RuntimeError:
+                raise
+            raise ValueError(
+                f"The model fails once its linear layers are split {degrees.tp} ways "
+                f"({error}). Attention must take its number of heads from its tensors' shapes."
+            ) from error
+        if isinstance(found.job.setting, RankSetting):
+            return found
+        return dataclasses.replace(found, job=dataclasses.replace(found.job, setting=RankSetting()))
+
+    return part, example
+
+
+def _stage(
+    model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
+) -> PlanReport:
+    part, example_of = _part(model, options, inputs, degrees, index)
+    example = example_of(inputs)
     capture, setting = example.match.capture, example.job.setting
-    setting = setting if isinstance(setting, RankSetting) else RankSetting()
+    assert isinstance(setting, RankSetting)
     if degrees.pp == 1:
-        return alone.reported(example.plan(setting=setting))
+        return alone.reported(example.plan())
     # Enough micro-batches for every stage to reach its steady state.
     actions = one_forward_one_backward(index, degrees.pp, degrees.pp + 3)
     line = Pipeline(course_of(actions, degrees.pp, False, holds_sends=False), [index])

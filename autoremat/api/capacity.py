@@ -1,0 +1,235 @@
+"""The largest size of a step that fits a budget, found from how its memory grows.
+
+At each operator the bytes in use are nearly linear in the batch or the length. So two sizes tell
+where the first operator will reach the budget, and few sizes have to be traced.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autoremat.distributed.cluster.alone import Example
+from autoremat.passes.variants.changes import Variant, with_change
+from autoremat.planner.search.timeline import Tables
+from autoremat.planner.simulator import Simulation, simulate
+from autoremat.planner.solver import solve
+from autoremat.planning import choices
+from autoremat.planning.depth import LEFT_OUT, Deep, Stack
+from autoremat.planning.menu import Menu
+from autoremat.planning.programs import joint_at
+from autoremat.reports import blockwise
+from autoremat.values.budgets import BudgetError
+from autoremat.values.costed import CostedGraph
+from autoremat.values.text import format_bytes
+
+Levels = NDArray[np.int64]
+
+_MARGIN = 0.01
+"""Left free where blocks are left out: the search for a least peak stops within half of this."""
+_GROWTH, _MEASURED_GROWTH = 256, 16
+"""The next size is at most so many times one that fits, since inputs and measuring take memory."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes that an answer can have."""
+
+    first: int = 1
+    most: int = 1 << 24
+    bits: int = 24
+    """How many of a size's leading binary digits count."""
+
+    def below(self, size: float) -> int:
+        if size >= self.most:
+            return self.most
+        whole = max(int(size), 0)
+        return whole - whole % self._step(whole)
+
+    def after(self, size: int) -> int:
+        return min(size + self._step(size), self.most)
+
+    def _step(self, size: int) -> int:
+        return 1 << max(size.bit_length() - self.bits, 0)
+
+
+class Capacity:
+    """Each answer is 0 if no size fits. With a `stack`, only its first blocks are traced."""
+
+    def __init__(
+        self, example_at: Callable[[int], Example], sizes: Sizes, stack: Stack | None
+    ) -> None:
+        self._example_at, self._sizes, self.stack = example_at, sizes, stack
+        self._traced: dict[int, tuple[Example, Menu]] = {}
+        if stack is not None and not self._stands_for_all(stack):
+            self.stack, self._traced = None, {}
+        first = self._menu(sizes.first)
+        self._room, self._device = first.room.step or 0, first.job.device
+
+    @functools.cached_property
+    def estimate(self) -> int:
+        """By the least peak, with no plan made for the budget."""
+        room = self._room * (1 - _MARGIN if self.stack else 1)
+        size = self._largest(lambda size: self._least(size, _frugal(self._menu(size))), room)
+        variant = choices.pick(self._menu(size or 1), None)
+        return self._largest(lambda size: self._least(size, variant), room, size or 1)
+
+    def confirmed(self) -> int:
+        """A plan of the whole model fits at this size, and none is found at the next."""
+        sizes, low, high, stride = self._sizes, 0, None, 1
+        size = self.estimate or 1
+        while low < sizes.most and (high is None or sizes.after(low) < high):
+            example = self._example_at if self.stack else lambda size: self._example(size)[0]
+            try:
+                example(size).plan(gap=math.inf)
+                low = size
+            except BudgetError:
+                if size == 1:
+                    raise
+                high = size
+            reach, stride = stride * (sizes.after(size) - size), 2 * stride
+            aim = low + reach if high is None else max(high - reach, (low + high) // 2)
+            size = max(sizes.below(aim), sizes.after(low))
+        return low
+
+    def plain(self) -> int:
+        return self._largest(functools.partial(self._levels, lambda g: g.unplanned), self._room)
+
+    def checkpointed(self) -> int | None:
+        """With every block checkpointed. None if the model has no blocks."""
+        if _checkpointed(self._graph(self._sizes.first)) is None:
+            return None
+        return self._largest(functools.partial(self._levels, _checkpointed), self._room)
+
+    def with_inputs_kept(self) -> int | None:
+        """Roughly where the blocks' inputs stop fitting beside the least peak, or on the host."""
+        size, stack = self.estimate, self.stack
+        run = _checkpointed(self._graph(size)) if stack and size else None
+        if stack is None or run is None or size == self._sizes.most:
+            return None
+        inputs = stack.saved_bytes(self._graph(size), run) / len(stack.likes) * len(stack.blocks)
+        growing = max(self._room - self._gradient_bytes(), 1)
+        parkable = _parkable(self._traced[size][0])
+        return self._sizes.below(size * min((growing + parkable) / (growing + inputs), 1))
+
+    def shortfall(self, smallest: str) -> BudgetError:
+        """For when not even the `smallest` size fits."""
+        menu = self._menu(1)
+        least = int(self._least(1, choices.pick(menu, None)).max() / (1 - _MARGIN))
+        held, gradients = menu.room.resident, min(self._gradient_bytes(), least)
+        parts = (
+            (held, "weights, buffers and optimizer state"),
+            (gradients, "gradients"),
+            (least - gradients, "activations and workspace"),
+        )
+        listed = ", ".join(f"{format_bytes(size)} of {what}" for size, what in parts if size)
+        return BudgetError(
+            f"No plan fits in {format_bytes(self._room + held)}, even for {smallest}. The least "
+            f"that works is about {format_bytes(least + held)}: {listed}.",
+            least + held,
+        )
+
+    def _gradient_bytes(self) -> int:
+        weights = self._menu(self._sizes.first).job.model.parameters()
+        return sum(weight.nbytes for weight in weights if weight.requires_grad)
+
+    def _stands_for_all(self, stack: Stack) -> bool:
+        try:
+            return stack.is_a_chain(self._graph(self._sizes.first))
+        except Exception:  # It may count its blocks. Any other fault comes again when it is whole.
+            return False
+
+    def _example(self, size: int) -> tuple[Example, Menu]:
+        if size not in self._traced:
+            if self.stack is None:
+                example = self._example_at(size)
+                job = example.job
+            else:
+                with self.stack.shortened():
+                    example = self._example_at(size)
+                deep = Deep(
+                    stack=self.stack, inner=example.job.setting, parkable=_parkable(example)
+                )
+                job = dataclasses.replace(example.job, setting=deep)
+            capture = example.match.capture
+            graph = joint_at(capture, capture.seeds, example.match.binding.sizes)
+            self._traced[size] = example, Menu(graph, job)
+        return self._traced[size]
+
+    def _menu(self, size: int) -> Menu:
+        return self._example(size)[1]
+
+    def _graph(self, size: int) -> CostedGraph:
+        """As plain PyTorch runs it, with what other ranks add."""
+        graph = self._menu(size).traced.source.graph
+        reserves = tuple(r for r in graph.eager.reserves if r.cause != LEFT_OUT)
+        return dataclasses.replace(graph, eager=dataclasses.replace(graph.eager, reserves=reserves))
+
+    def _levels(self, run_of: Callable[[CostedGraph], Simulation | None], size: int) -> Levels:
+        graph = self._graph(size)
+        run = run_of(graph) or graph.unplanned
+        if self.stack is not None:
+            return self.stack.levels(graph, run, self._device)
+        return np.array([each.during for each in run.runs])
+
+    def _least(self, size: int, variant: Variant) -> Levels:
+        menu = self._menu(size)
+        problem = menu.candidate(variant).problem
+        found = solve(problem, None, time_limit=menu.job.options.time_limit, gap=math.inf)
+        floors = Tables(problem).floors
+        return floors + (found.peak - floors.max())
+
+    def _largest(self, levels_at: Callable[[int], Levels], room: float, start: int = 0) -> int:
+        sizes, known = self._sizes, {}
+        low, high, size = 0, sizes.most + 1, start or sizes.first
+        while True:
+            try:
+                known[size] = levels_at(size)
+            except BudgetError:  # One operator is too large to measure.
+                high = size
+            else:
+                low, high = (size, high) if known[size].max() <= room else (low, size)
+            if low == sizes.most or sizes.after(low) >= high:
+                return low
+            traced = [each for each in self._traced if each not in known and each != size]
+            if len(known) == 1 and traced:
+                other = min(traced, key=lambda each: abs(math.log(each / size)))
+                known[other] = levels_at(other)
+            aim = sizes.below(_reaching(known, room, size) if size in known else (low + high) / 2)
+            if aim == low and size == low and len(known) > 1:
+                return low
+            growth = _GROWTH if self._device.is_estimate else _MEASURED_GROWTH
+            size = sizes.below(min(max(aim, sizes.after(low)), high - 1, growth * (low or size)))
+
+
+def _reaching(known: dict[int, Levels], room: float, near: int) -> float:
+    """The size at which the first level reaches `room`, by the two sizes nearest to `near`."""
+    if len(known) == 1:
+        return near * min(max(room / max(known[near].max(), 1), 0.25), 4) + 1
+    small, large = sorted(sorted(known, key=lambda size: abs(size - near))[:2])
+    before, after = known[small], known[large]
+    if len(before) != len(after):
+        before, after = before.max(keepdims=True), after.max(keepdims=True)
+    slopes = np.maximum((after - before) / (large - small), 1e-9)
+    return float(large + ((room - after) / slopes).min())
+
+
+def _frugal(menu: Menu) -> Variant:
+    """Every tile at its smallest and every fusion, which is near the least peak's variant."""
+    offers = menu.tiles(None)
+    return with_change((), *(offers[-1].sizes[-1] if offers else ()), *menu.fusions())
+
+
+def _checkpointed(graph: CostedGraph) -> Simulation | None:
+    schedule = blockwise.schedule(graph.eager, [origin.module for origin in graph.origins])
+    return None if schedule is None else simulate(graph.eager, schedule)
+
+
+def _parkable(example: Example) -> int:
+    return 0

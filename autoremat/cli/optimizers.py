@@ -1,0 +1,51 @@
+"""The optimizers whose state the command line can count. None of them is stepped on the model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoremat.cli.console import require
+
+
+def of(model: nn.Module, name: str) -> torch.optim.Optimizer:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if not weights:
+        raise ValueError("The model has no parameter that needs a gradient. Unfreeze some.")
+    if name == "adamw":
+        return torch.optim.AdamW(weights)
+    if name == "adamw8bit":
+        return require("bitsandbytes", "--optimizer adamw8bit").optim.AdamW8bit(weights)
+    if name == "adafactor":
+        return torch.optim.Adafactor(weights)
+    if name == "muon":
+        return _Muon(model, weights)
+    return torch.optim.SGD(weights, momentum=0.9 if name == "momentum" else 0.0)
+
+
+class _Muon(torch.optim.Optimizer):
+    """As Muon is used: on the hidden matrices, with AdamW for embeddings, the head and vectors."""
+
+    def __init__(self, model: nn.Module, weights: list[nn.Parameter]) -> None:
+        ends = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+        ends += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
+        outer = {weight for module in ends for weight in module.parameters()}
+        hidden = {weight for weight in weights if weight.dim() > 1 and weight not in outer}
+        groups = (
+            {"params": [w for w in weights if (w in hidden) == is_hidden], "is_hidden": is_hidden}
+            for is_hidden in (True, False)
+        )
+        super().__init__([group for group in groups if group["params"]], {})
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            # Muon's state is momentum's, which takes the stacked matrices of experts too.
+            weights = group["params"]
+            is_hidden = group["is_hidden"]
+            own = (
+                torch.optim.SGD(weights, momentum=0.9) if is_hidden else torch.optim.AdamW(weights)
+            )
+            own.state = self.state
+            own.step()
