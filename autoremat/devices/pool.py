@@ -83,12 +83,9 @@ class Parcel:
     """A storage's copy in a pool. It holds the device's memory for as long as a copy uses that."""
 
     def __init__(self, pool: Pool, storage: torch.UntypedStorage, spec: Spec | None = None) -> None:
-        self._pool, self._nbytes, self._place, self.spec = (
-            pool,
-            storage.nbytes(),
-            storage.device,
-            spec,
-        )
+        self._pool, self.spec = pool, spec
+        self._nbytes, self._place = storage.nbytes(), storage.device
+        self._failure: OSError | None = None
         self._pieces: list[Piece] = []
         self._wait: Wait | None = None
         self._incoming: torch.UntypedStorage | None = None
@@ -100,14 +97,20 @@ class Parcel:
         return self._incoming is not None
 
     def drop(self) -> None:
-        """Wait for the copy that is under way, and let go of the device's memory."""
-        if self._wait is not None:
-            self._wait()
+        """Wait for the copy that is under way, and let go of the device's memory.
+
+        Finalizers call this, so a failure is raised later, to whoever wants the contents.
+        """
+        try:
+            if self._wait is not None:
+                self._wait()
+        except OSError as error:
+            self._failure = error.with_traceback(None)
         self._wait = self._held = self._incoming = None
 
     def fetch(self) -> torch.UntypedStorage:
         """Its contents are not there before `take`."""
-        self.drop()
+        self._finish()
         storage = torch.empty(self._nbytes, dtype=torch.uint8, device=self._place).untyped_storage()
         self._start(storage, is_out=False)
         self._incoming = storage
@@ -116,17 +119,18 @@ class Parcel:
     def take(self) -> torch.UntypedStorage:
         storage = self._incoming
         assert storage is not None
-        self.drop()
+        self._finish()
         return storage
 
     def __del__(self) -> None:
         """A step that was abandoned may have left a copy under way."""
-        try:
-            self.drop()
-        except (OSError, RuntimeError):
-            pass  # Nothing will read what failed to arrive.
-        finally:
-            self._pool.give_back(self._pieces)
+        self.drop()
+        self._pool.give_back(self._pieces)
+
+    def _finish(self) -> None:
+        self.drop()
+        if self._failure is not None:
+            raise OSError(*self._failure.args)
 
     def _start(self, storage: torch.UntypedStorage, is_out: bool) -> None:
         self._held: torch.UntypedStorage | None = storage

@@ -1,5 +1,6 @@
 """Offload with real values: on the CPU, where the pool is a file."""
 
+import copy
 import errno
 import os
 import resource
@@ -58,7 +59,11 @@ def open_files(folder):
 
 
 both = pytest.mark.parametrize("on_tape", [False, True], ids=["graph", "tape"])
-pytestmark = pytest.mark.filterwarnings("ignore:.*on the tape", "error::autoremat.BudgetWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*on the tape",
+    "error::autoremat.BudgetWarning",
+    "error::pytest.PytestUnraisableExceptionWarning",
+)
 BUDGET = 12 * UNIT
 
 
@@ -154,6 +159,23 @@ def test_a_tensor_that_is_overwritten_after_it_was_sent_gives_the_plain_gradient
     assert whole_steps.fits(make, 0.5, offload=True).host_peak
 
 
+def test_tiles_and_offload_serve_one_plan():
+    def mlp():
+        return nn.Sequential(nn.Linear(32, 512), nn.GELU(), nn.Linear(512, 32), nn.Tanh())
+
+    net = Net()
+    net.layers = nn.Sequential(*(mlp() for _ in range(12))).requires_grad_(False)
+    net.layers[0].requires_grad_()
+    x = torch.randn(8 * ROWS, 32)
+    plain = copy.deepcopy(net)
+    model = autoremat.optimize(net, 96 * UNIT, offload=True, time_limit=1)
+    assert meter.peak(lambda: model(x)[0].backward()) <= 96 * UNIT
+    plain(x)[0].backward()
+    for ours, theirs in zip(*(m.layers[0].parameters() for m in (model, plain)), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+    assert autoremat.report(model).host_peak and "in tiles of" in str(autoremat.report(model))
+
+
 def test_within_and_compile_step_offload():
     model, x = Net(), X[ROWS]
     expected = outcome(model, step)
@@ -166,7 +188,7 @@ def test_within_and_compile_step_offload():
 
 
 def test_a_plan_shows_what_it_offloads_and_comes_back_from_its_file(tmp_path):
-    model, plain = twins(Net(depth=12), BUDGET, offload=True)
+    model, plain = twins(Net(depth=12), BUDGET, offload=True, outputs=[0])
     step(model)
     report = autoremat.report(model)
     assert all(word in str(report) for word in ("host peak", "link busy", "offloaded"))
@@ -177,16 +199,16 @@ def test_a_plan_shows_what_it_offloads_and_comes_back_from_its_file(tmp_path):
     assert "Offload over the step" in (tmp_path / "plan.html").read_text()
     loaded = autoremat.load_plan(tmp_path / "plan.json")
     assert (str(loaded), loaded.host_peak) == (str(report), report.host_peak)
-    again, plain = twins(plain, BUDGET, offload=True, plan=loaded)
+    again, plain = twins(plain, BUDGET, offload=True, outputs=[0], plan=loaded)
     assert_alike_within(again, plain, BUDGET, steps=1)
     assert autoremat.report(again).solves == 0
     with pytest.raises(ValueError, match="Pass offload= too"):
-        step(autoremat.optimize(plain, BUDGET, plan=loaded))
+        step(autoremat.optimize(plain, BUDGET, outputs=[0], plan=loaded))
 
 
 def test_estimates_take_offload():
-    model, x = Net(depth=12), torch.ones(ROWS, 32)
-    options = {"time_limit": 0.3, "exact": True}
+    model, x = Net(depth=8), torch.ones(ROWS, 32)
+    options = {"time_limit": 0.1, "exact": True}
     lowest = [
         autoremat.frontier(model, x, points=2, offload=on, **options)[0] for on in (False, True)
     ]
