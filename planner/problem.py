@@ -8,11 +8,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
-import networkx as nx
+from typing import TYPE_CHECKING, Any
 
 from autoremat.planner.constraints import Cap, Link, Move, Reserve, Window
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 MAX_OPS = 500_000
 """The largest graph accepted. A 126-layer, 405B-parameter Llama has about 14,000 operators."""
@@ -155,6 +156,8 @@ class Problem:
 
     def dependencies(self) -> nx.DiGraph[int]:
         """The operators, with an edge from each producer to each of its readers."""
+        import networkx as nx  # Half a second, which a solve does without.
+
         graph: nx.DiGraph[int] = nx.DiGraph()
         graph.add_nodes_from(range(len(self.ops)))
         graph.add_edges_from(
@@ -222,6 +225,8 @@ class Problem:
             late = [storage for storage in op.reads if producer[storage] >= number]
             if not late:
                 continue
+            import networkx as nx
+
             try:
                 cycle = nx.find_cycle(self.dependencies())
             except nx.NetworkXNoCycle:

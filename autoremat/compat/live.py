@@ -20,14 +20,18 @@ class Transparent:
     """A mode or a tensor class under which operators must run as they do without it."""
 
 
-class QuickMode(TorchDispatchMode):
-    """Hidden from Dynamo by a mark on its code. The usual wrapper takes 10 µs at each operator."""
-
-    supports_higher_order_operators = True
+class Unwrapped(TorchDispatchMode):
+    """For use where Dynamo is off. The wrapper that hides a mode takes 10 µs at each operator."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class QuickMode(Unwrapped):
+    """Hidden from Dynamo by a mark on its code."""
+
+    supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -18,7 +18,7 @@ from torch import fx
 
 from autoremat.compat import OpOverload
 from autoremat.ir import operators
-from autoremat.ir.graph import Computation, JointGraph, Value
+from autoremat.ir.graph import Computation, JointGraph, Value, add_node
 from autoremat.ir.spec import Call, Operand, Probe, Result, Spec, substitute, view_specs
 from autoremat.values.costed import Pick
 from autoremat.values.errors import Origin
@@ -180,8 +180,9 @@ class Editor:
 
     def _copy(self, node: fx.Node, name: str) -> None:
         joint = self._joint
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.copy_of)
-        copy = self._graph.create_node(node.op, node.target, args, kwargs, name)
+        args, kwargs = fx.map_arg(node.args, self.copy_of), node.kwargs
+        kwargs = kwargs and fx.map_arg(kwargs, self.copy_of)
+        copy = add_node(self._graph, node.op, node.target, args, kwargs, name)
         self._copies[node] = copy
         self._made.append(copy)
         if node in joint.origins:
@@ -191,10 +192,10 @@ class Editor:
         if node in joint.computations:
             computation = joint.computations[node]
             writes = tuple(self._values[self.copy_of(root)].root for root in computation.writes)
-            self._computations[copy] = dataclasses.replace(computation, results=(), writes=writes)
+            self._computations[copy] = computation.touching((), writes)
         value = joint.values.get(node)
         if value is not None and value.root is node:
-            self._values[copy] = dataclasses.replace(value, root=copy)
+            self._values[copy] = Value(value.spec, copy, value.nbytes, value.resident)
             self._add_result(node, copy)
         elif value is not None:
             self._copy_view(node, copy)
@@ -203,7 +204,7 @@ class Editor:
         owner = node if node in self._joint.computations else self._owner(node)
         if owner is not None and node in self._joint.computations[owner].results:
             made = self._computations[self._copies[owner]]
-            made = dataclasses.replace(made, results=(*made.results, copy))
+            made = made.touching((*made.results, copy), made.writes)
             self._computations[self._copies[owner]] = made
 
     def _copy_view(self, node: fx.Node, copy: fx.Node) -> None:
@@ -211,8 +212,9 @@ class Editor:
         while base not in self._joint.values:
             base = base.all_input_nodes[0]
         now, spec = self._values[self.copy_of(base)], self._joint.values[node].spec
-        if now.spec.same_layout(self._joint.values[base].spec):
-            self._values[copy] = dataclasses.replace(now, spec=spec)
+        before = self._joint.values[base].spec
+        if now.spec is before or now.spec.same_layout(before):
+            self._values[copy] = Value(spec, now.root, now.nbytes, now.resident)
         else:
             self._view(copy)
 
@@ -239,7 +241,7 @@ class Editor:
         return self._new(operator.getitem, (node, index), {}, f"{node.name}_part{index}")
 
     def _new(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> fx.Node:
-        node = self._graph.create_node("call_function", op, args, kwargs, name)
+        node = add_node(self._graph, "call_function", op, args, kwargs, name)
         self._origins[node] = self._joint.origins[self._anchor]
         self._made.append(node)
         return node

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
@@ -12,6 +13,17 @@ from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Outcome, Resident, Spec
 from autoremat.values.costed import Pick
 from autoremat.values.errors import Origin
+
+
+def add_node(
+    graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str | None
+) -> fx.Node:
+    """As `create_node`, which spends most of its time looking through the arguments."""
+    node = graph.create_node(kind, target, name=name)
+    node.args = args
+    if kwargs:
+        node.kwargs = kwargs
+    return node
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,11 @@ class Computation:
     generator: torch.Generator | None
     """What it draws from, if it is random."""
     grad_mode: bool
+
+    def touching(self, results: tuple[fx.Node, ...], writes: tuple[fx.Node, ...]) -> Computation:
+        return Computation(
+            self.signature, self.outcome, results, writes, self.generator, self.grad_mode
+        )
 
 
 @dataclass(frozen=True)

@@ -211,7 +211,10 @@ def leaves(tree: Any, kind: type | UnionType) -> Iterator[Any]:
         yield tree
     elif isinstance(tree, (list, tuple, dict)):
         for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(branch, kind)
+            if isinstance(branch, kind):
+                yield branch
+            elif isinstance(branch, (list, tuple, dict)):
+                yield from leaves(branch, kind)
 
 
 def substitute(tree: Any, kind: type | UnionType, change: Callable[[Any], Any]) -> Any:

@@ -2,13 +2,15 @@
 
 Each candidate is a problem of its own, and is judged by the whole step that a quick solve finds for
 it within the budget. Changes are tried one after another, each on top of the best so far. The full
-solve then runs on the winner, so a plan's bound holds for its variant.
+solve then runs on the winner, so a plan's bound holds for its variant. A deep graph's fusions are
+compared on a few of its layers, and only the winners together on the whole of it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,6 +20,7 @@ from autoremat import cache
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants import changes
 from autoremat.passes.variants.changes import Change, Stashing, Variant, with_change
+from autoremat.planner.constraints import Cap
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import InfeasibleError, Solution, peak_floor, solve
@@ -170,12 +173,58 @@ class _Contest:
         start = self._best
         margin, self._margin = self._margin, min(self._margin, _MARGIN * start.seconds)
         self._try_tiles(tiles)
-        for change in fusions:
+        for change in self._try_by_sample(fusions):
             self._offer(self._trial(with_change(self._best.variant, change)))
         if stashes and not (self._has_room and self._budget is not None):
             self._try_stashes(stashes)
         is_slight = self._has_room and self._best.seconds > start.seconds - margin
         return start if is_slight and self._budget is not None else self._best
+
+    def _try_by_sample(self, fusions: list[Change]) -> list[Change]:
+        """Settle a deep graph's fusions with one trial. Returns those that are still to try."""
+        sample = self._menu.variants.sample if len(fusions) > 1 else None
+        if sample is None:
+            return fusions
+        repeated = sample[0].fusions()
+        chosen = repeated  # For the least peak, which must not depend on times.
+        if self._best.fits and self._budget is not None:
+            chosen = self._paying(repeated, sample[1])
+        if chosen:
+            trial = self._trial(functools.reduce(with_change, chosen, self._best.variant))
+            if not self._beats(trial, self._best):
+                return fusions
+            self._best = trial
+        return [change for change in fusions if change not in repeated]
+
+    def _paying(self, fusions: list[Change], repeats: float) -> list[Change]:
+        """Those that speed up a few layers which keep as much as they do in the best plan."""
+        whole = self._menu.candidate(self._best.variant).problem
+        storages = (whole.storages[s] for s in simulate(whole, self._best.schedule).kept)
+        kept = sum(storage.size for storage in storages if not storage.held)
+
+        def seconds(variant: Variant) -> float:
+            problem = self._menu.sampled(variant)
+            held = sum(
+                storage.size
+                for storage, op in zip(problem.storages, problem.producer, strict=True)
+                if storage.held and op < problem.boundary
+            )
+            cap = Cap(held + int(kept / repeats), problem.boundary)
+            ample = cap.size + 2 * simulate(problem, range(len(problem.ops))).peak
+            try:
+                found = solve(problem.constrained(caps=[cap]), ample, gap=math.inf, reorder=False)
+            except InfeasibleError:
+                return math.inf
+            return repeats * (problem.step_cost + found.added_cost)
+
+        chosen: Variant = ()
+        best = seconds(chosen)
+        if best == math.inf:
+            return fusions
+        for change in fusions:
+            if (took := seconds(with_change(chosen, change))) < best - self._margin:
+                chosen, best = with_change(chosen, change), took
+        return list(chosen)
 
     def _try_tiles(self, offers: Sequence[Offer]) -> None:
         """Smaller tiles are slower and need less, so stop at the first that is worse."""

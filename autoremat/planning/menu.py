@@ -14,6 +14,7 @@ from autoremat.passes.lowering.lower import Lowered, lower
 from autoremat.passes.variants.changes import Change, Variant, spelled
 from autoremat.passes.variants.fuse import costs as fused_costs
 from autoremat.passes.variants.variants import Group, Variants
+from autoremat.planner.problem import Problem
 from autoremat.planning.allowance import allowance
 from autoremat.planning.constraints import Candidate, constrain, with_room
 from autoremat.planning.job import Job
@@ -108,6 +109,11 @@ class Menu:
     def stashes(self) -> list[Change]:
         return [stash.change for stash in self.variants.stashes.values()] if self.is_open else []
 
+    def sampled(self, variant: Variant) -> Problem:
+        """The problem of a few layers, for a graph that has `variants.sample`."""
+        assert self.variants.sample is not None
+        return self._costed(self.variants.sample[0].graph(variant), variant).problem
+
     def _pinned(self, found: Candidate[Lowered]) -> Candidate[Lowered]:
         """With the pins of the traced graph, on what the variant has of the same names."""
         pins, traced, problem = self.traced.pins, self.traced.source, found.source.problem
@@ -132,6 +138,8 @@ class Menu:
         return dataclasses.replace(found, pins=Pins(kept, dropped))
 
     def _lower(self, variant: Variant) -> Lowered:
-        lowered = lower(self.variants.graph(variant) if variant else self._graph, self.job.device)
-        lowered = dataclasses.replace(lowered, variant=spelled(variant))
+        return self._costed(self.variants.graph(variant) if variant else self._graph, variant)
+
+    def _costed(self, graph: JointGraph, variant: Variant) -> Lowered:
+        lowered = dataclasses.replace(lower(graph, self.job.device), variant=spelled(variant))
         return inductor.with_fused_costs(lowered) if self.job.compiles else lowered

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from autoremat import reports
+from autoremat.compat.patches import collector_paused, confined
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
@@ -43,8 +44,9 @@ class Plan:
         return type(self.job.setting) is Setting and self.job.options.update is None
 
 
+@confined
 def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
-    with job.history.progress.shown():
+    with job.history.progress.shown(), collector_paused():
         graph = joint_at(capture, seeds, sizes)  # resize
 
         def solve(job: Job) -> Solved:

@@ -97,7 +97,7 @@ class Backward:
         derivatives = self.derivatives = {}
 
         def record(node: fx.Node, given: Sequence[Any], received: Sequence[Any]) -> None:
-            first, *rest = (g.node if isinstance(g, Ghost) else None for g in (received[0], *given))
+            first, *rest = [g.node if type(g) is Ghost else None for g in (received[0], *given)]
             derivatives[node] = Derivative(first, tuple(rest))
 
         for function in functions(self._outputs):

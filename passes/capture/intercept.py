@@ -32,6 +32,7 @@ _LITERALS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _CHANGE_A_REAL_TENSOR = frozenset(
     {"__set__", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "detach_"}
 )
+_NEED_NO_LIFT = frozenset({Ghost, int, float, bool, type(None), torch.dtype})
 _OUTSIDE_A_GRAPH = frozenset({"retain_grad", "backward", "grad", "storage", "untyped_storage"})
 
 
@@ -104,10 +105,15 @@ class Interceptor(TorchFunctionMode):
         self.heads.note(func, args, kwargs, result)
         return result
 
-    def _lifted(self, tree: Any) -> Any:
-        if all(isinstance(tensor, Ghost) for tensor in leaves(tree, torch.Tensor)):
-            return tree
-        return substitute(tree, torch.Tensor, self._tracer.lift)
+    def _lifted(self, call: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+        for argument in (*call[0], *call[1].values()):
+            if type(argument) not in _NEED_NO_LIFT:
+                break
+        else:
+            return call
+        if all(isinstance(tensor, Ghost) for tensor in leaves(call, torch.Tensor)):
+            return call
+        return substitute(call, torch.Tensor, self._tracer.lift)
 
     def _apply(self, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = apply(*args, **kwargs)

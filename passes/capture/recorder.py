@@ -11,7 +11,7 @@ from torch import fx
 
 from autoremat import compat
 from autoremat.ir import operators
-from autoremat.ir.graph import Value
+from autoremat.ir.graph import Value, add_node
 from autoremat.ir.spec import Spec, substitute
 from autoremat.ir.symbols import SYMBOLIC, Symbols, Varying
 from autoremat.passes.capture.ghost import Ghost
@@ -47,7 +47,7 @@ class Recorder(compat.TorchDispatchMode):
             return leaf.node if isinstance(leaf, Ghost) else leaf
 
         args, kwargs = substitute((args, kwargs or {}), object, argument)
-        node = self.graph.create_node("call_function", op, args, kwargs, operators.name(op))
+        node = add_node(self.graph, "call_function", op, args, kwargs, operators.name(op))
         if self._in_backward:
             self.backward_nodes[node] = None
             first = self.firsts.get(compat.running_sequence_number())

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -43,7 +43,7 @@ _NO_DATA = torch.empty(0, device="meta")
 _DATA_DEPENDENT_FIX = "Keep the value in a tensor, for instance with torch.where."
 
 
-class Tracer(Recorder, live.Transparent):
+class Tracer(Recorder, live.Unwrapped, live.Transparent):
     supports_higher_order_operators = True
     """So that it gets to refuse them."""
 
@@ -64,7 +64,7 @@ class Tracer(Recorder, live.Transparent):
         self._probe, self._device = probe, device
         self._unknown: set[fx.Node] = set()
         """Roots whose data depends on a weight or a random draw."""
-        self._views: dict[str, Spec | list[Spec]] = {}
+        self._views: dict[object, Spec | list[Spec]] = {}
         self._constants: dict[fx.Node, bool] = {}
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
@@ -108,8 +108,7 @@ class Tracer(Recorder, live.Transparent):
 
     def read(self, ghost: Ghost) -> Any:
         """`ghost.tolist()`, under a guard."""
-        with self._recording():
-            return self._guard(guards.as_list, (ghost,), {})
+        return self._recorded(self._guard, guards.as_list, (ghost,), {})
 
     def keep_heavy_guards(self) -> None:
         """Guards run before the step, so they must fit in its budget. Where they take more than
@@ -120,34 +119,37 @@ class Tracer(Recorder, live.Transparent):
 
     def record(self, op: OpOverload, args: tuple[Any, ...], outcome: Outcome) -> Any:
         """Add a call that is not to be measured, as it talks to other ranks."""
-        with self._recording():
-            return self._compute(op, args, {}, outcome=outcome)
+        return self._recorded(self._compute, op, args, {}, None, outcome)
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if not isinstance(func, OpOverload):
             self.refuse(f"calls {func}, which takes a function as an argument", "")
-        if any(map(dtensors.is_distributed_type, types)):
-            return self.distribution.dispatch(func, args, kwargs or {})
+        for kind in types:
+            if kind is not Ghost and dtensors.is_distributed_type(kind):
+                return self.distribution.dispatch(func, args, kwargs or {})
         if dtensors.is_inferring_shapes():
             return func(*args, **(kwargs or {}))
-        with self._recording():
-            if func is aten.lift_fresh.default:
-                # A literal is made anew at each step, and the model may write to it.
-                func = aten.clone.default
-            args, kwargs = substitute((tuple(args), kwargs or {}), torch.Tensor, self._lift_below)
-            return self._dispatch(func, args, kwargs)
+        return self._recorded(self._lifted_call, func, args, kwargs or {})
 
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        with self.paused(), compat.no_torch_function():
+    def _recorded(self, work: Callable[..., Any], *args: Any) -> Any:
+        with self.observer.paused(), compat.no_torch_function():
             try:
-                yield
+                return work(*args)
             except CaptureError as error:
                 self.refuse(error.reason, error.fix)
 
+    def _lifted_call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is aten.lift_fresh.default:
+            # A literal is made anew at each step, and the model may write to it.
+            op = aten.clone.default
+        kwargs = kwargs and substitute(kwargs, torch.Tensor, self._lift_below)
+        return self._dispatch(op, substitute(tuple(args), torch.Tensor, self._lift_below), kwargs)
+
     def _lift_below(self, tensor: torch.Tensor) -> Ghost:
+        if type(tensor) is Ghost and tensor.tracer is self:
+            return tensor
         if not isinstance(tensor, Ghost) and tensor.requires_grad and torch.is_grad_enabled():
             raise CaptureError(
                 "passes a parameter to an operator from outside Python",
@@ -262,7 +264,7 @@ class Tracer(Recorder, live.Transparent):
                 "addresses an input's storage by offset", "Slice the tensor instead."
             )
         rest, options = self.symbols.traced.of((args[1:], kwargs))
-        key = f"{op}{base.spec}{rest}{options}"
+        key = op, base.spec, f"{rest}{options}"
         if key not in self._views:
             self._views[key] = view_specs(op, base.spec, rest, options)
         specs = self._views[key]

@@ -18,6 +18,7 @@ from autoremat.ir.uses import Uses
 from autoremat.passes.variants.changes import Change, Fuse, Stashing, Tile, Variant
 from autoremat.passes.variants.fuse import loss_head, masks, norms, pointwise
 from autoremat.passes.variants.fuse.site import Rewrite
+from autoremat.passes.variants.sample import middle_layers
 from autoremat.passes.variants.stash import Stash, StashFinder
 from autoremat.passes.variants.tile.costs import with_loops
 from autoremat.passes.variants.tile.spans import PRODUCTS, Finder, Span
@@ -110,6 +111,14 @@ class Variants:
             narrow = self._input_bytes(head.linear for head in self.heads)
             groups.append(Group(_HEAD, rows, row_bytes, narrow, 2, 0.0))
         return sorted(groups, key=lambda group: -group.nbytes)
+
+    @cached_property
+    def sample(self) -> tuple[Variants, float] | None:
+        """The variants of a few layers of a deep graph, and how many times over it has them."""
+        found = middle_layers(self._joint)
+        if found is None:
+            return None
+        return Variants(found.joint, self._probe, self._device), found.repeats
 
     def fusions(self) -> list[Change]:
         return [change for change, find in _FUSIONS.items() if any(find(self._uses))]

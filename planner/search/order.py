@@ -7,11 +7,10 @@ input and that input's gradient at once. The other way round, the input is gone 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import networkx as nx
 
 from autoremat.planner.constraints import Window
 from autoremat.planner.problem import Op, Problem, Runs
@@ -20,15 +19,31 @@ _LOOKAHEAD = 8
 """How far an operator may move up. Further would stretch the lives of what it reads or makes."""
 
 
+def predecessors(problem: Problem) -> list[set[int]]:
+    """For each operator, those whose first runs must come before its own."""
+    producer = problem.producer
+    earlier = [{producer[storage] for storage in op.reads} for op in problem.ops]
+    for first, then in itertools.pairwise(n for n, op in enumerate(problem.ops) if op.ordered):
+        earlier[then].add(first)
+    for reserve in problem.reserves:
+        if reserve.stop is not None and reserve.stop != reserve.start:
+            earlier[reserve.stop].add(reserve.start)
+    return earlier
+
+
+def successors(earlier: Sequence[set[int]]) -> list[list[int]]:
+    later: list[list[int]] = [[] for _ in earlier]
+    for number, firsts in enumerate(earlier):
+        for first in firsts:
+            later[first].append(number)
+    return later
+
+
 def freeing_first(problem: Problem) -> Runs:
     """First runs in their order, except that one which frees more than it makes goes early."""
-    graph = problem.dependencies()
-    nx.add_path(graph, [number for number, op in enumerate(problem.ops) if op.ordered])
-    graph.add_edges_from(
-        (r.start, r.stop) for r in problem.reserves if r.stop not in (None, r.start)
-    )  # type: ignore[misc]
-    start = problem.boundary + 1
-    waiting = {n: sum(p >= start for p in graph.pred[n]) for n in range(start, len(problem.ops))}
+    start, earlier = problem.boundary + 1, predecessors(problem)
+    waiting = {n: sum(p >= start for p in earlier[n]) for n in range(start, len(problem.ops))}
+    later = successors(earlier)
     readers = Counter(storage for op in problem.ops[start:] for storage in op.reads)
 
     def growth(number: int) -> int:
@@ -44,7 +59,7 @@ def freeing_first(problem: Problem) -> Runs:
         del upcoming[upcoming.index(chosen, max(len(upcoming) - _LOOKAHEAD, 0))]
         order.append(chosen)
         readers.subtract(problem.ops[chosen].reads)
-        for successor in graph.succ[chosen]:
+        for successor in later[chosen]:
             waiting[successor] -= 1
     return tuple(order)
 

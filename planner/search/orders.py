@@ -47,7 +47,8 @@ class Orders:
         early = clock.share(1 / 3)
         searches[traced].run_greedy(early)
         if searches[traced].cost:
-            self._add_alternative()
+            if not searches[traced].is_roomy:
+                self._add_alternative()
             for schedule in known:
                 self._add(tuple(dict.fromkeys(schedule)))
             for first_runs in list(self._tables)[1:]:

@@ -36,6 +36,9 @@ _LARGEST_LINEAR = 15_000
 _LARGEST_BOUNDING = 7000
 """Limits on a program's variables, each about a second of solving."""
 _GROWTHS = 4
+_LARGE_GRAPH = 1500
+_ROOMY = 1.5
+"""A budget over the floor."""
 
 
 class Search:
@@ -53,7 +56,16 @@ class Search:
     def run_greedy(self, clock: Clock) -> None:
         if self._budget >= self.tables.floors.max():
             for style in (greedy.PLAIN, greedy.FARSIGHTED):
-                self.offer(self._start, style, clock=clock)
+                if not self.is_roomy:
+                    self.offer(self._start, style, clock=clock)
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether a large graph fits so easily that another style or order is not worth a try."""
+        if self.best is None or len(self.tables.cost) < _LARGE_GRAPH:
+            return False
+        is_nested = np.bincount(self.best.runs).max() > 2
+        return not is_nested and self._budget > _ROOMY * self.tables.floors.max()
 
     def offer(
         self,

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from ortools.sat.python import cp_model
-
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.timeline import Tables, Timeline
 
@@ -43,6 +41,7 @@ def slots_of(tables: Tables) -> list[tuple[int, int]]:
 
 def solved(model: Any, clock: Clock) -> Any:
     """The solver, if it has found a solution."""
+    cp_model = _cp_model()
     solver = cp_model.CpSolver()
     solver.parameters.num_workers = 1
     solver.parameters.linearization_level = 2
@@ -52,12 +51,19 @@ def solved(model: Any, clock: Clock) -> Any:
     return solver if status in (cp_model.OPTIMAL, cp_model.FEASIBLE) else None
 
 
+def _cp_model() -> Any:
+    """It imports pandas, which takes longer than most solves."""
+    from ortools.sat.python import cp_model
+
+    return cp_model
+
+
 class Model:
     """Each storage has a flag for "resident" after each slot that touches it."""
 
     def __init__(self, tables: Tables, budget: int) -> None:
         self._tables, self._room = tables, budget
-        self._model = cp_model.CpModel()
+        self._model = _cp_model().CpModel()
         self._resident: dict[int, Any] = {}
         self._bytes: Any = 0
         self._never = self._model.new_constant(0)

@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +26,12 @@ from autoremat.passes.capture.python.state import Reads, Snapshot
 from autoremat.values.errors import CaptureError, LeakError, Origin
 
 _OUR_OWN_WORK = frozenset({"autoremat", "mpmath", "sympy"})
+_PLUMBING = frozenset(
+    {__name__, "autoremat.ir.spec", "autoremat.passes.capture.tracer", patches.__name__}
+    | {"autoremat.passes.capture.intercept", "autoremat.passes.capture.backward"}
+    | {"autoremat.compat.dtensors", "torch._library.simple_registry"}
+)
+"""Modules that run for every operator, and make no native call on the model's behalf."""
 _READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
 
 
@@ -42,6 +48,8 @@ class Observer:
         self.failure: CaptureError | None = None
         """The first refusal, in case the model catches it."""
         self._seen: set[types.CodeType] = set()
+        self._own: set[int] = set()
+        """By id, the code in `_seen` that is plumbing."""
         self._thread: int | None = None
         self.follows_code = True
         """May be switched off for code that has been observed, which then runs twice as fast."""
@@ -89,28 +97,26 @@ class Observer:
                 stack.enter_context(patches.patched(torch.SymInt, "__repr__", self._size_as_text))
             else:
                 stack.enter_context(held_back(self.snapshot, self._on_impurity))
-            with self._switched(on=True):
+            profile = self._on_event if self.follows_code else None
+            with _Switched(self, threading.get_ident(), profile):
                 result = work()
         if self.failure is not None:
             raise self.failure
         return result
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        return self._switched(on=False) if self.is_active else contextlib.nullcontext()
+        is_active = self._thread == threading.get_ident()
+        return _Switched(self, None, None) if is_active else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def _switched(self, on: bool) -> Iterator[None]:
-        profile, thread = sys.getprofile(), self._thread
-        patches.set_profile(self._on_event if on and self.follows_code else None)
-        self._thread = threading.get_ident() if on else None
-        try:
-            yield
-        finally:
-            self._thread = thread
-            patches.set_profile(profile)
+    def switch(self, thread: int | None, profile: Any) -> tuple[int | None, Any]:
+        """Observe `thread` through `profile`. Returns the pair from before."""
+        before = self._thread, sys.getprofile()
+        (sys.setprofile if profile is None else patches.set_profile)(profile)
+        self._thread = thread
+        return before
 
     def _by_name(self, access: Any, owner: Any, name: str, /, *rest: Any) -> Any:
-        if self.is_active and name not in self.reads.names:
+        if name not in self.reads.names and self.is_active:
             self.reads.names.add(name)  # First, because pausing looks names up too.
             with self.paused():
                 self.snapshot.reveal(name)
@@ -123,6 +129,10 @@ class Observer:
                 self.snapshot.reveal(name)
 
     def _on_event(self, frame: types.FrameType, event: str, native: Any) -> None:
+        if event in ("return", "c_return") and not self.has_symbols:
+            return
+        if id(frame.f_code) in self._own:
+            return
         if event == "call" and self.backward is not None:
             _note_backward_call(self.backward, frame)
         if event == "call" and frame.f_code is _READS_THE_ENVIRONMENT:
@@ -133,6 +143,8 @@ class Observer:
             try:
                 if sources.package(frame) not in _OUR_OWN_WORK:
                     self._on_new_code(frame)
+                if frame.f_globals.get("__name__") in _PLUMBING:
+                    self._own.add(id(frame.f_code))
             finally:
                 self._thread = thread
         elif event == "c_call":
@@ -209,6 +221,19 @@ class Observer:
         if self.is_active and sources.is_users(sources.caller()):
             self.refuse("writes a size into a text", "")
         return str(show(size))
+
+
+class _Switched:
+    """Not a generator, whose every step the observer would be told of, for each operator."""
+
+    def __init__(self, observer: Observer, thread: int | None, profile: Any) -> None:
+        self._observer, self._state = observer, (thread, profile)
+
+    def __enter__(self) -> None:
+        self._state = self._observer.switch(*self._state)
+
+    def __exit__(self, *_: object) -> None:
+        self._observer.switch(*self._state)
 
 
 def _note_backward_call(code: BackwardCode, frame: types.FrameType) -> None:

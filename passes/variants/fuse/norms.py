@@ -126,7 +126,7 @@ def _rewrite(norm: _Norm, residual: bool, editor: Editor) -> None:
     found.forward(editor, lambda: run()[0])
 
     other = next(iter(found.sums[0].others), None) if found.sums[0] else None
-    if other is not None and uses.position[other] > uses.position[found.start]:
+    if other is not None and uses.position.get(other, -1) > uses.position[found.start]:
         other = None
 
     def backward(received: fx.Node) -> Sequence[fx.Node]:

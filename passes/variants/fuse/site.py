@@ -187,7 +187,7 @@ def _adds_up(total: fx.Node | None, parts: Sequence[fx.Node]) -> bool:
 
 def _sum(uses: Uses, parts: Sequence[fx.Node], absorb: bool) -> Sum | None:
     """Follow autograd's running sum from the first of `parts` until it has them all."""
-    total, *missing = sorted(parts, key=uses.position.__getitem__)
+    total, *missing = sorted(parts, key=lambda part: uses.position.get(part, -1))
     others: list[fx.Node] = []
     while missing or (absorb and not others):
         [add, *more] = uses.users[total] or [total]
