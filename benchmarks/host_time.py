@@ -1,9 +1,11 @@
-"""What the host spends on a step: the tape against checkpointing, on a 16-layer Llama.
+"""What the host spends on a step, in CPU time.
 
-    python tests/mock_gpu benchmarks/host_time.py
+    python tests/mock_gpu benchmarks/host_time.py graph   # a 16-layer Llama at half its peak
+    python tests/mock_gpu benchmarks/host_time.py tape    # the tape against checkpointing
+    python benchmarks/host_time.py tiny                   # on the CPU, where kernels hardly count
 
 The mock's kernels do nothing, so the process's CPU time is all the host's. Each selective policy
-gives its peak to the tape as a budget. The exit status is 1 if the tape takes longer than one.
+gives its peak to the tape as a budget. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -13,16 +15,25 @@ import functools
 import statistics
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
+import transformers as hf
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 import autoremat
 
 import alternatives
 import meter
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
 import mock_gpu
 from mock_gpu import kit
+
+Build = Callable[[], torch.nn.Module]
+Stepper = Callable[[torch.nn.Module], meter.Step]
 
 POLICIES = {"attention": alternatives.ATTENTION, "heavy": alternatives.HEAVY}
 
@@ -49,24 +60,53 @@ def on_the_tape(model: torch.nn.Module, budget: int) -> torch.nn.Module:
     return autoremat.optimize(model, budget, exact=True, time_limit=2)
 
 
-def cpu_seconds(step: meter.Step) -> float:
-    start = time.process_time()
-    step()
-    return time.process_time() - start
+def against_plain(build: Build, stepper: Stepper, rounds: int) -> float:
+    """The highest ratio. The audits at steps 2, 4, 8 and 16 are timed apart from the rounds."""
+    steps = {
+        "plain": stepper(build()),
+        "exact=True": stepper(autoremat.optimize(build(), "50%", exact=True, time_limit=2)),
+        "default": stepper(autoremat.optimize(build(), "50%", time_limit=2)),
+    }
+    first = meter.timed(steps, 16, clock=time.process_time)
+    seconds = meter.timed(steps, rounds, clock=time.process_time)
+    ratios = {name: meter.Ratio.of(own, seconds["plain"]) for name, own in seconds.items()}
+    print(f"{'':12}{'ms':>7}{'step 16':>9}  over plain")
+    for name, own in seconds.items():
+        print(f"{name:12}{1e3 * statistics.median(own):7.1f}{1e3 * first[name][-1]:9.0f}", end="")
+        print(f"  {ratios[name]}")
+    return max(ratio.median for name, ratio in ratios.items() if name != "plain")
+
+
+def tiny_llama() -> torch.nn.Module:
+    sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 64}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = hf.LlamaConfig(**sizes, **heads, num_hidden_layers=4, use_cache=False)
+    return hf.LlamaForCausalLM(config)
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("what", nargs="?", choices=["graph", "tape", "tiny"], default="tape")
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args(argv)
+    if args.what == "tiny":
+        batch = dict.fromkeys(("input_ids", "labels"), torch.randint(128, (4, 32)))
+        on_batch = functools.partial(alternatives.stepper, batch=batch)
+        return int(against_plain(tiny_llama, on_batch, args.rounds) > 1)
     if not mock_gpu.is_active():
         parser.error(f"this needs the mock GPU: python tests/mock_gpu {sys.argv[0]}")
     build = functools.partial(kit.llama, args.layers, 1024)
     stepper = functools.partial(kit.text_step, length=2048)
     kit.warm_up()
+    if args.what == "graph":
+        return int(against_plain(build, stepper, args.rounds) > 0.8)
+    return int(against_checkpointing(build, stepper, args.rounds) > 1)
+
+
+def against_checkpointing(build: Build, stepper: Stepper, rounds: int) -> float:
     steps = {"plain": stepper(build()), "checkpoint": stepper(checkpointed(build(), None))}
     for name, keep in POLICIES.items():
         theirs = steps[f"selective {name}"] = stepper(checkpointed(build(), keep))
@@ -75,17 +115,17 @@ def main(argv: list[str] | None = None) -> int:
         steps[f"optimize, as {name}"] = stepper(on_the_tape(build(), budget))
         steps[f"within, as {name}"] = autoremat.within(budget, time_limit=2)(stepper(build()))
     peaks = {name: [meter.peak(step, "cuda") for _ in range(3)][-1] for name, step in steps.items()}
-    rounds = [{name: cpu_seconds(s) for name, s in steps.items()} for _ in range(args.rounds)]
+    times = meter.timed(steps, rounds, clock=time.process_time)
     print(f"{'':24}{'MiB':>6}{'launches':>10}{'ms':>7}  over its selective policy")
     worst = 0.0
     for name, step in steps.items():
-        seconds, launches = statistics.median(r[name] for r in rounds), kit.count("launches", step)
+        seconds, launches = statistics.median(times[name]), kit.count("launches", step)
         row = f"{name:24}{peaks[name] / kit.MIB:6.0f}{launches:10}{1e3 * seconds:7.0f}"
         if policy := name.partition(" as ")[2]:
-            ratio = statistics.median(r[name] / r[f"selective {policy}"] for r in rounds)
-            row, worst = f"{row}  {ratio:.2f}", max(worst, ratio)
+            ratio = meter.Ratio.of(times[name], times[f"selective {policy}"])
+            row, worst = f"{row}  {ratio}", max(worst, ratio.median)
         print(row)
-    return int(worst > 1)
+    return worst
 
 
 if __name__ == "__main__":

@@ -10,13 +10,13 @@ import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoremat.kernels import masks, selfcheck
+from autoremat.kernels import loss, masks, replay, selfcheck
 from autoremat.kernels.layout import Unsupported
 
 Function = Callable[..., Any]
@@ -26,6 +26,11 @@ _FLAGS = (torch.bool, torch.uint8)
 _OPERANDS = frozenset((*FLOATS, *_FLAGS, torch.int64))
 _device_types = {"cuda"}
 _kernels: dict[tuple[Function, torch.device, torch.dtype], Function | None] = {}
+_replays: dict[Hashable, Function | int | None] = {}
+"""By call, its recording, or how often it has come so far, or None if it cannot have one."""
+_RECORDED_AT = 8
+"""A recording takes as long as some tens of launches."""
+_MOST_REPLAYS = 1 << 14
 
 
 class KernelWarning(RuntimeWarning):
@@ -47,9 +52,16 @@ def is_accelerated(device: torch.device | str) -> bool:
 
 def run(reference: Function, *args: Any) -> Any:
     """`reference(*args)`, by way of its kernel where that is possible."""
+    device = args[0].device
+    if device.type not in _device_types:
+        return reference(*args)
+    is_current = device.index is None or device.index == torch.cuda.current_device()
+    key = reference, is_current, replay.signature(args)
+    known = _replays.get(key, 0)
+    if callable(known):
+        return known(*args)
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    device = tensors[0].device
-    if device.type not in _device_types or not all(_fits(tensor, device) for tensor in tensors):
+    if not all(_fits(tensor, device) for tensor in tensors):
         return reference(*args)
     dtype = next((tensor for tensor in tensors if tensor.dim()), tensors[0]).dtype
     kernel = kernel_for(reference, device, dtype)
@@ -57,7 +69,10 @@ def run(reference: Function, *args: Any) -> Any:
         return reference(*args)
     try:
         with _current(device):
-            return kernel(*args)
+            # The loss is called once a step, and takes another way if an operator refuses.
+            if known is None or not is_current or reference.__module__ == loss.__name__:
+                return kernel(*args)
+            return _counted(kernel, args, key, known + 1)
     except Unsupported:
         failure = None
     except torch.OutOfMemoryError:
@@ -112,8 +127,19 @@ def interpreted() -> Iterator[None]:
         yield
     finally:
         _device_types.discard("cpu")
+        _replays.clear()
         for key in [key for key in _kernels if key[1].type == "cpu"]:
             del _kernels[key]
+
+
+def _counted(kernel: Function, args: tuple[Any, ...], key: Hashable, count: int) -> Any:
+    if len(_replays) >= _MOST_REPLAYS:
+        _replays.clear()
+    if count < _RECORDED_AT:
+        _replays[key] = count
+        return kernel(*args)
+    returned, _replays[key] = replay.record(kernel, args)
+    return returned
 
 
 def _fits(tensor: Tensor, device: torch.device) -> bool:
@@ -148,6 +174,7 @@ def _describe(error: Exception) -> str:
 
 def _retire(reference: Function, device: torch.device, dtype: torch.dtype, failure: str) -> None:
     _kernels[reference, device, dtype] = None
+    _replays.clear()
     warnings.warn(
         f"autoremat's Triton kernel {reference.__name__!r} for {dtype} on {device} {failure}. "
         "Its PyTorch reference runs instead, which is slower and may need more workspace. "

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autoremat.kernels import gates
 from autoremat.kernels.layout import Unsupported, as_rows, blocks
+from autoremat.kernels.replay import launch
 
 BLOCK = 1024
 
@@ -69,7 +70,7 @@ def gated_backward_kernel(
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     y = gates.empty_gated(gate, up, activation)
     programs, operands = _operands(gate, up)
-    gated_kernel[(programs,)](*operands, y, activation, BLOCK)
+    launch(gated_kernel, programs, *operands, y, activation, BLOCK)
     return y
 
 
@@ -78,7 +79,7 @@ def gated_backward(
 ) -> tuple[Tensor, Tensor]:
     grad_gate, grad_up = gates.empty_gradients(gate, up, activation)
     programs, operands = _operands(grad, gate, up)
-    gated_backward_kernel[(programs,)](*operands, grad_gate, grad_up, activation, BLOCK)
+    launch(gated_backward_kernel, programs, *operands, grad_gate, grad_up, activation, BLOCK)
     return grad_gate, grad_up
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from autoremat.kernels import masks
 from autoremat.kernels.layout import Unsupported, blocks, in_memory_order
+from autoremat.kernels.replay import launch
 
 BYTES = 512
 
@@ -51,7 +52,9 @@ def unpack_mask(
     if dtype.itemsize > 4:
         raise Unsupported
     result = masks.empty_mask(bits, size, stride, dtype)
-    unpack_kernel[(blocks(len(bits), BYTES),)](
+    launch(
+        unpack_kernel,
+        blocks(len(bits), BYTES),
         bits.contiguous(),
         masks.as_integers(_dense(result)),
         result.numel(),
@@ -64,7 +67,7 @@ def unpack_mask(
 def _pack(source: Tensor, positive: bool) -> Tensor:
     source = _dense(source.view(torch.uint8) if source.dtype == torch.bool else source)
     bits = masks.empty_bits(source)
-    pack_kernel[(blocks(len(bits), BYTES),)](source, bits, source.numel(), positive, BYTES)
+    launch(pack_kernel, blocks(len(bits), BYTES), source, bits, source.numel(), positive, BYTES)
     return bits
 
 

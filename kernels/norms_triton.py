@@ -12,6 +12,7 @@ from torch import Tensor
 
 from autoremat.kernels import norms
 from autoremat.kernels.layout import Unsupported, as_rows, blocks, power_of_two
+from autoremat.kernels.replay import launch
 
 WIDEST = 16384
 """Wider rows do not fit a program's registers."""
@@ -112,7 +113,9 @@ def norm(
     tile = _tile(x.shape[-1])
     y, summed, mean, rstd = norms.empty_norm(x, residual, centered)
     rows = rstd.numel()
-    norm_kernel[(blocks(rows, tile["ROWS"]),)](
+    launch(
+        norm_kernel,
+        blocks(rows, tile["ROWS"]),
         *as_rows(x, x.shape),
         *as_rows(residual, x.shape),
         _exactly(weight, x.shape[-1:]),
@@ -150,7 +153,9 @@ def norm_backward(
         summed.new_empty(programs, width, dtype=torch.float32) if wanted else None
         for wanted in (weight_wanted, bias_wanted)
     ]
-    norm_backward_kernel[(programs,)](
+    launch(
+        norm_backward_kernel,
+        programs,
         *as_rows(grad_y, summed.shape),
         *as_rows(grad_summed, summed.shape),
         *as_rows(summed, summed.shape),

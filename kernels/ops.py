@@ -7,6 +7,7 @@ a backward is an operator of its own. Results are contiguous, but for `rotary` (
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from autoremat.kernels.dispatch import is_accelerated, kernel_for, run, unavaila
 from autoremat.kernels.layout import wide
 
 __all__ = [
+    "DIRECT",
     "OPERATORS",
     "gated",
     "gated_backward",
@@ -40,6 +42,8 @@ __all__ = [
 Function = Callable[..., Any]
 _LIBRARY = torch.library.Library("autoremat", "FRAGMENT")
 _REFERENCES: dict[Any, Function] = {}
+DIRECT: dict[Any, Function] = {}
+"""Each operator without the dispatcher, for positional arguments and with gradients off."""
 
 
 def uses_triton(operator: Any, device: torch.device | str, dtype: torch.dtype) -> bool:
@@ -74,6 +78,9 @@ def _define(schema: str, reference: Function, fake: Function, adapt: Function | 
     torch.library.register_fake(f"autoremat::{name}", fit(fake), lib=_LIBRARY)
     operator = getattr(torch.ops.autoremat, name).default
     _REFERENCES[operator] = reference
+    direct = functools.partial(run, reference)
+    DIRECT[operator] = direct = functools.partial(adapt, direct) if adapt else direct
+    vars(direct).update(__name__=name, __module__=__name__)
     return operator
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autoremat.kernels import rope
 from autoremat.kernels.layout import Unsupported, blocks, memory_order, power_of_two
+from autoremat.kernels.replay import launch
 
 _TILE = 1024
 
@@ -58,7 +59,15 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> Tensor:
         operands += [tensor, *(strides[dim] for dim in order)]
     block = power_of_two(half)
     rows = min(_TILE // block, power_of_two(size2))
-    rotary_kernel[(size0 * size1 * blocks(size2, rows),)](
-        *operands, size1, size2, inverse, half, rows, block
+    launch(
+        rotary_kernel,
+        size0 * size1 * blocks(size2, rows),
+        *operands,
+        size1,
+        size2,
+        inverse,
+        half,
+        rows,
+        block,
     )
     return y

@@ -120,6 +120,8 @@ class JointGraph:
     derivatives: Mapping[fx.Node, Derivative] = field(default_factory=dict)
     """Only for operators whose backward is PyTorch's own."""
     picks: Mapping[fx.Node, Pick] = field(default_factory=dict)
+    sizes_vary: bool = False
+    """Whether it was traced with symbolic sizes, so that its program must serve others too."""
     is_resized: bool = False
     """Whether its sizes are other than those that it was traced and timed at."""
     deferred: tuple[Head, ...] = ()

@@ -228,6 +228,7 @@ class Capture:
             origins=tracer.origins,
             generators={node.name: generator for node, generator in tracer.generators.items()},
             derivatives=self._backward.derivatives,
+            sizes_vary=bool(tracer.symbols.specs),
             hooked=self._hooked,
             deferred=self.heads if self.defers else (),
         )

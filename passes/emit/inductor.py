@@ -23,7 +23,8 @@ from autoremat.devices.measure import time_and_peak
 from autoremat.ir import operators
 from autoremat.ir.spec import Operand, Spec
 from autoremat.passes.emit import rewrite
-from autoremat.passes.emit.rewrite import Fused, Views
+from autoremat.passes.emit.calls import Views, result_of
+from autoremat.passes.emit.rewrite import Fused
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.simulator import Run, Simulation
 
@@ -231,7 +232,7 @@ def _segment(
             if in_place:
                 holders[name] = graph.call_function(torch.ops.aten.to.dtype, (call, spec.dtype))
             else:
-                holders[name] = rewrite.result_of(graph, call, node, root)
+                holders[name] = result_of(graph, call, node, root)
         for name in lowered.freed(run):
             gives.pop(name, None)
     first.args = (tuple(holders[name] for name in gives),)

@@ -17,8 +17,9 @@ from torch import fx
 
 from autoremat.devices import pool, randomness
 from autoremat.ir import operators
-from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
+from autoremat.passes.emit import calls
+from autoremat.passes.emit.calls import Views, result_of
 from autoremat.passes.lowering import lower
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.simulator import Run, Simulation
@@ -27,6 +28,8 @@ _HANDOVERS = 32
 """About how often the backward stops to hand gradients to autograd, each stop costing a call."""
 POOL = "the pool"
 """Its name in the dict."""
+_LEAST_HANDOVER = 1 << 17
+"""Fewer bytes of gradients than this are not worth a stop."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ def handovers(lowered: Lowered, runs: Sequence[Run]) -> dict[int, list[int]]:
         is_late = joint.values[node].root in late
         ready.setdefault(len(runs) if is_late else position, []).append(index)
     sizes = {index: joint.values[node].nbytes for index, node in joint.gradients.items()}
-    enough = 0 if lowered.early else sum(sizes.values()) / _HANDOVERS
+    enough = 0 if lowered.early else max(sum(sizes.values()) / _HANDOVERS, _LEAST_HANDOVER)
 
     boundary = next(p for p, run in enumerate(runs) if run.op == lowered.problem.boundary)
     cuts: dict[int, list[int]] = {boundary: []}
@@ -153,40 +156,10 @@ def with_grad_mode(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def result_of(graph: fx.Graph, call: fx.Node, node: fx.Node, root: fx.Node) -> fx.Node:
-    """The part of what `call` returns that `root` is of the traced `node`."""
-    if root is node:
-        return call
-    parent = result_of(graph, call, node, root.all_input_nodes[0])
-    return graph.call_function(operator.getitem, (parent, root.args[1]))
-
-
 def _sources(lowered: Lowered) -> dict[str, torch.Generator]:
     nodes = (access.node for access in lowered.accesses if access.node is not None)
     found = {f"{node.name}.source": lowered.joint.computations[node].generator for node in nodes}
     return {name: generator for name, generator in found.items() if generator is not None}
-
-
-class Views:
-    """Takes views of a storage anew wherever they are needed, since they cost nothing."""
-
-    def __init__(self, joint: JointGraph, graph: fx.Graph, size: Callable[[fx.Node], Any]) -> None:
-        """`size` gives the argument to pass for a size's placeholder."""
-        self._joint, self._graph, self._size = joint, graph, size
-        self._taken: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
-
-    def of(self, root: fx.Node, node: fx.Node) -> fx.Node:
-        """The traced `node`, given that `root` now holds its storage."""
-        value = self._joint.values.get(node)
-        if value is not None and value.root is node:
-            return root
-        if (root, node) not in self._taken:
-            base, *rest = node.args
-            assert isinstance(base, fx.Node) and callable(node.target)
-            rest, kwargs = fx.map_arg((rest, node.kwargs), self._size)
-            args = (self.of(root, base), *rest)
-            self._taken[root, node] = self._graph.call_function(node.target, args, kwargs)
-        return self._taken[root, node]
 
 
 class _Writer:
@@ -290,7 +263,11 @@ class _Writer:
                 op, args = randomness.replay, (source, self._look_up(key), op, *args)
             else:
                 self._call(operator.setitem, self._state, key, self._call(randomness.save, source))
-        call = self._graph.create_node("call_function", op, args, kwargs, node.name)
+        first = node.args[0] if node.args else None
+        if isinstance(first, list | tuple) or first in self._joint.values:
+            call = calls.call(self._graph, op, args, kwargs, node.name)
+        else:
+            call = self._graph.create_node("call_function", op, args, kwargs, node.name)
 
         for root, name in access.makes.items():
             if not (run.again and name in self._lasting):

@@ -6,7 +6,7 @@ import kernel_cases as cases
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_kit import BACKENDS, backend, each_float
+from kernel_kit import BACKENDS, INTERPRETING, backend, each_float
 
 from autoremat.kernels import dispatch, ops
 
@@ -261,3 +261,19 @@ def test_empty_batches():
         cases.mask(x, positive=False),
     ):
         torch.testing.assert_close(case.fused(), case.eager())
+
+
+@pytest.mark.skipif(not INTERPRETING, reason="only Triton's launchers are recorded")
+def test_a_recorded_call_computes_on_its_new_operands(monkeypatch):
+    def results(seed):
+        torch.manual_seed(seed)
+        x, grad, weight = torch.randn(2, 3, 8), torch.randn(3, 2, 8).transpose(0, 1), torch.randn(8)
+        y, summed, rstd = ops.rms_norm(x, grad, weight, 1e-6, 0.0)
+        return y, *ops.rms_norm_backward(grad, None, summed, weight, rstd, 0.0, True)
+
+    expected = results(1)
+    monkeypatch.setattr(dispatch, "_RECORDED_AT", 1)
+    monkeypatch.setattr(dispatch, "_replays", {})
+    results(0)
+    assert sum(map(callable, dispatch._replays.values())) == 2
+    assert all(map(torch.equal, results(1), expected))

@@ -211,7 +211,7 @@ def test_the_fx_code_holds_the_reruns(llama):
     first = collections.Counter(op.name for op in report._problem.ops)
     assert again and first["silu"] == 4
     for name in {"silu", *again}:
-        called = re.findall(rf"aten\.{name.rstrip('_')}_?\.", code)
+        called = re.findall(rf"\w\.{name.rstrip('_')}_?[.(]", code)
         assert len(called) == sum((first + again)[name.rstrip("_") + end] for end in ("", "_"))
     copied = pickle.loads(pickle.dumps(report))
     assert copied == report and str(copied) == str(report)

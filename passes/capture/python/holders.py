@@ -91,19 +91,64 @@ def is_same(owner: Any, saved: Any) -> bool:
 
 def quick_check(saved: Sequence[tuple[Any, Any]]) -> Callable[[], bool]:
     """`is_same` for them all. It runs at every step, so it avoids Python loops where it can."""
-    kinds, flat = (dict, collections.OrderedDict, list, set), itertools.chain.from_iterable
-    plain = [entry for entry in saved if type(entry[0]) in kinds]
-    others = [entry for entry in saved if type(entry[0]) not in kinds]
-    owners, lengths = [owner for owner, _ in plain], [len(held) for _, held in plain]
-    filled, items = [owner for owner, held in plain if held], [*flat(held for _, held in plain)]
-    views = [owner.values() for owner in filled if isinstance(owner, dict)]
-    values = [*flat(held.values() for _, held in plain if isinstance(held, dict))]
+    kinds = dict, collections.OrderedDict, list, set, types.MappingProxyType
+    plain, classes, variables, cells, others = ([] for _ in range(5))  # type: ignore[var-annotated]
+    for owner, held in saved:
+        if type(owner) in kinds:
+            plain.append((owner, held))
+        elif isinstance(owner, Variable):
+            variables.append((owner.namespace, owner.name, held.get(owner.name, _MISSING)))
+        elif isinstance(owner, types.CellType) and held:
+            cells.append((owner, held["cell_contents"]))
+        else:
+            (classes if isinstance(owner, type) else others).append((owner, held))
+    plain_is_same, classes_are_same = _same_containers(plain), _same_classes(classes)
+
+    def holds() -> bool:
+        try:
+            return (
+                plain_is_same()
+                and classes_are_same()
+                and all([space.get(name, _MISSING) is held for space, name, held in variables])  # noqa: C419
+                and all([cell.cell_contents is held for cell, held in cells])  # noqa: C419
+                and all(itertools.starmap(is_same, others))
+            )
+        except ValueError:  # A cell has been emptied.
+            return False
+
+    return holds
+
+
+def _same_containers(saved: Sequence[tuple[Any, Any]]) -> Callable[[], bool]:
+    flat = itertools.chain.from_iterable
+    empty = [owner for owner, held in saved if not held]
+    filled, lengths = [o for o, held in saved if held], [len(held) for _, held in saved if held]
+    items = [*flat(held for _, held in saved)]
+    views = [owner.values() for owner, held in saved if held and isinstance(held, dict)]
+    values = [*flat(held.values() for _, held in saved if isinstance(held, dict))]
     return lambda: (
-        [*map(len, owners)] == lengths
+        not any(empty)
+        and [*map(len, filled)] == lengths
         and all(map(operator.is_, flat(filled), items))
         and all(map(operator.is_, flat(views), values))
-        and all(itertools.starmap(is_same, others))
     )
+
+
+def _same_classes(saved: Sequence[tuple[type, Any]]) -> Callable[[], bool]:
+    """Whole namespaces are compared, and only if one differs are the names sifted."""
+    untouched: Callable[[], bool] = bool
+
+    def holds() -> bool:
+        nonlocal untouched
+        if untouched():
+            return True
+        now = _same_containers([(vars(owner), dict(vars(owner))) for owner, _ in saved])
+        if not all(itertools.starmap(is_same, saved)):
+            return False
+        untouched = now
+        return True
+
+    return holds
 
 
 def put_back(saved: Iterable[tuple[Any, Any]], watches: Iterable[volatile.Watch]) -> None:

@@ -36,8 +36,30 @@ class Watch:
             self._write(self._saved)
 
 
+class _ArrayWatch(Watch):
+    """A table may be large, and comparing its bytes is many times as fast as hashing them."""
+
+    def __init__(self, target: np.ndarray) -> None:
+        self._target, self._bytes = target, bytearray(target.tobytes())
+        self._layout = target.shape, target.dtype
+        super().__init__(self._recorded, lambda saved: np.copyto(target, saved))
+
+    def _recorded(self) -> np.ndarray:
+        return np.ndarray(*self._layout, buffer=self._bytes)
+
+    def again(self) -> Watch:
+        return _ArrayWatch(self._target)
+
+    def is_same(self) -> bool:
+        if (self._target.shape, self._target.dtype) != self._layout:
+            return False
+        return self._bytes == np.ascontiguousarray(self._target).reshape(-1).view(np.uint8).data
+
+
 def watch(target: Any) -> Watch | None:
     """None if `target` is not such an object."""
+    if type(target) in (np.ndarray, np.memmap) and not target.dtype.hasobject and target.nbytes:
+        return _ArrayWatch(target)
     if isinstance(target, np.ndarray) and not target.dtype.hasobject:
         return Watch(target.copy, lambda saved: np.copyto(target, saved))
     if isinstance(target, array.array):
