@@ -27,10 +27,15 @@ def _time_limits_ignore_the_load():
     """Tests give the planner fractions of a second, which a busy machine must not use up."""
     from autoremat.planner.search import clock
 
-    gc.freeze()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(clock, "time", types.SimpleNamespace(monotonic=time.process_time))
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _the_collector_skips_what_is_imported():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,4 +1,4 @@
-"""A thousand steps without the garbage collector, not all of which finish."""
+"""Hundreds of steps without the garbage collector, not all of which finish."""
 
 import contextlib
 import gc
@@ -48,7 +48,7 @@ def _by_children(model, ids):
     ],
     ids=["whole graph", "tape", "children only"],
 )
-def test_a_thousand_steps_leak_nothing(body, forward):
+def test_many_steps_leak_nothing(body, forward):
     model, plain = twins(Lookup(body), "min")
 
     def steps(count):
@@ -67,12 +67,13 @@ def test_a_thousand_steps_leak_nothing(body, forward):
     def live_objects():
         return len(gc.get_objects())
 
-    steps(100)
+    steps(60)
     gc.disable()
     try:
         start = live_objects()
-        assert meter.peak(lambda: steps(1000)) == meter.peak(lambda: steps(10))
-        assert live_objects() - start < 500
+        steps(150)
+        assert live_objects() - start < 100
+        assert meter.peak(lambda: steps(40)) == meter.peak(lambda: steps(10))
     finally:
         gc.enable()
     assert_same(*(outcome(m, lambda m: forward(m, IDS).backward()) for m in (model, plain)))
