@@ -14,7 +14,7 @@ class Clock:
     """Counts down from `seconds`, calling `tick` whenever it is looked at."""
 
     def __init__(self, seconds: float, tick: Callable[[], None] | None = None) -> None:
-        self._deadline = time.monotonic() + seconds
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
         self._tick = tick
         self._expiries: list[bool] = []
 
@@ -39,6 +39,12 @@ class Clock:
         share = Clock(self.left() * fraction, self._tick)
         share._expiries = self._expiries
         return share
+
+    def at_least(self, fraction: float) -> Clock:
+        """A clock with the time left, or with `fraction` of the whole time if that is more."""
+        clock = Clock(max(self.left(), fraction * self._seconds), self._tick)
+        clock._expiries = self._expiries
+        return clock
 
     def run(self, work: Callable[[], T], stop: Callable[[], object]) -> T:
         """Do native `work` on another thread, where it cannot hold up a signal or the deadline."""

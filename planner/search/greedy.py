@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ import numpy as np
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.evict import Evictor
 from autoremat.planner.search.timeline import Tables, Timeline
+from autoremat.planner.simulator import ScheduleError, simulate
 
 _MAX_GROWTH = 8
 """A schedule may be this many times as long as the graph; nesting has no other limit."""
+_LONG, _FAR = 2000, 8
 
 
 def start(tables: Tables) -> Timeline:
@@ -110,6 +113,23 @@ def _undoable(timeline: Timeline, budget: int) -> list[int]:
         room[since:position] -= total
         undone.append(position)
     return undone
+
+
+def is_far(timeline: Timeline, budget: int) -> bool:
+    """Eviction gets nowhere on a long chain that has to lose most of its peak, since each move
+    only shifts the peak. It does well from `leanest_blocks`."""
+    return len(timeline.tables.cost) > _LONG and timeline.peak > _FAR * budget
+
+
+def leanest_blocks(tables: Tables) -> Timeline:
+    """The lowest of the schedules that keep no checkpoint, or 1, 2, 4 and so on."""
+    best, doublings = start(tables), tables.problem.boundary.bit_length() // 2 + 2
+    found = (checkpointed(tables, (1 << n) // 2) for n in range(doublings + 1))
+    for timeline in sorted(found, key=lambda timeline: timeline.peak):
+        with contextlib.suppress(ScheduleError):
+            simulate(tables.problem, timeline.schedule)
+            return timeline if timeline.peak < best.peak else best
+    return best
 
 
 def checkpointed(tables: Tables, count: int) -> Timeline:

@@ -6,14 +6,12 @@ been reported must be reached again by the next process that asks for it.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+import functools
 
 from autoremat.planner.problem import Problem
 from autoremat.planner.search import greedy
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.timeline import Tables, Timeline
-from autoremat.planner.simulator import ScheduleError, simulate
 
 _RESOLUTION = 0.005
 """The search stops when it could gain less than this share of the peak."""
@@ -29,6 +27,7 @@ def lowest(problem: Problem, clock: Clock, enough: int = 0) -> Timeline:
     best = start = greedy.start(tables)
     floor = int(tables.floors.max())
     out_of_reach, target = floor - 1, floor
+    blocks = functools.cache(lambda: greedy.leanest_blocks(tables))
     while best.peak > max(enough, out_of_reach + 1) and not clock.expired():
         for origin, style in ((start, greedy.FARSIGHTED), (best, greedy.WARY)):
             found = greedy.fit(origin, target, clock, style)
@@ -39,18 +38,11 @@ def lowest(problem: Problem, clock: Clock, enough: int = 0) -> Timeline:
         else:
             out_of_reach = target
         if target == floor and best.peak > max(target, enough):
-            best = min(best, *_checkpointed(tables), key=lambda timeline: timeline.peak)
+            best = min(best, blocks(), key=lambda timeline: timeline.peak)
         if best.peak - out_of_reach <= _RESOLUTION * best.peak:
             break
         target = (out_of_reach + best.peak) // 2
+    is_cut_short = best.peak > enough and clock.expired() and greedy.is_far(start, floor)
+    if is_cut_short and blocks().peak <= best.peak:
+        best = greedy.fit(blocks(), max(floor, enough), clock.at_least(1), greedy.WARY)
     return best
-
-
-def _checkpointed(tables: Tables) -> Iterator[Timeline]:
-    """Eviction at the peak gets nowhere on a long chain, where each move only shifts the peak."""
-    yield greedy.start(tables)
-    for doublings in range(tables.problem.boundary.bit_length() // 2 + 2):
-        found = greedy.checkpointed(tables, 1 << doublings)
-        with contextlib.suppress(ScheduleError):
-            simulate(tables.problem, found.schedule)
-            yield found

@@ -25,6 +25,8 @@ from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import ScheduleError, simulate
 
 _DEPTH, _LARGEST, _NODES = 54, 30_000, 30
+_PROOF = 0.5
+"""The share of the time limit that a bound may take, even once the search has used it all."""
 _TRIFLE = 1 / 4096
 """A storage below this share of the largest one is not worth a copy."""
 _NOTABLE = 0.05
@@ -91,6 +93,7 @@ class Offloading:
     def refine(self, budget: int) -> None:
         if self._gap == math.inf or not self.cost:
             return
+        self._prove(budget)
         self._against_stalls(budget)
         self._prove(budget)
         ranked = sorted(self._attempts, key=lambda attempt: attempt.cost)
@@ -203,7 +206,7 @@ class Offloading:
             tables = Tables(order.reordered(self._problem, first_runs))
             points, is_small = {int(tables.unplanned.argmax())}, len(first_runs) < 200
             program = PointProgram(tables, budget, points, integral=is_small)
-            proposal = program.solve(self._clock, self._gap / 4, _NODES)
+            proposal = program.solve(self._clock.at_least(_PROOF), self._gap / 4, _NODES)
             self.bound, self._proved_order = proposal.bound if proposal else 0.0, first_runs
 
     def _size(self, storages: Collection[int]) -> int:

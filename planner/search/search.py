@@ -54,10 +54,14 @@ class Search:
         return np.inf if self.best is None else self.best.cost
 
     def run_greedy(self, clock: Clock) -> None:
-        if self._budget >= self.tables.floors.max():
-            for style in (greedy.PLAIN, greedy.FARSIGHTED):
-                if not self.is_roomy:
-                    self.offer(self._start, style, clock=clock)
+        if self._budget < self.tables.floors.max():
+            return
+        is_far = greedy.is_far(self._start, self._budget)
+        for style in () if is_far and self._gap == np.inf else (greedy.PLAIN, greedy.FARSIGHTED):
+            if not self.is_roomy:
+                self.offer(self._start, style, clock=clock)
+        if is_far and self.best is None:
+            self.offer(greedy.leanest_blocks(self.tables), clock=self._clock.at_least(0.25))
 
     @property
     def is_roomy(self) -> bool:

@@ -166,3 +166,10 @@ def test_the_plan_matches_brute_force_and_the_bound_is_below_it(seed):
     solution = solve(problem, budget, gap=0, reorder=False)
     assert simulate(problem, solution.schedule).peak <= budget
     assert solution.lower_bound <= best == pytest.approx(solution.added_cost)
+
+
+def test_a_long_chain_gets_a_tight_plan_however_short_the_time():
+    problem = chain([1.0] * 1100, [100] * 1100, capacity=10_000, speed=1e4)
+    found = solve(problem, 1500, time_limit=0.5, gap=math.inf)
+    assert simulate(problem, found.schedule).peak <= 1500
+    assert found.added_cost < 1100
