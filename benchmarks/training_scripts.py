@@ -184,6 +184,7 @@ def zero(stage):
     optimization = {
         "stage": stage, "reduce_bucket_size": 1024, "stage3_param_persistence_threshold": 64,
         "stage3_prefetch_bucket_size": 1024, "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": 4096,
     }  # fmt: skip
     return {
         "zero_optimization": optimization,
@@ -201,7 +202,7 @@ def main():
     parser.add_argument("--callback", metavar="BUDGET")
     parser.add_argument("--zero", type=int, choices=[1, 2, 3])
     arguments = parser.parse_args()
-    more = {"deepspeed": zero(arguments.zero)} if arguments.zero else {}
+    more = {"deepspeed": zero(arguments.zero), "use_cpu": False} if arguments.zero else {}
     for kind in arguments.kinds:
         options = {"exact": True, "time_limit": 1}
         record, _ = run(kind, arguments.out, arguments.callback, options, **more)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from autoremat.api.within import BLOCK, Block
+from autoremat.compat import wrappers
 from autoremat.engine import patch
 from autoremat.engine.step import Step
 from autoremat.planner.files import PathLike
@@ -73,7 +74,7 @@ def optimize(
     Raises:
         BudgetError: No plan fits. Its `minimum` is a budget that does.
     """
-    inner = _without_ddp(model)
+    inner = _unwrapped(model)
     check_model(inner)
     options = Options(
         limit=limit_of(memory_budget, policy),
@@ -116,10 +117,10 @@ def report(model_or_step: nn.Module | Step | Block | Callable[..., object]) -> P
 
 def restore(model: Model) -> Model:
     """Undo `optimize`, and return the model. A model that is not optimized stays as it is."""
-    check_model(_without_ddp(model))
+    check_model(_unwrapped(model))
     patch.uninstall(model)
     return model
 
 
-def _without_ddp(model: nn.Module) -> nn.Module:
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+def _unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if wrappers.spreads_over_ranks(model) else model  # type: ignore[return-value]

@@ -32,10 +32,6 @@ def states_in(model: nn.Module) -> tuple[Any, ...]:
         return ()
     states = {}
     for module in model.modules():
-        if isinstance(module, package.FullyShardedDataParallel):
-            raise NotImplementedError(
-                "autoremat does not support FullyShardedDataParallel. Use fully_shard (FSDP2)."
-            )
         if isinstance(module, package.FSDPModule):
             state = module._get_fsdp_state()
             states[id(state)] = state

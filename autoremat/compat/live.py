@@ -177,5 +177,6 @@ def is_compiled(function: type) -> bool:
 
 
 def is_torchs(function: type) -> bool:
-    """Whether it is one of torch's own, and runs only operators that the dispatcher sees."""
-    return function.__module__.partition(".")[0] == "torch" and not is_compiled(function)
+    """Whether it is torch's or ZeRO's own, and runs only operators that the dispatcher sees."""
+    is_known = f"{function.__module__}.".startswith(("torch.", "deepspeed.runtime.zero."))
+    return is_known and not is_compiled(function)

@@ -24,7 +24,7 @@ _PASS_RESULTS_ON = frozenset(
     }
 )
 
-_WRAPPERS = frozenset({"DeepSpeedEngine", "DistributedDataParallel", "_FabricModule"})
+_DATA_PARALLEL = frozenset({"DeepSpeedEngine", "DistributedDataParallel"})
 
 UNPREPARED_FORWARD = "_original_forward"
 """Where accelerate keeps the `forward` that a model had before mixed precision was put on it."""
@@ -50,10 +50,14 @@ def conversions_ahead(module: str) -> list[Callable[[Any], Any]]:
 
 def only_calls_another(module: torch.nn.Module) -> bool:
     """Whether a wrapper's forward is just bookkeeping around a call of the module inside."""
-    names = {kind.__name__ for kind in type(module).__mro__}
     # To get through DDP, Lightning puts `training_step` in the place of its module's forward.
     is_redirected = getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
-    return is_redirected or not _WRAPPERS.isdisjoint(names)
+    return is_redirected or spreads_over_ranks(module) or type(module).__name__ == "_FabricModule"
+
+
+def spreads_over_ranks(model: object) -> bool:
+    """Whether it is a wrapper that trains its `module` on several ranks."""
+    return any(kind.__name__ in _DATA_PARALLEL for kind in type(model).__mro__)
 
 
 def without_compile(module: torch.nn.Module) -> torch.nn.Module:

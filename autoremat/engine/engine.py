@@ -321,9 +321,10 @@ class Engine:
     def _besides(self, calls: Calls | None) -> int:
         """What the step's other calls hold, rounded up so that it seldom makes for a new plan."""
         held = calls.tape_bytes if calls is not None and self._is_in_bytes else 0
-        held = max(held - self.others, 0)
+        others = self.others + self._rank.reducing * self._is_in_bytes
+        held = max(held - others, 0)
         unit = 1 << max(held.bit_length() - 3, 0)
-        return -(-held // unit) * unit + self.others
+        return -(-held // unit) * unit + others
 
     @property
     def _is_in_bytes(self) -> bool:
@@ -372,11 +373,11 @@ class Engine:
         is_large = next(request.model.children(), None) is not None or request.model is self._model
         if calls.tape is None:
             several = [devices.of(place) for place in self._places(request)]
-            units, besides = self._rank.units(several[0])
-            besides += self.others
+            lender = self._rank.lender(several[0])
+            besides = lender.nbytes + self._rank.reducing * self._is_in_bytes + self.others
             is_alone = calls.plan is None and (is_large or self._latest is None)
             calls.tape = self._taping.begin(self._job(several[0]), several, besides, is_alone)
-            calls.tape.units = units
+            calls.tape.lender = lender
         if self._is_in_bytes:
             calls.share_with_program(is_large)
         forward, options = functools.partial(_selected, request), self._options

@@ -21,8 +21,14 @@ _BATCH_NORMS = frozenset(
 _WITHOUT_WORKSPACE = frozenset({"addmm", "bmm", "cat", "mm", "slice_backward"})
 _SCALAR_BYTES = 32
 """The workspace of an operator that only wraps its Python numbers in tensors."""
-_UNDECLARED_WRITES = {"_cudnn_rnn": ("dropout_state",), "_cudnn_rnn_backward": ("reserve",)}
 _STATISTICS = ("running_mean", "running_var")
+_UNDECLARED_WRITES = {
+    "_cudnn_rnn": ("dropout_state",),
+    "_cudnn_rnn_backward": ("reserve",),
+    "batch_norm_gather_stats": _STATISTICS,
+    "batch_norm_gather_stats_with_counts": _STATISTICS,
+    "batch_norm_update_stats": _STATISTICS,
+}
 
 METADATA_QUERIES = frozenset(
     {

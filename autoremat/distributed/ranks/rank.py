@@ -13,7 +13,8 @@ from typing import Any
 from torch import nn
 
 from autoremat import devices
-from autoremat.compat import dtensors, fsdp, process_groups
+from autoremat.compat import dtensors, fsdp, process_groups, zero
+from autoremat.compat.lenders import Fsdp1, Lender
 from autoremat.devices import links
 from autoremat.distributed.channel import Peers, Ranks
 from autoremat.distributed.fsdp import buffers
@@ -35,7 +36,7 @@ from autoremat.planning.plan import Plan
 from autoremat.planning.programs import PerCapture, joint_at
 from autoremat.reports import PlanReport
 from autoremat.values.budgets import BudgetError, BudgetWarning
-from autoremat.values.errors import CaptureError
+from autoremat.values.errors import CaptureError, Origin
 
 Forward = Callable[..., Any]
 Planned = Callable[[Job, Hashable], Plan]
@@ -51,6 +52,10 @@ class Rank:
     def __init__(self, model: nn.Module, forward: Forward) -> None:
         self._model, self._forward = model, forward
         self._sharding: Sharding | None = None
+        self._lender: Lender | None = None
+        """A library that shards the weights, and that no graph can drive."""
+        self.reducing = 0
+        """The bytes that a library takes in the backward pass to reduce the gradients."""
         self._call: StageCall | None = None
         self._latest_stage: Stage | None = None
         self._known, self._serials = PerCapture(256), itertools.count(1)
@@ -67,6 +72,8 @@ class Rank:
         if not process_groups.is_started():
             return False
         states, self._call = fsdp.states_in(model), schedules.current()
+        self._lender = Fsdp1.of(model) or zero.Zero3.of(model)
+        self.reducing = zero.reduction_bytes(model)
         if states != (self._sharding.states if self._sharding else ()):
             self._sharding = Sharding(model, states, self._forward) if states else None
         units = self._sharding.units.values() if self._sharding else ()
@@ -80,7 +87,7 @@ class Rank:
 
     @property
     def is_part(self) -> bool:
-        return self._sharding is not None or self.has_fixed_shapes
+        return bool(self._sharding or self._lender) or self.has_fixed_shapes
 
     @property
     def has_fixed_shapes(self) -> bool:
@@ -90,11 +97,13 @@ class Rank:
     def is_stage(self) -> bool:
         return self._call is not None
 
-    def units(self, device: devices.Device) -> tuple[frozenset[nn.Module], int]:
-        """For the tape: the modules that FSDP gathers, and the most bytes that it holds."""
+    def lender(self, device: devices.Device) -> Lender:
+        """For the tape: what gathers the weights."""
+        if self._lender is not None:
+            return self._lender
         units = [*self._sharding.units.values()] if self._sharding else []
         held = buffers.at_most([unit.traffic() for unit in units], device.is_host) if units else 0
-        return frozenset(module for unit in units for module in unit.modules), held
+        return Lender(frozenset(module for unit in units for module in unit.modules), held)
 
     def example(self, inputs: Any) -> Any:
         """The arguments as the model's forward would get them."""
@@ -108,6 +117,8 @@ class Rank:
         """The function to trace. An error in the block is raised on all the graph's ranks."""
         sharding = self._sharding
         try:
+            if self._lender is not None:
+                raise CaptureError(f"is sharded by {self._lender.name}", origin=Origin())
             self._measure_links()
             if sharding is None:
                 yield self._forward

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,13 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.compat import live
+from autoremat.compat.lenders import Lender
 from autoremat.compat.patches import confined, patched, plain_composites
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import template
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
 from autoremat.runtime.recipes.heads import room_for
-from autoremat.runtime.tape import functions, unwatched
+from autoremat.runtime.tape import functions, loans, unwatched
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.recorder import Recorder
 from autoremat.runtime.tape.saved import Saved
@@ -57,8 +58,7 @@ class Tape:
         """In the metadata of the nodes that have their hook."""
         self._results: list[torch.Tensor] = []
         """Stand for what a pass with create_graph hands out, which a loss may be made of."""
-        self.units: Collection[nn.Module] = ()
-        """Modules whose weights are there only in their own forward and backward."""
+        self.lender = Lender()
         besides += loop_scalars(store.devices[0])
         store.live[0] += besides
         if self.recorder is not None:
@@ -76,7 +76,8 @@ class Tape:
             stack.enter_context(patched(torch, "get_rng_state", self._generator_state))
             if self.recorder is not None:
                 stack.enter_context(patched(*compat.MODULE_CALL, self.recorder.call_module))
-            if self.units:
+            stack.enter_context(self.lender.unwatched())
+            if self.lender.units:
                 watcher.lends_weights = True
                 stack.enter_context(patched(*compat.MODULE_CALL, self._call_unit))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._hooks))
@@ -123,11 +124,13 @@ class Tape:
         self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
         """No recomputation may reach into a unit from outside, or out of one."""
-        if module not in self.units:
+        if module not in self.lender.units:
             return call(module, *args, **kwargs)
         self.watcher.forget()
         try:
-            return call(module, *args, **kwargs)
+            returned = call(module, *args, **kwargs)
+            loans.give_back(self.watcher, self.lender.taken_back(module), returned)
+            return returned
         finally:
             self.watcher.forget()
 

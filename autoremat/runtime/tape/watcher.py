@@ -373,6 +373,17 @@ class Watcher(live.QuickMode, live.Transparent):
             saver.move_to(new, storage)
         return block, tensor
 
+    def let_go(self, storage: Storage, stand_in: Storage) -> None:
+        """The notes and the saved tensors that hold `storage` will read `stand_in` instead."""
+        block = self.store.blocks.get(id(storage))
+        value = None if block is None else block.value
+        if value is None or value.node is not None:
+            return
+        if (pin := value.pin()) is not None:
+            pin.tensor, pin.storage = None, stand_in
+        for saver in _savers(value):
+            saver.move_to(None, stand_in)
+
     def disown(self, value: Value) -> None:
         """From now on it is only kept or gone, and not made again."""
         value.node, value.is_blank = None, False

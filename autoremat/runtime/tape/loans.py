@@ -1,0 +1,37 @@
+"""Weights that a library takes back after a unit's forward, and that its recomputation needs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autoremat.compat import live
+from autoremat.compat.lenders import Loan
+from autoremat.ir.spec import leaves
+from autoremat.passes.capture import template
+from autoremat.runtime.tape.notes import Storage
+from autoremat.runtime.tape.watcher import Watcher
+
+
+def give_back(watcher: Watcher, loans: Sequence[Loan], returned: Any) -> None:
+    """Have the tape hold none of the weights until the backward pass reaches what was `returned`.
+
+    Each rank then gathers them all, since the ranks need not recompute the same operators.
+    """
+    found = leaves(template.fields(returned) or returned, torch.Tensor) if loans else ()
+    with watcher.lock, live.no_function(), live.no_dispatch():
+        outputs = [output for output in found if output.grad_fn is not None]
+        refills: list[Callable[[], None]] = []
+        for storage, refill in loans if outputs else ():
+            watcher.let_go(storage, empty := Storage(device=storage.device))
+            refills.append(functools.partial(refill, empty))
+        for output in outputs:
+            output.register_hook(functools.partial(_refill, refills))
+
+
+def _refill(refills: list[Callable[[], None]], _: torch.Tensor) -> None:
+    while refills:
+        refills.pop()()
