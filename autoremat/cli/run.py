@@ -9,11 +9,13 @@ import click
 
 from autoremat.integrations.launcher import launch
 from autoremat.values.budgets import Budget, parse
+from autoremat.values.offload import offload_of
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--budget", help='For a step: "auto" (the default), "6GiB", "40%" or "min".')
 @click.option("--total", help="In place of --budget: bytes for the weights and the optimizer too.")
+@click.option("--offload", metavar="SIZE", help='Host memory to park tensors in, such as "64GiB".')
 @click.option("--exact", is_flag=True, help="Only plans whose results are bit-identical.")
 @click.option("--compile", is_flag=True, help="Run the light operators through Inductor.")
 @click.option(
@@ -32,6 +34,7 @@ def run(
     arguments: tuple[str, ...],
     budget: str | None,
     total: str | None,
+    offload: str | None,
     report: str | None,
     is_module: bool,
     **options: object,
@@ -47,6 +50,7 @@ def run(
     amount = next(given for given in (budget, total, "auto") if given is not None)
     try:
         parse(amount if total is None else Budget(total=amount))
+        offload_of(offload or False)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if not is_module and not os.path.exists(script):
@@ -54,6 +58,7 @@ def run(
         if found is None or not _is_python(found):
             raise click.UsageError(f"There is no Python script {script!r}. For a module, use -m.")
         script = found
+    options["offload"] = offload
     given = {name: value for name, value in options.items() if value not in (None, False)}
     settings = {"budget": amount, "is_total": total is not None, "options": given, "report": report}
     launch([*["-m"] * is_module, script, *arguments], settings)

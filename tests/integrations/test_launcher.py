@@ -98,6 +98,7 @@ def test_a_signal_reaches_the_script(handler, status, tmp_path):
         (["--budget", "auto", "--total", "6GiB", __file__], "not both"),
         (["--exact", "--compile", __file__], "exclude each other"),
         (["--time-limit", "0", __file__], "not in the range"),
+        (["--offload", "40%", __file__], "a size with its unit"),
         (["absent.py"], "no Python script 'absent.py'"),
     ],
 )
