@@ -6,7 +6,7 @@
     python benchmarks/race.py llama_long --only 'by hand' --match --all-outputs
 
 With --match, autoremat is also given the peak that each alternative reached. --tape is --exact for
-a model that cannot be captured, and its row is of the third step.
+a model that cannot be captured, and its row is of the third step. The rows are Markdown.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import argparse
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,9 @@ MODES: dict[str, dict[str, bool]] = {
     "default": {},
     "compiled": {"compile": True},
 }
+HEADER = """\
+| Workload | Setting | Peak | FLOPs | Step time | Predicted | Over the row above |
+|---|---|--:|--:|---|--:|---|"""
 
 
 class Race:
@@ -46,10 +50,8 @@ class Race:
         self._eager = alternatives.stepper(work.model, work.batch)
         self._expected = _results(work)
         self._base = meter.read(self._eager, device)
-        print(
-            f"{name}: eager peak {self._base.peak / 2**20:.0f} MiB, "
-            f"{self._base.flops / 1e9:.0f} GFLOP"
-        )
+        self._waiting: dict[str, tuple[meter.Step, dict[str, Any], str | None]] = {}
+        _note(f"{name}: {self._base.peak / 2**20:.0f} MiB, {self._base.flops / 1e9:.0f} GFLOP")
 
     def ours(self, mode: str, budget: str | int) -> tuple[meter.Step, dict[str, Any]]:
         work = self._build()
@@ -61,8 +63,6 @@ class Race:
         results = _results(work)
         first_step = time.perf_counter() - start
         error = _error(results, self._expected)
-        if error > (0 if mode == "exact" else 1e-4):
-            print(f"  {mode} {budget}: results differ from eager's by {error:.1e}")
         report, row = autoremat.report(work.model), self._read(step)
         if row["bytes"] > report.budget:
             raise SystemExit(f"{row['bytes']} bytes were used, over the budget of {report.budget}")
@@ -97,17 +97,34 @@ class Race:
         step()
         return step, self._read(step)
 
-    def time(self, name: str, step: meter.Step, row: dict[str, Any]) -> None:
-        """Against eager alone, since a step's time depends on the heap that the last one left."""
-        if self._rounds:
-            times = meter.race({"eager": self._eager, name: step}, self._rounds, self._device)
-            row = {"time": times[name]} | row
-        shown = {key: f"{value:.3f}" for key, value in row.items() if key != "bytes"}
-        shown |= {"error": f"{row['error']:.1e}"} if "error" in row else {}
-        print(f"  {name:34}", "  ".join(map(" ".join, shown.items())), flush=True)
-        if self._log is not None:
-            with self._log.open("a") as log:
-                print(json.dumps({"workload": self._name, "setting": name, **row}), file=log)
+    def enter(
+        self, name: str, step: meter.Step, row: dict[str, Any], rival: str | None = None
+    ) -> None:
+        _note(f"  {name}: " + ", ".join(f"{key} {value:.3g}" for key, value in row.items()))
+        self._waiting[name] = step, row, rival
+
+    def finish(self) -> None:
+        """Time all that have entered, in the same rounds as eager."""
+        steps = {name: step for name, (step, _, _) in self._waiting.items()}
+        seconds = meter.timed({"eager": self._eager, **steps}, self._rounds, self._device)
+        for name, (_, row, rival) in self._waiting.items():
+            own, over = (
+                meter.Ratio.of(seconds[name], seconds[base]) if base and self._rounds else None
+                for base in ("eager", rival)
+            )
+            peak, flops, predicted = (
+                format(row[key], spec) if key in row else ""
+                for key, spec in (("peak", ".3f"), ("flops", ".2f"), ("predicted time", ".2f"))
+            )
+            shown = "autoremat " + name.split()[1] + " at that peak" if rival else name
+            cells = self._name, shown, peak, flops, own or "", predicted, over or ""
+            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+            if self._log is not None:
+                times = {"time": own.median, "low": own.low, "high": own.high} if own else {}
+                with self._log.open("a") as log:
+                    entry = {"workload": self._name, "setting": shown, **times, **row}
+                    print(json.dumps(entry), file=log)
+        self._waiting.clear()
 
     def _read(self, step: meter.Step) -> dict[str, Any]:
         got, base = meter.read(step, self._device), self._base
@@ -119,6 +136,10 @@ class Race:
         work.model.to(self._device)
         work.batch = {key: tensor.to(self._device) for key, tensor in work.batch.items()}
         return work
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def _peek(*_: object) -> None:
@@ -162,26 +183,34 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression over the alternatives")
     parser.add_argument("--match", nargs="?", const="default", choices=MODES, metavar="MODE")
     parser.add_argument("--all-outputs", action="store_true", help="leave out outputs=['loss']")
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds; 0 skips timing")
+    parser.add_argument("--rounds", type=int, default=15, help="timed rounds; 0 skips timing")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--log", type=Path, help="a file to append the rows to, as JSON lines")
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     race = Race(args.workload, args.device, args.rounds, args.log, args.all_outputs)
+    _note(HEADER)
     asked = [(mode, budget) for mode in MODES for budget in getattr(args, mode)]
     if not asked and not args.match:
         asked = [("default", "50%"), ("default", "25%"), ("compiled", "50%")]
     for mode, budget in asked:
-        race.time(f"autoremat {mode} {budget}", *race.ours(mode, budget))
+        race.enter(f"autoremat {mode} {budget}", *race.ours(mode, budget))
+    has_compiled = False
     for name in alternatives.SETTINGS:
         applies = name != "by hand" or args.workload in alternatives.BY_HAND
-        if applies and re.search(args.only, name):
-            step, row = race.alternative(name)
-            race.time(name, step, row)
-            if args.match:
-                mode = "compiled" if "inductor" in name else args.match
-                race.time(f"autoremat {mode} at that peak", *race.ours(mode, row["bytes"]))
+        if not (applies and re.search(args.only, name)):
+            continue
+        if "inductor" in name:
+            if has_compiled:  # Each discards the code of the one before.
+                race.finish()
+            has_compiled = True
+        step, row = race.alternative(name)
+        race.enter(name, step, row)
+        if args.match:
+            mode = "compiled" if "inductor" in name else args.match
+            race.enter(f"autoremat {mode} as {name}", *race.ours(mode, row["bytes"]), name)
+    race.finish()
 
 
 if __name__ == "__main__":
