@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from kernel_kit import INTERPRETING, ROOT, each_float, python
+from kernel_kit import INTERPRETING, ROOT, python
 
 from autoremat.kernels import dispatch, selfcheck
 
@@ -37,19 +37,19 @@ class AbsentGpu:
         return triton.backends.compiler.GPUTarget("cuda", self.capability, 32)
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
-def compiled(request, monkeypatch, tmp_path):
+@pytest.fixture
+def compiled(capability, monkeypatch, tmp_path):
     """Launches only compile, for the arguments given. Yields the PTX of each, by kernel."""
     found = {}
     run = triton.JITFunction.run
 
     def compile_only(self, *args, **kwargs):
         kernel = run(self, *args, **{**kwargs, "warmup": True})
-        assert kernel.asm["cubin"] and f".target sm_{request.param}" in kernel.asm["ptx"]
+        assert kernel.asm["cubin"] and f".target sm_{capability}" in kernel.asm["ptx"]
         found[self.__name__] = kernel.asm
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton.runtime.driver, "_active", AbsentGpu(request.param))
+    monkeypatch.setattr(triton.runtime.driver, "_active", AbsentGpu(capability))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     return found
 
@@ -60,7 +60,10 @@ def every_kernel():
         yield from (name for name in names if name.endswith("_kernel"))
 
 
-@each_float
+# Each dtype on one target, since compiling takes a second for each kernel.
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [*zip((80, 90, 80), dispatch.FLOATS, strict=True)]
+)
 def test_kernels_compile_with_64_bit_offsets(compiled, dtype):
     for reference in selfcheck._CALLS:
         # Each dtype takes another of a kernel's variants, so that all are compiled at some point.
