@@ -14,7 +14,7 @@ import platformdirs
 import autoremat
 from autoremat.planner.files import write_atomically
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def directory() -> Path:

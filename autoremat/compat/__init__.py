@@ -365,30 +365,6 @@ DEVICE_QUERIES = frozenset({"_cuda_memoryStats", "_accelerator_getDeviceStats", 
 """Native functions whose answers change from step to step."""
 
 
-def compile_with_inductor(
-    module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]
-) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
-    """Compile a graph that has no effects. The result takes its inputs as one list."""
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx_inner
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-    fakes = [mode.from_tensor(example) for example in examples]
-    # Padded strides would not be the layouts, or the sizes, that the plan was made for.
-    options = {"comprehensive_padding": False, "emulate_precision_casts": True}
-    with config.patch(options), torch._guards.tracing(torch._guards.TracingContext(mode)):
-        with mode:
-            traced = make_fx(module, decomposition_table=select_decomp_table())(*fakes)
-        output: Any = traced.graph.output_node()
-        output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))
-        output.meta["original_output_strides"] = [n.meta["val"].stride() for n in output.args[0]]
-        return cast(Any, compile_fx_inner(traced, fakes, is_inference=True))
-
-
 def allows_tf32(op: str) -> bool:
     """Whether CUDA may use tensor cores for an fp32 "matmul" or "conv"."""
     native: Any = torch._C

@@ -22,7 +22,7 @@ class SizeEnvironment:
     """torch's machinery for symbolic sizes, which is loaded only if sizes do vary."""
 
     @functools.cached_property
-    def _mode(self) -> Any:
+    def mode(self) -> Any:
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -34,7 +34,7 @@ class SizeEnvironment:
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-        env, source = self._mode.shape_env, ConstantSource(name)
+        env, source = self.mode.shape_env, ConstantSource(name)
         symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
         size = env.create_symintnode(symbol, hint=value, source=source)
         # Indexing skips a slice like `[:]` only if it can prove that the size is below its end.
@@ -42,9 +42,9 @@ class SizeEnvironment:
         return cast(torch.SymInt, size)
 
     def guards(self) -> list[Any]:
-        if "_mode" not in vars(self):
+        if "mode" not in vars(self):
             return []
-        env = self._mode.shape_env
+        env = self.mode.shape_env
         asserted = [
             check.expr for checks in env.deferred_runtime_asserts.values() for check in checks
         ]
@@ -58,7 +58,7 @@ class SizeEnvironment:
         with (
             compat.real_tensors(),
             torch.no_grad(),
-            self._mode,
+            self.mode,
             torch._dispatch.python.enable_python_dispatcher(),
         ):
             yield
@@ -69,4 +69,4 @@ class SizeEnvironment:
         with compat.without_modes():
             meta = torch.empty(1 << 50, dtype=spec.dtype, device="meta")
             meta = torch.ops.aten.as_strided.default(meta, spec.shape, spec.stride, spec.offset)
-            return FakeTensor(self._mode, meta, spec.device)
+            return FakeTensor(self.mode, meta, spec.device)

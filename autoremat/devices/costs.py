@@ -99,7 +99,9 @@ def _without_sizes(call: Call) -> str:
 def _scaled(outcome: Outcome, call: Call, timed_work: float, timed: Outcome) -> Outcome:
     reusable = set(operators.overwritable(call, outcome.returns)).intersection(timed.reusable)
     seconds = timed.seconds * work(call) / timed_work
-    return dataclasses.replace(outcome, seconds=seconds, reusable=tuple(sorted(reusable)))
+    return dataclasses.replace(
+        outcome, seconds=seconds, reusable=(*sorted(reusable),), saved_in_place=timed.saved_in_place
+    )
 
 
 def machine(device: Device) -> str:

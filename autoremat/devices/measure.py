@@ -49,21 +49,23 @@ def measure(call: Call, device: Device) -> Outcome:
     """As `glance`, with the time and the operands that the result can be written over."""
     with _alone(call, device):
         tensors, outcome = _started(call, device)
-        seconds = _median_seconds(_bound(call, tensors), device, call)
-        needs = {
-            index: _need_in_place(call, device, tensors, index)
+        seconds = median_seconds(_bound(call, tensors), device, call)
+        in_place = {
+            index: _in_place(call, device, tensors, index)
             for index in operators.overwritable(call, outcome.returns)
         }
     # Some variants only compute the result as usual and then copy it.
     made = sum(device.footprint(result.nbytes) for result in leaves(outcome.returns, Result))
-    reusable = {index: need for index, need in needs.items() if need < made}
+    reusable = {index: need for index, (need, _) in in_place.items() if need < made}
     workspace = int(max([outcome.workspace, *reusable.values()]))
-    return dataclasses.replace(outcome, seconds=seconds, workspace=workspace, reusable=(*reusable,))
-
-
-def time_and_peak(run: Callable[[], object], device: Device) -> tuple[float, int]:
-    """The median seconds and the peak bytes of `run`, which has been run before."""
-    return _median_seconds(run, device, None), device.peak(run)
+    least = min([seconds, *(in_place[index][1] for index in reusable)])
+    return dataclasses.replace(
+        outcome,
+        seconds=seconds,
+        workspace=workspace,
+        reusable=(*reusable,),
+        saved_in_place=1 - least / seconds if seconds else 0.0,
+    )
 
 
 @contextlib.contextmanager
@@ -132,21 +134,29 @@ def _first_run(call: Call, device: Device, tensors: Sequence[torch.Tensor]) -> O
     return Outcome(returns[0], workspace=workspace, random=random)
 
 
-def _need_in_place(call: Call, device: Device, tensors: list[torch.Tensor], index: int) -> float:
-    """The bytes that writing the result over an operand takes; infinite if the bits differ."""
+def _in_place(
+    call: Call, device: Device, tensors: list[torch.Tensor], index: int
+) -> tuple[float, float]:
+    """The bytes and seconds of writing the result over an operand; infinite if the bits differ."""
     assert isinstance(call.op, OpOverload)
     if call.operands[index].value is not None or call.operands[index].resident is not None:
         tensors[index] = tensors[index].clone()
     args, kwargs = call.bind(tensors)
     variant = operators.overwriting(call.op, args, kwargs, tensors[index])
     if variant is None:
-        return math.inf
+        return math.inf, math.inf
     in_place = functools.partial(variant[0], *args, **variant[1])
-    is_same = torch.equal(call.op(*args, **kwargs), in_place())
-    return device.scratch(in_place) if is_same else math.inf
+    if not torch.equal(call.op(*args, **kwargs), in_place()):
+        return math.inf, math.inf
+    need = device.scratch(in_place)
+    if not tensors[index].is_floating_point():  # Integers could drift to a zero divisor.
+        return need, math.inf
+    # Once only, since each run moves the values further towards slow ones, such as subnormals.
+    return need, device.seconds(call, in_place)
 
 
-def _median_seconds(run: Callable[[], object], device: Device, call: Call | None) -> float:
+def median_seconds(run: Callable[[], object], device: Device, call: Call | None = None) -> float:
+    """`run` has been run before."""
     times = [device.seconds(call, run)]
     while sum(times) < _TIMING_SECONDS and len(times) < _MOST_REPEATS:
         times.append(device.seconds(call, run))

@@ -171,6 +171,8 @@ class Outcome:
     random: bool = False
     reusable: tuple[int, ...] = ()
     """Operands that the result can be written over, with the same bits."""
+    saved_in_place: float = 0.0
+    """The share of `seconds` that doing so saves."""
 
 
 Probe = Callable[[Call], Outcome]

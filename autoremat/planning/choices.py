@@ -166,7 +166,7 @@ class _Contest:
         self._best = self._trial(())
         problem = menu.traced.problem
         self._has_room = self._best.fits and len(self._best.schedule) == len(problem.ops)
-        is_content = self._has_room and not menu.job.compiles
+        is_content = self._has_room and not menu.job.is_compiled
         self._margin = problem.step_cost * (_MARGIN_WITH_ROOM if is_content else _MARGIN)
 
     def run(self, tiles: list[Offer], fusions: list[Change], stashes: list[Change]) -> _Trial:

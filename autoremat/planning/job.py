@@ -113,6 +113,7 @@ class Job:
     history: History
     setting: Setting = field(default_factory=Setting)
     compiles: bool = False
+    """Whether it may call Inductor, beyond using the segments that other plans have compiled."""
     is_run: bool = False
     """Whether the plan is for a real step, and so has to fit in what is free."""
     allowance: Allowance | None = None
@@ -135,6 +136,11 @@ class Job:
     loss: Loss = Loss()  # noqa: RUF009
     assumed_pool: Pool | None = None
     """In place of the one that `offload=` gives."""
+
+    @property
+    def is_compiled(self) -> bool:
+        """A backward pass that nothing expected runs on PyTorch's own kernels."""
+        return self.compiles or (self.options.compile and self.is_run and self.kept is None)
 
     @property
     def runs_as_written(self) -> bool:

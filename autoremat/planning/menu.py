@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autoremat.ir.graph import JointGraph
+from autoremat.ir.spec import Probe
 from autoremat.passes.emit import inductor
 from autoremat.passes.lowering.lower import Lowered, lower
 from autoremat.passes.variants.changes import Change, Variant, spelled
@@ -45,9 +46,13 @@ class Menu:
     def __init__(self, graph: JointGraph, job: Job) -> None:
         self.job, self._graph = job, graph
         self.tick = job.history.progress.stage("comparing variants")
-        self.traced = constrain(self._lower(()), job)
+        self._probe: Probe | None = None
+        self.traced = self._plain = constrain(self._lower(()), job)
         self.room = allowance(self.traced, job)
         probe = fused_costs.for_variants(graph, job.device, self.tick, self.room.step)
+        if job.is_compiled:  # Its prices are measured, which has to be within the room.
+            self._probe = probe
+            self.traced = constrain(self._lower(()), job)
         kept, accesses = (
             self.traced.pins.kept if self.traced.pins else (),
             self.traced.source.accesses,
@@ -68,8 +73,8 @@ class Menu:
             if variant:
                 found = self._pinned(constrain(self._lower(variant), self.job, variant))
             found = with_room(found, self.job, self.room)
-            if found is not self.traced:
-                source = dataclasses.replace(found.source, traced=self.traced.source.graph)
+            if found is not self._plain:
+                source = dataclasses.replace(found.source, traced=self._plain.source.graph)
                 found = dataclasses.replace(found, source=source)
             self._latest = dict(list(self._latest.items())[-2:]) | {variant: found}
         return self._latest[variant]
@@ -142,4 +147,4 @@ class Menu:
 
     def _costed(self, graph: JointGraph, variant: Variant) -> Lowered:
         lowered = dataclasses.replace(lower(graph, self.job.device), variant=spelled(variant))
-        return inductor.with_fused_costs(lowered) if self.job.compiles else lowered
+        return inductor.with_fused_costs(lowered, self._probe) if self._probe else lowered

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +15,9 @@ from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
-from autoremat.passes.emit import inductor
-from autoremat.passes.emit.inductor import Fusion
+from autoremat.passes.emit.inductor import Fuser, Fusion, seconds_saved
 from autoremat.passes.emit.rewrite import Program, rewrite
+from autoremat.passes.emit.segments import Shapes
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants.changes import Variant
 from autoremat.planner.simulator import simulate
@@ -56,29 +57,32 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
             return solved
 
         solved = job.setting.agree(solve, graph, job)
-        fusion = _compile(solved, capture.symbols.arguments(sizes))
+        fusion = _compile(solved, capture, graph, sizes)
         program = _emit(solved, capture, fusion)
         report = _describe(solved, capture, sizes, fusion, program)
         return Plan(solved.job, solved.candidate.variant, solved.solution, program, report)
 
 
-def _compile(solved: Solved, sizes: dict[str, int]) -> Fusion | None:
+def _compile(solved: Solved, capture: Capture, graph: JointGraph, sizes: Sizes) -> Fusion | None:
     job, lowered, solution = solved.job, solved.candidate.source, solved.solution
-    if not job.compiles:
+    if not job.is_compiled:
         return None
-    simulation, tick = simulate(lowered.problem, solution.schedule), job.history.progress.stage
+    programs, shapes = job.history.programs, Shapes(graph, capture.symbols, sizes)
+    is_first = next(programs.plans.get(capture, None, itertools.count)) == 0
+    tick = job.history.progress.stage("compiling")
+    fuser = Fuser(lowered, shapes, programs.kernels, tick, job.compiles or is_first)
+    cuts = programs.cuts(capture, lowered, solution.schedule, shapes)
+    runs = simulate(lowered.problem, solution.schedule).runs
     # Ranks that share a graph must round alike, or what they each hold a copy of would drift.
-    return inductor.fuse(
-        lowered, simulation, solution.budget, sizes, job.setting.common, tick("compiling")
-    )
+    return fuser.fuse(cuts, runs, solution.budget, job.setting.common)
 
 
 def _emit(solved: Solved, capture: Capture, fusion: Fusion | None) -> Callable[[], Program]:
     lowered, schedule = solved.candidate.source, solved.solution.schedule
-    if capture.is_symbolic and fusion is None:
-        program = solved.job.history.programs.get(capture, lowered, schedule)
-        return lambda: program
     fused = {} if fusion is None else fusion.fused
+    if capture.is_symbolic:
+        program = solved.job.history.programs.get(capture, lowered, schedule, fused)
+        return lambda: program
     return functools.cache(lambda: rewrite(lowered, simulate(lowered.problem, schedule), fused))
 
 
@@ -99,19 +103,21 @@ def _describe(
     if fusion is not None:
         notes += [
             f"Inductor runs {len(fusion.fused)} of the {fusion.segments} segments that it "
-            "compiled; the rest were slower or did not fit. The added time is an estimate, over a "
-            "compiled step that recomputes nothing."
+            "compiled; the rest were slower or did not fit."
         ]
-    elif job.options.compile:
-        notes += ["These sizes run on PyTorch's own kernels until they have come up a few times."]
     if pools := solved.candidate.problem.pools:
         notes += [f"The budget holds on each of {', '.join(pools)}. Peaks are the fullest one's."]
 
     def report(lowered: Lowered) -> PlanReport:
         found = reports.describe(lowered.graph, solution, job.device.name, lambda: {"": program()})
         peak = found.predicted_peak if fusion is None else fusion.peak
+        saved = found._ledger.share(seconds_saved(lowered, found._ledger.simulation.runs, fusion))
         return dataclasses.replace(
-            found, predicted_peak=peak, estimated=job.device.is_estimate, notes=tuple(notes)
+            found,
+            predicted_peak=peak,
+            saving=max(found.saving + saved, 0.0),
+            estimated=job.device.is_estimate,
+            notes=tuple(notes),
         )
 
     if not is_shared:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from autoremat import devices
@@ -12,7 +12,9 @@ from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
-from autoremat.passes.emit.rewrite import Program, rewrite
+from autoremat.passes.emit.inductor import Cuts, Kernels
+from autoremat.passes.emit.rewrite import Fused, Program, rewrite
+from autoremat.passes.emit.segments import Shapes
 from autoremat.passes.lowering.lower import Lowered, lower
 from autoremat.passes.resize import resize
 from autoremat.planner.problem import Schedule
@@ -57,13 +59,27 @@ class Programs:
     """Generated code does not depend on sizes, so one program serves them all."""
 
     def __init__(self) -> None:
-        self._cache = PerCapture(64)
+        self._cache, self._cuts, self.kernels = PerCapture(64), PerCapture(64), Kernels()
+        self.plans = PerCapture(1)
+        """Counts each capture's compiled plans."""
 
-    def get(self, capture: Capture, lowered: Lowered, schedule: Schedule) -> Program:
-        # The operators that a variant adds may have sizes among their arguments.
-        nodes = (*lowered.joint.forward, *lowered.joint.backward) if lowered.variant else ()
-        arguments = repr([(node, node.target, node.args, node.kwargs) for node in nodes])
-        key = lowered.joint.seeds, lowered.problem.outline, schedule, lowered.variant, arguments
+    def get(
+        self, capture: Capture, lowered: Lowered, schedule: Schedule, fused: Mapping[int, Fused]
+    ) -> Program:
+        key = _key(lowered, schedule), *fused.items()
         return self._cache.get(
-            capture, key, lambda: rewrite(lowered, simulate(lowered.problem, schedule), {})
+            capture, key, lambda: rewrite(lowered, simulate(lowered.problem, schedule), fused)
         )
+
+    def cuts(self, capture: Capture, lowered: Lowered, schedule: Schedule, shapes: Shapes) -> Cuts:
+        def make() -> Cuts:
+            return Cuts(lowered, simulate(lowered.problem, schedule).runs, shapes)
+
+        return self._cuts.get(capture, _key(lowered, schedule), make)
+
+
+def _key(lowered: Lowered, schedule: Schedule) -> Hashable:
+    # The operators that a variant adds may have sizes among their arguments.
+    nodes = (*lowered.joint.forward, *lowered.joint.backward) if lowered.variant else ()
+    arguments = repr([(node, node.target, node.args, node.kwargs) for node in nodes])
+    return lowered.joint.seeds, lowered.problem.outline, schedule, lowered.variant, arguments

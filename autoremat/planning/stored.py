@@ -56,8 +56,8 @@ def solution_for(stored: PlanReport, candidate: Candidate[Source], budget: int |
         )
     # The bound was proved for the stored costs and budget, and holds for no others.
     if old == problem and solution.budget <= stored.budget:
-        step = stored._ledger.step_seconds
-        bound = (stored.lower_bound - stored.saving) * step + (step - old.step_cost)
+        gap = (stored.overhead - stored.lower_bound) * stored._ledger.step_seconds
+        bound = solution.added_cost - gap
         return dataclasses.replace(solution, lower_bound=min(max(bound, 0.0), solution.added_cost))
     return solution
 

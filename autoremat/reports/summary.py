@@ -72,7 +72,7 @@ def figures(report: PlanReport) -> Table:
         ("added time", percent(report.overhead), f"lower bound {percent(report.lower_bound)}"),
     ]
     if report.saving:
-        rows.append(("saved by fusing", percent(report.saving), step_time(report)))
+        rows.append(("saved time", percent(report.saving), step_time(report)))
     if report._problem.link is not None:
         rows.append(("host peak", format_bytes(report.host_peak), link_use(report)))
     if rival := report._ledger.record.checkpointing:

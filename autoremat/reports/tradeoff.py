@@ -31,7 +31,7 @@ def frontier(report: PlanReport, seconds: float) -> list[Point]:
     """By rising peak. Each is a real schedule, but a full solve may find a faster one."""
     ledger, clock = report._ledger, Clock(seconds)
     problem = dataclasses.replace(report._problem, caps=())
-    changed = problem.step_cost - ledger.step_seconds
+    changed = (report.overhead - report.saving) * ledger.step_seconds - ledger.simulation.added_cost
     unplanned = max(ledger.record.unplanned.held)
     points = [own_point(report), Point(unplanned, 0.0)]
     found: dict[int, Schedule] = {ledger.simulation.peak: report._schedule}

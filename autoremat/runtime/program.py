@@ -22,7 +22,7 @@ from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
 from autoremat.passes.capture.intercept import modified_error
 from autoremat.passes.capture.signature import Binding
-from autoremat.passes.emit.rewrite import POOL, Program, Segment, parcel_of
+from autoremat.passes.emit.rewrite import POOL, SYMBOLS, Program, Segment, parcel_of
 from autoremat.runtime.second_order import Encore
 
 Gradient = torch.Tensor | None
@@ -116,6 +116,7 @@ class Run:
         self._versions = {name: compat.version(x) for name, x in (state | self._wrappers).items()}
         self._state = {**state, **program.generators, **self._symbols.arguments(self._sizes)}
         self._state[POOL] = self.pool
+        self._state[SYMBOLS] = [value for _, value in self._sizes.values]
         with compat.no_autocast():
             outputs = program.forward.module.forward(self._state)
         for name in program.lasting | program.written:

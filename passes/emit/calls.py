@@ -72,8 +72,16 @@ class Views:
     read the wrong elements if a kernel ever returned another layout than it did when traced.
     """
 
-    def __init__(self, joint: JointGraph, graph: fx.Graph, size: Callable[[fx.Node], Any]) -> None:
-        """`size` gives the argument to pass for a size's placeholder."""
+    def __init__(
+        self,
+        joint: JointGraph,
+        graph: fx.Graph,
+        size: Callable[[fx.Node], Any],
+        may_copy: bool = False,
+    ) -> None:
+        """`size` gives the argument to pass for a size's placeholder. `may_copy` is for a graph
+        whose inner layouts are the compiler's to choose."""
+        self._reshape = aten.reshape.default if may_copy else aten.view.default
         self._joint, self._graph, self._size = joint, graph, size
         self._taken: dict[object, fx.Node] = {}
 
@@ -86,7 +94,7 @@ class Views:
             elif step.order is not None:
                 op, rest = aten.permute.default, [step.order]
             elif op in _RESHAPES:
-                op = aten.view.default
+                op = self._reshape
             key = root, op, repr((rest, kwargs))
             if key not in self._taken:
                 rest, kwargs = fx.map_arg((rest, kwargs), self._size)

@@ -1,61 +1,43 @@
 """Compiles segments of a schedule with Inductor, without letting them break the budget.
 
-These segments are the light operators between heavy ones. A recomputation sits just before its
-consumer, so it is fused into it. Given more at once, Inductor could reorder them and hold them all.
-Each compiled segment is measured, and is used only where it is faster and its real peak fits.
+Inductor may reorder and hold what it is given. So each compiled segment is measured at the step's
+sizes, and is used only where it is no slower and its real peak fits.
 """
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
 from autoremat import compat, devices
+from autoremat.compat.compiling import Compiled
 from autoremat.devices import stand_ins
-from autoremat.devices.measure import time_and_peak
-from autoremat.ir import operators
-from autoremat.ir.spec import Operand, Spec
-from autoremat.passes.emit import rewrite
-from autoremat.passes.emit.calls import Views, result_of
+from autoremat.devices.measure import median_seconds
+from autoremat.ir.spec import Call, Operand, Probe, Spec
+from autoremat.passes.emit import segments
 from autoremat.passes.emit.rewrite import Fused
+from autoremat.passes.emit.segments import Segment, Shapes, Span
 from autoremat.passes.lowering.lower import Lowered
-from autoremat.planner.simulator import Run, Simulation
+from autoremat.planner.simulator import Run
+
+_log = logging.getLogger("autoremat")
 
 _WORTH_COMPILING = 0.002
-"""The least share of the step's time for which a distinct segment is worth compiling."""
-_FUSED_SHARE = 0.3
-"""Of its own time, what an operator is taken to cost if its result is never written to memory."""
-_FUSIBLE = frozenset(
-    [
-        "_log_softmax",
-        "_log_softmax_backward_data",
-        "_safe_softmax",
-        "_softmax",
-        "_softmax_backward_data",
-        "_to_copy",
-        "amax",
-        "cat",
-        "clone",
-        "mean",
-        "native_batch_norm",
-        "native_batch_norm_backward",
-        "native_layer_norm",
-        "native_layer_norm_backward",
-        "native_dropout_backward",
-        "select_backward",
-        "slice_backward",
-        "sum",
-        "_fused_rms_norm",
-        "_fused_rms_norm_backward",
-    ]
-)
+"""The least share of the step's time that a distinct segment's light operators must take."""
+_NOISE = 0.25
+"""By how much two timings of the same heavy operators may differ."""
+_TIMINGS = 3
+"""The least of these counts, since the first ones also pay for fresh pages."""
+_LEAST_SHARE = 0.1
+"""Of an operator's time, what it costs at least when it is fused."""
 
 
 @dataclass(frozen=True)
@@ -64,200 +46,239 @@ class Fusion:
     peak: int
     segments: int
     """How many were tried, of which `len(fused)` are used."""
+    shares: dict[int, float]
+    """For each run in a segment, that segment's measured time over its operators'."""
 
 
-@dataclass(frozen=True)
-class _Segment:
-    start: int
-    runs: tuple[Run, ...]
-    module: fx.GraphModule
-    takes: dict[str, Spec]
-    gives: dict[str, Spec]
-    seconds: float
-
-    @property
-    def key(self) -> str:
-        """Equal for the same segment of two repeated layers, which then compile once."""
-        return f"{self.module.code}{list(self.takes.values())}{list(self.gives.values())}"
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Kernel:
-    call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
-    seconds: float
-    peak: int
+    code: Compiled
+    share: float | None = None
+    """Its time over that of its operators, at the sizes that it was compiled at."""
 
 
-def with_fused_costs(lowered: Lowered) -> Lowered:
-    """The problem as it will run, where an operator that only feeds fusible ones is cheap."""
-    ops = lowered.problem.ops
-    fusible = [_is_fusible(lowered, number, again=False) for number in range(len(ops))]
+@dataclass
+class Kernels:
+    """What has been compiled for one model."""
+
+    known: dict[str, list[_Kernel]] = field(default_factory=dict)
+    """By segment. One has several if Inductor's code does not hold for all sizes."""
+    refused: set[str] = field(default_factory=set)
+
+
+def with_fused_costs(lowered: Lowered, probe: Probe) -> Lowered:
+    """The problem as it will run. An operator that only feeds fusible ones never writes its result
+    to memory for them to read, which saves it the measured time of a copy."""
+    ops = list(lowered.problem.ops)
+    fusible = [segments.kind(lowered, number, again=False) == "light" for number in range(len(ops))]
     written = {s for op, fuses in zip(ops, fusible, strict=True) if not fuses for s in op.reads}
     written.update(s for s, storage in enumerate(lowered.problem.storages) if storage.held)
-    ops = tuple(
-        dataclasses.replace(op, cost=op.cost * _FUSED_SHARE)
-        if fuses and written.isdisjoint(op.makes)
-        else op
-        for op, fuses in zip(ops, fusible, strict=True)
-    )
-    return dataclasses.replace(lowered, problem=dataclasses.replace(lowered.problem, ops=ops))
+
+    @functools.cache
+    def copying(spec: Spec) -> float:
+        return probe(Call(torch.ops.aten.clone.default, (Operand(spec, 0, False),), {})).seconds
+
+    for number, op in enumerate(ops):
+        roots = lowered.accesses[number].makes
+        if fusible[number] and roots and written.isdisjoint(op.makes):
+            largest = max((lowered.joint.values[r].spec for r in roots), key=lambda s: s.nbytes)
+            cost = max(op.cost - copying(largest), op.cost * _LEAST_SHARE)
+            ops[number] = dataclasses.replace(op, cost=cost)
+    return dataclasses.replace(lowered, problem=dataclasses.replace(lowered.problem, ops=(*ops,)))
 
 
-def fuse(
-    lowered: Lowered,
-    simulation: Simulation,
-    budget: int,
-    sizes: Mapping[str, int],
-    common: Callable[[frozenset[int]], frozenset[int]],
-    tick: Callable[[], None],
-) -> Fusion:
-    """`sizes` are the graph's symbolic ones. `common` may leave out some of the segments to use."""
-    runs = simulation.runs
-    alike = collections.defaultdict(list)
-    for start, stop in _spans(lowered, runs):
-        segment = _segment(lowered, start, runs[start:stop], sizes)
-        alike[segment.key].append(segment)
-    useful, tried = {}, 0
-    for segments in alike.values():
-        if sum(s.seconds for s in segments) < _WORTH_COMPILING * lowered.problem.step_cost:
-            continue
-        tick()
-        tried += len(segments)
-        kernel = _compile(segments[0])
-        for segment in segments if kernel else ():
-            assert kernel is not None
-            peak = segment.runs[0].before + kernel.peak + max(r.reserved for r in segment.runs)
-            if lowered.early:
-                peak += lowered.problem.ops[segment.runs[-1].op].workspace
-            if _is_faster(kernel, segment) and peak <= budget:
-                takes, gives = (*segment.takes,), (*segment.gives,)
-                useful[segment.start] = Fused(len(segment.runs), kernel.call, takes, gives), peak
-    during = [run.during for run in runs]
-    fused = {}
-    for start in sorted(common(frozenset(useful))):
-        fused[start], peak = useful[start]
-        during[start : start + fused[start].count] = [peak] * fused[start].count
-    return Fusion(fused, max(during), tried)
+class Cuts:
+    """One schedule's segments, which serve all sizes."""
 
-
-def _is_faster(kernel: _Kernel, segment: _Segment) -> bool:
-    return kernel.seconds < segment.seconds
-
-
-def _spans(lowered: Lowered, runs: Sequence[Run]) -> Iterator[tuple[int, int]]:
-    cuts = rewrite.handovers(lowered, runs)
-    # Inductor would move a copy or a wait, so each stays outside its segments.
-    starts = (at in cuts or bool(run.moves or run.awaits) for at, run in enumerate(runs))
-    parts = list(itertools.accumulate(starts))
-    labels = [
-        (_is_fusible(lowered, run.op, run.again), part, lowered.problem.ops[run.op].pool)
-        for run, part in zip(runs, parts, strict=True)
-    ]
-    for (fusible, *_), group in itertools.groupby(range(len(runs)), labels.__getitem__):
-        positions = list(group)
-        if fusible and len(positions) > 1:
-            yield positions[0], positions[-1] + 1
-
-
-def _is_fusible(lowered: Lowered, number: int, again: bool) -> bool:
-    access, joint = lowered.accesses[number], lowered.joint
-    node = access.node
-    if node is None or not isinstance(node.target, compat.OpOverload):
-        return False
-    computation = joint.computations[node]
-    # Random operators stay in ATen, so that they draw what they draw in plain PyTorch.
-    if computation.generator is not None:
-        return False
-    # Batch norm's backward is given the running statistics, but has no use for them.
-    ignores_state = operators.statistics(node.target, node.args, dict(node.kwargs))
-    if access.ordered and not again and (computation.writes or not ignores_state):
-        return False
-    if again and any(lowered.problem.storages[s].held for s in lowered.problem.ops[number].makes):
-        return False
-    nodes = (*node.all_input_nodes, *access.makes)
-    tensors = [joint.values[n].spec for n in nodes if n in joint.values]
-    if len({spec.device for spec in tensors}) > 1 or any(s.dtype.is_complex for s in tensors):
-        return False
-    if any(spec.device.type != joint.device.type for spec in tensors):
-        return False
-    op = node.target
-    if any(root in access.reads for root in access.makes):
-        twin = operators.out_of_place(op)
-        return twin is not None and node.args[0] in access.makes and _is_pointwise(twin)
-    return _is_pointwise(op) or (op.namespace == "aten" and operators.name(op) in _FUSIBLE)
-
-
-def _is_pointwise(op: compat.OpOverload) -> bool:
-    return op.namespace == "aten" and operators.has_tag(op, torch.Tag.pointwise)
-
-
-def _segment(
-    lowered: Lowered, start: int, runs: Sequence[Run], sizes: Mapping[str, int]
-) -> _Segment:
-    joint = lowered.joint
-    graph = fx.Graph()
-    views = Views(joint, graph, lambda size: sizes[size.name])
-    holders: dict[str, fx.Node] = {}
-    takes: dict[str, Spec] = {}
-    gives: dict[str, Spec] = {}
-    first = graph.output(None)
-    graph.inserting_before(first).__enter__()
-
-    def tensor(node: fx.Node, versions: dict[fx.Node, str]) -> Any:
-        if node not in joint.values:
-            return sizes[node.name]
-        root = joint.values[node].root
-        name = versions.get(root, root.name)
-        if name not in holders:
-            takes[name] = joint.values[root].spec
-            later = next(n for n in graph.nodes if n.op != "placeholder")
-            with graph.inserting_before(later):
-                holders[name] = graph.placeholder(f"x{len(takes)}")
-        return views.of(holders[name], node)
-
-    for run in runs:
-        access = lowered.accesses[run.op]
-        node = access.node
-        assert node is not None and isinstance(node.target, compat.OpOverload)
-        op, args, kwargs = node.target, node.args, dict(node.kwargs)
-        if operators.statistics(op, args, kwargs):
-            (op, args), kwargs = operators.without_statistics(op, args, kwargs), {}
-        in_place = any(root in access.reads for root in access.makes)
-        args, kwargs = fx.map_arg((args, kwargs), lambda n: tensor(n, dict(access.reads)))  # noqa: B023
-        call = graph.call_function(
-            operators.out_of_place(op) or op if in_place else op, args, kwargs
+    def __init__(self, lowered: Lowered, runs: Sequence[Run], shapes: Shapes) -> None:
+        self.spans = segments.spans(lowered, runs, shapes)
+        self.segment: Callable[[Span], Segment] = functools.cache(
+            lambda span: segments.segment(lowered, runs[span[0] : span[1]], shapes)
         )
-        for root, name in access.makes.items():
-            spec = gives[name] = joint.values[root].spec
-            if in_place:
-                holders[name] = graph.call_function(torch.ops.aten.to.dtype, (call, spec.dtype))
-            else:
-                holders[name] = result_of(graph, call, node, root)
-        for name in lowered.freed(run):
-            gives.pop(name, None)
-    first.args = (tuple(holders[name] for name in gives),)
-    graph.eliminate_dead_code()
-    nodes = (lowered.accesses[run.op].node for run in runs)
-    seconds = sum(joint.computations[node].outcome.seconds for node in nodes if node)
-    return _Segment(start, tuple(runs), fx.GraphModule({}, graph), takes, gives, seconds)
 
 
-def _compile(segment: _Segment) -> _Kernel | None:
-    """None if the compiled code does not give fresh tensors in the layouts that were traced."""
-    device = next(iter((segment.takes | segment.gives).values())).device
-    operands = [Operand(spec, index, False) for index, spec in enumerate(segment.takes.values())]
-    with compat.real_tensors(), torch.no_grad():
-        tensors = stand_ins.of(operands, integers=1)
-        call = compat.compile_with_inductor(segment.module, tensors)
-        results = call(list(tensors))
-        owners = {id(tensor.untyped_storage()) for tensor in (*tensors, *results)}
-        as_traced = len(owners) == len(tensors) + len(results) and all(
-            spec.same_layout(Spec.of(result))
-            and result.dtype == spec.dtype
-            and result.untyped_storage().nbytes() <= spec.extent * spec.dtype.itemsize
-            for result, spec in zip(results, segment.gives.values(), strict=True)
-        )
-        del results
-        if not as_traced:
+class Fuser:
+    """Picks the compiled segments of one plan."""
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        shapes: Shapes,
+        kernels: Kernels,
+        tick: Callable[[], None],
+        may_compile: bool,
+    ) -> None:
+        self._lowered, self._shapes, self._kernels = lowered, shapes, kernels
+        self._tick, self._may_compile = tick, may_compile
+        self._sizes = dict(shapes.sizes.values)
+        self._peaks: dict[_Kernel, int | None] = {}
+        self._resident = {n.name: lowered.joint.values[n].resident for n in lowered.joint.inputs}
+        self._tried = 0
+
+    def fuse(
+        self,
+        cuts: Cuts,
+        runs: Sequence[Run],
+        budget: int,
+        common: Callable[[frozenset[int]], frozenset[int]],
+    ) -> Fusion:
+        """`common` may leave out some of the segments to use."""
+        used: dict[Span, tuple[_Kernel, int]] = {}
+        spans = list(cuts.spans)
+        for is_large in (True, False):
+            found = self._useful(cuts, spans, runs, budget)
+            agreed = common(frozenset(start for start, _ in found))
+            used |= {span: each for span, each in found.items() if span[0] in agreed}
+            if is_large:
+                spans = [s for big in spans if big not in used for s in cuts.spans[big] if s != big]
+        during, fused = [run.during for run in runs], {}
+        shares: dict[int, float] = {}
+        for (start, stop), (kernel, peak) in sorted(used.items()):
+            segment = cuts.segment((start, stop))
+            during[start:stop] = [peak] * (stop - start)
+            fused[start] = Fused(
+                stop - start, kernel.code, (*segment.takes,), (*segment.gives,), segment.counted
+            )
+            shares |= dict.fromkeys(range(start, stop), kernel.share or 1.0)
+        return Fusion(fused, max(during), self._tried, shares)
+
+    def _useful(
+        self, cuts: Cuts, spans: Sequence[Span], runs: Sequence[Run], budget: int
+    ) -> dict[Span, tuple[_Kernel, int]]:
+        alike = collections.defaultdict(list)
+        for span in spans:
+            alike[cuts.segment(span).key].append(span)
+        lowered, useful = self._lowered, {}
+        for group in alike.values():
+            segment, first = cuts.segment(group[0]), runs[slice(*group[0])]
+            light = self._seconds(r for r in first if self._is_light(r))
+            is_worth = len(group) * light >= _WORTH_COMPILING * lowered.problem.step_cost
+            is_large = not all(map(self._is_light, first))
+            # Measuring it must not break the budget either.
+            if is_large and self._most_bytes(segment, first) > budget:
+                continue
+            kernel = self._kernel(segment, is_worth and self._may_compile, is_large)
+            more = kernel and self._peak(kernel, segment, self._seconds(first))
+            self._tried += len(group) * (kernel is not None)
+            if kernel is None or more is None or not _is_faster(kernel, is_large):
+                continue
+            for span in group:
+                own = runs[slice(*span)]
+                peak = own[0].before + more + max(run.reserved for run in own)
+                if lowered.early:
+                    peak += lowered.problem.ops[own[-1].op].workspace
+                if lowered.problem.pools:
+                    peak = max(peak, *(run.during for run in own))
+                if peak <= budget:
+                    useful[span] = kernel, peak
+        return useful
+
+    def _kernel(self, segment: Segment, may_compile: bool, is_large: bool) -> _Kernel | None:
+        key = f"{segment.key}{[*self._sizes]}{compat.kernel_settings()}"
+        known = self._kernels.known.setdefault(key, [])
+        found = next((kernel for kernel in known if kernel.code.holds_at(self._sizes)), None)
+        if found is not None or not may_compile or key in self._kernels.refused:
+            return found
+        self._tick()
+        takes, gives = [*segment.takes.values()], [*segment.gives.values()]
+        try:
+            code = Compiled(
+                fx.GraphModule({}, segment.graph), takes, gives, segment.sizes, self._sizes
+            )
+        except Exception:
+            if not is_large:  # Such as a missing compiler, which the user has to hear of.
+                raise
+            _log.debug("a large segment did not compile, so its small ones are", exc_info=True)
+            self._kernels.refused.add(key)
             return None
-        return _Kernel(call, *time_and_peak(lambda: call(list(tensors)), devices.of(device)))
+        known.append(_Kernel(code))
+        return known[-1]
+
+    def _peak(self, kernel: _Kernel, segment: Segment, seconds: float) -> int | None:
+        """Above what is held as it starts. None unless its results are fresh, and as traced."""
+        if kernel not in self._peaks:
+            with compat.real_tensors(), torch.no_grad():
+                self._peaks[kernel] = self._measure(kernel, segment, seconds)
+        return self._peaks[kernel]
+
+    def _measure(self, kernel: _Kernel, segment: Segment, seconds: float) -> int | None:
+        sizes, arguments = self._shapes.sizes, [*self._sizes.values()]
+        takes, gives = sizes.of([[*segment.takes.values()], [*segment.gives.values()]])
+        operands = [
+            Operand(spec, index, name in segment.written, resident=self._resident.get(name))
+            for index, (name, spec) in enumerate(zip(segment.takes, takes, strict=True))
+        ]
+        device, is_sound = devices.of((takes + gives)[0].device), []
+
+        def first(tensors: list[torch.Tensor]) -> None:
+            """Once, since Triton tunes its kernels in their first run."""
+            results = kernel.code([*tensors, *arguments])
+            owners = {id(tensor.untyped_storage()) for tensor in (*tensors, *results)}
+            is_sound.append(len(owners) == len(tensors) + len(results))
+            del results
+            taken = min(
+                median_seconds(lambda: kernel.code([*tensors, *arguments]), device)
+                for _ in range(_TIMINGS)
+            )
+            kernel.share = (taken / seconds if seconds else 1.0) if is_sound[0] else float("inf")
+
+        def work(read: Callable[[], None]) -> None:
+            given: list[Any] = [*stand_ins.of(operands, integers=1), *arguments]
+            lasting = [t for name, t in zip(segment.takes, given) if name not in segment.dying]  # noqa: B905
+            read()
+            results = kernel.code(given)
+            read()
+            is_sound.extend(map(_is_as_traced, results, gives))
+            lasting.clear()
+
+        if kernel.share is None:
+            first(stand_ins.of(operands, integers=1))
+        before, after = device.readings(work)
+        return max(after.peak - before.held, 0) if all(is_sound) else None
+
+    def _most_bytes(self, segment: Segment, runs: Sequence[Run]) -> int:
+        """While it is timed, nothing that it takes is freed."""
+        sizes = {name: self._shapes.sizes.of(spec).nbytes for name, spec in segment.takes.items()}
+        takes = sum(nbytes for name, nbytes in sizes.items() if not self._resident.get(name))
+        growth = max(run.during - run.reserved for run in runs) - runs[0].before
+        return takes + growth + sum(sizes[name] for name in segment.dying)
+
+    def _is_light(self, run: Run) -> bool:
+        return segments.kind(self._lowered, run.op, run.again) == "light"
+
+    def _seconds(self, runs: Iterable[Run]) -> float:
+        """On PyTorch's own kernels."""
+        nodes = (self._lowered.accesses[run.op].node for run in runs)
+        return sum(self._lowered.joint.computations[n].outcome.seconds for n in nodes if n)
+
+
+def seconds_saved(lowered: Lowered, runs: Sequence[Run], fusion: Fusion | None) -> float:
+    """How much less the program takes than the planner's prices add up to, by writing in place and
+    by what its segments were measured to take."""
+    saved, unplanned = 0.0, lowered.graph.eager.ops
+    for position, run in enumerate(runs):
+        node, price = lowered.accesses[run.op].node, lowered.problem.ops[run.op].cost
+        if node is None:
+            continue
+        outcome = lowered.joint.computations[node].outcome
+        if fusion is not None and position in fusion.shares:
+            saved += price - outcome.seconds * fusion.shares[position]
+            continue
+        if fusion is not None and segments.kind(lowered, run.op, again=False) == "light":
+            saved += price - outcome.seconds
+        if run.reused is not None and not unplanned[run.op].reuses:
+            saved += outcome.seconds * outcome.saved_in_place
+    return saved
+
+
+def _is_faster(kernel: _Kernel, is_large: bool) -> bool:
+    return kernel.share is not None and kernel.share < 1 + _NOISE * is_large
+
+
+def _is_as_traced(result: torch.Tensor, spec: Spec) -> bool:
+    return (
+        spec.same_layout(Spec.of(result))
+        and result.dtype == spec.dtype
+        and not result.storage_offset()
+        and result.untyped_storage().nbytes() <= spec.extent * spec.dtype.itemsize
+    )

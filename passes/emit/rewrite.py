@@ -32,14 +32,23 @@ _LEAST_HANDOVER = 1 << 17
 """Fewer bytes of gradients than this are not worth a stop."""
 
 
+SYMBOLS = "the symbols"
+"""Where the dict has the value of each symbolic size."""
+
+Kernel = Callable[[list[Any]], Sequence[torch.Tensor]]
+
+
 @dataclass(frozen=True)
 class Fused:
     """Compiled code that stands in for `count` consecutive runs."""
 
     count: int
-    kernel: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+    kernel: Kernel
+    """Given `takes` and then the value of each symbol."""
     takes: tuple[str, ...]
     gives: tuple[str, ...]
+    changes: tuple[str, ...] = ()
+    """The step's inputs that it writes to, unknown to autograd."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,7 @@ def parcel_of(name: str) -> str:
 def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]) -> Program:
     """`fused` is keyed by the position of the first run that each entry replaces."""
     joint, flow, runs = lowered.joint, lowered.flow, simulation.runs
-    boundary, *stops = cuts = handovers(lowered, runs)
+    boundary, *stops = cuts = handovers(lowered, runs, fused)
     writer = _Writer(lowered)
     writer.write(runs, 0, boundary, fused)
     writer.move(runs[boundary])
@@ -115,13 +124,16 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
     )
 
 
-def handovers(lowered: Lowered, runs: Sequence[Run]) -> dict[int, list[int]]:
+def handovers(
+    lowered: Lowered, runs: Sequence[Run], fused: Mapping[int, Fused]
+) -> dict[int, list[int]]:
     """The positions where segments end, the forward first, each with the gradients then ready."""
     joint, flow = lowered.joint, lowered.flow
     touched = lowered.last_uses([run.op for run in runs])
     late = {
         joint.values[node].root for slot, node in joint.gradients.items() if slot in joint.split
     }
+    ends = {at + n: at + each.count for at, each in fused.items() for n in range(1, each.count)}
     ready: dict[int, list[int]] = {}
     for index, node in joint.gradients.items():
         # A hook may update the parameter as soon as it has its gradient, so wait for its readers.
@@ -132,7 +144,7 @@ def handovers(lowered: Lowered, runs: Sequence[Run]) -> dict[int, list[int]]:
         position = max(touched[name], touched.get(source.name, 0)) + 1
         # The parts of one sum must reach autograd in their order, so they go together.
         is_late = joint.values[node].root in late
-        ready.setdefault(len(runs) if is_late else position, []).append(index)
+        ready.setdefault(len(runs) if is_late else ends.get(position, position), []).append(index)
     sizes = {index: joint.values[node].nbytes for index, node in joint.gradients.items()}
     enough = 0 if lowered.early else max(sum(sizes.values()) / _HANDOVERS, _LEAST_HANDOVER)
 
@@ -187,7 +199,11 @@ class _Writer:
                 self._write_run(covered[0])
                 gives: dict[str, fx.Node] = {}
             else:
-                call = self._call(run_fused, self._constant(group), *map(self._load, group.takes))
+                # In a list that the kernel empties, so that it can free what dies in it.
+                given = self._call(boxed, self._look_up(SYMBOLS), *map(self._load, group.takes))
+                call = self._call(run_fused, self._constant(group), given)
+                for name in group.changes:
+                    self._call(torch.autograd.graph.increment_version, self._load(name))
                 gives = {
                     n: self._call(operator.getitem, call, i) for i, n in enumerate(group.gives)
                 }
@@ -294,7 +310,9 @@ class _Writer:
         return self._graph.call_function(function, args)
 
 
-def run_fused(
-    kernel: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]], *tensors: torch.Tensor
-) -> Sequence[torch.Tensor]:
-    return kernel(list(tensors))
+def boxed(symbols: Sequence[int], *tensors: torch.Tensor) -> list[Any]:
+    return [*tensors, *symbols]
+
+
+def run_fused(kernel: Kernel, given: list[Any]) -> Sequence[torch.Tensor]:
+    return kernel(given)

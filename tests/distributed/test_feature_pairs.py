@@ -29,7 +29,6 @@ PAIRS = [
     ("compile_step", "ddp", "accumulation"),
 ]
 CHANGING = ((8, 64), (16, 32), (8, 56), (16, 32), (16, 32))
-"""The shape that comes three times has as many tokens as the first, so they share their C++."""
 
 
 class Small(nn.Module):

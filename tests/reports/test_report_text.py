@@ -85,7 +85,7 @@ def test_a_faster_variant_is_timed_against_the_models_own_graph():
     figures = report.overhead, report.lower_bound, report.saving
     assert figures == pytest.approx((4 / 232, 3.6 / 232, (232 - 192) / 232))
     assert report.unplanned_peak == traced.unplanned.peak
-    assert re.search(r"saved by fusing +17.2%  step time 0.84 of plain", str(report))
+    assert re.search(r"saved time +17.2%  step time 0.84 of plain", str(report))
     assert_adds_up(report)
 
     plain, same = reports.on_one_scale([kit.plan(traced, lambda module: False), report])

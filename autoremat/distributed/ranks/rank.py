@@ -199,7 +199,7 @@ class Rank:
         report, stage = plan.report(), self._latest_stage
         if (self._groups or self._unions) and not isinstance(plan.job.setting, SharedSetting):
             report = dataclasses.replace(report, notes=(*report.notes, _UNSHARED_NOTE))
-        return report if stage is None else stage.pipeline.reported(report, plan.job.compiles)
+        return report if stage is None else stage.pipeline.reported(report, plan.job.is_compiled)
 
     def _peers(self) -> Peers:
         return Peers(self._groups, self._unions)

@@ -1,8 +1,10 @@
+"""Models are as small as they can be, since each distinct kernel takes C++ a second or two."""
+
 import re
+from unittest import mock
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 
 import autoremat
@@ -11,68 +13,93 @@ from autoremat.passes.emit import inductor
 from helpers import assert_same, outcome, peak, train_step, twins
 
 
-def llama():
-    config = hf.LlamaConfig(
-        vocab_size=128, hidden_size=32, intermediate_size=128, num_hidden_layers=2,
-        num_attention_heads=2, use_cache=False,
-    )  # fmt: skip
-    ids = torch.randint(128, (4, 128))
-    return hf.LlamaForCausalLM(config), {"input_ids": ids, "labels": ids}
+@pytest.fixture(autouse=True)
+def compiled(monkeypatch):
+    """Every segment that fits is used, whatever this machine's timings say. Lists their graphs."""
+    monkeypatch.setattr(inductor, "_is_faster", lambda kernel, is_large: True)
+    monkeypatch.setattr(inductor, "_WORTH_COMPILING", 0.0)
+    monkeypatch.setattr(inductor, "Compiled", mock.Mock(wraps=inductor.Compiled))
+    return lambda: [str(call.args[0].graph) for call in inductor.Compiled.call_args_list]
 
 
-def convolutions():
-    blocks = [
-        (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.SiLU(), nn.Dropout(0.2))
-        for _ in "1234"
-    ]
-    return nn.Sequential(*(part for block in blocks for part in block)), (
-        torch.randn(8, 8, 32, 32),
-    )
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(32, 32, bias=False)
+
+    def forward(self, x):
+        return self.linear(x).sin().mul(2)
 
 
-@pytest.mark.parametrize("build", [llama, convolutions])
-def test_compiled_steps_are_close_draw_alike_and_fit(monkeypatch, build):
-    # Every segment that fits is used, whatever this machine's timings say.
-    monkeypatch.setattr(inductor, "_is_faster", lambda kernel, segment: True)
-    monkeypatch.setattr(inductor, "_WORTH_COMPILING", 0.02)
+def layers(depth=6):
     torch.manual_seed(0)
-    model, inputs = build()
-    model, plain = twins(model, "70%", compile=True)
+    return nn.Sequential(*(Layer() for _ in range(depth)))
 
+
+def check(model, plain, x, seed=0):
     def step(model):
-        return train_step(model, inputs)
+        torch.manual_seed(seed)
+        return train_step(model, (x,))
 
-    for seed in range(2):
-        assert_same(outcome(model, step, seed), outcome(plain, step, seed), rtol=1e-4, atol=1e-5)
+    assert_same(outcome(model, step), outcome(plain, step), rtol=1e-4, atol=1e-5)
     report = autoremat.report(model)
     assert peak(model, step) <= report.predicted_peak <= report.budget
     assert "run_fused" in report.fx_code()
+    step(plain)
+    plain.zero_grad()
+    return report
 
 
-class Waves(nn.Module):
-    """All of its time is in light operators, so some are worth compiling on any machine."""
-
-    def __init__(self):
-        super().__init__()
-        self.scale = nn.Parameter(torch.rand(256))
-
-    def forward(self, x):
-        return (x * self.scale).sin().exp().tanh()
+def test_layers_are_compiled_whole_and_repeated_ones_once(compiled):
+    report = check(*twins(layers(12), "70%", compile=True), torch.randn(512, 32))
+    used = int(re.search(r"runs (\d+) of", str(report.notes))[1])
+    assert any("aten.sin" in graph and "mm" in graph for graph in compiled())
+    assert used >= 20 > 12 >= len(compiled())
+    assert report.budget < report.unplanned_peak
 
 
-def test_a_compiled_step_is_close_and_fits_whichever_segments_prove_faster():
+def test_changing_lengths_compile_twice(compiled):
+    model, plain = twins(layers(), "8 MiB", compile=True)
+    counts = []
+    for rows in (512, 300, 77, 1000, 2):
+        check(model, plain, torch.randn(rows, 32))
+        counts.append(len(compiled()))
+    assert 0 < counts[0] < counts[1] == counts[-1]
+
+
+def test_compiled_segments_run_beside_offloading(monkeypatch, empty_cache):
+    monkeypatch.setattr("autoremat.devices.folder._LATENCY", 0.0)
+    monkeypatch.setattr("autoremat.devices.folder.Folder._measured_speed", lambda _: 1e12)
+    model, plain = twins(layers(12), "60%", compile=True, offload=True)
+    assert check(model, plain, torch.randn(512, 32)).host_peak > 0
+
+
+def test_statistics_and_draws_are_those_of_plain_pytorch():
+    def block():
+        return nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.2))
+
     torch.manual_seed(0)
-    inputs = (torch.randn(512, 256),)
-    model, plain = twins(nn.Sequential(Waves(), Waves(), Waves()), "90%", compile=True)
+    model, plain = twins(nn.Sequential(block(), block()), "8 MiB", compile=True)
+    for seed in range(2):
+        check(model, plain, torch.randn(4, 4, 16, 16), seed)
 
-    def step(model):
-        return train_step(model, inputs)
 
-    assert_same(outcome(model, step, 0), outcome(plain, step, 0), rtol=1e-4, atol=1e-5)
+def test_the_predicted_time_counts_what_the_segments_were_measured_to_take(monkeypatch):
+    monkeypatch.setattr(inductor, "median_seconds", lambda run, device: 1e-12)
+    report = check(*twins(layers(), "8 MiB", compile=True), torch.randn(512, 32))
+    assert 0 < 1 + report.overhead - report.saving < 0.3
+
+
+def test_the_predicted_time_counts_what_is_written_in_place(monkeypatch, empty_cache):
+    def seconds(self, call, run):
+        return 1.0 if run.func is call.op else 0.5
+
+    monkeypatch.setattr("autoremat.devices.cpu.Cpu.seconds", seconds)
+    model, _ = twins(layers(), "8 MiB")
+    train_step(model, (torch.randn(512, 32),))
     report = autoremat.report(model)
-    assert peak(model, step) <= report.predicted_peak <= report.budget < report.unplanned_peak
-    used, compiled = map(int, re.search(r"runs (\d+) of the (\d+)", str(report.notes)).groups())
-    assert compiled > 0 and ("run_fused" in report.fx_code()) == (used > 0)
+    in_place = len(re.findall(r"\.(mul|cos|sin)_\b|out = ", report.fx_code()))
+    assert in_place and report.saving == pytest.approx(0.5 * in_place / len(report._schedule[1:]))
 
 
 def test_exact_and_compile_exclude_each_other():
