@@ -1,6 +1,6 @@
 """The command line's predictions beside the CUDA allocator's counts.
 
-    python benchmarks/sizing.py [--shapes llama qwen3-qlora] [--layers 4] [--real]
+    python benchmarks/sizing.py [--shapes llama qwen3-qlora] [--layers 2] [--real]
 
 Each shape has a real model's widths. The command line plans it with no GPU. Then another process
 builds it on the mock H100, or with --real on this machine's card, and trains it under the same
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -86,11 +87,13 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def predicted(shape: dict[str, Any], path: Path) -> dict[str, int]:
+def predicted(
+    shape: dict[str, Any], path: Path, budgets: Sequence[str] = BUDGETS
+) -> dict[str, int]:
     path.write_text(json.dumps(shape["config"]))
     flags = [f"--{name}={value}" for name, value in shape.items() if name != "config"]
     found = {}
-    for budget in BUDGETS:
+    for budget in budgets:
         line = ["plan", str(path), "--budget", budget, "--time-limit", "2", "--json", *flags]
         result = CliRunner().invoke(command, line, catch_exceptions=False)
         if result.exit_code:
@@ -133,7 +136,7 @@ def built(shape: dict[str, Any]) -> torch.nn.Module:
     return model.train()
 
 
-def counted(shape: dict[str, Any]) -> dict[str, int]:
+def counted(shape: dict[str, Any], budgets: Sequence[str] = BUDGETS) -> dict[str, int]:
     gc.collect()
     torch.cuda.empty_cache()
     before, model = torch.cuda.memory_allocated(), built(shape)
@@ -156,7 +159,7 @@ def counted(shape: dict[str, Any]) -> dict[str, int]:
     found = {"plain": step()}
     gc.collect()
     found["held"] = torch.cuda.memory_allocated() - before - ids.nbytes
-    for budget in BUDGETS:
+    for budget in budgets:
         autoremat.optimize(model, budget, outputs=["loss"], time_limit=2)
         step()  # Measuring the operators resets the allocator's statistics.
         found[budget] = step()
@@ -164,10 +167,16 @@ def counted(shape: dict[str, Any]) -> dict[str, int]:
     return found
 
 
+def start_libraries() -> None:
+    """Their workspaces are part of what the command line leaves for the CUDA context."""
+    square = torch.ones(64, 64, device="cuda", requires_grad=True)
+    torch.addmm(square[0], square, square @ square).sum().backward()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--real", action="store_true")
     parser.add_argument("--predictions", help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -180,9 +189,7 @@ def main() -> None:
             found = {name: predicted(s, Path(folder, "config.json")) for name, s in shapes.items()}
         python = [sys.executable] if given.real else [sys.executable, str(MOCK)]
         sys.exit(subprocess.call([*python, *sys.argv, "--predictions", json.dumps(found)]))
-    # The libraries' workspaces are part of what the command line leaves for the CUDA context.
-    square = torch.ones(64, 64, device="cuda", requires_grad=True)
-    torch.addmm(square[0], square, square @ square).sum().backward()
+    start_libraries()
     print(f"{'shape':<15}{'figure':<7}{'predicted MiB':>14}{'counted MiB':>13}{'above':>9}")
     for name, figures in json.loads(given.predictions).items():
         real = counted(shapes[name])

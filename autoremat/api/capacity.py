@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation, simulate
 from autoremat.planner.solver import solve
 from autoremat.planning import choices
-from autoremat.planning.depth import LEFT_OUT, Deep, Stack
+from autoremat.planning.depth import LEFT_OUT, Stack, host_bytes
 from autoremat.planning.menu import Menu
 from autoremat.planning.programs import joint_at
 from autoremat.reports import blockwise
@@ -33,7 +34,7 @@ Levels = NDArray[np.int64]
 
 _MARGIN = 0.01
 """Left free where blocks are left out: the search for a least peak stops within half of this."""
-_GROWTH, _MEASURED_GROWTH = 256, 16
+_GROWTH, _MEASURED_GROWTH = 1024, 16
 """The next size is at most so many times one that fits, since inputs and measuring take memory."""
 
 
@@ -45,6 +46,8 @@ class Sizes:
     most: int = 1 << 24
     bits: int = 24
     """How many of a size's leading binary digits count."""
+    unit: int = 1
+    """A power of two. A size above it is a multiple of it."""
 
     def below(self, size: float) -> int:
         if size >= self.most:
@@ -56,7 +59,7 @@ class Sizes:
         return min(size + self._step(size), self.most)
 
     def _step(self, size: int) -> int:
-        return 1 << max(size.bit_length() - self.bits, 0)
+        return max(1 << max(size.bit_length() - self.bits, 0), self.unit * (size >= self.unit))
 
 
 class Capacity:
@@ -115,8 +118,14 @@ class Capacity:
             return None
         inputs = stack.saved_bytes(self._graph(size), run) / len(stack.likes) * len(stack.blocks)
         growing = max(self._room - self._gradient_bytes(), 1)
-        parkable = _parkable(self._traced[size][0])
+        parkable = host_bytes(self._traced[size][0].job)
         return self._sizes.below(size * min((growing + parkable) / (growing + inputs), 1))
+
+    def is_unrolled(self) -> bool:
+        """Whether the model loops over the size in Python, so that its graph grows with it."""
+        sizes = (min(n * self._sizes.first, self._sizes.most) for n in (1, 2, 3))
+        counts = (len(self._menu(size).traced.problem.ops) for size in sizes)
+        return all(fewer < more for fewer, more in itertools.pairwise(counts))
 
     def shortfall(self, smallest: str) -> BudgetError:
         """For when not even the `smallest` size fits."""
@@ -153,10 +162,7 @@ class Capacity:
             else:
                 with self.stack.shortened():
                     example = self._example_at(size)
-                deep = Deep(
-                    stack=self.stack, inner=example.job.setting, parkable=_parkable(example)
-                )
-                job = dataclasses.replace(example.job, setting=deep)
+                job = self.stack.job_for(example.job)
             capture = example.match.capture
             graph = joint_at(capture, capture.seeds, example.match.binding.sizes)
             self._traced[size] = example, Menu(graph, job)
@@ -229,7 +235,3 @@ def _frugal(menu: Menu) -> Variant:
 def _checkpointed(graph: CostedGraph) -> Simulation | None:
     schedule = blockwise.schedule(graph.eager, [origin.module for origin in graph.origins])
     return None if schedule is None else simulate(graph.eager, schedule)
-
-
-def _parkable(example: Example) -> int:
-    return 0

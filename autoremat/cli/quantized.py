@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from typing import Any
 
@@ -25,6 +26,7 @@ def quantize(model: Any, kind: str) -> None:
     bnb, hf = require("bitsandbytes", "--quantize"), require("transformers", "--quantize")
     if not all(weight.is_meta for weight in model.parameters()):
         raise ValueError("--quantize is for a model on the meta device. Load this one quantized.")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It logs each cast to fp16.
     head = model.get_output_embeddings() or [*model.children()][-1]
     spared, dtype = set(head.modules()), model.dtype
     for name, module in list(model.named_modules()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ from autoremat.values import budgets
 if TYPE_CHECKING:
     from autoremat.api.capacity import Capacity
 
-_FIRST_LENGTH = 1024
+_PIECE = 256
+"""The first length that is traced."""
 _LENGTH_BITS = 8
 """A length is rounded down by less than 1%."""
 _STEEP = 0.9
@@ -55,27 +57,46 @@ def max_seq(budget: str, total: bool, whole: bool, as_json: bool, **request: Any
     with answering():
         limit = _fixed(budget, total, "length")
         with asking(is_length_open=True, **request) as asked:
-            from autoremat.api import estimates
             from autoremat.api.capacity import Sizes
 
-            length_of, (positions, is_firm) = asked.subject.length_of, asked.subject.positions
-            if length_of is None:
+            if asked.subject.length_of is None:
                 raise click.UsageError(
                     f"{request['model']} has no length to vary. Give a language model, or a "
                     "function with the parameter seq."
                 )
-            most = positions if positions and is_firm else Sizes.most
-            sizes = Sizes(min(_FIRST_LENGTH, most), most, _LENGTH_BITS)
-            capacity = estimates.capacity_of(asked.model, limit, length_of, sizes, **asked.settings)
+            capacity, notes = _lengths(asked, asked.subject.length_of, limit)
             found = _Answer.of(capacity, whole, "one token")
             if found.size == Sizes.most:
                 raise ValueError("The step's memory does not grow with the length.")
-        notes = []
-        if is_firm and found.size == most:
-            notes += [f"The model has {most} learned positions, and can take no more."]
+        positions, is_firm = asked.subject.positions
+        if is_firm and found.size == positions:
+            notes += [f"The model has {positions:,} learned positions, and can take no more."]
         elif positions and found.size > positions:
-            notes += [f"The model is configured for {positions} positions."]
+            notes += [f"The model is configured for {positions:,} positions."]
         found.show("seq", "tokens", asked, limit, as_json, notes)
+
+
+def _lengths(
+    asked: Question, length_of: Callable[[int], Any], limit: budgets.BudgetLike
+) -> tuple[Capacity, list[str]]:
+    from autoremat.api.capacity import Sizes
+    from autoremat.api.estimates import capacity_of
+
+    (positions, is_firm), cut = asked.subject.positions, asked.subject.cut
+    most = positions if positions and is_firm else Sizes.most
+    sizes = Sizes(min(_PIECE, most), most, _LENGTH_BITS)
+    capacity = capacity_of(asked.model, limit, length_of, sizes, **asked.settings)
+    if cut is None or not capacity.is_unrolled():
+        return capacity, []
+
+    def pieces(length: int) -> Any:
+        return cut(-(-length // _PIECE), min(length, _PIECE))
+
+    sizes = dataclasses.replace(sizes, unit=_PIECE)
+    return capacity_of(asked.model, limit, pieces, sizes, **asked.settings), [
+        f"The model loops over its tokens in Python, so a long sample was traced as pieces of "
+        f"{_PIECE}. That leaves out whatever grows with the square of the length."
+    ]
 
 
 def _fixed(budget: str, total: bool, what: str) -> budgets.BudgetLike:
@@ -137,7 +158,7 @@ class _Answer:
         if self.steep_from is not None:
             lines += [
                 f"Above about {self.steep_from:,} {unit} the blocks' inputs no longer all fit, and "
-                "the added time climbs steeply. Host memory for them, by --offload, puts that off."
+                "the added time climbs. More host memory for them, by --offload, puts that off."
             ]
         if self.traced_blocks is not None:
             traced, blocks = self.traced_blocks

@@ -40,6 +40,8 @@ class Subject:
     """How they are stored."""
     positions: tuple[int | None, bool] = (None, False)
     """The length that it is made for, and whether it can take no more."""
+    cut: Callable[[int, int], Inputs] | None = None
+    """Gives the batch with each sample as so many pieces of such a length."""
 
 
 def load(
@@ -83,6 +85,7 @@ def _from_transformers(model: Any, batch: int | None, seq: int | None) -> Subjec
         sample,
         str(model.dtype).removeprefix("torch."),
         huggingface.positions(model),
+        lambda pieces, length: batch_of((batch or 1) * pieces, length),
     )
 
 

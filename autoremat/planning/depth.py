@@ -8,9 +8,10 @@ Between those two states memory changes evenly, so the peak is at one of the blo
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,8 @@ from autoremat.passes.variants.stash import StashFinder
 from autoremat.planner.constraints import Reserve
 from autoremat.planner.problem import Problem
 from autoremat.planner.simulator import Simulation
-from autoremat.planning.job import Setting
+from autoremat.planning.job import Job, Setting
+from autoremat.planning.offload import pool_of
 from autoremat.values.costed import CostedGraph
 
 LEFT_OUT = "the blocks that are left out"
@@ -66,6 +68,17 @@ class Stack:
             yield
         finally:
             self.blocks.extend(rest)
+
+    def job_for(self, job: Job) -> Job:
+        """That of the shortened model, which has its blocks' share of the host's memory."""
+        options, host = job.options, host_bytes(job)
+        own = -(-host * self.kept // len(self.blocks))
+        if options.offload is not None:
+            offload = dataclasses.replace(options.offload, host=max(own, 1))
+            options = dataclasses.replace(options, offload=offload)
+        setting = _Deep(stack=self, inner=job.setting, parkable=host - own)
+        history = dataclasses.replace(job.history, pools={})
+        return dataclasses.replace(job, options=options, setting=setting, history=history)
 
     def numbers(self, graph: CostedGraph) -> list[int | None]:
         """The block of each operator."""
@@ -111,14 +124,23 @@ class Stack:
         return levels
 
 
+def host_bytes(job: Job) -> int:
+    pool = pool_of(job)
+    return 0 if pool is None else pool.capacity
+
+
 @dataclass(frozen=True, kw_only=True)
-class Deep(Setting):
+class _Deep(Setting):
     """Reserves the least that the blocks which are left out can hold."""
 
     stack: Stack
-    inner: Setting = field(default_factory=Setting)
-    parkable: int = 0
-    """The bytes that can be offloaded."""
+    inner: Setting
+    parkable: int
+    """The bytes that they can offload."""
+
+    @property
+    def can_offload(self) -> bool:
+        return self.inner.can_offload
 
     def stash_finders(self) -> Sequence[StashFinder]:
         return self.inner.stash_finders()
@@ -128,8 +150,7 @@ class Deep(Setting):
         lowered = self.inner.constrain(lowered)
         last = [op for op, block in enumerate(numbers) if block == stack.kept - 1]
         lasting = [_lasting_bytes(lowered.problem, numbers, like) for like in range(stack.kept)]
-        share = len(stack.likes) / len(stack.blocks)
-        saved = sum(lasting[like] for like in stack.likes) - int(self.parkable * share)
+        saved = sum(lasting[like] for like in stack.likes) - self.parkable
         reserves = (
             Reserve(saved, last[0], last[-1], LEFT_OUT),
             Reserve(stack.gradient_bytes(lowered.device), last[-1] + 1, None, LEFT_OUT),
