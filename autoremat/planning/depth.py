@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -81,10 +82,18 @@ class Stack:
         return dataclasses.replace(job, options=options, setting=setting, history=history)
 
     def numbers(self, graph: CostedGraph) -> list[int | None]:
-        """The block of each operator."""
+        """The block of each operator. A block also has what follows it, such as a residual sum."""
         block = re.compile(rf"{re.escape(self.name)}\.(\d+)(\.|$)")
         found = (block.match(origin.module) for origin in graph.origins)
-        return [int(match[1]) if match else None for match in found]
+        numbers = [int(match[1]) if match else None for match in found]
+        turn, between = graph.problem.boundary, 0
+        inside = [op for op in range(turn) if numbers[op] is not None]
+        for op, following in itertools.pairwise(inside):
+            between = following - op if numbers[op] != numbers[following] else between
+            numbers[op:following] = [numbers[op]] * (following - op)
+        for op in range(inside[-1], min(inside[-1] + between, turn)) if inside else ():
+            numbers[op] = numbers[inside[-1]]
+        return numbers
 
     def is_a_chain(self, graph: CostedGraph) -> bool:
         """Whether each block is run once, with a backward pass, and feeds only the next."""

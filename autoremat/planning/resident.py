@@ -98,6 +98,8 @@ def _scales(model: nn.Module) -> Iterator[torch.Tensor]:
     found = [getattr(weight, "quant_state", None) for weight in model.parameters()]
     found += [getattr(state, "state2", None) for state in found if state is not None]
     yield from (state.absmax for state in found if hasattr(state, "absmax"))
+    owners = (*model.parameters(), *(vars(module).get("state") for module in model.modules()))
+    yield from leaves([getattr(owner, "SCB", None) for owner in owners], torch.Tensor)
 
 
 def _bytes(tensors: Iterable[torch.Tensor], device: Device) -> int:

@@ -115,15 +115,13 @@ def test_learned_positions_end_the_search():
 def test_a_loop_over_tokens_is_not_unrolled_at_the_full_length(monkeypatch):
     from transformers.models.llama.modeling_llama import LlamaMLP
 
-    lengths = []
-
     def in_chunks(self, x):
-        lengths.append(x.shape[1])
+        assert x.shape[1] < 1024
         return torch.cat([self.down_proj(self.up_proj(part)) for part in x.split(256, 1)], 1)
 
     monkeypatch.setattr(LlamaMLP, "forward", in_chunks)
     found = answer("max-seq config.json --budget 1GiB --exact")
-    assert found["seq"] > 50_000 and max(lengths) < 1024
+    assert found["seq"] > 50_000
     assert "pieces of 256" in found["notes"][1]
 
 
@@ -137,7 +135,7 @@ def test_a_mesh_shards_what_is_held():
 
 def test_auto_leaves_room_for_the_context():
     plan = answer("plan nets.py:fixed --budget auto --hardware rtx5090 --exact --autocast")
-    assert 28 * 2**30 < plan["budget"] < 31 * 2**30
+    assert 30 * 2**30 < plan["budget"] / 0.9 < 31.25 * 2**30
     assert "bfloat16" in {tensor["dtype"] for tensor in plan["tensors"]}
 
 
