@@ -96,3 +96,8 @@ def test_a_pickle_made_today_names_only_recorded_homes(path):
 def test_every_recorded_home_is_still_found():
     for name in sorted(HOMES):
         assert callable(kit.resolve(name)), name
+
+
+def test_so_does_a_pickle_with_offload():
+    model = autoremat.optimize(torch.nn.Linear(2, 2), "min", offload="1GiB")
+    assert kit.names_in(kit.saved(model)) - HOMES == set()
