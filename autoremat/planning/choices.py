@@ -231,11 +231,17 @@ class _Contest:
         for offer in filter(self._could_win, offers):
             previous = None
             for variant in offer.sizes:
+                if previous is not None and self._is_hopeless(previous, offer):
+                    break
                 trial = self._trial(variant)
                 self._offer(trial)
                 if previous is not None and not self._beats(trial, previous):
                     break
                 previous = trial
+
+    def _is_hopeless(self, trial: _Trial, offer: Offer) -> bool:
+        """Whether the trial misses the budget by more than any smaller tiles could give back."""
+        return self._budget is not None and trial.peak - self._budget > offer.tile_bytes
 
     def _could_win(self, offer: Offer) -> bool:
         """Where a plan fits, a tile pays only by making room, and by rerunning less than that."""

@@ -33,13 +33,16 @@ class Offer:
     sizes: tuple[Variant, ...]
     """From the largest tiles to the smallest."""
     narrowest: Group
+    tile_bytes: int
+    """More than the largest tile holds at once."""
 
     @classmethod
     def of(cls, groups: Sequence[Group], room: int | None) -> Offer:
         each = [group.tiles(room) for group in groups]
         levels = range(max(map(len, each)))
         sizes = tuple(tuple(tiles[min(n, len(tiles) - 1)] for tiles in each) for n in levels)
-        return cls(sizes, groups[-1])
+        pairs = zip(groups, sizes[0], strict=True)
+        return cls(sizes, groups[-1], max(g.copies * g.row_bytes * t.rows for g, t in pairs))
 
 
 class Menu:

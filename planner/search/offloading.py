@@ -71,7 +71,7 @@ class Offloading:
                 if storages not in tried:
                     tried.add(storages)
                     self._attempt(Parked(self._problem, storages), budget)
-                if not self.cost or (self.best and self._clock.expired()):
+                if not self.cost or self._clock.expired():
                     break
         return bool(self.best)
 
@@ -79,6 +79,8 @@ class Offloading:
         """It looks at no measured time, so that a minimum which is reported works again."""
         best: tuple[int, Schedule] | None = None
         for storages in dict.fromkeys((self._leanest(), frozenset[int]())):
+            if best is not None and self._clock.expired():
+                break
             parked = Parked(self._problem, storages)
             if best is None or best[0] > max(enough, Tables(parked.problem).floors.max()):
                 orders = Orders(parked.problem, self._reorder)

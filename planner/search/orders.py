@@ -30,7 +30,7 @@ class Orders:
         newest_first = [*self._tables.items()][::-1]
         by_floor = sorted(newest_first, key=lambda item: item[1].floors.max())
         for first_runs, tables in by_floor:
-            if best is None or best[0] > max(enough, tables.floors.max()):
+            if best is None or (best[0] > max(enough, tables.floors.max()) and not clock.expired()):
                 found = lowest(tables.problem, clock, enough)
                 if best is None or found.peak < best[0]:
                     best = found.peak, tuple(first_runs[op] for op in found.schedule)
@@ -47,7 +47,7 @@ class Orders:
         early = clock.share(1 / 3)
         searches[traced].run_greedy(early)
         if searches[traced].cost:
-            if not searches[traced].is_roomy:
+            if not (searches[traced].is_roomy or clock.expired()):
                 self._add_alternative()
             for schedule in known:
                 self._add(tuple(dict.fromkeys(schedule)))
