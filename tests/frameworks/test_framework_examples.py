@@ -67,3 +67,13 @@ def test_lightning_on_a_resnet(capsys, monkeypatch):
     arguments = "--size", "32", "--width", "4", "--steps", "2", "--budget", "80%"
     ours, plain = losses(capsys, monkeypatch, "lightning_vision.py", *arguments)
     assert ours == plain
+
+
+def test_long_context(capsys, monkeypatch):
+    pytest.importorskip("peft")
+    arguments = "--tokens", "512", "--budget", "25%"
+    monkeypatch.setattr(sys, "argv", ["long_context.py", *arguments])
+    runpy.run_path(str(EXAMPLES / "long_context.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    first, second = map(float, re.findall(r"step \d: loss (\S+)", output))
+    assert second < first and "in tiles of" in output
