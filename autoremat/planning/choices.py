@@ -199,7 +199,8 @@ class _Contest:
     def _paying(self, fusions: list[Change], repeats: float) -> list[Change]:
         """Those that speed up a few layers which keep as much as they do in the best plan."""
         whole = self._menu.candidate(self._best.variant).problem
-        storages = (whole.storages[s] for s in simulate(whole, self._best.schedule).kept)
+        run = simulate(whole, self._best.schedule)
+        storages = (whole.storages[s] for s in run.kept | {c.move.storage for c in run.copies})
         kept = sum(storage.size for storage in storages if not storage.held)
 
         def seconds(variant: Variant) -> float:
