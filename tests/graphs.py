@@ -78,6 +78,12 @@ def brute_force(problem, budget, staged=False):
     """
     size = [storage.size for storage in problem.storages]
     held = {number for number, storage in enumerate(problem.storages) if storage.held}
+    # To keep the states few, what no run can read again goes at once, and what is free stays.
+    wanted = [
+        held.union(*(op.reads for n, op in enumerate(problem.ops) if n >= done or op.recomputable))
+        for done in range(len(problem.ops) + 1)
+    ]
+    lasting = held | {storage for storage, own in enumerate(size) if not own}
     queue, seen = [(0.0, 0, -1, ())], set()
     while queue:
         cost, done, latest, resident = heapq.heappop(queue)
@@ -87,7 +93,7 @@ def brute_force(problem, budget, staged=False):
             continue
         seen.add((done, latest, resident))
         present = set(resident)
-        for storage in present - held:
+        for storage in present - lasting:
             heapq.heappush(queue, (cost, done, latest, tuple(sorted(present - {storage}))))
         for number in range(latest + 1, done + 1):
             op, again = problem.ops[number], number < done
@@ -100,7 +106,8 @@ def brute_force(problem, budget, staged=False):
             need += sum(r.size for r in begun if r.stop is None or r.stop >= done)
             for reused in (None, *(s for s in op.reuses if s not in held)):
                 if need - (0 if reused is None else size[reused]) <= budget:
-                    after = tuple(sorted(present.union(op.makes) - {reused}))
+                    left = present.union(op.makes) - {reused}
+                    after = tuple(sorted(left & wanted[done + (not again)]))
                     rank = number if again and staged else -1
                     heapq.heappush(queue, (cost + again * op.cost, done + (not again), rank, after))
     return None
