@@ -14,7 +14,7 @@ from autoremat.planner.problem import Problem, Runs, Schedule, runs_of
 from autoremat.planner.search import greedy, order, pools
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.offloading import Offloading
-from autoremat.planner.search.orders import Orders, timeline_of
+from autoremat.planner.search.orders import Orders, Race, timeline_of
 from autoremat.planner.search.parking import Parked
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import ScheduleError, simulate
@@ -38,7 +38,8 @@ class Solution:
     peak: int
     added_cost: float
     lower_bound: float
-    """No schedule within the budget, with first runs in this order, adds fewer seconds."""
+    """No schedule within the budget whose first runs are in the order of `schedule` adds fewer
+    seconds. One in another order may."""
     greedy_cost: float
     """The seconds added by the schedule that the solver started from."""
     finished: bool
@@ -74,7 +75,7 @@ def solve(
     Args:
         time_limit: Seconds. The best schedule found by then is returned.
         gap: Stop once the added time is within this share of the bound.
-        reorder: Whether the backward's first runs may change places.
+        reorder: Whether first runs may change places, each within its own pass.
         start: A schedule to improve on. If it fits, the result is never slower.
         spares: Gives more such schedules, with first runs in order. It is called only if the
             search finds nothing, or ends short of its bound.
@@ -171,25 +172,31 @@ def _solve(
     if budget is None:
         known.append(orders.lowest(clock.share(0.6), enough=0)[1])
         budget = min(simulate(problem, schedule).peak for schedule in known)
-    searches = orders.searches(budget, clock, gap, known)
-    if all(search.best is None for search in searches.values()):
+    race = Race(orders, budget, clock, gap)
+    if gap < math.inf:
+        race.anneal(early=True)
+    race.begin(known)
+    if race.cost == math.inf:
+        race.anneal(early=True)
+    if race.cost == math.inf:
         minimum, schedule = orders.lowest(clock, enough=budget)
         if minimum > budget:
             candidates = (schedule, *spares())
             minimum, schedule = min((simulate(problem, s).peak, s) for s in candidates)
         if minimum <= budget:
-            orders.offer(searches, schedule)
-        elif not any(search.run_exact() for search in searches.values()):
+            race.offer([schedule])
+        elif not any(search.run_exact() for search in race.searches.values()):
+            race.anneal()
+        if race.cost == math.inf:
             minimum, schedule = min((simulate(problem, s).peak, s) for s in (schedule, *known))
             raise InfeasibleError(minimum, schedule, not clock.cut_short)
-    first_runs, search = min(searches.items(), key=lambda item: item[1].cost)
-    greedy_cost = search.cost
-    search.refine()
-    for spare in () if search.is_near_bound() else spares():
+    greedy_cost = race.cost
+    race.refine()
+    for spare in () if race.leader[1].is_near_bound() else spares():
         run = simulate(problem, spare)
-        if run.peak <= budget and run.added_cost < search.cost:
-            orders.offer(searches, spare)
-            first_runs, search = min(searches.items(), key=lambda item: item[1].cost)
+        if run.peak <= budget and run.added_cost < race.cost:
+            race.offer([spare])
+    first_runs, search = race.leader
     assert search.best is not None
     schedule = tuple(first_runs[op] for op in search.best.schedule)
     checked = simulate(given, schedule)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -45,6 +45,20 @@ class Clock:
         clock = Clock(max(self.left(), fraction * self._seconds), self._tick)
         clock._expiries = self._expiries
         return clock
+
+    def paced(self, steps: int) -> Iterator[float]:
+        """Shares from 0 to 1 in `steps` steps, or in fewer if time runs out at that pace.
+
+        The first third of the time is grace, so that a slow start alone changes nothing.
+        """
+        hurry = self.left() * 2 / 3
+        for step in range(steps):
+            if self.expired():
+                return
+            late = 1 - self.left() / hurry
+            if late > step / steps:
+                self._expiries[:] = [True]
+            yield max(step / steps, late)
 
     def run(self, work: Callable[[], T], stop: Callable[[], object]) -> T:
         """Do native `work` on another thread, where it cannot hold up a signal or the deadline."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ class Style:
     """Seconds by operator to go by, in place of the true ones."""
     patience: int = 60
     """Rounds of eviction without less overflow, after which the budget counts as out of reach."""
+    ceiling: float = math.inf
+    """Added seconds at which to give up."""
 
 
 PLAIN, WARY, FARSIGHTED = Style(0.0, False), Style(0.0, True), Style(0.5, True)
@@ -59,7 +62,7 @@ def fit(
         barriers = np.flatnonzero(~timeline.again)[sorted(stages)].tolist()
         evictor = Evictor(timeline, peak, barriers, budget, style.reach, costs, tries, spared)
         lowered = evictor.lower()
-        if lowered is None or len(lowered.runs) > longest:
+        if lowered is None or len(lowered.runs) > longest or lowered.cost > style.ceiling:
             break
         stages.add(int(timeline.stage[peak]))
         timeline = lowered

@@ -18,7 +18,7 @@ from autoremat.planner.problem import Problem, Runs, Schedule, runs_of
 from autoremat.planner.search import greedy, order, timed_slots
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.ilp import PointProgram
-from autoremat.planner.search.orders import Orders
+from autoremat.planner.search.orders import Orders, Race
 from autoremat.planner.search.parking import Parked
 from autoremat.planner.search.search import Search
 from autoremat.planner.search.timeline import Tables
@@ -163,9 +163,9 @@ class Offloading:
     def _attempt(
         self, parked: Parked, budget: int, less: int = 0, known: Sequence[Runs] = ()
     ) -> None:
-        orders = Orders(parked.problem, self._reorder)
-        searches = orders.searches(budget - less, self._clock, self._gap, [*known])
-        first_runs, search = min(searches.items(), key=lambda item: item[1].cost)
+        race = Race(Orders(parked.problem, self._reorder), budget - less, self._clock, self._gap)
+        race.begin([*known])
+        first_runs, search = race.leader
         cost = self._take(parked, first_runs, search, budget)
         if cost < math.inf:
             self._attempts.append(_Attempt(parked, first_runs, search, cost))

@@ -39,6 +39,25 @@ def successors(earlier: Sequence[set[int]]) -> list[list[int]]:
     return later
 
 
+def walls(problem: Problem) -> set[int]:
+    """The boundary and the operators at which a constraint starts or stops."""
+    named = {problem.boundary, *(cap.op for cap in problem.caps)}
+    spans = [(reserve.start, reserve.stop) for reserve in problem.reserves]
+    spans += [span for window in problem.windows for span in window.spans]
+    return named.union(op for span in spans for op in span if op is not None)
+
+
+def width(problem: Problem) -> float:
+    """The forward's operators over their longest chain: 1 if it allows no other order."""
+    depths: list[int] = []
+    fixed, floor, deepest = walls(problem), 0, 0
+    for number, earlier in enumerate(predecessors(problem)[: problem.boundary or None]):
+        depth = 1 + (deepest if number in fixed else max([floor, *(depths[n] for n in earlier)]))
+        depths.append(depth)
+        floor, deepest = depth if number in fixed else floor, max(deepest, depth)
+    return len(depths) / deepest
+
+
 def freeing_first(problem: Problem) -> Runs:
     """First runs in their order, except that one which frees more than it makes goes early."""
     start, earlier = problem.boundary + 1, predecessors(problem)

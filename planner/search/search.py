@@ -16,7 +16,9 @@ Every limit here counts work and not time, so the result does not depend on the 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -39,6 +41,17 @@ _GROWTHS = 4
 _LARGE_GRAPH = 1500
 _ROOMY = 1.5
 """A budget over the floor."""
+_HOPELESS = 4
+"""The later steps do not make up for a greedy that is this many times slower than a rival, or half
+as many times slower than their own best."""
+
+
+def bound_at(tables: Tables, budget: int, point: int, clock: Clock) -> float:
+    """From the linear program at one point. Infinite if nothing fits there."""
+    if tables.floors[point] > budget:
+        return math.inf
+    proposal = PointProgram(tables, budget, {point}, integral=False).solve(clock, 0.0, _NODES)
+    return proposal.bound if proposal else 0.0
 
 
 class Search:
@@ -47,7 +60,11 @@ class Search:
         self._start = greedy.start(tables)
         self.best: Timeline | None = None
         self.bound = 0.0
+        self.rival = math.inf
+        """The added seconds of a schedule in another order, which this search has to beat."""
         self._prices: dict[int, float] = {}
+        self._proofs: list[tuple[set[int], bool]] = []
+        """The points of each program that raised the bound, and whether it was integral."""
 
     @property
     def cost(self) -> float:
@@ -79,13 +96,16 @@ class Search:
         clock: Clock | None = None,
     ) -> None:
         """Repair `timeline`, and keep it if it is the best so far."""
+        style = dataclasses.replace(style, ceiling=_HOPELESS * min(self.rival, self.cost / 2))
         timeline = greedy.fit(timeline, self._budget, clock or self._clock, style, spared)
         if timeline.fits(self._budget):
             timeline = greedy.relax(timeline, self._budget)
             self.best = timeline if timeline.cost < self.cost else self.best
 
     def refine(self) -> None:
-        worst = {int(self._start.stage[self._start.memory.argmax()])}
+        if self._budget < self.tables.floors.max():
+            return
+        worst = self._worst()
         self._propose(worst, integral=False)
         points = self._iterate(self._likely_points(), _DEPTH, rounds=2)
         if not self._prices:
@@ -96,6 +116,18 @@ class Search:
         self._shake()
         self._grow(telling, integral=True)
         self.run_exact()
+
+    def prove(self, like: Search | None = None, numbers: Mapping[int, int] | None = None) -> None:
+        """Only find a bound: as `like` did, whose operators have `numbers` here."""
+        proofs = [(self._worst(), False), (self._worst(), True)]
+        if like is not None and numbers is not None:
+            proofs[1:] = [({numbers[p] for p in at}, whole) for at, whole in like._proofs[-1:]]
+        for points, integral in proofs:
+            if not self._is_done():
+                program = PointProgram(self.tables, self._budget, points, integral=integral)
+                self._raise(program.solve(self._clock, self._gap / 4, _NODES), points, integral)
+        if like is None:
+            self._tighten_bound(self._worst())
 
     def run_exact(self) -> bool:
         """Whether the exact model was affordable and found a schedule."""
@@ -112,7 +144,17 @@ class Search:
         return self.cost <= self.bound * (1 + 1e-5) + slack
 
     def _is_done(self) -> bool:
-        return self.is_near_bound() or self._clock.expired()
+        return self.is_near_bound() or self.bound >= self.rival or self._clock.expired()
+
+    def _worst(self) -> set[int]:
+        return {int(self._start.stage[self._start.memory.argmax()])}
+
+    def _raise(self, proposal: Proposal | None, points: set[int], integral: bool) -> bool:
+        if proposal is None or proposal.bound <= self.bound:
+            return False
+        self.bound = proposal.bound
+        self._proofs.append((points, integral))
+        return True
 
     def _propose(
         self, points: set[int], *, integral: bool, depth: int | None = None
@@ -128,7 +170,7 @@ class Search:
         proposal = program.solve(self._clock, self._gap / 4, _NODES)
         if proposal is None:
             return None
-        self.bound = max(self.bound, proposal.bound)
+        self._raise(proposal, points, integral)
         self._prices = proposal.prices if depth and not integral else self._prices
         timeline = greedy.from_residents(self.tables, proposal.rounded(0.5))
         self._repair(timeline, proposal)
@@ -180,9 +222,8 @@ class Search:
                 program = PointProgram(self.tables, self._budget, points, integral=False)
                 if program.size > _LARGEST_BOUNDING and count > 1:
                     break
-                proposal = program.solve(self._clock, 0.0, _NODES)
-                if proposal is not None and proposal.bound > self.bound:
-                    self.bound, best = proposal.bound, points
+                if self._raise(program.solve(self._clock, 0.0, _NODES), points, integral=False):
+                    best = points
         return best
 
     def _grow(self, points: set[int], *, integral: bool) -> None:
@@ -198,7 +239,7 @@ class Search:
             proposal = program.solve(self._clock, self._gap / 4, _NODES)
             if proposal is None:
                 return
-            self.bound = max(self.bound, proposal.bound)
+            self._raise(proposal, points, integral)
             timeline = greedy.from_residents(self.tables, proposal.rounded(0.5))
             if len(points) > 1:
                 self._repair(timeline, proposal)
@@ -210,7 +251,8 @@ class Search:
             points = points.union(worst[: 3 if integral else turn + 1])
 
     def _shake(self) -> None:
-        assert self.best is not None
+        if self.best is None:
+            return
         better = shake.improvements(self.best, self._budget, self._clock)
         while not self._is_done() and (timeline := next(better, None)):
             self.best = timeline

@@ -44,7 +44,7 @@ def improvements(timeline: Timeline, budget: int, clock: Clock) -> Iterator[Time
         style = rng.choice((greedy.PLAIN, greedy.WARY, greedy.FARSIGHTED))
         noise = np.random.default_rng(rng.getrandbits(32)).normal(0, _NOISE, len(tables.cost))
         costs = (tables.costs * np.exp(noise)).tolist() if rng.random() < 0.5 else None
-        style = dataclasses.replace(style, costs=costs, patience=_PATIENCE)
+        style = dataclasses.replace(style, costs=costs, patience=_PATIENCE, ceiling=2 * best.cost)
         shaken = Timeline(tables, np.delete(timeline.runs, undone)).pruned()
         shaken = greedy.fit(shaken, budget, clock, style, spared)
         fruitless += 1
