@@ -48,6 +48,8 @@ AUTOCAST_DEVICES = ("cpu", "cuda")
 DATA_PARALLEL_HOOK = "_replicate_for_data_parallel"
 
 # Attributes that capture replaces while it runs, as (owner, name).
+OPERATOR_REGISTRY = "torch._library.simple_registry"
+"""The module that torch asks about each operator under a mode."""
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 # Newer versions have a native `Function.apply`, which no longer goes through the base class.
 _HAS_NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)

@@ -204,7 +204,10 @@ class _Contest:
         kept = sum(storage.size for storage in storages if not storage.held)
 
         def seconds(variant: Variant) -> float:
-            problem = self._menu.sampled(variant)
+            try:
+                problem = self._menu.sampled((*self._best.variant, *variant))
+            except BudgetError:  # One of its operators is too large to measure.
+                return math.inf
             held = sum(
                 storage.size
                 for storage, op in zip(problem.storages, problem.producer, strict=True)

@@ -29,7 +29,7 @@ _OUR_OWN_WORK = frozenset({"autoremat", "mpmath", "sympy"})
 _PLUMBING = frozenset(
     {__name__, "autoremat.ir.spec", "autoremat.passes.capture.tracer", patches.__name__}
     | {"autoremat.passes.capture.intercept", "autoremat.passes.capture.backward"}
-    | {"autoremat.compat.dtensors", "torch._library.simple_registry"}
+    | {"autoremat.compat.dtensors", compat.OPERATOR_REGISTRY}
 )
 """Modules that run for every operator, and make no native call on the model's behalf."""
 _READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
