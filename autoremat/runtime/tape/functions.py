@@ -197,7 +197,8 @@ class _Call:
         watcher.record(op, self._read, made, True, self._outside, next(iter(self._inputs), None))
         watcher.end_tick(self._function, size)
         for slot, tensor in zip(live.saved_slots(context) if saved else (), saved, strict=True):
-            if tensor is not None and hooks is not None:
+            # With hooks the backward would get another object, without the weight's attributes.
+            if not (tensor is None or hooks is None or isinstance(tensor, torch.nn.Parameter)):
                 slot.register_hooks(*hooks)
         # The backward gets these without the hooks, and may write into them.
         for tensor in leaves(vars(context), torch.Tensor) if context is not None else ():

@@ -179,3 +179,23 @@ def test_so_does_one_from_an_extension(name):
 def test_a_function_that_overwrites_its_input_is_recomputed():
     report = whole_steps.fits(maker("scales its input", raw), 0.45)
     assert "ScalesItsInput" in str([layer.reruns for layer in report.layers])
+
+
+def test_a_backward_gets_the_very_weight_that_was_saved():
+    """Libraries keep state on it, as DeepSpeed and Megatron do."""
+
+    class Scales(Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            saved.extend(ctx.saved_tensors)
+            return grad, grad
+
+    saved, weight = [], nn.Parameter(torch.ones(4))
+    with autoremat.within("1MiB"):
+        Scales.apply(torch.ones(4), weight).sum().backward()
+    assert len(saved) == 1 and saved[0] is weight
