@@ -21,7 +21,7 @@ _LISTS = nn.ModuleList, nn.Sequential
 
 
 def reduction_bytes(model: nn.Module) -> int:
-    """What stages 1 and 2 allocate in each backward pass: their buckets, and a copy to reduce."""
+    """What stages 1 and 2 allocate in each backward pass: buckets, copies and a rank's share."""
     optimizer = _optimizer(model, "_zero_optimizer")
     if optimizer is None:
         return 0
@@ -30,7 +30,8 @@ def reduction_bytes(model: nn.Module) -> int:
     buckets = size * (1 + optimizer.overlap_comm) * optimizer.contiguous_gradients
     copy = max([min(size, sum(sizes)), *sizes])
     width = max(optimizer.communication_data_type.itemsize, *(w.element_size() for w in trained))
-    return (buckets + 2 * copy) * width
+    share = sum(optimizer.partition_size) + max(sizes)  # Made whole, at its first gradient.
+    return (buckets + 2 * copy + int(share)) * width
 
 
 class Zero3(Lender):

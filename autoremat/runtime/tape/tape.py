@@ -183,9 +183,9 @@ class Tape:
     ) -> None:
         store = self.store
         todo: list[Any] = [*{output.grad_fn for output in outputs} - {None}]
-        is_planned = (
-            store.is_exact and self.recorder is None and store.guide and not store.guide.nests
-        )
+        # A step with units can hold more than its guide says, so its backward stays watched.
+        is_planned = store.is_exact and self.recorder is None and not self.lender.units
+        is_planned = is_planned and store.guide is not None and not store.guide.nests
         seen: set[Any] = set(todo)
         while todo:
             node = todo.pop()
