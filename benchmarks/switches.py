@@ -37,7 +37,8 @@ def records(start, kinds, flags):
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
-            sys.exit(done.stderr)
+            first = [line for line in done.stderr.splitlines() if line.startswith("[rank0]")]
+            sys.exit("\n".join(first) or done.stderr)
         files = {kind: sorted(Path(folder).glob(f"{kind}.*.json")) for kind in kinds}
         return {kind: [json.loads(path.read_text()) for path in files[kind]] for kind in kinds}
 

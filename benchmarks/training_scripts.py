@@ -44,7 +44,8 @@ def tokenizer():
     import tokenizers
     import transformers
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
+    numbers = {word: n for n, word in enumerate(WORDS)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, WORDS[-1]))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "<pad>", "eos_token": "<eos>"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
@@ -181,6 +182,11 @@ def run(kind, folder, budget=None, options=None, **more):
 
 
 def zero(stage):
+    import accelerate
+
+    # accelerate starts DeepSpeed only where it expects an accelerator, and then finds no ranks.
+    on_cpus = "gloo", accelerate.DistributedType.MULTI_CPU
+    accelerate.PartialState._prepare_backend = lambda *_, **__: on_cpus
     optimization = {
         "stage": stage, "reduce_bucket_size": 1024, "stage3_param_persistence_threshold": 64,
         "stage3_prefetch_bucket_size": 1024, "stage3_max_reuse_distance": 0,

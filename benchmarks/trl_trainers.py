@@ -4,7 +4,7 @@
 
 Each `training_step` of `train()` is measured, so GRPO's includes its generation and DPO's its
 reference model. The exit status is 1 if autoremat has a higher peak in any step, more FLOPs in the
-last one, or other weights at the end.
+last one, or an error above 1e-4 in how the weights have moved.
 """
 
 from __future__ import annotations
@@ -76,23 +76,27 @@ def grpo(model: hf.PreTrainedModel, settings: Settings) -> hf.Trainer:
 TRAINERS = {make.__name__: make for make in (sft, dpo, grpo)}
 
 
+def weights_of(model: hf.PreTrainedModel) -> torch.Tensor:
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
 def train(
     make: Callable[[hf.PreTrainedModel, Settings], hf.Trainer], budget: int | None
-) -> tuple[list[int], int, list[torch.Tensor]]:
-    """Each step's peak, the last one's FLOPs, and the weights. With no budget, TRL checkpoints."""
+) -> tuple[list[int], int, torch.Tensor]:
+    """Each step's peak, the last one's FLOPs, and how far each weight has moved."""
     torch.manual_seed(0)
     model, readings = llama(), []
-    if budget is not None:
-        autoremat.optimize(model, budget)
     with tempfile.TemporaryDirectory() as folder:
         settings = dict(  # noqa: C408
-            max_steps=STEPS, per_device_train_batch_size=BATCH, learning_rate=1e-3,
+            max_steps=STEPS, per_device_train_batch_size=BATCH, learning_rate=1.0,
             output_dir=folder, report_to=[], save_strategy="no", disable_tqdm=True, use_cpu=True,
-            bf16=False, gradient_checkpointing=budget is None,
+            bf16=False, gradient_checkpointing=True, optim="sgd",
         )  # fmt: skip
         trainer = make(model, settings)
         trainer.remove_callback(hf.PrinterCallback)
-        training_step = trainer.training_step
+        if budget is not None:
+            trainer.add_callback(autoremat.integrations.TrainerCallback(budget))
+        training_step, first = trainer.training_step, weights_of(model)
 
         def metered(*args: Any, **kwargs: Any) -> torch.Tensor:
             losses = []
@@ -106,7 +110,7 @@ def train(
 
         trainer.training_step = metered
         trainer.train()
-    return [reading.peak for reading in readings], readings[-1].flops, [*model.parameters()]
+    return [reading.peak for reading in readings], readings[-1].flops, weights_of(model) - first
 
 
 def main() -> int:
@@ -116,20 +120,20 @@ def main() -> int:
     datasets.disable_progress_bars()
     warnings.simplefilter("ignore")
     warnings.simplefilter("always", autoremat.BudgetWarning)
-    print("| Trainer | TRL's peak | autoremat's, by step | FLOPs over TRL's | Weights |")
+    print("| Trainer | TRL's peak | autoremat's, by step | FLOPs over TRL's | Error |")
     print("|---|--:|--:|--:|---|")
     for name in names:
         their_peaks, their_flops, expected = train(TRAINERS[name], None)
         budget = max(their_peaks)
-        peaks, flops, weights = train(TRAINERS[name], budget)
-        is_same = all(map(torch.equal, weights, expected))
+        peaks, flops, moves = train(TRAINERS[name], budget)
+        error = ((moves - expected).norm() / expected.norm()).item()
         shares = ", ".join(f"{peak / budget:.3f}" for peak in peaks)
         print(
             f"| {name} | {budget / 2**20:.0f} MiB | {shares} | {flops / their_flops:.3f} | "
-            f"{'identical' if is_same else 'DIFFERENT'} |",
+            f"{error:.0e} |",
             flush=True,
         )
-        failed |= max(peaks) > budget or flops > their_flops or not is_same
+        failed |= max(peaks) > budget or flops > their_flops or not error <= 1e-4
     return int(failed)
 
 

@@ -31,7 +31,7 @@ def reduction_bytes(model: nn.Module) -> int:
     copy = max([min(size, sum(sizes)), *sizes])
     width = max(optimizer.communication_data_type.itemsize, *(w.element_size() for w in trained))
     share = sum(optimizer.partition_size) + max(sizes)  # Made whole, at its first gradient.
-    return (buckets + 2 * copy + int(share)) * width
+    return (buckets + 2 * copy + int(share) * (not optimizer.cpu_offload)) * width
 
 
 class Zero3(Lender):

@@ -1,7 +1,9 @@
 """The callbacks, in real trainers, beside the same runs without them."""
 
 import io
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import autoremat
 from helpers import QUICK, assert_same
 
 hf, trl, lightning = map(pytest.importorskip, ("transformers", "trl", "lightning"))
+load_file = pytest.importorskip("safetensors.torch").load_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error::autoremat.BudgetWarning")
 EXACT = {"exact": True, "time_limit": QUICK}
@@ -147,6 +150,26 @@ def test_qlora(tmp_path):
     assert report.predicted_peak <= 0.6 * report.unplanned_peak and not report.opaque
 
 
+@pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
+def test_the_recipes_in_examples(name, tmp_path, monkeypatch):
+    words = ["<pad>", "<eos>", "Spell", "out", ":", *"0123456789", "one", "two", "six"]
+    monkeypatch.setattr(scripts, "WORDS", words)
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", len(words))
+    torch.manual_seed(0)
+    scripts.llama(2).save_pretrained(tmp_path), scripts.tokenizer().save_pretrained(tmp_path)
+
+    def adapter(folder, *flags):
+        given = "--model", tmp_path, "--steps", 2, "--output", tmp_path / folder, *flags
+        monkeypatch.setattr(sys, "argv", [name, *map(str, given)])
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+        return load_file(tmp_path / folder / "adapter_model.safetensors")
+
+    ours, plain = adapter("ours"), adapter("plain", "--plain")
+    assert_same(ours, plain)
+    assert any(weight.any() for key, weight in ours.items() if "lora_B" in key)
+    assert autoremat.load_plan(tmp_path / "ours/autoremat_report.json").predicted_peak > 0
+
+
 def test_lightning_with_manual_optimization(tmp_path):
     class Adversarial(lightning.LightningModule):
         automatic_optimization = False
@@ -196,10 +219,11 @@ def test_lightnings_yaml_can_name_it(tmp_path):
     parser.add_lightning_class_args(lightning.Trainer, "trainer")
     settings = parser.parse_string(
         "trainer:\n callbacks:\n - class_path: autoremat.integrations.LightningCallback\n"
-        "   init_args: {budget: 6GiB, exact: true}\n"
+        "   init_args: {budget: 6GiB, exact: true, offload: 64GiB}\n"
     )
     callback = parser.instantiate(settings).trainer.callbacks[0]
-    assert (callback.budget, callback.options["exact"]) == ("6GiB", True)
+    assert callback.budget == "6GiB" and callback.options["exact"]
+    assert callback.options["offload"] == "64GiB"
 
 
 def test_bad_input(tmp_path, monkeypatch):
