@@ -55,7 +55,7 @@ def run(reference: Function, *args: Any) -> Any:
     device = args[0].device
     if device.type not in _device_types:
         return reference(*args)
-    is_current = device.index is None or device.index == torch.cuda.current_device()
+    is_current = device.index is None or device.index == torch.accelerator.current_device_index()
     key = reference, is_current, replay.signature(args)
     known = _replays.get(key, 0)
     if callable(known):

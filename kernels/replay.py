@@ -39,7 +39,26 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         recorder.add(functools.partial(kernel[(programs,)], **constants), args)
     else:
         rest = (constants[name] for name in kernel.arg_names[len(args) :])
-        recorder.add(compiled[(programs, 1, 1)], (*args, *rest))
+        recorder.add(_direct(compiled, programs), (*args, *rest))
+
+
+def _direct(compiled: Any, programs: int) -> Function:
+    """Launches on the current device, as Inductor does. Triton's own way prepares for a profiler's
+    hooks, which takes as long as the launch, so it is taken only while there are some."""
+    from triton import knobs, runtime
+
+    hooked, driver, settings = compiled[(programs, 1, 1)], runtime.driver.active, knobs.runtime
+    device, stream_of = driver.get_current_device(), driver.get_current_stream
+    run, code = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def direct(*args: Any) -> None:
+        enter, leave = settings.launch_enter_hook, settings.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            hooked(*args)
+        else:
+            run(programs, 1, 1, stream_of(device), *code, *args)
+
+    return direct
 
 
 def signature(args: Sequence[Any]) -> Hashable:

@@ -20,6 +20,7 @@ def calls():
 
 @pytest.mark.mock_gpu
 def test_a_replay_gives_the_driver_what_the_launcher_gives_it(monkeypatch):
+    from triton import knobs
     from triton.backends.nvidia.driver import CudaLauncher
 
     def described(value, operands):
@@ -45,3 +46,9 @@ def test_a_replay_gives_the_driver_what_the_launcher_gives_it(monkeypatch):
             op(*args)
         assert sum(map(callable, dispatch._replays.values())) == before + 1
         assert seen(op, args) == first
+
+    monkeypatch.undo()
+    profiled = []
+    monkeypatch.setattr(knobs.runtime.launch_enter_hook, "calls", [profiled.append])
+    ops.DIRECT[op](*args)
+    assert [launch.get()["name"] for launch in profiled] == ["rotary_kernel"]
