@@ -74,6 +74,12 @@ def test_compiled_segments_run_beside_offloading(monkeypatch, empty_cache):
     assert check(model, plain, torch.randn(512, 32)).host_peak > 0
 
 
+def test_compiled_segments_run_beside_tiles():
+    model = nn.Sequential(*layers(2), nn.Linear(32, 1024), nn.Tanh(), nn.Linear(1024, 32))
+    report = check(*twins(model, "30%", compile=True), torch.randn(512, 32))
+    assert report._variant
+
+
 def test_statistics_and_draws_are_those_of_plain_pytorch():
     def block():
         return nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.2))
