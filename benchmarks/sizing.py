@@ -87,13 +87,11 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def predicted(
-    shape: dict[str, Any], path: Path, budgets: Sequence[str] = BUDGETS
-) -> dict[str, int]:
+def predicted(shape: dict[str, Any], path: Path, budgets: Sequence[str]) -> dict[str, int]:
     path.write_text(json.dumps(shape["config"]))
     flags = [f"--{name}={value}" for name, value in shape.items() if name != "config"]
     found = {}
-    for budget in budgets:
+    for budget in budgets or ["100%"]:
         line = ["plan", str(path), "--budget", budget, "--time-limit", "2", "--json", *flags]
         result = CliRunner().invoke(command, line, catch_exceptions=False)
         if result.exit_code:
@@ -101,7 +99,7 @@ def predicted(
         plan = json.loads(result.stdout)
         found[budget] = plan["predicted_peak"]
     held = plan["memory"]["weights"] + plan["memory"]["optimizer_state"]
-    return {"held": held, "plain": plan["unplanned_peak"], **found}
+    return {"held": held, "plain": plan["unplanned_peak"]} | {b: found[b] for b in budgets}
 
 
 def built(shape: dict[str, Any]) -> torch.nn.Module:
@@ -136,7 +134,7 @@ def built(shape: dict[str, Any]) -> torch.nn.Module:
     return model.train()
 
 
-def counted(shape: dict[str, Any], budgets: Sequence[str] = BUDGETS) -> dict[str, int]:
+def counted(shape: dict[str, Any], budgets: Sequence[str]) -> dict[str, int]:
     gc.collect()
     torch.cuda.empty_cache()
     before, model = torch.cuda.memory_allocated(), built(shape)
@@ -173,6 +171,11 @@ def start_libraries() -> None:
     torch.addmm(square[0], square, square @ square).sum().backward()
 
 
+def _budgets(shape: dict[str, Any]) -> Sequence[str]:
+    """The command line promises no plan for 8-bit layers, which cannot be traced."""
+    return () if shape.get("quantize") == "int8" else BUDGETS
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
@@ -186,13 +189,14 @@ def main() -> None:
         shape["config"]["num_hidden_layers"] = given.layers
     if given.predictions is None:
         with tempfile.TemporaryDirectory() as folder:
-            found = {name: predicted(s, Path(folder, "config.json")) for name, s in shapes.items()}
+            path = Path(folder, "config.json")
+            found = {name: predicted(s, path, _budgets(s)) for name, s in shapes.items()}
         python = [sys.executable] if given.real else [sys.executable, str(MOCK)]
         sys.exit(subprocess.call([*python, *sys.argv, "--predictions", json.dumps(found)]))
     start_libraries()
     print(f"{'shape':<15}{'figure':<7}{'predicted MiB':>14}{'counted MiB':>13}{'above':>9}")
     for name, figures in json.loads(given.predictions).items():
-        real = counted(shapes[name])
+        real = counted(shapes[name], _budgets(shapes[name]))
         for figure, size in figures.items():
             sizes = f"{size / 2**20:>14.0f}{real[figure] / 2**20:>13.0f}"
             print(f"{name:<15}{figure:<7}{sizes}{size / real[figure] - 1:>+9.2%}", flush=True)

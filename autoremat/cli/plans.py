@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import click
 import autoremat
 from autoremat.cli import flags
 from autoremat.cli.console import answering, echo_json
-from autoremat.cli.questions import asking, limit_of
+from autoremat.cli.questions import UNTRACEABLE, Question, asking, limit_of
 
 if TYPE_CHECKING:
     from autoremat.reports import PlanReport
@@ -39,6 +40,7 @@ def plan(
         limit = limit_of(budget, total)
         _check_views(html, [request["model"]], explain=explain is not None, json=as_json)
         with asking(**request) as asked:
+            _warn_if_untraceable(asked)
             report = autoremat.plan(asked.model, limit, asked.subject.inputs, **asked.settings)
         notes = *report.notes, asked.assumed, f"To train so: {asked.line(limit)}"
         report = dataclasses.replace(report, notes=notes)
@@ -53,6 +55,7 @@ def frontier(points: int, as_json: bool, **request: Any) -> None:
     """List added time against peak, from the minimum up."""
     with answering():
         with asking(**request) as asked:
+            _warn_if_untraceable(asked)
             inputs = asked.subject.inputs
             reports = autoremat.frontier(asked.model, inputs, points=points, **asked.settings)
         from autoremat.reports import listing, summary
@@ -86,6 +89,11 @@ def show(
         )
         report = autoremat.load_plan(path)
         _show(report, explain, html, as_json, autoremat.load_plan(diff) if diff else None)
+
+
+def _warn_if_untraceable(asked: Question) -> None:
+    if not asked.subject.is_traceable:
+        warnings.warn(f"Only the unplanned peak will hold in training: {UNTRACEABLE}", stacklevel=1)
 
 
 def _check_views(html: Path | None, inputs: list[Any], **asked: bool) -> None:

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 _DEFAULT_HARDWARE = "h100"
 _SPELLED = {"bf16": "bfloat16", "fp16": "float16"}
+UNTRACEABLE = (
+    "bitsandbytes' 8-bit layers cannot be traced or run again, so autoremat saves little with "
+    "them. It plans nf4 in full."
+)
 
 
 @dataclass(frozen=True)

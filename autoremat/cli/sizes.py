@@ -11,7 +11,7 @@ import click
 
 from autoremat.cli import flags
 from autoremat.cli.console import answering, echo_json
-from autoremat.cli.questions import Question, asking, limit_of
+from autoremat.cli.questions import UNTRACEABLE, Question, asking, limit_of
 from autoremat.values import budgets
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ _LENGTH_BITS = 8
 _STEEP = 0.9
 _FEW_BLOCKS = 12
 """So many are quick to plan whole."""
+_CHECKPOINTING = 'model.gradient_checkpointing_enable({"use_reentrant": True})'
+"""The other kind cannot free the inputs that 8-bit layers hold on to."""
 
 _whole = click.option(
     "--whole", is_flag=True, help="Confirm with plans of the whole model, however deep. Slower."
@@ -44,7 +46,7 @@ def max_batch(budget: str, total: bool, whole: bool, as_json: bool, **request: A
             capacity = estimates.capacity_of(
                 asked.model, limit, batch_of, Sizes(), **asked.settings
             )
-            found = _Answer.of(capacity, whole, "a batch of one")
+            found = _Answer.of(asked, capacity, whole, "a batch of one")
             if found.size == Sizes.most:
                 raise ValueError("The step's memory does not grow with the batch size.")
         found.show("batch", "samples", asked, limit, as_json, [])
@@ -65,7 +67,7 @@ def max_seq(budget: str, total: bool, whole: bool, as_json: bool, **request: Any
                     "function with the parameter seq."
                 )
             capacity, notes = _lengths(asked, asked.subject.length_of, limit)
-            found = _Answer.of(capacity, whole, "one token")
+            found = _Answer.of(asked, capacity, whole, "one token")
             if found.size == Sizes.most:
                 raise ValueError("The step's memory does not grow with the length.")
         positions, is_firm = asked.subject.positions
@@ -117,7 +119,12 @@ class _Answer:
     """How many of how many, if the whole model has not been planned."""
 
     @classmethod
-    def of(cls, capacity: Capacity, whole: bool, smallest: str) -> _Answer:
+    def of(cls, asked: Question, capacity: Capacity, whole: bool, smallest: str) -> _Answer:
+        if not asked.subject.is_traceable:
+            plain, checkpointed = capacity.plain(), capacity.checkpointed()
+            if not (size := checkpointed or plain):
+                raise ValueError(f"Not even {smallest} fits with checkpointing. {UNTRACEABLE}")
+            return cls(size, plain, checkpointed, None, None)
         stack = capacity.stack
         stack = None if whole or (stack and len(stack.blocks) <= _FEW_BLOCKS) else stack
         size = capacity.estimate if stack else capacity.confirmed()
@@ -142,17 +149,21 @@ class _Answer:
         notes: list[str],
     ) -> None:
         card, line = asked.settings["hardware"], asked.line(limit)
+        rows = {"plain PyTorch": self.plain, "full checkpointing": self.checkpointing}
+        if asked.subject.is_traceable:
+            rows["autoremat"] = self.size
+        else:
+            line, notes = _CHECKPOINTING, [*notes, f"The answer is checkpointing's: {UNTRACEABLE}"]
         if as_json:
             body = dataclasses.asdict(self)
             answer = {key: body.pop("size"), "estimated": card is not None}
             echo_json(f"max-{key}", **answer, **body, line=line, notes=[asked.assumed, *notes])
             return
         click.echo(self.size)
-        rows = {"plain PyTorch": self.plain, "full checkpointing": self.checkpointing}
         lines = [f"An estimate for {card.name}. {asked.assumed}" if card else asked.assumed]
         lines += [
             f"  {name:<20}" + (f"{size:>11,} {unit}" if size else "does not fit".rjust(18))
-            for name, size in (rows | {"autoremat": self.size}).items()
+            for name, size in rows.items()
             if size is not None
         ]
         if self.steep_from is not None:

@@ -42,6 +42,8 @@ class Subject:
     """The length that it is made for, and whether it can take no more."""
     cut: Callable[[int, int], Inputs] | None = None
     """Gives the batch with each sample as so many pieces of such a length."""
+    is_traceable: bool = True
+    """False where layers that can be traced stand in for some that cannot."""
 
 
 def load(
@@ -67,7 +69,8 @@ def load(
         if not hasattr(subject.model, "main_input_name"):
             raise click.UsageError(f"--quantize is for Hugging Face models. Quantize in {name}.")
         quantized.quantize(subject.model, quantize)
-        subject = dataclasses.replace(subject, weights=f"{subject.weights} and {quantize}")
+        weights = f"{subject.weights} and {quantize}"
+        subject = dataclasses.replace(subject, weights=weights, is_traceable=quantize != "int8")
     if lora is not None:
         huggingface.add_lora(subject.model, lora)
     return subject

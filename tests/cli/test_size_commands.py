@@ -146,6 +146,13 @@ def test_quantized_weights_are_counted_with_their_scales(kind, bits):
     assert plain - packed == pytest.approx(BLOCK * (16 - bits) / 8, rel=0.01)
 
 
+def test_eight_bits_are_promised_only_what_checkpointing_fits():
+    pytest.importorskip("bitsandbytes")
+    found = answer("max-batch config.json --budget 8MiB --seq 64 --lora 4 --quantize int8")
+    assert found["batch"] == (found["checkpointing"] or found["plain"]) > 0
+    assert "gradient_checkpointing_enable" in found["line"] and "8-bit" in found["notes"][-1]
+
+
 @pytest.mark.parametrize(
     ("name", "nbytes"),
     [
