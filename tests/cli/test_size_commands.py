@@ -100,9 +100,9 @@ def test_offload_is_planned_and_puts_off_the_steep_part():
 
 
 def test_the_answer_alone_goes_to_standard_output():
-    result = run("max-batch nets.py:deep --budget auto --gpu-memory 2GiB --hardware t4 --exact")
+    result = run("max-batch nets.py:deep --seq 4096 --budget auto --gpu-memory 1GiB --hardware t4 --exact")
     assert int(result.stdout) > 1
-    for part in ("t4 (2.00 GiB)", "plain PyTorch", "full checkpointing", "optimizer=optimizer"):
+    for part in ("t4 (1.00 GiB)", "plain PyTorch", "full checkpointing", "optimizer=optimizer"):
         assert part in result.stderr
 
 
@@ -120,8 +120,8 @@ def test_a_loop_over_tokens_is_not_unrolled_at_the_full_length(monkeypatch):
         return torch.cat([self.down_proj(self.up_proj(part)) for part in x.split(256, 1)], 1)
 
     monkeypatch.setattr(LlamaMLP, "forward", in_chunks)
-    found = answer("max-seq config.json --budget 1GiB --exact")
-    assert found["seq"] > 50_000
+    found = answer("max-seq config.json --budget 32MiB --exact")
+    assert found["seq"] > 2048
     assert "pieces of 256" in found["notes"][1]
 
 
