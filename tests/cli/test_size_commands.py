@@ -100,7 +100,9 @@ def test_offload_is_planned_and_puts_off_the_steep_part():
 
 
 def test_the_answer_alone_goes_to_standard_output():
-    result = run("max-batch nets.py:deep --seq 4096 --budget auto --gpu-memory 1GiB --hardware t4 --exact")
+    result = run(
+        "max-batch nets.py:deep --seq 4096 --budget auto --gpu-memory 1GiB --hardware t4 --exact"
+    )
     assert int(result.stdout) > 1
     for part in ("t4 (1.00 GiB)", "plain PyTorch", "full checkpointing", "optimizer=optimizer"):
         assert part in result.stderr
@@ -126,11 +128,9 @@ def test_a_loop_over_tokens_is_not_unrolled_at_the_full_length(monkeypatch):
 
 
 def test_a_mesh_shards_what_is_held():
-    whole, part = (
-        answer(f"plan config.json --budget auto --seq 16 --exact {mesh}")["memory"]
-        for mesh in ("", "--mesh dp=4")
-    )
-    assert part["optimizer_state"] == pytest.approx(whole["optimizer_state"] / 4, rel=0.02)
+    pytest.importorskip("bitsandbytes")
+    plan = answer("plan . --budget auto --seq 16 --exact --mesh dp=4 --optimizer adamw8bit")
+    assert plan["memory"]["optimizer_state"] == pytest.approx(2.04 * WEIGHTS / 4, rel=0.1)
 
 
 def test_auto_leaves_room_for_the_context():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 
@@ -153,7 +152,8 @@ def _stage(
 def _for_part(optimizer: torch.optim.Optimizer, part: Part) -> torch.optim.Optimizer:
     """A stand-in, never stepped, whose state is the size of the rank's."""
     held = {part.origins[p]: p for p in part.model.parameters() if p in part.origins}
-    twin = copy.copy(optimizer)
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer))  # A copy would have only what is pickled.
     twin.state = collections.defaultdict(dict)
     twin.param_groups = [
         {**group, "params": [held[p] for p in group["params"] if p in held]}
