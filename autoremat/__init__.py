@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from autoremat import _released
-from autoremat import integrations as integrations
 
 if TYPE_CHECKING:
+    from autoremat import integrations as integrations
     from autoremat.api.comparison import compare
     from autoremat.api.estimates import frontier, max_batch_size, plan
     from autoremat.api.optimizing import optimize, report, restore
@@ -55,6 +56,8 @@ _released.install_aliases()
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that importing `autoremat.planner` does not import torch.
+    if name == "integrations":
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'autoremat' has no attribute {name!r}")
     return _released.load(name)

@@ -104,8 +104,8 @@ def report(model_or_step: nn.Module | Step | Block | Callable[..., object]) -> P
     elif isinstance(block, Block):
         found = block._report()
     else:
-        is_step = isinstance(model_or_step, Step)
-        planned = model_or_step._planned if is_step else patch.require(model_or_step)  # type: ignore[arg-type, union-attr]
+        given = model_or_step
+        planned = given._planned if isinstance(given, Step) else patch.require(given)
         found = planned.engine.report()
         found = found and live.completed(found, planned.__self__, planned.options.optimizer)
     if found is None:

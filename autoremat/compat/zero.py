@@ -121,7 +121,7 @@ def _most_held(model: nn.Module, units: frozenset[nn.Module]) -> int:
         ahead = min(settings._prefetch_bucket_sz, total)
         # Each module's call fetches another bucket ahead, until the most allowed are there.
         kept = settings._max_available_parameters_in_numel + settings._max_reuse_distance_in_numel
-    weights = [weight for weight in model.parameters() if hasattr(weight, "ds_id")]
+    weights: list[Any] = [weight for weight in model.parameters() if hasattr(weight, "ds_id")]
     lasting = sum(weight.ds_numel for weight in weights if weight.ds_persist)
     trained = [weight.ds_numel for weight in weights if weight.requires_grad]
     bucket = min(optimizer.reduce_bucket_size, sum(trained)) if optimizer else 0

@@ -57,7 +57,7 @@ def start() -> None:
     settings = json.loads(os.environ[_VARIABLE])
     os.environ[_VARIABLE] = json.dumps(settings | {"is_first": False})
     run = _Run(settings)
-    hooks = {
+    hooks: dict[str, Callable[[ModuleType], None]] = {
         "torch": run.await_a_call,
         "transformers.trainer": functools.partial(run.add_callback, "TrainerCallback"),
         "lightning.pytorch": functools.partial(run.add_callback, "LightningCallback"),
@@ -164,7 +164,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name and self._hooks.pop(name, None):
+            if module.__name__ == name and name in self._hooks:
+                del self._hooks[name]
                 hook(module)
 
         loader.exec_module = exec_module

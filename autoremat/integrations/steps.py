@@ -122,7 +122,7 @@ class Steps:
 
     def report(self) -> PlanReport | None:
         planned = self._latest()
-        found = planned and planned.engine.report()
+        found = None if planned is None else planned.engine.report()
         if planned is not None and found is not None:
             found = live.completed(found, planned.__self__, planned.options.optimizer)
             self._report = copy.copy(found)  # Which does not hold the model.
@@ -212,7 +212,7 @@ class Steps:
         own = set(module.parameters())
         found = sorted(self._optimizers_of(module), key=lambda o: own.isdisjoint(weights_of(o)))
         given = self._options.get("optimizer")
-        options = self._options | {"optimizer": given or next(iter(found), None)}
+        options: dict[str, Any] = self._options | {"optimizer": given or next(iter(found), None)}
         model = nn.Sequential(module) if isinstance(module, torch.jit.ScriptModule) else module
         return patch.detached(optimize(model, self._budget, **options))
 
