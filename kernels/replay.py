@@ -102,7 +102,7 @@ class _Recorder(compat.TorchDispatchMode):
         if not isinstance(result, Tensor):
             self._is_whole &= op is torch.ops.aten.promote_types.default
         elif op.__name__.partition(".")[0] in _ALLOCATIONS:
-            place = {"dtype": result.dtype, "device": result.device}
+            place: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
             made = self._constant(functools.partial(torch.empty_strided, **place))
             layout = tuple(result.shape), result.stride()
             self._nodes[result] = self._graph.call_method("__call__", (made, *layout))

@@ -60,7 +60,7 @@ class Compiled:
                     )
                     for spec in map(moved, takes)
                 ]
-                given = [*fakes, *own.values()]
+                given: list[Any] = [*fakes, *own.values()]
                 with config.patch(_OPTIONS):
                     traced = make_fx(forward, decomposition_table=select_decomp_table())(*given)
             traced.graph.eliminate_dead_code()

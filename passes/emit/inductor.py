@@ -158,9 +158,11 @@ class Fuser:
             if is_large and self._most_bytes(segment, first) > budget:
                 continue
             kernel = self._kernel(segment, is_worth and self._may_compile, is_large)
-            more = kernel and self._peak(kernel, segment, self._seconds(first))
-            self._tried += len(group) * (kernel is not None)
-            if kernel is None or more is None or not _is_faster(kernel, is_large):
+            if kernel is None:
+                continue
+            more = self._peak(kernel, segment, self._seconds(first))
+            self._tried += len(group)
+            if more is None or not _is_faster(kernel, is_large):
                 continue
             for span in group:
                 own = runs[slice(*span)]

@@ -16,8 +16,10 @@ pytestmark = pytest.mark.skipif(INTERPRETING, reason="TRITON_INTERPRET=1 switche
 
 def test_kernels_in_the_interpreter():
     # Triton reads the variable as it is imported, so this takes a process of its own.
-    tests = "tests/kernels/test_kernel_results.py"
-    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", tests, TRITON_INTERPRET="1")
+    # Every kernel's self-check runs in each dtype, so its odd layouts need not.
+    repeats = "(rotary or gated) and float16 or (test_loss or test_norm) and torch.float16"
+    tests = "tests/kernels/test_kernel_results.py", "-k", f"not ({repeats})"
+    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, TRITON_INTERPRET="1")
     assert "passed" in output and "skipped" not in output
 
 
