@@ -123,7 +123,7 @@ class Sequence:
         ends.sort(reverse=True)
         left, first_change = ends[:], change
         due = left[-1][0] if left else 2 * stop
-        total, best, best_level = -max(level[2 * start + 1] - budget, 0), 0, 0.0
+        total, best, best_level = -max(level[2 * start + 1] - budget, 0.0), 0, 0.0
         for index in range(2 * start + 3, 2 * stop, 2):
             while due < index:
                 _, size, storage = left.pop()
@@ -177,7 +177,7 @@ class Sequence:
         change -= sum([size for _, size, _ in ends])
         saved = sum([size for _, size, is_reused in ends if is_reused])
         due = left[-1][0] if left else -1
-        total, best, best_level = -max(level[2 * start + 1] - budget, 0), 0, 0.0
+        total, best, best_level = -max(level[2 * start + 1] - budget, 0.0), 0, 0.0
         for index in range(2 * start - 1, 2 * stop + 1, -2):
             while due >= index:
                 _, size, is_reused = left.pop()
