@@ -52,7 +52,9 @@ class Question:
             self.settings["outputs"] and 'outputs=["loss"]',
             self.settings.get("offload") and f'offload="{self.settings["offload"]}"',
         )
-        return f"autoremat.optimize({', '.join(['model', budget, *filter(None, keywords)])})"
+        return (
+            f"autoremat.optimize({', '.join(['model', budget, *(str(k) for k in keywords if k)])})"
+        )
 
 
 def limit_of(budget: str, total: bool) -> budgets.BudgetLike:

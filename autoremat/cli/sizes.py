@@ -136,7 +136,7 @@ class _Answer:
             capacity.plain(),
             capacity.checkpointed(),
             steep if steep is not None and steep < _STEEP * size else None,
-            stack and (stack.kept, len(stack.blocks)),
+            (stack.kept, len(stack.blocks)) if stack else None,
         )
 
     def show(

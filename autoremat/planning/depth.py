@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -174,10 +174,10 @@ def _lasting_bytes(problem: Problem, numbers: list[int | None], block: int) -> i
     return sum(problem.storages[storage].size for op in once for storage in op.makes)
 
 
-def _kind(block: nn.Module, index: int) -> Hashable:
+def _kind(block: nn.Module, index: int) -> object:
     """Equal for blocks that differ only in their weights' values and their own number."""
 
-    def settings(module: nn.Module) -> Hashable:
+    def settings(module: nn.Module) -> object:
         plain = (item for item in vars(module).items() if isinstance(item[1], int | str | None))
         return tuple((k, v) for k, v in plain if not (v == index and _NUMBER.search(k)))
 

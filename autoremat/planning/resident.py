@@ -95,7 +95,7 @@ def tracing_probe(
 
 def _scales(model: nn.Module) -> Iterator[torch.Tensor]:
     """bitsandbytes keeps those of its quantized weights outside the parameters and buffers."""
-    found = [getattr(weight, "quant_state", None) for weight in model.parameters()]
+    found: list[Any] = [getattr(weight, "quant_state", None) for weight in model.parameters()]
     found += [getattr(state, "state2", None) for state in found if state is not None]
     yield from (state.absmax for state in found if hasattr(state, "absmax"))
     owners = (*model.parameters(), *(vars(module).get("state") for module in model.modules()))
