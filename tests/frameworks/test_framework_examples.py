@@ -76,4 +76,4 @@ def test_long_context(capsys, monkeypatch):
     runpy.run_path(str(EXAMPLES / "long_context.py"), run_name="__main__")
     output = capsys.readouterr().out
     first, second = map(float, re.findall(r"step \d: loss (\S+)", output))
-    assert second < first and "in tiles of" in output
+    assert second < first and "rows at a time" in output
