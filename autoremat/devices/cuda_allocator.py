@@ -76,14 +76,14 @@ def stop_fragmenting(place: torch.device) -> None:
     torch.cuda.empty_cache()  # Or these blocks would be split, and could then not be returned.
     if "False" not in _values("expandable_segments") and _expands(place):
         _log.warning(
-            'autoremat has turned on expandable segments for the budget "auto", so that memory '
+            "autoremat has turned on expandable segments, so that a nearly full card "
             "does not fragment. To forbid that, set PYTORCH_ALLOC_CONF=expandable_segments:False."
         )
         return
     whole_from = _WHOLE_FROM_MIB + max([0, *map(int, _values("large_segment_size_mb"))])
     memory.configure(f"max_split_size_mb:{whole_from}")
     _log.warning(
-        'autoremat has set max_split_size_mb:%d for the budget "auto", so that memory does not '
+        "autoremat has set max_split_size_mb:%d, so that a nearly full card does not "
         "fragment. Expandable segments would waste less, but they are off or unsupported.",
         whole_from,
     )

@@ -58,8 +58,11 @@ def _in_all(traced: Candidate[Source], job: Job) -> Allowance:
 def without_graph(job: Job, several: Sequence[devices.Device]) -> int | None:
     """The bytes for a step on each device, if they do not depend on what the step is."""
     limit = job.options.limit
-    for device in several if limit.kind == "auto" else ():
-        device.stop_fragmenting()
+    for device in several:
+        if limit.kind == "auto":
+            device.stop_fragmenting()
+        elif limit.kind in ("bytes", "total") and not job.history.solves:
+            resident.mind_fragments(int(limit.amount), device)
     situation(job)
     if limit.kind in ("auto", "total"):
         return min(on_device(job, device)[0] for device in several) - job.history.libraries

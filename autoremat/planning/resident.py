@@ -20,6 +20,7 @@ from autoremat.planning.options import Options
 from autoremat.values.budgets import BudgetError
 from autoremat.values.text import format_bytes
 
+_CROWDED = 2 / 3
 _MARGIN = 0.1
 """The share of free memory that "auto" leaves for fragmentation and for the libraries."""
 _NEAR = 0.85
@@ -70,6 +71,12 @@ def check_fits(peak: int, device: Device) -> None:
     )
 
 
+def mind_fragments(nbytes: int, device: Device) -> None:
+    """A step that takes most of what is free cannot afford the allocator's gaps."""
+    if not device.is_host and nbytes > _CROWDED * device.free_bytes():
+        device.stop_fragmenting()
+
+
 def prepare(model: nn.Module) -> None:
     """Have the libraries of the model's devices allocate now, when no step is charged for it."""
     for place in {weight.device for weight in model.parameters()}:
@@ -89,6 +96,7 @@ def tracing_probe(
         room = free_bytes(None, device)
     elif kind in ("bytes", "total"):
         held = total_bytes(model, options.optimizer, device) if kind == "total" else 0
+        mind_fragments(int(options.limit.amount) - held, device)
         room = min(int(options.limit.amount) - held - device.prepare(), free_bytes(None, device))
     return Sampler(device.probe(tick), device, room, not options.exact)
 

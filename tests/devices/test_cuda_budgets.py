@@ -142,10 +142,14 @@ def test_auto_survives_fragmentation_without_expandable_segments(caplog):
     assert "max_split_size_mb" in caplog.text
 
 
-def test_a_budget_in_bytes_leaves_the_allocator_as_it_is():
+def test_a_budget_in_bytes_leaves_the_allocator_as_it_is_unless_it_fills_the_card():
     before = memory.settings()
     kit.step_of(kit.optimize(blocks(2), 176), rows(4096))()
     assert memory.settings() == before
+    kit.step_of(
+        kit.optimize(blocks(2), int(0.8 * torch.cuda.mem_get_info()[0] / kit.MIB)), rows(4096)
+    )()
+    assert memory.settings()["expandable_segments"]
 
 
 @pytest.mark.mock_gpu(MOCK_MIB=1024)

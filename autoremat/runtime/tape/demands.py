@@ -23,6 +23,7 @@ from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
 
 _MOST_KNOWN = 1 << 16
+_GROWING = ("resize_", "resize_as_")
 _ONCE = frozenset({"miopen_rnn", "_cudnn_init_dropout_state", "_sparse_mm_reduce_impl"})
 """They change state that their schemas do not mention, or ask which operands need gradients."""
 _RECURRENT_COPIES, _RECURRENT_BYTES = 16, 1 << 16
@@ -53,7 +54,7 @@ def traits(op: Any) -> Traits:
     if not isinstance(op, OpOverload):  # Such as cond, which runs Python of its own.
         return Traits(False, False, False, False, False, False, False)
     name, is_aten = operators.name(op), op.namespace == "aten"
-    resizes = name in ("resize_", "resize_as_", "set_")
+    resizes = name in (*_GROWING, "set_")
     is_view = operators.is_view(op) or operators.has_tag(op, torch.Tag.inplace_view)
     is_free = (is_view and not resizes and name != "lift_fresh") or name in _IGNORED
     is_shared = operators.is_collective(op) or op.namespace in ("fsdp", "symm_mem")
@@ -137,7 +138,7 @@ def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
         is_generator = isinstance(leaf, torch.Generator)
         return None if is_generator else "meta" if isinstance(leaf, torch.device) else leaf
 
-    if not traits(op).is_repeatable:
+    if not traits(op).is_repeatable and operators.name(op) not in _GROWING:
         return None if operators.name(op) in _ONCE else 0, 0
     if not compat.schema(op).returns or operators.has_tag(op, torch.Tag.data_dependent_output):
         return 0, 0
@@ -145,6 +146,8 @@ def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
         args, kwargs = substitute(call, object, meta)
         if not any(True for _ in leaves((args, kwargs), torch.Tensor)):
             kwargs |= {"device": "meta"}
+        operands = [t.untyped_storage() for t in leaves((args, kwargs), torch.Tensor)]
+        before = [storage.nbytes() for storage in operands]
         returned = op(*args, **kwargs)
         formula = flop_registry.get(op.overloadpacket)
         flops = formula(*args, **kwargs, out_val=returned) if formula else 0
@@ -152,7 +155,8 @@ def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
         return None, 0
     if operators.name(op).startswith("_scaled_dot_product") and not flops:
         flops = 4 * args[0].numel() * args[2].shape[-2]
-    return _new_bytes(returned, (args, kwargs), device), flops
+    grown = (s.nbytes() for s, old in zip(operands, before, strict=True) if s.nbytes() > old)
+    return _new_bytes(returned, (args, kwargs), device) + sum(map(device.footprint, grown)), flops
 
 
 def _trial(op: Any, call: Any, device: Device) -> tuple[int, int]:

@@ -42,8 +42,9 @@ class Bound:
 class Block(weakref.ref[Storage]):
     """A storage that is in memory, and the version that it holds."""
 
-    __slots__ = "address", "number", "pool", "size", "tensor", "value"
+    __slots__ = "address", "is_counted", "number", "pool", "size", "tensor", "value"
     address: int
+    is_counted: bool
     number: int | None
     pool: int
     size: int
@@ -86,9 +87,15 @@ class Store:
         pool = self.pools.get(storage.device) if is_counted else None
         block.address, block.pool, block.number, block.value = id(storage), pool or 0, None, None
         block.size = 0 if pool is None else self._footprints[pool](storage.nbytes())
-        block.tensor, self.blocks[block.address] = gone, block
+        block.is_counted, block.tensor, self.blocks[block.address] = pool is not None, gone, block
         self.live[block.pool] += block.size
         return block
+
+    def recount(self, block: Block, storage: Storage) -> None:
+        """A write may have grown it, as `resize_` and `out=` do."""
+        size = self._footprints[block.pool](storage.nbytes()) if block.is_counted else 0
+        self.live[block.pool] += size - block.size
+        block.size = size
 
     def hold(self, value: Value, storage: Storage) -> None:
         if value.held is None:

@@ -360,6 +360,7 @@ class Watcher(live.QuickMode, live.Transparent):
         """The storage has a new version. `bumps` says that its counter is about to go up."""
         storage = tensor.untyped_storage()
         block = self.store.blocks[id(storage)]
+        self.store.recount(block, storage)
         old, new = block.value, Value(storage, block.size, block.pool)
         assert old is not None
         is_noted = node is not None and index < len(node.written) and old.node is not None
