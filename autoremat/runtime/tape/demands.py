@@ -71,6 +71,11 @@ def traits(op: Any) -> Traits:
     )
 
 
+def only_reshapes(op: Any, call: Any, device: Device) -> bool:
+    """Whether it is a resize that needs no more memory."""
+    return operators.name(op) in _GROWING and on_paper(op, call, device)[0] == 0
+
+
 class Demand(NamedTuple):
     made: int
     workspace: int
@@ -125,6 +130,8 @@ def _work_out(
     is_guess = made is None
     if made is None or made_then > then[-1]:  # The meta kernel left something out.
         made = max(made or 0, math.ceil(made_then * scale))
+    if operators.name(op) == "nonzero":  # Its next data may have no zero.
+        made = device.footprint(torch.int64.itemsize * dense[0].numel() * dense[0].dim())
     seconds = device.seconds_for(flops, sum(sizes) + made)
     return Demand(made, max(math.ceil(workspace * scale), state), seconds, flops > 0, is_guess)
 

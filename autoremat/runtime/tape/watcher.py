@@ -58,12 +58,18 @@ class Watcher(live.QuickMode, live.Transparent):
             return NotImplemented  # The subclass comes back with its plain tensors.
         kind = traits(func)
         with live.no_function():
+            call = args, kwargs or {}
             if kind.is_free:
                 if kind.reshapes:
                     self._before_reshape(args[0])
-                return func(*args, **(kwargs or {}))
+                return func(*args, **call[1])
+            if kind.exposes and demands.only_reshapes(func, call, self.store.devices[0]):
+                shape, returned = args[0].shape, func(*args, **call[1])
+                if returned.shape != shape:  # Only then will its version go up.
+                    self._before_reshape(returned)
+                return returned
             with self.lock:
-                return self._run(func, kind, args, kwargs or {})
+                return self._run(func, kind, *call)
 
     def _run(self, func: Any, kind: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         store, recorder = self.store, self.recorder

@@ -380,3 +380,18 @@ def test_unfreezing_gets_a_plan_of_its_own():
         assert peak(model, step) <= budget
         assert_same(outcome(model, step), outcome(plain, step))
     assert autoremat.report(model).solves == 2
+
+
+def test_a_tensor_that_grows_in_place_is_counted():
+    class Grows(nn.Module):
+        def forward(self, x):
+            wide = torch.add(x.detach().repeat(1, 8), 1, out=x.new_empty(0))
+            torch.zeros(1).numpy()
+            return x * wide[:, :32]
+
+    def step(model):
+        model(torch.ones(256, 32)).mean().backward()
+
+    model, plain = twins(nn.Sequential(nn.Linear(32, 32), Grows()), "1MiB")
+    step(model)
+    assert autoremat.report(model).unplanned_peak == pytest.approx(peak(plain, step), rel=0.03)
