@@ -387,11 +387,12 @@ def test_a_tensor_that_grows_in_place_is_counted():
         def forward(self, x):
             wide = torch.add(x.detach().repeat(1, 8), 1, out=x.new_empty(0))
             torch.zeros(1).numpy()
-            return x * wide[:, :32]
+            return (x * wide[:, :32]).mean()
 
     def step(model):
-        model(torch.ones(256, 32)).mean().backward()
+        model(x).backward()
 
+    x = torch.ones(256, 32)
     model, plain = twins(nn.Sequential(nn.Linear(32, 32), Grows()), "1MiB")
     step(model)
     assert autoremat.report(model).unplanned_peak == pytest.approx(peak(plain, step), rel=0.03)
