@@ -86,6 +86,7 @@ class Parcel:
         self._pool, self.spec = pool, spec
         self._nbytes, self._place = storage.nbytes(), storage.device
         self._failure: OSError | None = None
+        self._held: torch.UntypedStorage | None = None
         self._pieces: list[Piece] = []
         self._wait: Wait | None = None
         self._incoming: torch.UntypedStorage | None = None
@@ -133,7 +134,7 @@ class Parcel:
             raise OSError(*self._failure.args)
 
     def _start(self, storage: torch.UntypedStorage, is_out: bool) -> None:
-        self._held: torch.UntypedStorage | None = storage
+        self._held = storage
         self._wait = self._pool.copy(storage, self._pieces, is_out=is_out)
 
 

@@ -83,12 +83,7 @@ def guide(recorded: Recorded, simulation: Simulation, is_strict: bool) -> Guide:
                 spans[key].append((born, last))
                 releases[bisect.bisect_left(moments, last)].append(key)
     ticks = [
-        Tick(
-            what,
-            made,
-            moment,
-            *(found.get(number, ()) for found in (reruns, releases, sends, fetches)),
-        )  # type: ignore[attr-defined]
+        Tick(what, made, moment, reruns[number], releases[number], sends[number], fetches[number])
         for number, ((what, made), moment) in enumerate(zip(recording.ticks, moments, strict=True))
     ]
     return Guide(ticks, dict(spans), recording.nests, is_strict)

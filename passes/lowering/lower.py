@@ -152,7 +152,7 @@ class Lowered:
 
     def _pick(self, node: fx.Node | None) -> Pick | None:
         if node is None or node in self.joint.picks:
-            return node and self.joint.picks[node]
+            return None if node is None else self.joint.picks[node]
         if isinstance(node.target, OpOverload) and operators.is_collective(node.target):
             return Pick("resharded", operators.name(node.target))
         return None

@@ -9,7 +9,7 @@ from torch import nn
 import autoremat
 from autoremat import cache, progress
 from autoremat.devices import costs
-from autoremat.planner import solver
+from autoremat.planner.search.search import Search
 from autoremat.planning import solves
 
 from helpers import QUICK
@@ -115,7 +115,7 @@ def test_an_interrupted_solve_leaves_the_model_as_it_was(monkeypatch, empty_cach
 
     model = nn.Sequential(*(part for _ in range(6) for part in (nn.Linear(24, 24), nn.GELU())))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(solver.Search, "refine", interrupt)
+        patch.setattr(Search, "refine", interrupt)
         autoremat.optimize(model, "50%", example_inputs=(torch.randn(512, 24),))
     assert all("forward" not in vars(module) for module in model.modules())
     assert planned().overhead > 0

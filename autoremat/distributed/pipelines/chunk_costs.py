@@ -22,6 +22,7 @@ from autoremat.devices.placement import device_of
 from autoremat.distributed.pipelines.flight import capped, keeping_least
 from autoremat.passes.capture.captures import Captures
 from autoremat.passes.lowering.lower import lower, without_outside_loss
+from autoremat.planner.constraints import Move
 from autoremat.planner.problem import Problem
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import InfeasibleError, solve
@@ -151,7 +152,7 @@ class ChunkCosts:
         return self._leanest[kinds]
 
 
-def _footprint(problem: Problem, schedule: Sequence[int]) -> _Footprint:
+def _footprint(problem: Problem, schedule: Sequence[int | Move]) -> _Footprint:
     run = simulate(problem, schedule)
     return _Footprint(sum(problem.storages[s].size for s in run.kept), run.peak, run.added_cost)
 

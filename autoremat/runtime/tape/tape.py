@@ -217,7 +217,7 @@ class Tape:
     def _hook_new_nodes(self, gradients: Sequence[torch.Tensor | None], _: Any) -> None:
         """Of a backward pass that makes a graph. Its thread numbers the nodes in its own way."""
         with live.no_function(), live.no_dispatch():
-            following = (node for node, _ in live.running_node().next_functions)
+            following: list[Any] = [node for node, _ in live.running_node().next_functions]
             for node, gradient in zip(following, gradients, strict=True):
                 if gradient is not None and self._mark not in node.metadata:
                     self._results.append(torch.empty_like(gradient, device="meta"))
@@ -234,8 +234,8 @@ class Tape:
             self.recorder.turn()
             self.recorder.reserve(lasting, turn, None, _OUTSIDE)
             self.recorder.reserve(passing, turn, turn, _OUTSIDE)
-        ending = self._end_backward, torch.is_grad_enabled(), self.on_backward_end()
-        live.at_end_of_backward(functools.partial(*ending))
+        nests, listener = torch.is_grad_enabled(), self.on_backward_end()
+        live.at_end_of_backward(functools.partial(self._end_backward, nests, listener))
 
     def _end_backward(self, has_made_a_graph: bool, listener: Callable[..., None] | None) -> None:
         self.store.in_backward = False

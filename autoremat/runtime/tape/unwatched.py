@@ -25,7 +25,8 @@ def is_marked(node: Any) -> bool:
 
 def mark(watcher: Any, node: Any, nbytes: int, pool: int) -> None:
     """What the node allocates cannot be seen, so `nbytes` are set aside while it runs."""
-    node.metadata[_MARK], starts = True, []
+    node.metadata[_MARK] = True
+    starts: list[int] = []
     node.register_prehook(functools.partial(_before, watcher, nbytes, pool, starts))
     node.register_hook(functools.partial(_after, watcher, nbytes, pool, starts))
 

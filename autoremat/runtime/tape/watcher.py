@@ -141,7 +141,7 @@ class Watcher(live.QuickMode, live.Transparent):
                 view = View(item) if live.is_dense(item) else None
                 tensors.append(item)
                 views.append(view)
-                read.append(view and self._dense_value(item))
+                read.append(self._dense_value(item) if view else None)
                 key += view.layout if view else (item.layout, *(p.shape for p in live.parts(item)))
         return tensors, views, read, tuple(key)
 

@@ -19,7 +19,7 @@ class Selection(NamedTuple):
     start: int
     groups: int
     period: int
-    count: int
+    count: int  # type: ignore[assignment]
 
     def before(self, row: int) -> int:
         """How many of the selected rows come before `row`."""

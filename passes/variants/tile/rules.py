@@ -254,7 +254,7 @@ def _unslice(call: _Call) -> Iterator[Rule]:
     given, [result] = call.given(), call.results
     ref, dim, start = given["grad_output"], given["dim"], given.get("start", given.get("index"))
     step, rank = given.get("step", 1), len(result.shape)
-    if rank < 2 or not all(type(number) is int for number in (dim, start, step)):
+    if rank < 2 or not (type(dim) is int and type(start) is int and type(step) is int):
         return
     dim, spec, count = dim % rank, _spec(ref), rows.count(result.shape)
     start = max(start + result.shape[dim], 0) if start < 0 else start

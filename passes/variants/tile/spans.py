@@ -82,7 +82,7 @@ class Finder:
             computation, values = self._joint.computations.get(node), self._joint.values
             found: list[Rule] = []
             if computation and not self.has_effect(node) and not computation.grad_mode:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), self._ref)
+                args, kwargs = fx.map_arg((node.args, node.kwargs), self._ref)  # type: ignore[arg-type]
                 results = [values[root].spec for root in computation.results]
                 found = rules.readings(node.target, args, kwargs, results)
             self._readings[node] = found
