@@ -45,7 +45,7 @@ class Calls:
         """The bytes of the first call's tensors."""
         self.is_crowded = False
         """Whether the program had to give up what it kept."""
-        self.has_guests = self.is_in_backward = False
+        self.has_guests = self.is_in_backward = self.has_had_a_backward = False
         self._calls: list[tuple[Callable[[], object], bool]] = []
         self._since = compat.last_sequence_number()
         self._program_bytes = 0
@@ -143,7 +143,7 @@ class Calls:
         return freed
 
     def _on_program_backward(self) -> None:
-        self.is_in_backward = True
+        self.has_had_a_backward, self.is_in_backward = self.is_in_backward, True
         if self.outside is not None:
             self.outside.end()
         live.at_end_of_backward(self.end)

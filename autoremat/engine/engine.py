@@ -294,13 +294,19 @@ class Engine:
             kept=kept,
             parked=program.parked,
             earlier_budget=plan.solution.budget,
-            besides=self._besides(calls),
+            besides=self._besides(calls) + self._earlier_gradients(calls),
         )
         resume = functools.partial(_shared_plan, capture, seeds, sizes, job)
         calls.plan = resumed = self._plans.get(capture, (plan, votes, job.besides), resume)
         if seeds != program.seeds and kept == program.kept:
             self._seeds[capture], self._latest = seeds, resumed
         return resumed.program()
+
+    def _earlier_gradients(self, calls: Calls) -> int:
+        """A step's second backward pass runs beside the gradients of its first."""
+        weights = self._model.parameters() if calls.has_had_a_backward and self._is_in_bytes else ()
+        gradients = (dtensors.local(w.grad) for w in weights if w.grad is not None)
+        return sum(calls.device.footprint(p.nbytes) for g in gradients for p in live.parts(g))
 
     def _begin_again(self, request: Request, calls: Calls) -> tuple[Snapshot, OnTape]:
         """A backward pass is about to make a graph of its own."""

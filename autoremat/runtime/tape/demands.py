@@ -130,10 +130,11 @@ def _work_out(
     is_guess = made is None
     if made is None or made_then > then[-1]:  # The meta kernel left something out.
         made = max(made or 0, math.ceil(made_then * scale))
+    workspace = max(math.ceil(workspace * scale), state)
     if operators.name(op) == "nonzero":  # Its next data may have no zero.
-        made = device.footprint(torch.int64.itemsize * dense[0].numel() * dense[0].dim())
+        made, workspace = 0, workspace + torch.int64.itemsize * dense[0].numel() * dense[0].dim()
     seconds = device.seconds_for(flops, sum(sizes) + made)
-    return Demand(made, max(math.ceil(workspace * scale), state), seconds, flops > 0, is_guess)
+    return Demand(made, workspace, seconds, flops > 0, is_guess)
 
 
 def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
