@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autoremat.compat import process_groups
 from autoremat.devices import pool, randomness
 from autoremat.ir import operators
 from autoremat.ir.seeds import Seeds
@@ -29,9 +30,7 @@ _HANDOVERS = 32
 POOL = "the pool"
 """Its name in the dict."""
 _LEAST_HANDOVER = 1 << 17
-"""Fewer bytes of gradients than this are not worth a stop."""
-
-
+"""Fewer bytes of gradients than this are not worth a stop, unless other ranks wait for them."""
 SYMBOLS = "the symbols"
 """Where the dict has the value of each symbolic size."""
 
@@ -146,7 +145,8 @@ def handovers(
         is_late = joint.values[node].root in late
         ready.setdefault(len(runs) if is_late else ends.get(position, position), []).append(index)
     sizes = {index: joint.values[node].nbytes for index, node in joint.gradients.items()}
-    enough = 0 if lowered.early else max(sum(sizes.values()) / _HANDOVERS, _LEAST_HANDOVER)
+    least = 0 if process_groups.is_started() else _LEAST_HANDOVER
+    enough = 0 if lowered.early else max(sum(sizes.values()) / _HANDOVERS, least)
 
     boundary = next(p for p, run in enumerate(runs) if run.op == lowered.problem.boundary)
     cuts: dict[int, list[int]] = {boundary: []}
