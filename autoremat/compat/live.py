@@ -54,7 +54,9 @@ backward_number = torch._C._current_graph_task_id
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    # Let go of once called, since a device's thread may hold the pass for a while after its end.
+    waiting = [callback]
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: waiting.pop()())
 
 
 def is_wanted(tensor: torch.Tensor) -> bool:

@@ -26,6 +26,8 @@ from autoremat.runtime.tape.notes import Node, Pin, Storage, Value, gone
 _MOST_CANDIDATES = 64
 _MOST_STEPS = 256
 """The rule looks at a sample of the storages, and only so far along the chain around each."""
+_LEAN = 0.75
+"""Of the root below. With all of it, a first step of a few layers peaks above checkpointing."""
 _BUSY = 1 << 20
 """Added to the locks of a storage that must not be dropped at all."""
 
@@ -254,7 +256,7 @@ class Store:
         if is_lean and self.guide is not None:
             return 0
         # Of n equal storages, holding the root of n recomputes each about once. Fewer would thrash.
-        over = self._held_bytes - math.sqrt(self._saved_squares)
+        over = self._held_bytes - _LEAN * math.sqrt(self._saved_squares)
         return over if is_lean else min(over, self.live[pool] + need - self.peak)
 
     def _spare_one(self, pool: int) -> Value | None:
