@@ -48,9 +48,11 @@ def quantize(model: Any, kind: str) -> None:
 def _four_bits(bnb: Any, weight: torch.Tensor, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
         layer = bnb.nn.Linear4bit(*weight.shape[::-1], False, dtype, quant_type="nf4")
+    tables = dict(bnb.functional.name2qmap)
     packed, layer.quant_state = bnb.functional.quantize_4bit(
         weight, compress_statistics=True, quant_type="nf4"
     )
+    bnb.functional.name2qmap = tables  # It has cached one on the meta device.
     layer.weight = bnb.nn.Params4bit(
         packed, quant_state=layer.quant_state, quant_type="nf4", module=layer, bnb_quantized=True
     )

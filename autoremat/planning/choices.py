@@ -260,7 +260,8 @@ class _Contest:
         trial = self._trial((*base, *stashes))
         if trial.fits:
             lowered = self._menu.candidate(trial.variant).source
-            kept = {lowered.names[s] for s in simulate(lowered.problem, trial.schedule).kept}
+            run = simulate(dataclasses.replace(lowered.problem, caps=()), trial.schedule)
+            kept = {lowered.names[storage] for storage in run.kept}
             known = self._menu.variants.stashes.values()
             used: list[Change] = [stash.change for stash in known if stash.packed_name in kept]
             if used and used != stashes:

@@ -13,6 +13,7 @@ import time
 import traceback
 import types
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -30,27 +31,45 @@ _PRELOADED = (
 
 
 class Results:
-    """What each rank's call of each case returned."""
+    """What each rank's call of a case returns. A case runs when it is first asked for."""
 
-    def __init__(self, module, world, cases, timeout=TIMEOUT):
-        with tempfile.TemporaryDirectory() as folder:
-            paths = os.pathsep.join(filter(None, sys.path))
-            environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-            environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-            command = [sys.executable, __file__, module, str(world), str(timeout), folder, *cases]
-            self._log = subprocess.run(command, env=environment, capture_output=True, text=True)
-            self._found = {p.name: pickle.loads(p.read_bytes()) for p in Path(folder).glob("*.*")}
-        self._world = world
+    def __init__(self, module, world, timeout=TIMEOUT):
+        self._temporary = tempfile.TemporaryDirectory()
+        self._arguments, self._world = (module, str(world), str(timeout)), world
+        self._found, self._ranks = {}, None
 
     def __getitem__(self, case):
-        found = [self._found.get(f"{case}.{rank}") for rank in range(self._world)]
+        found = self._run(case)
         errors = [entry[1] for entry in found if entry and entry[1]]
         if errors or None in found:
-            pytest.fail(errors[0] if errors else self._log.stderr[-3000:], pytrace=False)
+            log = Path(self._temporary.name, "log").read_text()
+            pytest.fail(errors[0] if errors else log[-3000:], pytrace=False)
         return [entry[0] for entry in found]
 
     def of_rank(self, case, rank):
-        return self._found[f"{case}.{rank}"][0]
+        return self._run(case)[rank][0]
+
+    def _run(self, case):
+        if case not in self._found:
+            self._ranks = self._ranks or self._start()
+            print(case, file=self._ranks.stdin, flush=True)
+            if not self._ranks.stdout.readline():  # A rank has failed, and all have ended.
+                self._ranks = None
+            paths = (Path(self._temporary.name, f"{case}.{n}") for n in range(self._world))
+            files = [path.exists() and path.read_bytes() for path in paths]
+            self._found[case] = [pickle.loads(data) if data else None for data in files]
+        return self._found[case]
+
+    def _start(self):
+        paths = os.pathsep.join(filter(None, sys.path))
+        environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+        environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        command = [sys.executable, __file__, *self._arguments, self._temporary.name]
+        with Path(self._temporary.name, "log").open("w") as log:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            ranks = subprocess.Popen(command, env=environment, text=True, **pipes)
+        weakref.finalize(self, ranks.communicate)
+        return ranks
 
 
 def raised(work):
@@ -62,7 +81,7 @@ def raised(work):
     return None, "", None
 
 
-def _rank(module, rank, world, timeout, folder, cases):
+def _rank(module, rank, world, timeout, folder, pipe):
     import graph_checks
     import torch.distributed as dist
 
@@ -72,36 +91,52 @@ def _rank(module, rank, world, timeout, folder, cases):
     clock.time = types.SimpleNamespace(monotonic=time.process_time)
     warnings.simplefilter("ignore")
     graph_checks.install()
-    store = dist.FileStore(f"{folder}/store", world)
+    store = dist.FileStore(f"{folder}/store {os.getppid()}", world)
     limit = datetime.timedelta(seconds=timeout)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=limit)
-    for case in cases:
-        start = time.process_time()
+    while True:
+        case = pipe.recv()
         try:
             with graph_checks.no_fault_unseen():
                 result = module.CASES[case](rank), None
         except BaseException:
             result = None, f"rank {rank}: {traceback.format_exc()}"
-        print(f"{case} on rank {rank}: {time.process_time() - start:.1f} s", flush=True)
         Path(folder, f"{case}.{rank}").write_bytes(pickle.dumps(result))
         if result[1]:
             os._exit(1)  # The others may be waiting in a collective.
-    if "_dies" not in cases[-1]:
-        dist.barrier()
-    os._exit(0)
+        pipe.send(None)
 
 
-def _main(name, world, timeout, folder, *cases):
+def _main(name, world, timeout, folder):
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
     for heavy in _PRELOADED:
         importlib.import_module(heavy)
     module, context = importlib.import_module(name), multiprocessing.get_context("fork")
     gc.freeze()  # Or each rank's collector would walk, and so copy, all that is loaded.
-    arguments = [(module, r, int(world), int(timeout), folder, cases) for r in range(int(world))]
-    processes = [context.Process(target=_rank, args=given) for given in arguments]
+    pipes, processes = [], []
+    for rank in range(int(world)):
+        ours, theirs = context.Pipe()
+        given = module, rank, int(world), int(timeout), folder, theirs
+        processes.append(context.Process(target=_rank, args=given))
+        processes[-1].start()
+        theirs.close()
+        pipes.append(ours)
+    for line in sys.stdin:
+        for pipe in pipes:
+            pipe.send(line.removesuffix("\n"))
+        if not all([_has_answered(pipe) for pipe in pipes]):  # noqa: C419
+            break
+        print(file=answers)
     for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
+        process.kill()
+
+
+def _has_answered(pipe):
+    try:
+        return pipe.recv() is None
+    except (EOFError, OSError):
+        return False
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ CASES = {"+".join(pair): case(pair) for pair in PAIRS}
 
 @pytest.fixture(scope="module")
 def results():
-    return Results(__name__, 2, CASES, timeout=600)
+    return Results(__name__, 2, timeout=600)
 
 
 @pytest.mark.parametrize("pair", CASES)

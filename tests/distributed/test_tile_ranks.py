@@ -78,7 +78,7 @@ CASES |= {f"offload {name}": offloading(wrap) for name, wrap in WRAPPERS.items()
 
 @pytest.fixture(scope="module")
 def results():
-    return Results(__name__, 2, CASES, timeout=300)
+    return Results(__name__, 2, timeout=300)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

@@ -18,6 +18,7 @@ BATCH = models.llama(layers=1)[1]
 
 @pytest.fixture
 def accelerator():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 

@@ -138,12 +138,12 @@ CASES = TWO | FOUR
 
 @pytest.fixture(scope="module")
 def two():
-    return Results(__name__, 2, TWO)
+    return Results(__name__, 2)
 
 
 @pytest.fixture(scope="module")
 def four():
-    return Results(__name__, 4, FOUR)
+    return Results(__name__, 4)
 
 
 @pytest.mark.parametrize("case", ["gpipe", "interleaved", "zero_bubble"])

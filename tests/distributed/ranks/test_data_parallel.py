@@ -251,7 +251,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def results():
-    return Results(__name__, 2, CASES)
+    return Results(__name__, 2)
 
 
 @pytest.mark.parametrize("case", ["ddp", "fsdp", "fsdp_mixed_from_meta", "fsdp_heavy_weights"])

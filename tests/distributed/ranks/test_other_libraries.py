@@ -163,7 +163,7 @@ needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="needs deepspeed"
 
 @pytest.fixture(scope="module")
 def results():
-    return Results(__name__, 2, CASES)
+    return Results(__name__, 2)
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ CASES |= {"other_inputs": other_inputs, "faults": faults}
 
 @pytest.fixture(scope="module")
 def results():
-    return Results(__name__, 4, CASES)
+    return Results(__name__, 4)
 
 
 @pytest.mark.parametrize("name", MOVES)

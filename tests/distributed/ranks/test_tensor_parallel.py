@@ -181,7 +181,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def results():
-    return Results(__name__, 2, CASES)
+    return Results(__name__, 2)
 
 
 @pytest.mark.parametrize("case", ["tensor", "sequence", "shards"])
