@@ -124,10 +124,14 @@ def generator_id(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
 
-def tensor_without_data(cls: type, shape: Sequence[int], **layout: Any) -> Any:
+def tensor_without_data(
+    cls: type, shape: Sequence[int], *, shows_null: bool = False, **layout: Any
+) -> Any:
     if not all(type(size) is int for size in shape):
         layout["storage_size"] = 1 << 50  # Working it out from symbols is slow, and it is unused.
     tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
+    if shows_null:
+        return tensor
     # A raw kernel that asks for the pointer must get an error, not a null to write through.
     with no_torch_function():
         storage = tensor.untyped_storage()

@@ -42,7 +42,7 @@ def _raw_kernel() -> Figures:
         return kit.Net(kit.block(256, Scaled()) for _ in range(3)).cuda()
 
     kit.warm_up()
-    return twins.compare(build, [twins.tensor(4096, 256)] * 2, "min")
+    return twins.compare(build, [twins.tensor(4096, 256)] * 2, "60%")
 
 
 def _offload(on_tape: bool) -> Figures:
@@ -94,12 +94,12 @@ def _liger() -> Figures:
     losses, checkpointed = [twins.text(2048)] * 2, kit.llama()
     checkpointed.gradient_checkpointing_enable()
     theirs = min(twins.step(checkpointed, loss_of, 0)[0] for loss_of in losses)
-    model = kit.optimize(twins.seeded(kit.llama), "min", exact=True)
+    model = kit.optimize(twins.seeded(kit.llama), theirs / MIB, exact=True)
     figures, found = twins.planned(model, losses)
     ours = twins.step(model, losses[0], 0)[0]
     figures |= {"MiB": ours / MIB, "checkpointed MiB": theirs / MIB}
     figures["values"] = twins.agreement(found, twins.plainly(kit.llama, losses))
-    return twins.requiring(figures, ours <= 1.2 * theirs)
+    return twins.requiring(figures, ours <= theirs)
 
 
 def _experts() -> Figures:

@@ -30,6 +30,7 @@ class Ghost(torch.Tensor, live.Transparent):
         ghost: Ghost = compat.tensor_without_data(
             Ghost,
             spec.shape,
+            shows_null=_crosses_devices(node, spec, tracer),
             strides=spec.stride,
             storage_offset=spec.offset,
             dtype=spec.dtype,
@@ -63,3 +64,10 @@ class Ghost(torch.Tensor, live.Transparent):
         )
 
     data_ptr = const_data_ptr = numpy = __dlpack__ = __reduce_ex__ = _raw_access
+
+
+def _crosses_devices(node: fx.Node, spec: Spec, tracer: Tracer) -> bool:
+    """Autograd asks for the address of a gradient that changes streams, to tell the allocator."""
+    if node.target is not torch.ops.aten._to_copy.default or live.backward_number() < 0:
+        return False
+    return tracer.values[node.all_input_nodes[0]].spec.device != spec.device
