@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -62,13 +63,24 @@ class Clock:
 
     def run(self, work: Callable[[], T], stop: Callable[[], object]) -> T:
         """Do native `work` on another thread, where it cannot hold up a signal or the deadline."""
-        with ThreadPoolExecutor(1) as pool:
-            future = pool.submit(work)
-            try:
-                while not wait([future], 0.05).done and not self.expired():
-                    pass
-            finally:
-                while not future.done():
-                    stop()
-                    wait([future], 0.01)
-            return future.result()
+        future: Future[T] = Future()
+
+        def carry() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        try:
+            threading.Thread(target=carry).start()  # A signal may come before this returns.
+            while not wait([future], 0.05).done and not self.expired():
+                pass
+        except BaseException:
+            future.cancel()
+            raise
+        finally:
+            while not future.done():
+                stop()
+                wait([future], 0.01)
+        return future.result()
