@@ -37,13 +37,14 @@ class Clock:
 
     def share(self, fraction: float) -> Clock:
         """A clock that runs out after `fraction` of the time left."""
-        share = Clock(self.left() * fraction, self._tick)
-        share._expiries = self._expiries
-        return share
+        return self._child(self.left() * fraction)
 
     def at_least(self, fraction: float) -> Clock:
         """A clock with the time left, or with `fraction` of the whole time if that is more."""
-        clock = Clock(max(self.left(), fraction * self._seconds), self._tick)
+        return self._child(max(self.left(), fraction * self._seconds))
+
+    def _child(self, seconds: float) -> Clock:
+        clock = Clock(seconds, self._tick)
         clock._expiries = self._expiries
         return clock
 

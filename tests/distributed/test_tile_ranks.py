@@ -38,18 +38,24 @@ def sharded(model):
     return model
 
 
+def trained(wrap, rank, rows, budget, tolerance, **options):
+    """The second step's peak and the report, once the gradients match a plain model's."""
+    model, plain = wrap(Model()), wrap(Model())
+    autoremat.optimize(model, budget, time_limit=0.2, **options)
+    torch.manual_seed(rank)
+    batch = torch.randn(rows, 8), torch.randint(2048, (rows,))
+    for _ in range(2):
+        plain(*batch).backward()
+        peak = meter.peak(lambda: model(*batch).backward())
+    ours, theirs = ([dtensors.local(p.grad) for p in m.parameters()] for m in (model, plain))
+    torch.testing.assert_close(ours, theirs, **tolerance)
+    return peak, autoremat.report(model)
+
+
 def case(wrap):
     def on_rank(rank):
-        model, plain = wrap(Model()), wrap(Model())
-        autoremat.optimize(model, BUDGET, time_limit=0.2)
-        torch.manual_seed(rank)
-        batch = torch.randn(1024, 8), torch.randint(2048, (1024,))
-        for _ in range(2):
-            plain(*batch).backward()
-            peak = meter.peak(lambda: model(*batch).backward())
-        ours, theirs = ([dtensors.local(p.grad) for p in m.parameters()] for m in (model, plain))
-        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
-        return peak, len(autoremat.report(model)._variant)
+        peak, report = trained(wrap, rank, 1024, BUDGET, {"rtol": 1e-4, "atol": 1e-6})
+        return peak, len(report._variant)
 
     return on_rank
 
@@ -57,16 +63,9 @@ def case(wrap):
 def offloading(wrap):
     def on_rank(rank):
         folder.Folder._measured_speed, folder._LATENCY = lambda _: 1e12, 0.0
-        model, plain = wrap(Model()), wrap(Model())
-        autoremat.optimize(model, OFFLOAD_BUDGET, time_limit=0.2, exact=True, offload="64MiB")
-        torch.manual_seed(rank)
-        batch = torch.randn(256, 8), torch.randint(2048, (256,))
-        for _ in range(2):
-            plain(*batch).backward()
-            peak = meter.peak(lambda: model(*batch).backward())
-        ours, theirs = ([dtensors.local(p.grad) for p in m.parameters()] for m in (model, plain))
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-        return peak, autoremat.report(model).host_peak
+        options = {"exact": True, "offload": "64MiB"}
+        peak, report = trained(wrap, rank, 256, OFFLOAD_BUDGET, {"rtol": 0, "atol": 0}, **options)
+        return peak, report.host_peak
 
     return on_rank
 
