@@ -8,13 +8,13 @@ import os
 import platform
 import shutil
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 import torch
 
+from autoremat.devices import heap
 from autoremat.devices.device import Device, Speeds
 from autoremat.devices.folder import Folder
 from autoremat.devices.pool import Pool, capacity
@@ -54,9 +54,7 @@ class Cpu(Device):
         return Folder(folder, capacity(offload.nbytes, free, what))
 
     def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
+        return heap.seconds(run)
 
 
 @functools.cache

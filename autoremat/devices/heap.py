@@ -1,0 +1,56 @@
+"""Times host code as it runs in the middle of a step, on memory that has been used before.
+
+glibc hands the top of its heap back to the system whenever much of it is free. So an operator that
+runs alone may fault all its pages in again at every run, which can take longer than its work.
+"""
+
+from __future__ import annotations
+
+import mmap
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from autoremat.ir.spec import leaves
+
+_BLOCK = 120 << 10
+"""Below the least size that glibc maps apart from its heap."""
+_ALWAYS_MAPPED = 32 << 20
+"""From this size on it does so in a step too, so that the faults are part of the cost."""
+_FAULT_SECONDS = 1e-6
+_NEGLIGIBLE = 0.01
+
+
+def seconds(run: Callable[[], object]) -> float:
+    taken, faults, largest = _timed(run)
+    if faults * _FAULT_SECONDS < _NEGLIGIBLE * taken or largest >= _ALWAYS_MAPPED:
+        return taken
+    # While a block lies above the free memory, that stays in the heap.
+    blocks = (np.empty(_BLOCK, np.uint8) for _ in range(3 * faults * mmap.PAGESIZE // _BLOCK + 1))
+    top = max(list(blocks), key=lambda block: block.ctypes.data)
+    run()
+    taken = min(taken, _timed(run)[0])
+    del top
+    return taken
+
+
+def _timed(run: Callable[[], object]) -> tuple[float, int, int]:
+    """The seconds, the page faults and the bytes of the largest result."""
+    faults, start = _faults(), time.perf_counter()
+    returned = run()
+    taken = time.perf_counter() - start
+    sizes = [t.numel() * t.element_size() for t in leaves(returned, torch.Tensor)]
+    start = time.perf_counter()
+    del returned
+    return taken + time.perf_counter() - start, _faults() - faults, max(sizes, default=0)
+
+
+def _faults() -> int:
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
