@@ -14,7 +14,6 @@ from autoremat.compat import shapes
 _OPTIONS = {
     # Other layouts would not be the ones, or the sizes, that the plan was made for.
     "comprehensive_padding": False,
-    "layout_optimization": False,
     "reorder_for_locality": False,
     "emulate_precision_casts": True,
 }
@@ -31,11 +30,14 @@ class Compiled:
         gives: Sequence[Any],
         sizes: Sequence[sympy.Basic],
         symbols: Mapping[sympy.Symbol, int],
+        channels_last: bool,
     ) -> None:
-        """`module` takes tensors with the specs `takes`, and then the values of `sizes`."""
+        """`module` takes tensors with the specs `takes`, and then the values of `sizes`.
+        `channels_last` is for its convolutions."""
         from torch._inductor import config
         from torch._inductor.compile_fx import compile_fx_inner
         from torch._inductor.decomposition import select_decomp_table
+        from torch.compiler import config as compiler_config
         from torch.fx.experimental.proxy_tensor import make_fx
 
         # An environment of its own, or what Inductor assumes would become the capture's guards.
@@ -51,6 +53,9 @@ class Compiled:
             values = dict(zip(own, given[len(takes) :], strict=True))
             return module(*given[: len(takes)], *(_evaluated(size, values) for size in sizes))
 
+        decompositions = dict(select_decomp_table())
+        # That one scatters with atomic sums, which is slow and differs from run to run.
+        decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)
         context = torch._guards.TracingContext(env.mode)
         with compat.real_tensors(), torch.no_grad(), torch._guards.tracing(context):
             with env.fake_tensors():
@@ -62,14 +67,19 @@ class Compiled:
                 ]
                 given: list[Any] = [*fakes, *own.values()]
                 with config.patch(_OPTIONS):
-                    traced = make_fx(forward, decomposition_table=select_decomp_table())(*given)
+                    traced = make_fx(forward, decomposition_table=decompositions)(*given)
             traced.graph.eliminate_dead_code()
             traced.recompile()
             output: Any = traced.graph.output_node()
             output.meta["user_visible_output_idxs"] = list(range(len(gives)))
-            output.meta["original_output_strides"] = [tuple(moved(spec).stride) for spec in gives]
-            with config.patch(_OPTIONS):
-                self._call: Any = compile_fx_inner(traced, given, is_inference=True)
+            strides = [tuple(moved(spec).stride) for spec in gives]
+            output.meta["original_output_strides"] = strides
+            # Its cache would not tell apart two graphs that differ only in these.
+            tag = f"{compiler_config.cache_key_tag}{strides}"
+            with config.patch(_OPTIONS), compiler_config.patch(cache_key_tag=tag):
+                self._call: Any = compile_fx_inner(
+                    traced, given, is_inference=True, layout_opt=channels_last
+                )
 
     def __call__(self, given: list[Any]) -> Sequence[torch.Tensor]:
         return self._call(given)

@@ -291,7 +291,7 @@ class Engine:
             variant=plan.variant,
             given=None,
             start=None,
-            kept=kept,
+            kept=kept - program.turned,
             parked=program.parked,
             earlier_budget=plan.solution.budget,
             besides=self._besides(calls) + self._earlier_gradients(calls),

@@ -27,6 +27,7 @@ from autoremat.planner.solver import InfeasibleError, Solution, peak_floor, solv
 from autoremat.planning import ladder, offload, solves, stored
 from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Solved
+from autoremat.planning.levels import Levels
 from autoremat.planning.menu import Menu, Offer
 from autoremat.values.budgets import BudgetError
 from autoremat.values.text import format_bytes
@@ -70,7 +71,7 @@ def _choose(menu: Menu, sizes_vary: bool) -> Solved:
     if job.given is not None:
         candidate, solution = _adopted(menu, job.given)
     elif sizes_vary:
-        return Solved(job, *_from_a_ladder(menu))
+        return _from_a_ladder(menu)
     elif job.options.plan is not None and history.picked is None:
         candidate, solution = stored.restored(menu, job.options.plan)
     else:
@@ -101,7 +102,7 @@ def _adopted(menu: Menu, given: Solution) -> tuple[Candidate[Lowered], Solution]
     return candidate, dataclasses.replace(given, budget=budget or peak, peak=peak)
 
 
-def _from_a_ladder(menu: Menu) -> tuple[Candidate[Lowered], Solution]:
+def _from_a_ladder(menu: Menu) -> Solved:
     """A variant and a schedule that other sizes have used, with smaller tiles if it must be."""
     job, budget = menu.job, menu.room.step
     variant, peak = job.history.picked or ((), 0)
@@ -114,9 +115,11 @@ def _from_a_ladder(menu: Menu) -> tuple[Candidate[Lowered], Solution]:
         for offer in menu.tiles(budget):
             yield from (with_change(variant, *tiles) for tiles in offer.sizes)
 
-    def climbed(variant: Variant) -> tuple[Candidate[Lowered], Solution]:
+    def climbed(variant: Variant) -> Solved:
         candidate = menu.candidate(variant)
-        return candidate, ladder.of(candidate.problem, job).choose(candidate, menu.room, job)
+        solved = _from_levels(menu, candidate) if job.is_compiled else None
+        rungs = ladder.of(candidate.problem, job)
+        return solved or Solved(job, candidate, rungs.choose(candidate, menu.room, job))
 
     if job.variant is not None:
         return climbed(job.variant)
@@ -125,6 +128,18 @@ def _from_a_ladder(menu: Menu) -> tuple[Candidate[Lowered], Solution]:
             if budget is None or peak_floor(menu.candidate(last).problem) <= budget:
                 return climbed(last)
     return climbed(last)
+
+
+def _from_levels(menu: Menu, candidate: Candidate[Lowered]) -> Solved | None:
+    job, budget, problem = menu.job, menu.room.step, candidate.problem
+    has_rules = candidate.pins or problem.link or problem.caps or problem.windows or problem.pools
+    if budget is None or has_rules or job.runs_as_written:
+        return None
+    known, outline = job.history.levels, menu.traced.problem.outline
+    if outline not in known:
+        known[outline] = Levels(candidate.source)
+    solution = known[outline].fitting(candidate.source, budget)
+    return solution and Solved(job, candidate, solution, known[outline])
 
 
 def pick(menu: Menu, budget: int | None) -> Variant:

@@ -23,6 +23,7 @@ from autoremat.progress import Progress
 if TYPE_CHECKING:
     from autoremat.planning.constraints import Candidate
     from autoremat.planning.ladder import Ladder
+    from autoremat.planning.levels import Levels
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class History:
     programs: Programs = field(default_factory=Programs)
     ladders: dict[bytes, Ladder] = field(default_factory=dict)
     """By a problem's outline."""
+    levels: dict[bytes, Levels] = field(default_factory=dict)
+    """By a traced problem's outline."""
     deferrals: PerCapture = field(default_factory=lambda: PerCapture(1 << 14))
     """By sizes, whether recipes would help."""
     captures: int = 0
@@ -74,6 +77,8 @@ class Solved(NamedTuple):
     """As the ranks have settled it."""
     candidate: Candidate[Lowered]
     solution: Solution
+    levels: Levels | None = None
+    """Given if the solution is one of theirs."""
 
 
 @dataclass(frozen=True)

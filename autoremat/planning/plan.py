@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autoremat import reports
@@ -15,12 +15,15 @@ from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
-from autoremat.passes.emit.inductor import Fuser, Fusion, seconds_saved
+from autoremat.passes.emit import layouts
+from autoremat.passes.emit.inductor import Cuts, Fuser, Fusion, seconds_saved
 from autoremat.passes.emit.rewrite import Program, rewrite
 from autoremat.passes.emit.segments import Shapes
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants.changes import Variant
-from autoremat.planner.simulator import simulate
+from autoremat.passes.variants.fuse.costs import for_variants
+from autoremat.planner.problem import Schedule
+from autoremat.planner.simulator import Run, simulate
 from autoremat.planner.solver import Solution
 from autoremat.planning.allowance import check_fits
 from autoremat.planning.choices import choose
@@ -70,11 +73,21 @@ def _compile(solved: Solved, capture: Capture, graph: JointGraph, sizes: Sizes) 
     programs, shapes = job.history.programs, Shapes(graph, capture.symbols, sizes)
     is_first = next(programs.plans.get(capture, None, itertools.count)) == 0
     tick = job.history.progress.stage("compiling")
-    fuser = Fuser(lowered, shapes, programs.kernels, tick, job.compiles or is_first)
-    cuts = programs.cuts(capture, lowered, solution.schedule, shapes)
-    runs = simulate(lowered.problem, solution.schedule).runs
+    probe = for_variants(graph, job.device, tick, solution.budget)
+    channels_last = type(job.setting) is Setting and layouts.pays(lowered, probe)
+
+    def may_compile(is_large: bool) -> bool:
+        return is_first or (job.compiles and (is_large or solved.levels is None))
+
+    def cut(schedule: Schedule) -> tuple[Cuts, Sequence[Run]]:
+        runs = simulate(lowered.problem, schedule).runs
+        return programs.cuts(capture, lowered, schedule, shapes), runs
+
+    fuser = Fuser(lowered, shapes, programs.kernels, tick, may_compile)
+    for schedule in solved.levels.even(lowered) if solved.levels and is_first else ():
+        fuser.prepare(*cut(schedule), channels_last)
     # Ranks that share a graph must round alike, or what they each hold a copy of would drift.
-    return fuser.fuse(cuts, runs, solution.budget, job.setting.common)
+    return fuser.fuse(*cut(solution.schedule), solution.budget, job.setting.common, channels_last)
 
 
 def _emit(solved: Solved, capture: Capture, fusion: Fusion | None) -> Callable[[], Program]:

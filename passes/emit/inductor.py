@@ -10,9 +10,10 @@ import collections
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -22,7 +23,7 @@ from autoremat.compat.compiling import Compiled
 from autoremat.devices import stand_ins
 from autoremat.devices.measure import median_seconds
 from autoremat.ir.spec import Call, Operand, Probe, Spec
-from autoremat.passes.emit import segments
+from autoremat.passes.emit import layouts, segments
 from autoremat.passes.emit.rewrite import Fused
 from autoremat.passes.emit.segments import Segment, Shapes, Span
 from autoremat.passes.lowering.lower import Lowered
@@ -34,8 +35,8 @@ _WORTH_COMPILING = 0.002
 """The least share of the step's time that a distinct segment's light operators must take."""
 _NOISE = 0.25
 """By how much two timings of the same heavy operators may differ."""
-_TIMINGS = 3
-"""The least of these counts, since the first ones also pay for fresh pages."""
+_TIMINGS = range(2, 5)
+"""The least of so many counts. The later ones are for a segment that seems slow."""
 _LEAST_SHARE = 0.1
 """Of an operator's time, what it costs at least when it is fused."""
 
@@ -92,9 +93,15 @@ class Cuts:
 
     def __init__(self, lowered: Lowered, runs: Sequence[Run], shapes: Shapes) -> None:
         self.spans = segments.spans(lowered, runs, shapes)
-        self.segment: Callable[[Span], Segment] = functools.cache(
-            lambda span: segments.segment(lowered, runs[span[0] : span[1]], shapes)
+        self.segment: Callable[[Span, frozenset[str] | None], Segment] = functools.cache(
+            lambda span, turned: segments.segment(lowered, runs[slice(*span)], shapes, turned)
         )
+
+
+class _Use(NamedTuple):
+    segment: Segment
+    kernel: _Kernel
+    peak: int
 
 
 class Fuser:
@@ -106,14 +113,22 @@ class Fuser:
         shapes: Shapes,
         kernels: Kernels,
         tick: Callable[[], None],
-        may_compile: bool,
+        may_compile: Callable[[bool], bool],
     ) -> None:
+        """`may_compile` is told whether a segment is a large one."""
         self._lowered, self._shapes, self._kernels = lowered, shapes, kernels
         self._tick, self._may_compile = tick, may_compile
         self._sizes = dict(shapes.sizes.values)
-        self._peaks: dict[_Kernel, int | None] = {}
+        self._peaks: dict[tuple[_Kernel, tuple[bool, ...]], int | None] = {}
         self._resident = {n.name: lowered.joint.values[n].resident for n in lowered.joint.inputs}
-        self._tried = 0
+        self._tried: set[Span] = set()
+
+    def prepare(self, cuts: Cuts, runs: Sequence[Run], channels_last: bool) -> None:
+        """Compile the large segments of a schedule that other sizes will use."""
+        spans = self._worth_trying(cuts, cuts.spans, runs, math.inf)
+        turned = layouts.turnable(self._lowered, runs, spans) if channels_last else None
+        for segment, _ in _alike(cuts, spans, turned):
+            self._kernel(segment, may_compile=True, is_large=True)
 
     def fuse(
         self,
@@ -121,47 +136,77 @@ class Fuser:
         runs: Sequence[Run],
         budget: int,
         common: Callable[[frozenset[int]], frozenset[int]],
+        channels_last: bool,
     ) -> Fusion:
-        """`common` may leave out some of the segments to use."""
-        used: dict[Span, tuple[_Kernel, int]] = {}
-        spans = list(cuts.spans)
-        for is_large in (True, False):
-            found = self._useful(cuts, spans, runs, budget)
-            agreed = common(frozenset(start for start, _ in found))
-            used |= {span: each for span, each in found.items() if span[0] in agreed}
-            if is_large:
-                spans = [s for big in spans if big not in used for s in cuts.spans[big] if s != big]
+        """`common` may leave out some of the segments to use, unless `channels_last`."""
+
+        def agreed(found: dict[Span, _Use]) -> dict[Span, _Use]:
+            starts = common(frozenset(start for start, _ in found))
+            return {span: use for span, use in found.items() if span[0] in starts}
+
+        spans = self._worth_trying(cuts, cuts.spans, runs, budget)
+        if channels_last:
+            used, turned = self._turned(cuts, spans, runs, budget)
+        else:
+            used, turned = agreed(self._useful(cuts, spans, runs, budget)), frozenset()
+        left = [small for big in cuts.spans if big not in used for small in cuts.spans[big]]
+        spans = self._worth_trying(cuts, (s for s in left if s not in cuts.spans), runs, budget)
+        used |= agreed(self._useful(cuts, spans, runs, budget))
+
         during, fused = [run.during for run in runs], {}
         shares: dict[int, float] = {}
-        for (start, stop), (kernel, peak) in sorted(used.items()):
-            segment = cuts.segment((start, stop))
+        for (start, stop), (segment, kernel, peak) in sorted(used.items()):
             during[start:stop] = [peak] * (stop - start)
-            fused[start] = Fused(
-                stop - start, kernel.code, (*segment.takes,), (*segment.gives,), segment.counted
-            )
+            takes, gives = (*segment.takes,), (*segment.gives,)
+            own = tuple(name for name in gives if name in turned)
+            fused[start] = Fused(stop - start, kernel.code, takes, gives, segment.counted, own)
             shares |= dict.fromkeys(range(start, stop), kernel.share or 1.0)
-        return Fusion(fused, max(during), self._tried, shares)
+        return Fusion(fused, max(during), len(self._tried), shares)
 
-    def _useful(
+    def _turned(
         self, cuts: Cuts, spans: Sequence[Span], runs: Sequence[Run], budget: int
-    ) -> dict[Span, tuple[_Kernel, int]]:
-        alike = collections.defaultdict(list)
-        for span in spans:
-            alike[cuts.segment(span).key].append(span)
-        lowered, useful = self._lowered, {}
-        for group in alike.values():
-            segment, first = cuts.segment(group[0]), runs[slice(*group[0])]
+    ) -> tuple[dict[Span, _Use], frozenset[str]]:
+        """A segment that is not used leaves its neighbours with other layouts to take and give."""
+        turned = layouts.turnable(self._lowered, runs, spans)
+        used = self._useful(cuts, spans, runs, budget, turned)
+        if layouts.turnable(self._lowered, runs, used) == turned:
+            return used, turned
+        return self._turned(cuts, list(used), runs, budget)
+
+    def _worth_trying(
+        self, cuts: Cuts, spans: Iterable[Span], runs: Sequence[Run], budget: float
+    ) -> list[Span]:
+        found, alike = [], _alike(cuts, spans, None)
+        least = _WORTH_COMPILING * self._lowered.problem.step_cost
+        counts = collections.Counter(segment.key for segment, group in alike for _ in group)
+        for segment, group in alike:
+            first = runs[slice(*group[0])]
             light = self._seconds(r for r in first if self._is_light(r))
-            is_worth = len(group) * light >= _WORTH_COMPILING * lowered.problem.step_cost
+            is_worth = counts[segment.key] * light >= least
             is_large = not all(map(self._is_light, first))
             # Measuring it must not break the budget either.
-            if is_large and self._most_bytes(segment, first) > budget:
-                continue
-            kernel = self._kernel(segment, is_worth and self._may_compile, is_large)
+            has_room = not is_large or self._most_bytes(segment, first) <= budget
+            if has_room and (is_worth or self._kernel(segment, False, is_large)):
+                found += group
+        return found
+
+    def _useful(
+        self,
+        cuts: Cuts,
+        spans: Sequence[Span],
+        runs: Sequence[Run],
+        budget: int,
+        turned: frozenset[str] | None = None,
+    ) -> dict[Span, _Use]:
+        lowered, useful = self._lowered, {}
+        for segment, group in _alike(cuts, spans, turned):
+            first = runs[slice(*group[0])]
+            is_large = not all(map(self._is_light, first))
+            kernel = self._kernel(segment, self._may_compile(is_large), is_large)
             if kernel is None:
                 continue
             more = self._peak(kernel, segment, self._seconds(first))
-            self._tried += len(group)
+            self._tried.update(group)
             if more is None or not _is_faster(kernel, is_large):
                 continue
             for span in group:
@@ -172,7 +217,7 @@ class Fuser:
                 if lowered.problem.pools:
                     peak = max(peak, *(run.during for run in own))
                 if peak <= budget:
-                    useful[span] = kernel, peak
+                    useful[span] = _Use(cuts.segment(span, turned), kernel, peak)
         return useful
 
     def _kernel(self, segment: Segment, may_compile: bool, is_large: bool) -> _Kernel | None:
@@ -184,9 +229,8 @@ class Fuser:
         self._tick()
         takes, gives = [*segment.takes.values()], [*segment.gives.values()]
         try:
-            code = Compiled(
-                fx.GraphModule({}, segment.graph), takes, gives, segment.sizes, self._sizes
-            )
+            module = fx.GraphModule({}, segment.graph)
+            code = Compiled(module, takes, gives, segment.sizes, self._sizes, segment.channels_last)
         except Exception:
             if not is_large:  # Such as a missing compiler, which the user has to hear of.
                 raise
@@ -198,10 +242,11 @@ class Fuser:
 
     def _peak(self, kernel: _Kernel, segment: Segment, seconds: float) -> int | None:
         """Above what is held as it starts. None unless its results are fresh, and as traced."""
-        if kernel not in self._peaks:
+        key = kernel, segment.freed
+        if key not in self._peaks:
             with compat.real_tensors(), torch.no_grad():
-                self._peaks[kernel] = self._measure(kernel, segment, seconds)
-        return self._peaks[kernel]
+                self._peaks[key] = self._measure(kernel, segment, seconds)
+        return self._peaks[key]
 
     def _measure(self, kernel: _Kernel, segment: Segment, seconds: float) -> int | None:
         sizes, arguments = self._shapes.sizes, [*self._sizes.values()]
@@ -218,11 +263,13 @@ class Fuser:
             owners = {id(tensor.untyped_storage()) for tensor in (*tensors, *results)}
             is_sound.append(len(owners) == len(tensors) + len(results))
             del results
-            taken = min(
-                median_seconds(lambda: kernel.code([*tensors, *arguments]), device)
-                for _ in range(_TIMINGS)
-            )
-            kernel.share = (taken / seconds if seconds else 1.0) if is_sound[0] else float("inf")
+            taken = math.inf
+            for count in range(1, _TIMINGS.stop):
+                once = median_seconds(lambda: kernel.code([*tensors, *arguments]), device)
+                taken = min(taken, once)
+                if count in _TIMINGS and taken < seconds:
+                    break
+            kernel.share = (taken / seconds if seconds else 1.0) if is_sound[0] else math.inf
 
         def work(read: Callable[[], None]) -> None:
             given: list[Any] = [*stand_ins.of(operands, integers=1), *arguments]
@@ -271,6 +318,16 @@ def seconds_saved(lowered: Lowered, runs: Sequence[Run], fusion: Fusion | None) 
         if run.reused is not None and not unplanned[run.op].reuses:
             saved += outcome.seconds * outcome.saved_in_place
     return saved
+
+
+def _alike(
+    cuts: Cuts, spans: Iterable[Span], turned: frozenset[str] | None
+) -> list[tuple[Segment, list[Span]]]:
+    groups = collections.defaultdict(list)
+    for span in spans:
+        segment = cuts.segment(span, turned)
+        groups[segment.key, segment.freed].append(span)
+    return [(cuts.segment(group[0], turned), group) for group in groups.values()]
 
 
 def _is_faster(kernel: _Kernel, is_large: bool) -> bool:

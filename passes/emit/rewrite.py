@@ -48,6 +48,8 @@ class Fused:
     gives: tuple[str, ...]
     changes: tuple[str, ...] = ()
     """The step's inputs that it writes to, unknown to autograd."""
+    turned: tuple[str, ...] = ()
+    """Those of `gives` that are in another layout than was traced."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Program:
     """The inputs that the step writes to."""
     parked: frozenset[str] = frozenset()
     """The storages that the forward offloads."""
+    turned: frozenset[str] = frozenset()
+    """The storages whose layout no other program expects."""
 
 
 def parcel_of(name: str) -> str:
@@ -120,6 +124,7 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
         ),
         written=frozenset(root.name for root in flow.written_inputs),
         parked=frozenset(lowered.names[copy.move.storage] for copy in simulation.copies),
+        turned=frozenset(name for each in fused.values() for name in each.turned),
     )
 
 

@@ -22,7 +22,7 @@ from autoremat.ir import operators
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Layout, Spec, named_arguments
 from autoremat.ir.symbols import Sizes, Symbols
-from autoremat.passes.emit import rewrite
+from autoremat.passes.emit import layouts, rewrite
 from autoremat.passes.emit.calls import Views, result_of
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.simulator import Run
@@ -35,7 +35,8 @@ _LIGHT = frozenset(
         *("_log_softmax_backward_data", "_softmax_backward_data", "native_dropout_backward"),
         *("native_batch_norm", "native_layer_norm", "_fused_rms_norm", "sum"),
         *("native_batch_norm_backward", "native_layer_norm_backward", "_fused_rms_norm_backward"),
-        *("select_backward", "slice_backward"),
+        *("select_backward", "slice_backward", "native_group_norm", "native_group_norm_backward"),
+        *("max_pool2d_with_indices", "max_pool2d_with_indices_backward"),
     )
 )
 _HEAVY = re.compile(r"(add|b)?mm|convolution(_backward)?|_scaled_dot_product_\w+_attention\w*")
@@ -64,12 +65,19 @@ class Segment:
     """The step's inputs that it changes in place."""
     counted: tuple[str, ...]
     """Those of them whose version PyTorch's own kernel would raise."""
+    channels_last: bool
+    """Whether it has convolutions, and they are to run in that layout."""
 
     @functools.cached_property
     def key(self) -> str:
         """Equal for the same segment of two repeated layers, which then compile once."""
-        specs = [(spec, name in self.dying) for name, spec in self.takes.items()]
-        return f"{self.graph}{specs}{[*self.gives.values()]}{self.sizes}"
+        specs = [*self.takes.values()], [*self.gives.values()]
+        return f"{self.graph}{specs}{self.sizes}{self.channels_last}"
+
+    @property
+    def freed(self) -> tuple[bool, ...]:
+        """For each of `takes`, whether it dies. That changes the peak, but not the code."""
+        return tuple(name in self.dying for name in self.takes)
 
 
 class Shapes:
@@ -116,7 +124,7 @@ def spans(lowered: Lowered, runs: Sequence[Run], shapes: Shapes) -> dict[Span, l
         for node in [lowered.accesses[run.op].node]
     ]
     pools = (lowered.problem.ops[run.op].pool for run in runs)
-    places = zip(itertools.accumulate(starts), pools, _layers(lowered, runs), strict=True)
+    places = zip(itertools.accumulate(starts), pools, _layers_of(lowered, runs), strict=True)
     labels = [each and place for each, place in zip(kinds, places, strict=True)]
     found, light = {}, [each == "light" for each in kinds]
     for first, last in _groups(labels, 0, len(runs)):
@@ -134,24 +142,29 @@ def _groups(labels: Sequence[object], start: int, stop: int) -> Iterator[Span]:
             yield positions[0], positions[-1] + 1
 
 
-def _layers(lowered: Lowered, runs: Sequence[Run]) -> list[str]:
-    """For each run, its layer. A recomputation goes with the first run that follows it."""
+def layers(lowered: Lowered) -> list[str]:
+    """For each operator, the numbered module that it is in, or else ""."""
     joint = lowered.joint
 
-    def numbered(node: fx.Node) -> list[str]:
-        path = joint.origins[node].module
-        return [path[: found.end()] for found in re.finditer(r"\b\d+\b", path)]
+    def numbered(node: fx.Node | None) -> list[str]:
+        path = joint.origins[node].module if node else ""
+        return [path[: found.end()] for found in re.finditer(r"\b\d+\b", path)] or [""]
 
     heavy = (node for node in joint.forward if node in joint.computations and _is_heavy(node))
     counts = collections.Counter(name for node in heavy for name in numbered(node))
-    layers, layer = [], ""
+    return [
+        next((name for name in names if counts[name] <= _HEAVY_IN_A_LAYER), names[-1])
+        for names in (numbered(access.node) for access in lowered.accesses)
+    ]
+
+
+def _layers_of(lowered: Lowered, runs: Sequence[Run]) -> list[str]:
+    """A recomputation goes with the first run that follows it."""
+    own, found, layer = layers(lowered), [], ""
     for run in reversed(runs):
-        node = lowered.accesses[run.op].node
-        if node is not None and not run.again:
-            names = numbered(node) or [""]
-            layer = next((name for name in names if counts[name] <= _HEAVY_IN_A_LAYER), names[-1])
-        layers.append(layer)
-    return layers[::-1]
+        layer = layer if run.again else own[run.op]
+        found.append(layer)
+    return found[::-1]
 
 
 def kind(lowered: Lowered, number: int, again: bool) -> str | None:
@@ -210,8 +223,11 @@ def _statistics(node: Any) -> list[fx.Node]:
     return [named_arguments(node.target, node.args, dict(node.kwargs))[name] for name in names]
 
 
-def segment(lowered: Lowered, runs: Sequence[Run], shapes: Shapes) -> Segment:
-    writer = _Writer(lowered, shapes)
+def segment(
+    lowered: Lowered, runs: Sequence[Run], shapes: Shapes, turned: frozenset[str] | None
+) -> Segment:
+    """With `turned`, convolutions run in channels-last, and those storages are passed in it."""
+    writer = _Writer(lowered, shapes, turned)
     for run in runs:
         writer.write(run)
     return writer.finish()
@@ -220,8 +236,9 @@ def segment(lowered: Lowered, runs: Sequence[Run], shapes: Shapes) -> Segment:
 class _Writer:
     """Nothing is written in place, except for the step's own inputs, at the very end."""
 
-    def __init__(self, lowered: Lowered, shapes: Shapes) -> None:
+    def __init__(self, lowered: Lowered, shapes: Shapes, turned: frozenset[str] | None) -> None:
         self._lowered, self._joint, self._shapes = lowered, lowered.joint, shapes
+        self._turned, self._convolves = turned, False
         self._graph = fx.Graph()
         self._views = Views(self._joint, self._graph, self._size, may_copy=True)
         self._holders: dict[str, fx.Node] = {}
@@ -236,6 +253,7 @@ class _Writer:
         access, graph = self._lowered.accesses[run.op], self._graph
         node: Any = access.node
         op, args, kwargs = node.target, node.args, dict(node.kwargs)
+        self._convolves |= layouts.is_convolution(node, self._joint)
         writes, statistics = self._joint.computations[node].writes, _statistics(node)
         if statistics and (run.again or not writes):
             (op, args), kwargs, writes = operators.without_statistics(op, args, kwargs), {}, ()
@@ -251,13 +269,15 @@ class _Writer:
         made = {r: result_of(graph, call, node, r) for r in access.makes if r not in writes}
         for index, root in enumerate(statistics if statistics and writes else writes):
             new = graph.call_method("__getitem__", (call, 3 + index)) if statistics else call
-            made[root] = graph.call_function(aten.to.dtype, (new, self._spec(root).dtype))
+            made[root] = graph.call_function(
+                aten.to.dtype, (new, self._joint.values[root].spec.dtype)
+            )
         self._counted += [
             root.name for root in writes if not statistics and root not in access.makes
         ]
         for root, holder in made.items():
             self._holders[access.makes.get(root, root.name)] = holder
-        self._gives.update({name: self._spec(root) for root, name in access.makes.items()})
+        self._gives.update({name: self._spec(root, name) for root, name in access.makes.items()})
         for name in self._lowered.freed(run):
             if self._gives.pop(name, None) is None:
                 self._dying.add(name)
@@ -275,9 +295,9 @@ class _Writer:
                 first.prepend(holder)
         sizes = tuple(self._shapes.expressions[name] for name in self._sizes)
         dying = frozenset(self._dying.intersection(self._takes))
-        return Segment(
-            graph, self._takes, self._gives, sizes, dying, frozenset(written), (*self._counted,)
-        )
+        changes = frozenset(written), (*self._counted,)
+        channels_last = self._convolves and self._turned is not None
+        return Segment(graph, self._takes, self._gives, sizes, dying, *changes, channels_last)
 
     def _tensor(self, node: fx.Node, versions: Mapping[fx.Node, str]) -> fx.Node:
         if node not in self._joint.values:
@@ -285,7 +305,7 @@ class _Writer:
         root = self._joint.values[node].root
         name = versions.get(root, root.name)
         if name not in self._holders:
-            self._takes[name] = self._spec(root)
+            self._takes[name] = self._spec(root, name)
             self._holders[name] = self._taken[name] = self._graph.placeholder(
                 f"x{len(self._takes)}"
             )
@@ -296,5 +316,6 @@ class _Writer:
             self._sizes[node.name] = self._graph.placeholder(f"n{len(self._sizes)}")
         return self._sizes[node.name]
 
-    def _spec(self, root: fx.Node) -> Spec:
-        return self._shapes.of(root, self._joint.values[root].spec)
+    def _spec(self, root: fx.Node, name: str) -> Spec:
+        spec = self._shapes.of(root, self._joint.values[root].spec)
+        return layouts.turned(spec) if name in (self._turned or ()) else spec

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import autoremat
-from autoremat.passes.emit import inductor
+from autoremat.passes.emit import inductor, layouts
 
 from helpers import assert_same, outcome, peak, train_step, twins
 
@@ -65,6 +65,57 @@ def test_changing_lengths_compile_twice(compiled):
         check(model, plain, torch.randn(rows, 32))
         counts.append(len(compiled()))
     assert 0 < counts[0] < counts[1] == counts[-1]
+
+
+def test_lengths_that_recompute_more_or_less_need_no_new_segments(compiled):
+    model, plain = twins(layers(), "700 KiB", compile=True)
+    counts, reruns = [], set()
+    for rows in (512, 300, 500, 560, 640, 700, 700):
+        report = check(model, plain, torch.randn(rows, 32))
+        used, tried = re.search(r"runs (\d+) of the (\d+)", str(report.notes)).groups()
+        assert int(tried) >= 10 and int(used) >= 9
+        counts.append(len(compiled()))
+        reruns.add(len(report._schedule) - len(set(report._schedule)))
+    assert counts[1] == counts[-1] and len(reruns) >= 3
+
+
+class Images(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.Tanh(), nn.SiLU()) for _ in range(3)
+        )
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+@pytest.fixture
+def channels_last(monkeypatch):
+    monkeypatch.setattr(layouts, "pays", lambda lowered, probe: True)
+    torch.manual_seed(0)
+    return *twins(Images(), "8 MiB", compile=True), torch.randn(4, 4, 16, 16)
+
+
+def test_channels_last_stays_inside_the_compiled_segments(channels_last):
+    model, plain, x = channels_last
+    check(model, plain, x)
+    calls = inductor.Compiled.call_args_list
+    assert any(spec.stride == (1024, 1, 64, 4) for call in calls for spec in call.args[2])
+    assert model(x).stride() == plain(x).stride()
+
+
+def test_a_second_backward_pass_does_not_read_what_is_in_channels_last(channels_last):
+    def twice(model):
+        loss = model(x).square().mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return loss
+
+    model, plain, x = channels_last
+    assert_same(outcome(model, twice), outcome(plain, twice), rtol=1e-4, atol=1e-5)
 
 
 def test_compiled_segments_run_beside_offloading(monkeypatch, empty_cache):
