@@ -35,6 +35,7 @@ def main() -> None:
     settings = {
         "eager": lambda model: None,
         "channels-last": lambda model: model.to(memory_format=torch.channels_last),
+        "torch.compile": lambda model: model.compile(),
         "compile=True": lambda model: autoremat.optimize(
             model, args.budget, compile=True, outputs=["loss"]
         ),

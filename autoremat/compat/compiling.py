@@ -76,7 +76,8 @@ class Compiled:
             output.meta["original_output_strides"] = strides
             # Its cache would not tell apart two graphs that differ only in these.
             tag = f"{compiler_config.cache_key_tag}{strides}"
-            with config.patch(_OPTIONS), compiler_config.patch(cache_key_tag=tag):
+            tagged = compiler_config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
+            with config.patch(_OPTIONS), tagged:
                 self._call: Any = compile_fx_inner(
                     traced, given, is_inference=True, layout_opt=channels_last
                 )

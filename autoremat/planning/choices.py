@@ -139,7 +139,7 @@ def _from_levels(menu: Menu, candidate: Candidate[Lowered]) -> Solved | None:
     if outline not in known:
         known[outline] = Levels(candidate.source)
     solution = known[outline].fitting(candidate.source, budget)
-    return solution and Solved(job, candidate, solution, known[outline])
+    return Solved(job, candidate, solution, known[outline]) if solution else None
 
 
 def pick(menu: Menu, budget: int | None) -> Variant:

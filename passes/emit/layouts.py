@@ -79,7 +79,7 @@ def turnable(
 def _in_channels_last(node: Any, joint: JointGraph) -> Call:
     images, operands = node.args[: _IMAGES[node.target]], node.all_input_nodes
 
-    def operand(source: fx.Node) -> Operand:
+    def operand(source: fx.Node) -> Any:
         value = joint.values[source]
         spec = turned(value.spec)._replace(offset=0) if source in images else value.spec
         resident = None if source in images else joint.values[value.root].resident

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import platform
 import subprocess
 import sys
 
@@ -190,3 +191,24 @@ def test_planning_under_the_profiler_and_autocast_ends(empty_cache):
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=environment, timeout=120, check=True)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that trims its heap")
+def test_an_operator_is_timed_without_the_faults_of_a_heap_that_was_trimmed():
+    script = """
+import resource, numpy as np
+from autoremat.devices import heap
+
+def run():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [np.ones(100 << 10, np.uint8) for _ in range(200)]
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+
+faults = []
+run(), run(), heap.seconds(run)
+print(faults[1], faults[-1])
+"""
+    settings = os.environ | {"MALLOC_TRIM_THRESHOLD_": "131072"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=settings)
+    alone, timed = map(int, output.split())
+    assert timed < alone / 10

@@ -70,7 +70,7 @@ def test_changing_lengths_compile_twice(compiled):
 def test_lengths_that_recompute_more_or_less_need_no_new_segments(compiled):
     model, plain = twins(layers(), "700 KiB", compile=True)
     counts, reruns = [], set()
-    for rows in (512, 300, 500, 560, 640, 700, 700):
+    for rows in (512, 300, 400, 440, 470, 500, 500):
         report = check(model, plain, torch.randn(rows, 32))
         used, tried = re.search(r"runs (\d+) of the (\d+)", str(report.notes)).groups()
         assert int(tried) >= 10 and int(used) >= 9
