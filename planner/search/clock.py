@@ -16,6 +16,8 @@ class Clock:
 
     def __init__(self, seconds: float, tick: Callable[[], None] | None = None) -> None:
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self.limit = seconds
+        """Those of the whole search, also in a share of it."""
         self._tick = tick
         self._expiries: list[bool] = []
 
@@ -45,7 +47,7 @@ class Clock:
 
     def _child(self, seconds: float) -> Clock:
         clock = Clock(seconds, self._tick)
-        clock._expiries = self._expiries
+        clock.limit, clock._expiries = self.limit, self._expiries
         return clock
 
     def paced(self, steps: int) -> Iterator[float]:

@@ -19,8 +19,10 @@ _WIDE = 2.5
 """Transformers and convolutional networks stay below this width."""
 _SMALL = 60
 _ROUNDS_PER_OP = 6
-_MOST_FRESH, _MOST_POLISH = 1100, 600
+_MOST_FRESH, _MOST_POLISH, _LONG_POLISH = 1100, 600, 4000
 """Rounds, of 3 to 10 ms each."""
+_PATIENT = 30.0
+"""A time limit from which a schedule with many recomputations gets the long polish."""
 _LOWER = 0.6
 """The share of the peak that the search for a low order aims at."""
 
@@ -62,7 +64,9 @@ def polished(search: Search, budget: int, clock: Clock, *, reorders: bool) -> li
     """Variations on the best schedule of `search`, in its numbers."""
     assert search.best is not None
     tables, start = search.tables, search.best.schedule
-    rounds = min(_ROUNDS_PER_OP * int(search.best.again.sum()), _MOST_POLISH)
+    rounds = _ROUNDS_PER_OP * int(search.best.again.sum())
+    is_long = rounds > _MOST_POLISH and clock.limit >= _PATIENT
+    rounds = _LONG_POLISH if is_long else min(rounds, _MOST_POLISH)
     return anneal.annealed(tables, budget, start, anneal.POLISH, rounds, clock, reorders=reorders)
 
 
