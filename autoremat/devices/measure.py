@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import math
 import re
-import statistics
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -30,9 +29,8 @@ from autoremat.values.text import format_bytes
 if TYPE_CHECKING:
     from autoremat.devices.device import Device
 
-_TIMING_SECONDS = 0.015
-"""A call is repeated for about this long, and at least once after its warm-up."""
-_MOST_REPEATS = 7
+_TIMINGS = ((3, 0.5), (7, 0.015))
+"""A call is timed until, for each pair, it has run so many times or for so many seconds."""
 
 
 class DeviceFullError(BudgetError, torch.OutOfMemoryError):
@@ -49,7 +47,7 @@ def measure(call: Call, device: Device) -> Outcome:
     """As `glance`, with the time and the operands that the result can be written over."""
     with _alone(call, device):
         tensors, outcome = _started(call, device)
-        seconds = median_seconds(_bound(call, tensors), device, call)
+        seconds = least_seconds(_bound(call, tensors), device, call)
         in_place = {
             index: _in_place(call, device, tensors, index)
             for index in operators.overwritable(call, outcome.returns)
@@ -155,9 +153,10 @@ def _in_place(
     return need, device.seconds(call, in_place)
 
 
-def median_seconds(run: Callable[[], object], device: Device, call: Call | None = None) -> float:
-    """`run` has been run before."""
+def least_seconds(run: Callable[[], object], device: Device, call: Call | None = None) -> float:
+    """`run` has been run before. The least time counts: other work on the machine only ever adds,
+    and one bad timing would stand for every layer, and stay in the cache."""
     times = [device.seconds(call, run)]
-    while sum(times) < _TIMING_SECONDS and len(times) < _MOST_REPEATS:
+    while any(len(times) < count and sum(times) < seconds for count, seconds in _TIMINGS):
         times.append(device.seconds(call, run))
-    return statistics.median_low(times)
+    return min(times)

@@ -21,7 +21,7 @@ from torch import fx
 from autoremat import compat, devices
 from autoremat.compat.compiling import Compiled
 from autoremat.devices import stand_ins
-from autoremat.devices.measure import median_seconds
+from autoremat.devices.measure import least_seconds
 from autoremat.ir.spec import Call, Operand, Probe, Spec
 from autoremat.passes.emit import layouts, segments
 from autoremat.passes.emit.rewrite import Fused
@@ -35,8 +35,6 @@ _WORTH_COMPILING = 0.002
 """The least share of the step's time that a distinct segment's light operators must take."""
 _NOISE = 0.25
 """By how much two timings of the same heavy operators may differ."""
-_TIMINGS = range(2, 5)
-"""The least of so many counts. The later ones are for a segment that seems slow."""
 _LEAST_SHARE = 0.1
 """Of an operator's time, what it costs at least when it is fused."""
 
@@ -263,12 +261,10 @@ class Fuser:
             owners = {id(tensor.untyped_storage()) for tensor in (*tensors, *results)}
             is_sound.append(len(owners) == len(tensors) + len(results))
             del results
-            taken = math.inf
-            for count in range(1, _TIMINGS.stop):
-                once = median_seconds(lambda: kernel.code([*tensors, *arguments]), device)
-                taken = min(taken, once)
-                if count in _TIMINGS and taken < seconds:
-                    break
+            run = functools.partial(least_seconds, lambda: kernel.code([*tensors, *arguments]))
+            taken = run(device)
+            if taken > seconds:
+                taken = min(taken, run(device))
             kernel.share = (taken / seconds if seconds else 1.0) if is_sound[0] else math.inf
 
         def work(read: Callable[[], None]) -> None:

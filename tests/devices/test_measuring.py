@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.nn import functional
 import autoremat
 from autoremat import devices
 from autoremat.devices import sampling, stand_ins
+from autoremat.devices.measure import least_seconds
 from autoremat.ir.spec import Call, Operand, Spec, substitute
 
 import meter
@@ -212,3 +214,14 @@ print(faults[1], faults[-1])
     output = subprocess.check_output([sys.executable, "-c", script], env=settings)
     alone, timed = map(int, output.split())
     assert timed < alone / 10
+
+
+@pytest.mark.parametrize(
+    ("timings", "least"),
+    [([0.2, 0.09, 0.03], 0.03), ([0.6], 0.6), ([0.002] * 6 + [0.001], 0.001)],
+)
+def test_a_burst_of_other_work_does_not_become_an_operators_time(timings, least):
+    left = iter(timings)
+    device = types.SimpleNamespace(seconds=lambda call, run: next(left))
+    assert least_seconds(lambda: None, device) == least
+    assert not list(left)

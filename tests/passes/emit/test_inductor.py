@@ -142,7 +142,7 @@ def test_statistics_and_draws_are_those_of_plain_pytorch():
 
 
 def test_the_predicted_time_counts_what_the_segments_were_measured_to_take(monkeypatch):
-    monkeypatch.setattr(inductor, "median_seconds", lambda run, device: 1e-12)
+    monkeypatch.setattr(inductor, "least_seconds", lambda run, device: 1e-12)
     report = check(*twins(layers(), "8 MiB", compile=True), torch.randn(512, 32))
     assert 0 < 1 + report.overhead - report.saving < 0.3
 
