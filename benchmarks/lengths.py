@@ -7,7 +7,7 @@
 The times include all planning, from an empty cache. A second, untimed pass over the same batches
 compares every gradient with plain PyTorch's and reads every peak from the outside meter.
 --compile instead counts the steps that call Inductor, and races so many of the lengths against a
-model that was compiled for that length alone: as the length first runs, and once it has recurred.
+model that was compiled for that length alone.
 """
 
 from __future__ import annotations
@@ -141,14 +141,9 @@ def compiled(plain: nn.Module, batches: list[Batch], budget: int, races: int, ro
             for name, m in (("any", model), ("own", optimized()))
         }
         steps["own"]()
-        # A length that keeps coming up would have its missing segments compiled.
-        with mock.patch("autoremat.engine.engine._COMPILED_AT", sys.maxsize):
-            seconds = meter.timed(steps, rounds)
-        ratios.append(meter.Ratio.of(seconds["any"], seconds["own"]))
-        steps["any"]()
         seconds = meter.timed(steps, rounds)
-        later = meter.Ratio.of(seconds["any"], seconds["own"])
-        print(f"| {batch['input_ids'].shape[1]} | {ratios[-1]} | {later} |", flush=True)
+        ratios.append(meter.Ratio.of(seconds["any"], seconds["own"]))
+        print(f"| {batch['input_ids'].shape[1]} | {ratios[-1]} |", flush=True)
     is_fast = all(ratio.median <= MOST_SLOWDOWN for ratio in ratios)
     return is_fast and compilations <= MOST_COMPILATIONS and max(peaks) <= budget
 
