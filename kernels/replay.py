@@ -23,6 +23,8 @@ Function = Callable[..., Any]
 _ALIGNMENT = 16
 """Triton compiles a kernel anew for a pointer that is not a multiple of this."""
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_METHODS = {torch.ops.aten.sum.dim_IntList: "sum", torch.ops.aten.copy_.default: "copy_"}
+"""These parse their arguments faster as methods."""
 _recorder: contextvars.ContextVar[_Recorder | None]
 _recorder = contextvars.ContextVar("recorder", default=None)
 
@@ -85,11 +87,17 @@ def record(launcher: Function, args: Sequence[Any]) -> tuple[Any, Function | Non
     return returned, recorder.finish(returned)
 
 
+def _pointer(tensor: Tensor) -> tuple[int, torch.dtype]:
+    return tensor.data_ptr(), tensor.dtype
+
+
 class _Recorder(compat.TorchDispatchMode):
     def __init__(self, args: Sequence[Any]) -> None:
         super().__init__()
         self._graph, self._constants = fx.Graph(), torch.nn.Module()
         self._nodes = WeakIdKeyDictionary()
+        self._bases: dict[fx.Node, fx.Node] = {}
+        """For a view, a tensor with its address and dtype, which is all that a kernel is told."""
         holders = [self._graph.placeholder(f"x{number}") for number in range(len(args))]
         given = [pair for pair in zip(args, holders, strict=True) if isinstance(pair[0], Tensor)]
         for tensor, holder in given:
@@ -107,14 +115,25 @@ class _Recorder(compat.TorchDispatchMode):
             layout = tuple(result.shape), result.stride()
             self._nodes[result] = self._graph.call_method("__call__", (made, *layout))
         else:
-            self._nodes[result] = self._graph.call_function(op, *self._held((args, kwargs or {})))
+            held, named = self._held((args, kwargs or {}))
+            if op in _METHODS:
+                node = self._graph.call_method(_METHODS[op], held, named)
+            else:
+                node = self._graph.call_function(op, held, named)
+            self._nodes[result] = node
+            if op.is_view and _pointer(result) == _pointer(args[0]):
+                self._bases[node] = self._bases.get(held[0], held[0])
         return result
 
     def add(self, function: Function, args: Sequence[Any]) -> None:
-        self._graph.call_method("__call__", (self._constant(function), *self._held(args)))
+        given = fx.map_arg(self._held(args), lambda node: self._bases.get(node, node))
+        self._graph.call_method("__call__", (self._constant(function), *given))
 
     def finish(self, returned: Any) -> Function | None:
         self._graph.output(self._held(returned))
+        for view in reversed(self._bases):
+            if not view.users:
+                self._graph.erase_node(view)
         return fx.GraphModule(self._constants, self._graph).forward if self._is_whole else None
 
     def _held(self, tree: Any) -> Any:
