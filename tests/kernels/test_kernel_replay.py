@@ -28,7 +28,7 @@ def test_a_replay_gives_the_driver_what_the_launcher_gives_it(monkeypatch):
             return value
         places = [t.data_ptr() for t in operands if isinstance(t, torch.Tensor)]
         which = places.index(value.data_ptr()) if value.data_ptr() in places else None
-        return which, value.shape, value.stride(), value.dtype
+        return which, value.dtype  # The driver reads only the address.
 
     def seen(op, args):
         launches = []
@@ -37,7 +37,8 @@ def test_a_replay_gives_the_driver_what_the_launcher_gives_it(monkeypatch):
         results = ops.DIRECT[op](*args)
         results = [results] if isinstance(results, torch.Tensor) else results
         (launch,) = launches
-        return [described(value, (*args, *results)) for value in (*launch, *results)]
+        layouts = [(result.shape, result.stride()) for result in results]
+        return [described(value, (*args, *results)) for value in (*launch, *results)], layouts
 
     for op, args in list(calls()):
         op(*args)
