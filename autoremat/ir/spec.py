@@ -132,6 +132,8 @@ class Call:
     grad_mode: bool = False
     shapes: Any = None
     """The shapes of the results, where they depend on the operands' data."""
+    occasion: str = ""
+    """Calls that are to be compared name one, so that neither has a time from long before."""
 
     @functools.cached_property
     def operands(self) -> list[Operand]:
@@ -141,7 +143,7 @@ class Call:
     def signature(self) -> str:
         """Equal for calls that behave alike."""
         arguments = substitute((self.args, self.kwargs), object, _describe)
-        return f"{self.op}{arguments}{self.grad_mode}{self.shapes}"
+        return f"{self.op}{arguments}{self.grad_mode}{self.shapes}{self.occasion}"
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         supply = iter(tensors)

@@ -74,7 +74,9 @@ def _compile(solved: Solved, capture: Capture, graph: JointGraph, sizes: Sizes) 
     is_first = next(programs.plans.get(capture, None, itertools.count)) == 0
     tick = job.history.progress.stage("compiling")
     probe = for_variants(graph, job.device, tick, solution.budget)
-    channels_last = type(job.setting) is Setting and layouts.pays(lowered, probe)
+    channels_last = type(job.setting) is Setting and programs.layouts.get(
+        capture, None, lambda: layouts.pays(lowered, probe)
+    )
 
     def may_compile(is_large: bool) -> bool:
         return is_first or (job.compiles and (is_large or solved.levels is None))

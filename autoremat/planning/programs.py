@@ -62,6 +62,8 @@ class Programs:
         self._cache, self._cuts, self.kernels = PerCapture(64), PerCapture(64), Kernels()
         self.plans = PerCapture(1)
         """Counts each capture's compiled plans."""
+        self.layouts = PerCapture(1)
+        """Whether each capture's convolutions run in channels-last."""
 
     def get(
         self, capture: Capture, lowered: Lowered, schedule: Schedule, fused: Mapping[int, Fused]

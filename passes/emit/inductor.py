@@ -13,19 +13,18 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from autoremat import compat, devices
+from autoremat import compat
 from autoremat.compat.compiling import Compiled
-from autoremat.devices import stand_ins
-from autoremat.devices.measure import least_seconds
 from autoremat.ir.spec import Call, Operand, Probe, Spec
 from autoremat.passes.emit import layouts, segments
 from autoremat.passes.emit.rewrite import Fused
 from autoremat.passes.emit.segments import Segment, Shapes, Span
+from autoremat.passes.emit.trials import Trial
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.simulator import Run
 
@@ -119,6 +118,7 @@ class Fuser:
         self._sizes = dict(shapes.sizes.values)
         self._peaks: dict[tuple[_Kernel, tuple[bool, ...]], int | None] = {}
         self._resident = {n.name: lowered.joint.values[n].resident for n in lowered.joint.inputs}
+        self._trial = Trial(shapes.sizes, self._resident)
         self._tried: set[Span] = set()
 
     def prepare(self, cuts: Cuts, runs: Sequence[Run], channels_last: bool) -> None:
@@ -203,9 +203,12 @@ class Fuser:
             kernel = self._kernel(segment, self._may_compile(is_large), is_large)
             if kernel is None:
                 continue
-            more = self._peak(kernel, segment, self._seconds(first))
+            if kernel.share is None:
+                plain = cuts.segment(group[0], None)
+                kernel.share = self._share(kernel, segment, plain, first, budget)
+            more = self._peak(kernel, segment)
             self._tried.update(group)
-            if more is None or not _is_faster(kernel, is_large):
+            if more is None or kernel.share == math.inf or not _is_faster(kernel, is_large):
                 continue
             for span in group:
                 own = runs[slice(*span)]
@@ -238,48 +241,27 @@ class Fuser:
         known.append(_Kernel(code))
         return known[-1]
 
-    def _peak(self, kernel: _Kernel, segment: Segment, seconds: float) -> int | None:
-        """Above what is held as it starts. None unless its results are fresh, and as traced."""
+    def _share(
+        self, kernel: _Kernel, segment: Segment, plain: Segment, runs: Sequence[Run], budget: int
+    ) -> float:
+        """`plain` is timed beside it if there is room, as a machine's speed drifts."""
+        trial, storages = self._trial, self._lowered.problem.storages
+        # It writes nothing in place.
+        more = max((storages[r.reused].size for r in runs if r.reused is not None), default=0)
+        has_room = self._most_bytes(plain, runs) + more <= budget
+        taken = seconds = math.inf
+        for _ in range(2):
+            seconds = min(seconds, trial.plain_seconds(plain) if has_room else self._seconds(runs))
+            taken = min(taken, trial.seconds(segment, kernel.code))
+            if taken < seconds:
+                break
+        return taken / seconds if seconds else max(taken, 1.0)
+
+    def _peak(self, kernel: _Kernel, segment: Segment) -> int | None:
         key = kernel, segment.freed
         if key not in self._peaks:
-            with compat.real_tensors(), torch.no_grad():
-                self._peaks[key] = self._measure(kernel, segment, seconds)
+            self._peaks[key] = self._trial.peak(segment, kernel.code)
         return self._peaks[key]
-
-    def _measure(self, kernel: _Kernel, segment: Segment, seconds: float) -> int | None:
-        sizes, arguments = self._shapes.sizes, [*self._sizes.values()]
-        takes, gives = sizes.of([[*segment.takes.values()], [*segment.gives.values()]])
-        operands = [
-            Operand(spec, index, name in segment.written, resident=self._resident.get(name))
-            for index, (name, spec) in enumerate(zip(segment.takes, takes, strict=True))
-        ]
-        device, is_sound = devices.of((takes + gives)[0].device), []
-
-        def first(tensors: list[torch.Tensor]) -> None:
-            """Once, since Triton tunes its kernels in their first run."""
-            results = kernel.code([*tensors, *arguments])
-            owners = {id(tensor.untyped_storage()) for tensor in (*tensors, *results)}
-            is_sound.append(len(owners) == len(tensors) + len(results))
-            del results
-            run = functools.partial(least_seconds, lambda: kernel.code([*tensors, *arguments]))
-            taken = run(device)
-            if taken > seconds:
-                taken = min(taken, run(device))
-            kernel.share = (taken / seconds if seconds else 1.0) if is_sound[0] else math.inf
-
-        def work(read: Callable[[], None]) -> None:
-            given: list[Any] = [*stand_ins.of(operands, integers=1), *arguments]
-            lasting = [t for name, t in zip(segment.takes, given) if name not in segment.dying]  # noqa: B905
-            read()
-            results = kernel.code(given)
-            read()
-            is_sound.extend(map(_is_as_traced, results, gives))
-            lasting.clear()
-
-        if kernel.share is None:
-            first(stand_ins.of(operands, integers=1))
-        before, after = device.readings(work)
-        return max(after.peak - before.held, 0) if all(is_sound) else None
 
     def _most_bytes(self, segment: Segment, runs: Sequence[Run]) -> int:
         """While it is timed, nothing that it takes is freed."""
@@ -328,12 +310,3 @@ def _alike(
 
 def _is_faster(kernel: _Kernel, is_large: bool) -> bool:
     return kernel.share is not None and kernel.share < 1 + _NOISE * is_large
-
-
-def _is_as_traced(result: torch.Tensor, spec: Spec) -> bool:
-    return (
-        spec.same_layout(Spec.of(result))
-        and result.dtype == spec.dtype
-        and not result.storage_offset()
-        and result.untyped_storage().nbytes() <= spec.extent * spec.dtype.itemsize
-    )

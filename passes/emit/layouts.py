@@ -23,8 +23,6 @@ aten = torch.ops.aten
 _IMAGES: dict[Any, int] = {aten.convolution.default: 1, aten.convolution_backward.default: 2}
 """How many of the first arguments are images."""
 _CHANNELS_LAST = Layout.of(Spec((2, 2, 2, 2), (8, 1, 4, 2), torch.float32, torch.device("meta")))
-_MOST_SHARE = 0.95
-"""Of their time, what the convolutions may take in channels-last."""
 
 
 def turned(spec: Spec) -> Spec:
@@ -39,14 +37,18 @@ def is_convolution(node: fx.Node | None, joint: JointGraph) -> bool:
 
 
 def pays(lowered: Lowered, probe: Probe) -> bool:
-    """Whether the step's convolutions are measured to be faster in channels-last."""
+    """Whether the step's convolutions are measured to be faster in channels-last. Each is timed in
+    both layouts in turn, since a machine's speed drifts by more than they differ."""
     joint = lowered.joint
     nodes = [a.node for a in lowered.accesses if a.node and is_convolution(a.node, joint)]
+
+    def seconds(node: fx.Node, is_turned: bool) -> float:
+        return probe(_call(node, joint, is_turned)).seconds
+
     try:
-        seconds = sum(probe(_in_channels_last(node, joint)).seconds for node in nodes)
+        return sum(seconds(node, False) - seconds(node, True) for node in nodes) > 0
     except BudgetError:
         return False
-    return seconds < _MOST_SHARE * sum(joint.computations[n].outcome.seconds for n in nodes)
 
 
 def turnable(
@@ -76,8 +78,9 @@ def turnable(
     )
 
 
-def _in_channels_last(node: Any, joint: JointGraph) -> Call:
-    images, operands = node.args[: _IMAGES[node.target]], node.all_input_nodes
+def _call(node: Any, joint: JointGraph, is_turned: bool) -> Call:
+    images = node.args[: _IMAGES[node.target]] if is_turned else ()
+    operands = node.all_input_nodes
 
     def operand(source: fx.Node) -> Any:
         value = joint.values[source]
@@ -85,4 +88,4 @@ def _in_channels_last(node: Any, joint: JointGraph) -> Call:
         resident = None if source in images else joint.values[value.root].resident
         return Operand(spec, operands.index(source), False, resident=resident)
 
-    return Call(node.target, tuple(fx.map_arg(node.args, operand)), {})
+    return Call(node.target, tuple(fx.map_arg(node.args, operand)), {}, occasion="layouts")

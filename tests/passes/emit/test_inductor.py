@@ -1,5 +1,6 @@
 """Models are as small as they can be, since each distinct kernel takes C++ a second or two."""
 
+import math
 import re
 from unittest import mock
 
@@ -8,9 +9,13 @@ import torch
 from torch import nn
 
 import autoremat
+from autoremat.devices import costs
 from autoremat.passes.emit import inductor, layouts
+from autoremat.passes.emit.trials import Trial
 
 from helpers import assert_same, outcome, peak, train_step, twins
+
+IS_FASTER = inductor._is_faster
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +61,18 @@ def test_layers_are_compiled_whole_and_repeated_ones_once(compiled):
     assert any("aten.sin" in graph and "mm" in graph for graph in compiled())
     assert used >= 20 > 12 >= len(compiled())
     assert report.budget < report.unplanned_peak
+
+
+@pytest.mark.parametrize(("seconds", "is_used"), [(50.0, True), (200.0, False)])
+def test_a_segment_is_judged_by_its_operators_timed_beside_it(monkeypatch, seconds, is_used):
+    """As on a machine that has become far slower since the operators were priced."""
+    monkeypatch.setattr(inductor, "_is_faster", IS_FASTER)
+    monkeypatch.setattr(Trial, "plain_seconds", lambda *_: 100.0)
+    monkeypatch.setattr(Trial, "seconds", lambda *_: seconds)
+    model = autoremat.optimize(layers(), "8 MiB", compile=True)
+    train_step(model, (torch.randn(512, 32),))
+    report = autoremat.report(model)
+    assert ("run_fused" in report.fx_code()) == is_used == (report.saving > 0.4)
 
 
 def test_changing_lengths_compile_twice(compiled):
@@ -107,6 +124,15 @@ def test_channels_last_stays_inside_the_compiled_segments(channels_last):
     assert model(x).stride() == plain(x).stride()
 
 
+def test_each_convolution_is_timed_in_both_layouts_in_turn(monkeypatch, empty_cache):
+    monkeypatch.setattr(costs, "measure", mock.Mock(wraps=costs.measure))
+    monkeypatch.setattr(inductor, "_WORTH_COMPILING", math.inf)
+    train_step(autoremat.optimize(Images(), "8 MiB", compile=True), (torch.randn(4, 4, 16, 16),))
+    calls = [given.args[0] for given in costs.measure.call_args_list]
+    strides = [call.operands[0].spec.stride for call in calls if call.occasion]
+    assert strides[:4] == [(1024, 256, 16, 1), (1024, 1, 64, 4)] * 2
+
+
 def test_a_second_backward_pass_does_not_read_what_is_in_channels_last(channels_last):
     def twice(model):
         loss = model(x).square().mean()
@@ -142,7 +168,7 @@ def test_statistics_and_draws_are_those_of_plain_pytorch():
 
 
 def test_the_predicted_time_counts_what_the_segments_were_measured_to_take(monkeypatch):
-    monkeypatch.setattr(inductor, "least_seconds", lambda run, device: 1e-12)
+    monkeypatch.setattr(Trial, "seconds", lambda *_: 1e-12)
     report = check(*twins(layers(), "8 MiB", compile=True), torch.randn(512, 32))
     assert 0 < 1 + report.overhead - report.saving < 0.3
 
