@@ -14,7 +14,7 @@ import platformdirs
 import autoremat
 from autoremat.planner.files import write_atomically
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 def directory() -> Path:

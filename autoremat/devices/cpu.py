@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import platform
 import shutil
@@ -25,6 +26,8 @@ _CGROUP_FILES = (
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
 )
+_OF_ONE_THREAD = range(17, 2049)
+"""The bytes that a kernel's thread may take for itself: more than a scalar, and at most a row."""
 
 
 class Cpu(Device):
@@ -55,6 +58,15 @@ class Cpu(Device):
 
     def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
         return heap.seconds(run)
+
+    def _changes(self, work: Callable[[], object]) -> list[int | None]:
+        """The profiler sees only the first of a kernel's threads. So a small block that it takes
+        and frees at once, as attention's backward does, is counted for each of them."""
+        changes, threads = super()._changes(work), torch.get_num_threads()
+        for at, (taken, freed) in enumerate(itertools.pairwise(list(changes))):
+            if taken and taken in _OF_ONE_THREAD and freed == -taken:
+                changes[at : at + 2] = threads * taken, -threads * taken
+        return changes
 
 
 @functools.cache

@@ -225,3 +225,19 @@ def test_a_burst_of_other_work_does_not_become_an_operators_time(timings, least)
     device = types.SimpleNamespace(seconds=lambda call, run: next(left))
     assert least_seconds(lambda: None, device) == least
     assert not list(left)
+
+
+def test_a_workspace_counts_what_each_of_a_kernel_s_threads_takes():
+    x = torch.randn(12, 3, 197, 64)
+    out, sums = aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)
+
+    def backward():
+        op = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return op(out, x, x, x, out, sums, 0.0, False)
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert 0 <= CPU.peak(backward) - max(meter.peak(backward) for _ in range(10)) <= 256
+    finally:
+        torch.set_num_threads(before)
