@@ -27,6 +27,8 @@ _METHODS = frozenset(
     }
 )
 """Common operators whose tensor method takes the same arguments and picks the same overload."""
+_SPREAD = (aten.view.default, aten.permute.default, aten.expand.default)
+"""Their methods read sizes faster as separate arguments than as a list."""
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     aten.add.out: torch.add,
     aten.mul.out: torch.mul,
@@ -42,6 +44,8 @@ def call(
 ) -> fx.Node:
     """`args` must start with a tensor or a list of them. Python's bindings parse arguments in a
     third of the time that `torch.ops` takes."""
+    if op in _SPREAD and len(args) == 2 and args[1]:
+        args = args[0], *args[1]
     if op in _METHODS:
         return graph.create_node("call_method", op.__name__.partition(".")[0], args, kwargs, name)
     return graph.create_node("call_function", _FUNCTIONS.get(op, op), args, kwargs, name)
