@@ -15,7 +15,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from autoremat.devices import heap
+from autoremat import cache
+from autoremat.devices import costs, heap
 from autoremat.devices.device import Device, Speeds
 from autoremat.devices.folder import Folder
 from autoremat.devices.pool import Pool, capacity
@@ -59,6 +60,9 @@ class Cpu(Device):
     def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
         return heap.seconds(run)
 
+    def mapping_seconds(self, nbytes: int) -> float:
+        return nbytes * _fresh_byte(costs.machine(self)) if nbytes >= heap.ALWAYS_MAPPED else 0.0
+
     def _changes(self, work: Callable[[], object]) -> list[int | None]:
         """The profiler sees only the first of a kernel's threads. So a small block that it takes
         and frees at once, as attention's backward does, is counted for each of them."""
@@ -67,6 +71,15 @@ class Cpu(Device):
             if taken and taken in _OF_ONE_THREAD and freed == -taken:
                 changes[at : at + 2] = threads * taken, -threads * taken
         return changes
+
+
+@functools.cache
+def _fresh_byte(machine: str) -> float:
+    """Kept on disk as every cost is, or the next process would have another problem to solve."""
+    key = f"{machine}a fresh byte"
+    if (seconds := cache.load("costs", key)) is None:
+        cache.store("costs", key, seconds := heap.fresh_byte_seconds())
+    return float(seconds)
 
 
 @functools.cache

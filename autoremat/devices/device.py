@@ -167,6 +167,10 @@ class Device(abc.ABC):
     def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
         """The time of `run`, which has been run before. It makes `call`, if that is given."""
 
+    def mapping_seconds(self, nbytes: int) -> float:
+        """The part of an operator's time that a result costs only because it is so large."""
+        return 0.0
+
     def seconds_for(self, flops: int, nbytes: int) -> float:
         """An estimate for an operator that cannot be timed, as it runs in the middle of a step."""
         return (nbytes + flops / self.flops_a_byte) / self.speeds.copying

@@ -14,19 +14,21 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from autoremat import compat
 from autoremat.ir.spec import leaves
 
 _BLOCK = 120 << 10
 """Below the least size that glibc maps apart from its heap."""
-_ALWAYS_MAPPED = 32 << 20
+ALWAYS_MAPPED = 32 << 20
 """From this size on it does so in a step too, so that the faults are part of the cost."""
 _FAULT_SECONDS = 1e-6
 _NEGLIGIBLE = 0.01
+_TRIAL_BYTES = 4 << 20
 
 
 def seconds(run: Callable[[], object]) -> float:
     taken, faults, largest = _timed(run)
-    if faults * _FAULT_SECONDS < _NEGLIGIBLE * taken or largest >= _ALWAYS_MAPPED:
+    if faults * _FAULT_SECONDS < _NEGLIGIBLE * taken or largest >= ALWAYS_MAPPED:
         return taken
     # While a block lies above the free memory, that stays in the heap.
     blocks = (np.empty(_BLOCK, np.uint8) for _ in range(3 * faults * mmap.PAGESIZE // _BLOCK + 1))
@@ -35,6 +37,19 @@ def seconds(run: Callable[[], object]) -> float:
     taken = min(taken, _timed(run)[0])
     del top
     return taken
+
+
+def fresh_byte_seconds() -> float:
+    """What a byte that is new from the system adds to the first kernel that writes it."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        with mmap.mmap(-1, _TRIAL_BYTES, access=mmap.ACCESS_COPY) as pages:
+            torch.frombuffer(pages, dtype=torch.int32).fill_(1)
+        return time.perf_counter() - start
+
+    with compat.real_tensors():
+        return min(once() for _ in range(5)) / _TRIAL_BYTES
 
 
 def _timed(run: Callable[[], object]) -> tuple[float, int, int]:

@@ -107,12 +107,8 @@ class Sampler:
             outcome = self._known[call.signature] = self._sampled(call, rows)
             return outcome
         outcome = self._probe(call)
-        made = (
-            r.nbytes
-            for r in leaves(outcome.returns, Result)
-            if r.operand is None and r.sibling is None
-        )
-        self._floor = max(self._floor, stand_ins.allocated_bytes(call) + sum(made))
+        needed = stand_ins.allocated_bytes(call) + sum(_made(outcome.returns))
+        self._floor = max(self._floor, needed)
         return outcome
 
     def note(self, call: Call) -> _Rows | None:
@@ -162,7 +158,21 @@ class Sampler:
         if workspace > _SCALAR_BYTES:  # Copies of operands, which grow no faster than the rows.
             workspace = self._device.footprint(math.ceil(workspace * ratio))
         reusable = tuple(i for i in operators.overwritable(call, returns) if i in outcome.reusable)
-        return Outcome(returns, outcome.seconds * ratio, workspace, outcome.random, reusable)
+        seconds = outcome.seconds * ratio
+        saved = seconds * outcome.saved_in_place
+        if seconds:  # Or it was not timed.
+            mapping = self._mapping(returns) - self._mapping(outcome.returns) * ratio
+            seconds, saved = seconds + mapping, saved + mapping
+        share = saved / seconds if seconds and reusable else 0.0
+        return Outcome(returns, seconds, workspace, outcome.random, reusable, saved_in_place=share)
+
+    def _mapping(self, returns: object) -> float:
+        return sum(map(self._device.mapping_seconds, _made(returns)))
+
+
+def _made(returns: object) -> list[int]:
+    """The bytes of each new storage."""
+    return [r.nbytes for r in leaves(returns, Result) if r.operand is None and r.sibling is None]
 
 
 def _shapes(call: Call) -> list[Any]:

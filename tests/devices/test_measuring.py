@@ -14,9 +14,10 @@ from torch.nn import functional
 
 import autoremat
 from autoremat import devices
-from autoremat.devices import sampling, stand_ins
+from autoremat.devices import cpu, heap, sampling, stand_ins
 from autoremat.devices.measure import least_seconds
-from autoremat.ir.spec import Call, Operand, Spec, substitute
+from autoremat.ir.spec import Call, Operand, Outcome, Spec, substitute
+from autoremat.passes.variants.fuse import costs as fused_costs
 
 import meter
 from helpers import QUICK, check
@@ -132,6 +133,38 @@ def test_a_sample_of_rows_fits_and_tells_what_all_of_them_do(call, empty_cache):
     assert sampled.returns.spec.same_layout(whole.returns.spec)
     assert (sampled.returns.nbytes, sampled.reusable) == (whole.returns.nbytes, whole.reusable)
     assert whole.workspace <= sampled.workspace <= 1.1 * whole.workspace
+
+
+@pytest.mark.parametrize(("rows", "seconds"), [(8191, 0), (8192, 32)])
+def test_a_sample_s_time_has_the_page_faults_of_the_whole_result(
+    rows, seconds, empty_cache, monkeypatch
+):
+    monkeypatch.setattr(heap, "fresh_byte_seconds", lambda: 1 / 2**20)
+    call = call_of(aten.neg.default, floats(rows, 1024))
+    outcome = sampling.Sampler(CPU.probe(), CPU, 1 << 20)(call)
+    assert outcome.seconds == pytest.approx(seconds, abs=8)
+    assert outcome.seconds * outcome.saved_in_place >= 0.99 * seconds
+    assert sampling.Sampler(CPU.glance, CPU, 1 << 20)(call).seconds == 0
+
+
+def test_the_price_of_fresh_memory_is_the_same_in_the_next_process(empty_cache):
+    first = CPU.mapping_seconds(heap.ALWAYS_MAPPED)
+    cpu._fresh_byte.cache_clear()
+    assert CPU.mapping_seconds(heap.ALWAYS_MAPPED) == first > 0
+
+
+def test_a_loss_head_that_is_measured_in_smaller_chunks_is_priced_for_its_own():
+    def probe(call):
+        x, *_, chunk = call.args
+        chunks.append(chunk)
+        return Outcome([], seconds=x.spec.shape[0] * (1 + 64 / chunk))
+
+    chunks, labels = [], torch.zeros(1024, dtype=torch.long)
+    op = torch.ops.autoremat.linear_cross_entropy.default
+    call = call_of(op, floats(1024, 8), floats(4096, 8), None, labels, -100, 256)
+    seconds = fused_costs._in_smaller_chunks(probe, 1 << 20)(call).seconds
+    assert max(chunks) == 32
+    assert seconds == pytest.approx(probe(call).seconds)
 
 
 class Language(nn.Module):

@@ -27,6 +27,7 @@ from autoremat.values.hardware import Hardware
 _PER_ROW_BYTES = 48
 """The loss head's labels, masks, scales and losses."""
 _LEAST_CHUNK = 16
+_TRIAL_CHUNKS = 8
 
 
 def probe(device: Device, tick: Callable[[], None], is_resized: bool = False) -> Probe:
@@ -99,9 +100,28 @@ def _in_smaller_chunks(probe: Probe, room: int) -> Probe:
         changed = given | {"chunk": smaller}
         outcome = probe(dataclasses.replace(call, args=tuple(changed.values()), kwargs={}))
         workspace = total + math.ceil(max(outcome.workspace - total, 0) * chunk / smaller)
-        return dataclasses.replace(outcome, workspace=workspace)
+        spared = x.shape[0] * (1 / smaller - 1 / chunk) * _chunk_seconds(probe, call, smaller)
+        seconds = max(outcome.seconds - spared, outcome.seconds * smaller / chunk)
+        return dataclasses.replace(outcome, seconds=seconds, workspace=workspace)
 
     return run
+
+
+def _chunk_seconds(probe: Probe, call: Call, chunk: int) -> float:
+    """What one more chunk adds for the same rows, since each passes over the whole weight."""
+    assert isinstance(call.op, OpOverload)
+    given = named_arguments(call.op, call.args, call.kwargs)
+    rows = min(given["x"].spec.shape[0], _TRIAL_CHUNKS * chunk)
+    for name in given.keys() & {"x", "labels", "lse"}:
+        spec = given[name].spec
+        given[name] = Operand(
+            spec._replace(shape=(rows, *spec.shape[1:])), given[name].storage, False
+        )
+    whole, halved = (
+        probe(dataclasses.replace(call, args=(*(given | {"chunk": size}).values(),), kwargs={}))
+        for size in (chunk, chunk // 2)
+    )
+    return max(halved.seconds - whole.seconds, 0.0) * chunk / rows
 
 
 def _wide_total(given: dict[str, Any]) -> int:
