@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,11 +21,11 @@ from autoremat.devices import Device
 from autoremat.devices.pool import Parcel, Pool
 from autoremat.passes.emit.guide import Guide
 from autoremat.passes.lowering.recording import MARGIN, Key
+from autoremat.runtime.tape import lineage
 from autoremat.runtime.tape.notes import Node, Pin, Storage, Value, gone
 
 _MOST_CANDIDATES = 64
-_MOST_STEPS = 256
-"""The rule looks at a sample of the storages, and only so far along the chain around each."""
+"""The rule looks at a sample of the storages."""
 _LEAN = 0.75
 """Of the root below. With all of it, a first step of a few layers peaks above checkpointing."""
 _BUSY = 1 << 20
@@ -218,7 +218,7 @@ class Store:
                 if (
                     victim.held is not None
                     and self._host
-                    and self._copying(victim) < self._recomputing(victim)
+                    and self._copying(victim) < lineage.seconds(victim)
                 ):
                     self._send(victim, victim.held)
                 self.release(victim)
@@ -282,15 +282,7 @@ class Store:
     def _score(self, value: Value) -> float:
         assert value.node is not None
         distance = abs(self.frontier - value.node.number) + 1
-        return min(self._recomputing(value), self._copying(value)) / (value.size * distance)
-
-    def _recomputing(self, value: Value) -> float:
-        """Its own recomputation, and that of the dropped storages which are made from it."""
-        assert value.node is not None
-        later = _reached(_readers(value), _missing_readers)
-        is_needed = value.savers or value.locks or later
-        nodes = (*_reached([value.node], _missing_makers), *later) if is_needed else ()
-        return sum(node.cost for node in nodes)
+        return min(lineage.seconds(value), self._copying(value)) / (value.size * distance)
 
     def _copying(self, value: Value) -> float:
         """The fuller the pool, the more a place in it has to save, so that it lasts the step."""
@@ -314,8 +306,7 @@ class Store:
             value.link = weakref.ref(storage)
             self.settle(value, storage)
             return storage
-        assert value.node is not None
-        chain = sorted(_reached([value.node], _missing_makers, math.inf), key=lambda n: n.number)
+        chain = lineage.chain(value)
         waiting = [source for node in chain for source in node.inputs if type(source) is Value]
         waiting = [value, *reversed(waiting)]
         for source in waiting:
@@ -362,7 +353,7 @@ class Store:
                 source.locks -= _BUSY
         for index, reference in node.outputs:
             value, storage = reference(), results[index]
-            if value is None or not _is_lost(value):
+            if value is None or not lineage.is_lost(value):
                 continue
             if id(storage) not in self.blocks:
                 self.track(storage)
@@ -398,37 +389,3 @@ def _freed(owner: weakref.ref[Store], block: Block) -> None:
     store.live[block.pool] -= block.size
     if store.on_free is not None:
         store.on_free(block)
-
-
-def _readers(value: Value) -> list[Node]:
-    nodes = (reference() for reference in value.readers)
-    return [node for node in nodes if node is not None and any(_missing(node))]
-
-
-def _missing(node: Node) -> Iterable[Value]:
-    values = (reference() for _, reference in node.outputs)
-    return (value for value in values if value is not None and _is_lost(value))
-
-
-def _missing_readers(node: Node) -> list[Node]:
-    return [reader for value in _missing(node) for reader in _readers(value)]
-
-
-def _missing_makers(node: Node) -> list[Node]:
-    sources = (source for source in node.inputs if type(source) is Value)
-    return [source.node for source in sources if source.node and _is_lost(source)]
-
-
-def _is_lost(value: Value) -> bool:
-    return value.link() is None and value.parcel is None
-
-
-def _reached(
-    first: list[Node], following: Callable[[Node], list[Node]], most: float = _MOST_STEPS
-) -> set[Node]:
-    seen, todo = set(first), first
-    while todo and len(seen) < most:
-        new = [node for node in following(todo.pop()) if node not in seen]
-        seen.update(new)
-        todo += new
-    return seen
