@@ -17,10 +17,10 @@ from autoremat.devices.placement import device_of
 from autoremat.engine import patch
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
 from autoremat.engine.step import Step
-from autoremat.passes.capture.request import Request
 from autoremat.planning import live
 from autoremat.planning.options import Inputs, split_inputs
 from autoremat.reports import PlanReport
+from autoremat.stream.request import Request
 from autoremat.values.text import format_bytes, printable
 
 _ROUNDING = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -98,7 +98,7 @@ def _compare(
 ) -> Verification:
     model, options = planned.__self__, planned.options
     is_sharded = planned.engine.is_sharded
-    # The first call does this. Undoing it with that step would make the next one trace again.
+    # The first call does this, and undoing that step must not undo it.
     planned._keep_outermost_children()
     device = device_of(model, args, kwargs)
     request = Request(model, forward, args, kwargs, options.outputs)

@@ -6,7 +6,6 @@ Those for symbolic sizes are in `shapes`, and those for process groups in `proce
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -14,7 +13,6 @@ import torch
 import torch.utils.checkpoint
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
-from torch.nn.modules import module as _module
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -30,13 +28,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
-GLOBAL_MODULE_HOOKS = (
-    _module._global_forward_pre_hooks,
-    _module._global_forward_hooks,
-    _module._global_backward_pre_hooks,
-    _module._global_backward_hooks,
-)
-
 OPERATOR_TYPES = (
     torch._ops.OperatorBase,
     torch._ops.OpOverloadPacket,
@@ -48,8 +39,6 @@ AUTOCAST_DEVICES = ("cpu", "cuda")
 DATA_PARALLEL_HOOK = "_replicate_for_data_parallel"
 
 # Attributes that capture replaces while it runs, as (owner, name).
-OPERATOR_REGISTRY = "torch._library.simple_registry"
-"""The module that torch asks about each operator under a mode."""
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 # Newer versions have a native `Function.apply`, which no longer goes through the base class.
 _HAS_NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
@@ -67,11 +56,6 @@ CHECKPOINT_STEPS = (
 def hidden_from_dynamo(function: F) -> F:
     """As `torch.compiler.disable`, without importing Dynamo until the first call."""
     return cast(F, _disable_dynamo(function))
-
-
-def is_compiled_call(frame: types.FrameType) -> bool:
-    place = frame.f_globals.get("__name__"), frame.f_code.co_name
-    return place == ("torch._dynamo.eval_frame", "compile_wrapper")
 
 
 def schema(op: OpOverload) -> Any:
@@ -100,11 +84,6 @@ def version_holder(tensor: torch.Tensor, empty: torch.Tensor | None = None) -> t
 def grad_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     """What autograd casts each gradient of `tensor` to. Only a leaf can have a choice."""
     return tensor.grad_dtype if tensor.is_leaf else tensor.dtype
-
-
-def copy_grad_dtype(source: torch.Tensor, leaf: torch.Tensor) -> None:
-    if grad_dtype(source) != source.dtype:
-        leaf.grad_dtype = source.grad_dtype
 
 
 def unversioned(tensor: torch.Tensor) -> torch.Tensor:
@@ -158,7 +137,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def in_cuda_graph(tensor: torch.Tensor | None = None) -> bool:
     """Whether kernels (those on `tensor`, if given) are being recorded, so nothing may wait."""
     is_used = torch.cuda.is_initialized() if tensor is None else tensor.is_cuda
-    return is_used and torch.cuda.is_current_stream_capturing()
+    return is_used and torch.cuda.graphs.is_current_stream_capturing()
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
@@ -362,13 +341,6 @@ SETTING_CHANGERS = frozenset(
     }
 )
 """Native functions that change how later kernels run."""
-STREAM_FUNCTIONS = frozenset(
-    f"_{backend}_{name}"
-    for backend in ("cuda", "accelerator")
-    for name in ("setStream", "synchronize", "synchronizeDevice")
-)
-DEVICE_QUERIES = frozenset({"_cuda_memoryStats", "_accelerator_getDeviceStats", "cudaMemGetInfo"})
-"""Native functions whose answers change from step to step."""
 
 
 def allows_tf32(op: str) -> bool:

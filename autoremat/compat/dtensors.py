@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree
 
 Placed = Any
 """A DTensor's mesh, placements, and global shape and strides."""
@@ -35,9 +34,7 @@ def _classify(cls: type) -> str | None:
     names = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch.dist")}
     if cls.__name__ == "DTensor" and names:
         return "distributed"
-    if "AsyncCollectiveTensor" in names:
-        return "pending"
-    return "value" if names & {"DeviceMesh", "DTensorSpec", "Placement"} else None
+    return "pending" if "AsyncCollectiveTensor" in names else None
 
 
 _kind: Callable[[type], str | None] = functools.cache(_classify)
@@ -102,26 +99,6 @@ def new_place(
     stride = make_contiguous_strides_for(tuple(shape)) if stride is None else stride
     meta = TensorMeta(torch.Size(shape), tuple(stride), dtype)
     return DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
-
-
-def describe(target: Any) -> tuple[Hashable, list[Any]] | None:
-    """For guards: a key and the parts to follow, leaving out the caches that these objects fill."""
-    kind = _kind(type(target))
-    if kind == "distributed":
-        inner = target._local_tensor
-        return (target._spec, inner.shape, inner.stride()), [inner]
-    if kind == "pending":
-        return kind, []
-    return None if kind is None else (target, [])
-
-
-def map_distributed(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """`tree` itself if it holds no DTensor."""
-    if "torch.distributed.tensor" not in sys.modules:
-        return tree
-    if not any(map(is_distributed, _pytree.tree_leaves(tree))):
-        return tree
-    return _pytree.tree_map(lambda leaf: change(leaf) if is_distributed(leaf) else leaf, tree)
 
 
 def is_inferring_shapes() -> bool:

@@ -19,7 +19,7 @@ import threading
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -55,12 +55,12 @@ _NUMBERS = itertools.count()
 
 
 def confined(function: F) -> F:
-    """However `function` ends, it leaves no patch, mode or profile function behind."""
+    """However `function` ends, it leaves no patch or mode behind."""
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         thread, first = threading.get_ident(), _NUMBERS.__next__()
-        profile, restore_torch, earlier = sys.getprofile(), compat.thread_state(), sys.exc_info()[1]
+        restore_torch, earlier = compat.thread_state(), sys.exc_info()[1]
         with compat.dispatch_keys_kept():
             try:
                 return function(*args, **kwargs)
@@ -68,11 +68,9 @@ def confined(function: F) -> F:
                 # A block that was cut short can make the next one fail, and hide the interrupt.
                 if _interrupt(error, earlier) is None:
                     raise
-                sys.setprofile(None)
                 _end_interrupted_blocks(list(_errors(error, earlier)))
                 _release(lambda use: use.thread == thread and use.number > first)
                 restore_torch()
-                set_profile(profile)
                 raise _interrupt(error, earlier) from None  # type: ignore[misc]
 
     return cast(F, run)
@@ -87,6 +85,47 @@ def _interrupt(error: BaseException, earlier: BaseException | None) -> BaseExcep
 def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Scope:
     """This thread's calls of `owner.name(...)` become `replacement(the replaced one, ...)`."""
     return _used((id(owner), name), lambda: _function_patch(owner, name), replacement)
+
+
+class Table:
+    """Replacements that go in and out together, for the threads that ask `replacement` themselves."""
+
+    def __init__(self, replacements: Mapping[tuple[Any, str], Callable[..., Any]]) -> None:
+        self._replacements = replacements
+        self._known: dict[tuple[Any, str], tuple[Any, Any]] = {}
+        self._replaced: list[tuple[Any, str, Any]] = []
+
+    def put_in(self) -> None:
+        for (owner, name), replacement in self._replacements.items() if not self._replaced else ():
+            own = vars(owner).get(name)
+            known = self._known.get((owner, name))
+            if known is None or known[0] is not own:
+                known = self._known[owner, name] = own, _stand_in(replacement, getattr(owner, name))
+            self._replaced.append((owner, name, own))
+            setattr(owner, name, known[1])
+
+    def take_out(self) -> None:
+        while self._replaced:
+            owner, name, own = self._replaced[-1]
+            if own is not None:
+                setattr(owner, name, own)
+            elif name in vars(owner):
+                delattr(owner, name)
+            self._replaced.pop()
+
+
+def _stand_in(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: replacement(original, *args, **kwargs)
+
+
+def patched_together(table: Table) -> Scope:
+    """Every thread's calls go to the replacements. It is much quicker than a `patched` for each."""
+    return switched(table, (table.put_in, table.take_out))
+
+
+def switched(key: Hashable, switch: tuple[Callable[[], object], Callable[[], object]]) -> Scope:
+    """The first user calls the first function of `switch`, and the last user the second."""
+    return _used(key, lambda: _Patch(*switch))
 
 
 def unpatched(thing: Any) -> Any:
@@ -124,14 +163,6 @@ def plain_composites() -> Scope:
         )
 
     return _used("composites", make)
-
-
-def set_profile(profile: Any) -> None:
-    """Takes whatever `sys.getprofile` has given. It belongs to one thread."""
-    if profile is None or callable(profile):
-        sys.setprofile(profile)
-    else:
-        profile.enable()  # cProfile, up to Python 3.11
 
 
 @contextlib.contextmanager

@@ -35,9 +35,3 @@ def cast(tree: Any, dtype: torch.dtype | None) -> Any:
 
 def set_parameter(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
     module._parameters[name] = tensor  # type: ignore[assignment]
-
-
-def show_parameters(module: nn.Module) -> None:
-    """A trace records an attribute when it is first named, which must be before it is changed."""
-    for name in ("_modules", "_parameters"):
-        getattr(module, name)

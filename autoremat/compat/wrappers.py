@@ -25,6 +25,7 @@ _PASS_RESULTS_ON = frozenset(
 )
 
 _DATA_PARALLEL = frozenset({"DeepSpeedEngine", "DistributedDataParallel"})
+_SHARDING = frozenset({"DeepSpeedEngine", "FSDPModule", "FullyShardedDataParallel"})
 
 UNPREPARED_FORWARD = "_original_forward"
 """Where accelerate keeps the `forward` that a model had before mixed precision was put on it."""
@@ -58,6 +59,11 @@ def only_calls_another(module: torch.nn.Module) -> bool:
 def spreads_over_ranks(model: object) -> bool:
     """Whether it is a wrapper that trains its `module` on several ranks."""
     return any(kind.__name__ in _DATA_PARALLEL for kind in type(model).__mro__)
+
+
+def gathers_weights(module: torch.nn.Module) -> bool:
+    """Whether FSDP or DeepSpeed runs hooks of its own around the module's forward."""
+    return not _SHARDING.isdisjoint(kind.__name__ for kind in type(module).__mro__)
 
 
 def without_compile(module: torch.nn.Module) -> torch.nn.Module:

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from autoremat import compat
 from autoremat.compat import OpOverload
-from autoremat.devices import stand_ins, workspaces
+from autoremat.devices import workspaces
 from autoremat.ir import operators
 from autoremat.ir.spec import (
     Call,
@@ -39,15 +39,12 @@ def estimate(call: Call, hardware: Hardware, device: torch.device) -> Outcome:
     """`device` is where the traced tensors claim to be."""
     assert isinstance(call.op, OpOverload)
     with compat.real_tensors(), torch.no_grad():
-        if call.shapes is not None:
-            tensors = stand_ins.of_call(call)
-        else:
-            flats = (
-                torch.empty(o.spec.extent, dtype=o.spec.dtype, device="meta") for o in call.operands
-            )
-            tensors = [o.spec.view_of(flat) for o, flat in zip(call.operands, flats, strict=True)]
+        flats = (
+            torch.empty(o.spec.extent, dtype=o.spec.dtype, device="meta") for o in call.operands
+        )
+        tensors = [o.spec.view_of(flat) for o, flat in zip(call.operands, flats, strict=True)]
         args, kwargs = call.bind(tensors)
-        if "device" in kwargs and call.shapes is None:
+        if "device" in kwargs:
             kwargs |= {"device": torch.device("meta"), "pin_memory": None}
         try:
             is_grouped = operators.name(call.op) == "_grouped_mm"

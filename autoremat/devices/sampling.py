@@ -182,7 +182,7 @@ def _shapes(call: Call) -> list[Any]:
 
 def _rows(call: Call) -> _Rows | None:
     specs, name = [operand.spec for operand in call.operands], operators.name(call.op)
-    if not specs or call.shapes is not None or not all(spec.numel for spec in specs):
+    if not specs or not all(spec.numel for spec in specs):
         return None
     if name in ("mm", "addmm") and "out" not in call.kwargs:
         *bias, left, right = specs

@@ -1,89 +1,95 @@
-"""Finds each step's capture and plan, and runs them. It alone remembers a model between steps."""
+"""Runs each call of a model under a stream, or on the tape. It remembers a model between steps."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from autoremat import compat, devices
-from autoremat.compat import dtensors, live
-from autoremat.devices.placement import places_of
+from autoremat.compat import dtensors, live, streaming
+from autoremat.compat.patches import confined
+from autoremat.devices.placement import in_use, places_of
 from autoremat.distributed.ranks.rank import Rank
-from autoremat.engine import taping
-from autoremat.engine.calls import Calls, room_for_constants
+from autoremat.engine import reporting, taping
+from autoremat.engine.open_step import OpenStep, Part, room_for_constants
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
+from autoremat.engine.scope import NothingToPlan, Scope
+from autoremat.engine.sharing import Sharing
 from autoremat.engine.taping import Taping
-from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import leaves
-from autoremat.ir.symbols import Sizes
-from autoremat.passes.capture import template
-from autoremat.passes.capture.capture import Capture
-from autoremat.passes.capture.captures import Captures, Match
-from autoremat.passes.capture.python.state import Snapshot
-from autoremat.passes.capture.request import Request
-from autoremat.passes.emit.rewrite import Program
+from autoremat.passes.capture import outputs
 from autoremat.planning.allowance import without_graph
-from autoremat.planning.heads import without_wide_outputs
 from autoremat.planning.job import Allowance, History, Job, Loss
-from autoremat.planning.offload import pool_of
 from autoremat.planning.options import Options
-from autoremat.planning.plan import Plan, make_plan
-from autoremat.planning.programs import PerCapture
-from autoremat.planning.tracing import matched
+from autoremat.planning.tracing import Tracing
 from autoremat.reports import PlanReport
 from autoremat.runtime import outside
-from autoremat.runtime.program import run_program
-from autoremat.runtime.recipes.heads import lazy_heads, with_recipes
-from autoremat.runtime.second_order import Encore, OnTape, too_late
+from autoremat.runtime.recipes.heads import lazy_heads
+from autoremat.runtime.second_order import too_late
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.tape import is_taping
+from autoremat.stream import interception, modes, rules, stream
+from autoremat.stream.request import Request
+from autoremat.stream.stream import Cut, FailedCall
 from autoremat.values.budgets import BudgetError, BudgetWarning
 from autoremat.values.errors import CaptureError, LeakError, Origin
 from autoremat.values.text import printable
 from autoremat.values.update import Update
 
-Scope = Callable[[], contextlib.AbstractContextManager[None]]
+Suspension = Callable[[], contextlib.AbstractContextManager[None]]
 
-_COMPILED_AT = 3
-"""Where sizes vary, those that have come up so many times are worth compiling."""
-_SEVERAL_CALLS = "the step calls it more than once, or calls its modules"
+_MOST_DEBT, _REPAID = 8.0, 0.25
+"""A step that needs a new graph adds one to a debt, and any other takes a little off."""
 _OUTSIDE = (
     "code that the plan does not see, such as a loss outside the model, took the rest. Put the "
     "whole step in autoremat.within or compile_step."
 )
+_RAW = CaptureError(
+    "runs native code that reads a tensor's memory directly",
+    "Register the kernel with torch.library.custom_op.",
+    Origin(),
+)
+
+
+def is_under_a_budget() -> bool:
+    return stream.is_open() or is_taping()
 
 
 class Engine:
+    """A `within` block has one too, with an empty module for a model."""
+
     def __init__(
-        self, model: nn.Module, forward: Callable[..., Any], options: Options, suspended: Scope
+        self,
+        model: nn.Module,
+        forward: Callable[..., Any],
+        options: Options,
+        suspended: Suspension = contextlib.nullcontext,
     ) -> None:
         """Within `suspended` the model runs as plain PyTorch."""
         self._model, self._forward, self._options = model, forward, options
-        self._history, self._rank, self._suspended = History(), Rank(model, forward), suspended
-        self._captures: dict[object, Captures] = {}
-        self._plans = PerCapture(1 << 14)
-        self._seeds: weakref.WeakKeyDictionary[Capture, Seeds] = weakref.WeakKeyDictionary()
-        """Where a backward pass has started from other seeds than the likely ones."""
-        self._latest: Plan | None = None
-        """None while steps are on the tape."""
+        self._history, self.rank, self._suspended = History(), Rank(model, forward), suspended
+        self.tracing, self.sharing = Tracing(), Sharing(self.rank)
+        self._parts: list[Part] = []
+        """Of the latest step. Empty while steps are on the tape."""
         self._taping, self._thread = Taping(), threading.local()
         self.reason: CaptureError | None = None
-        """Why the model cannot be captured, if it cannot."""
+        """Why steps run on the tape, if they do."""
         self._is_shared = False
-        """Whether the last step had several calls, so that the next one starts on the tape."""
-        self._has_leaked = self.is_busy = False
+        """Whether a sharded model's last step had several calls, and the next starts on the tape."""
+        self._has_retried = self.is_busy = False
         self._measured: int | None = None
+        self._device: devices.Device | None = None
+        self._debt = 0.0
         self._loss: Loss | None = None
         """None until a step has been followed. Later ones are, if its loss was a large one."""
         self.others = 0
@@ -94,29 +100,31 @@ class Engine:
     @property
     def is_sharded(self) -> bool:
         """Whether a step involves other ranks."""
-        return self._rank.refresh()
+        return self.rank.refresh()
 
     @property
     def is_mid_step(self) -> bool:
-        calls = getattr(self._thread, "calls", gone)()
-        return calls is not None and calls.is_open
+        step = getattr(self._thread, "step", gone)()
+        return step is not None and step.is_open
 
     def report(self) -> PlanReport | None:
         if self._stages:
             return next(reversed(self._stages.values())).report()
-        taped = self._taped_report() if self._latest is None or self.reason else None
-        report = taped or (self._rank.reported(self._latest) if self._latest else None)
+        report = self._taping.report() if not self._parts or self.reason else None
+        if report is not None:
+            report = reporting.on_the_tape(report, self.reason, self._options)
+        elif self._parts:
+            report = reporting.of_parts(self._parts, self.rank, self.sharing)
         history = self._history
         return report and dataclasses.replace(
             report, captures=history.captures, solves=history.solves, measured_peak=self._measured
         )
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Plan for an example call. A model that cannot be captured runs a step that is undone."""
-        is_sharded = self._rank.refresh()
-        example = self._request(*self._rank.example((args, kwargs)))
-        self._rank.together(functools.partial(self._ready, example, None))
-        if self.reason or (self._has_leaked and self._latest is None):
+        """Plan for an example call. One that has a cut, or needs the tape, is run and undone."""
+        is_sharded = self.rank.refresh()
+        example = self._request(*self.rank.example((args, kwargs)))
+        if not self.rank.together(functools.partial(self._plan_example, example)):
             request = self._request(args, kwargs)
             if is_sharded and self._options.update is None:
                 request.forward = self._model  # FSDP's hooks are around the forward.
@@ -137,311 +145,342 @@ class Engine:
         self._history.declared = report.budget
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        outside.let_go((args, kwargs))
+        """A call of the model."""
         request = self._request(args, kwargs)
-        if is_taping():
-            return _selected(request)
-        self._rank.refresh()
-        was_busy, self.is_busy = self.is_busy, True
-        try:
-            calls = self._calls(request)
-            ready = functools.partial(self._ready, request, calls)
-            return self._followed(self._rank.together(ready)(), calls)
-        finally:
-            self.is_busy = was_busy
+        outside.let_go((args, kwargs))
+        if is_under_a_budget():
+            return request.selected()
+        self.rank.refresh()
+        return self._run(request, is_own=True)
 
     def run_part(self, request: Request) -> Any:
         """A call of one of the model's modules, from outside the model."""
         outside.let_go((request.args, request.kwargs))
-        self._rank.refresh()
-        if self._rank.is_stage:
+        if stream.is_open():
+            return request.run()
+        self.rank.refresh()
+        if self.rank.is_stage:
             engine = self._stages.pop(request.model, None)
             engine = engine or Engine(
                 request.model, request.forward, self._options, self._suspended
             )
             self._stages[request.model] = engine
+            with self._busy():
+                return engine.run(request.args, request.kwargs)
         # Under the user's own checkpoint, its recomputation has to save what its first run did.
-        elif is_taping() or live.backward_number() >= 0 or compat.saved_tensor_packer():
+        if is_taping() or live.backward_number() >= 0 or compat.saved_tensor_packer():
             return request.run()
-        self.is_busy = True
-        try:
-            if self._rank.is_stage:
-                return self._stages[request.model].run(request.args, request.kwargs)
-            calls = self._calls(request)
-            return self._followed(self._on_tape(request, calls), calls)
-        finally:
-            self.is_busy = False
+        return self._run(request)
 
-    def run_guest(self, request: Request) -> Any:
-        """Any other code that belongs to the step, such as a teacher's forward."""
-        outside.let_go((request.args, request.kwargs))
-        self._rank.refresh()
-        calls = self._calls(request)
-        calls.admit_guest()
-        returned = self._followed(self._on_tape(request, calls), calls)
-        assert calls.tape is not None
-        calls.tape.expect(0, room_for_constants(returned))
+    def run_guest(self, request: Request, is_loss: bool = False) -> Any:
+        """Any other code that belongs to the step, such as a teacher's forward or the whole loss."""
+        self.rank.refresh()
+        step = self._step(request)
+        step.has_guests |= step.count() > 0
+        returned = self._run(request, is_loss=is_loss, step=step)
+        if step.tape is not None:
+            step.tape.expect(0, room_for_constants(returned))
+        elif step.budget and step.held_bytes() + room_for_constants(returned) > step.budget:
+            step.shed()
         return returned
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        """Around the code of a `within` block, which is one step."""
+        request = Request(self._model, self._forward, (), {})
+        step = self._new_step(in_use()[0], self._end, is_block=True)
+        try:
+            if (reason := self.reason or _obstacle()) is not None:
+                with self.taping(request, step):
+                    yield
+            else:
+                scope = Scope(self, step, request, sees_loss=True)
+                with self._streaming(scope, request, step) as opened:
+                    opened.runs_updates, opened.on_call = True, rules.update_at_once
+                    with interception.recording(opened):
+                        yield
+                    opened.cut("")
+                reason = scope.failure
+        except BaseException as error:
+            if step.tape is not None:
+                step.tape.close()
+            self._note(_RAW if streaming.is_unseen_access(error) else None)
+            raise
+        self._note(reason)
+        step.end()
 
     def expect(self, update: Update) -> None:
         """The optimizer now updates other parameters."""
         self._options = dataclasses.replace(self._options, update=update)
 
-    def _followed(self, returned: Any, calls: Calls) -> Any:
-        is_own = not (self._rank.is_part or self._rank.has_fixed_shapes or compat.in_cuda_graph())
-        if self._loss != Loss() and self._is_in_bytes and is_own:
-            calls.follow(returned)
+    def job(self, device: devices.Device) -> Job:
+        return Job(self._model, self._options, device, self._history, is_run=True)
+
+    def job_for_piece(
+        self, device: devices.Device, room: Allowance | None, is_loss_seen: bool
+    ) -> Job:
+        return dataclasses.replace(
+            self.job(device),
+            allowance=room,
+            besides=self._outside_bytes,
+            loss=Loss() if is_loss_seen else self._loss or Loss(),
+            is_loss_seen=is_loss_seen,
+        )
+
+    def device(self, request: Request, step: OpenStep) -> devices.Device:
+        """Looked up anew, as the model may have moved."""
+        if not step.is_block:
+            self._device = devices.of(self._places(request)[0])
+        return step.device if step.is_block or self._device is None else self._device
+
+    def note_part(self, step: OpenStep, part: Part) -> None:
+        if part.is_trained:
+            self._parts, self._device = step.parts, part.plan.job.device
+
+    def refuse_stored_plan(self, error: CaptureError) -> None:
+        if self._options.plan is not None and not isinstance(error, FailedCall):
+            raise ValueError(
+                printable(f"A stored plan needs a model that can be traced whole, but {error} ")
+                + "Or leave out plan=, and the step runs on the tape."
+            ) from error
+
+    @contextlib.contextmanager
+    def taping(self, request: Request, step: OpenStep) -> Iterator[list[Any]]:
+        """Around code that runs on the tape. Put its result in the list."""
+        is_large = next(request.model.children(), None) is not None or request.model is self._model
+        if step.tape is None:
+            places = in_use() if step.is_block else map(devices.of, self._places(request))
+            several = list(places)
+            lender = self.rank.lender(several[0])
+            is_alone = not step.parts and (is_large or not self._parts)
+            besides = lender.nbytes + self._outside_bytes
+            step.tape = self._taping.begin(self.job(several[0]), several, besides, is_alone)
+            step.tape.lender = lender
+        if self._is_in_bytes:
+            step.share_with_programs(is_large)
+        if step.is_block:
+            with step.tape.watching():
+                yield []
+            return
+        # A share is of a plain step's peak, which a tape with recipes would never get to see.
+        is_whole = self._options.exact or self._options.limit.kind in ("share", "policy")
+        with contextlib.ExitStack() as stack:
+            given = stack.enter_context(step.on_tape(is_large))
+            if not (is_whole or self.is_sharded):
+                stack.enter_context(lazy_heads(self._model, step.tape.store.allowed))
+            yield given
+
+    def replay_on_tape(self, step: OpenStep, forward: Callable[[], Any], why: CaptureError) -> Any:
+        """A backward pass has found that its program will not do."""
+        if self.rank.has_fixed_shapes:
+            raise NotImplementedError(
+                f"A tensor-parallel model or a pipeline cannot run on the tape, but it {why.reason}."
+            )
+        self._note(CaptureError(why.reason, why.fix, why.origin or Origin()))
+        if self.rank.is_part:
+            raise too_late("it is sharded")
+        return self._run_on_tape(Request(self._model, forward, (), {}), step, with_recipes=False)
+
+    @confined
+    def _run(
+        self,
+        request: Request,
+        is_own: bool = False,
+        is_loss: bool = False,
+        step: OpenStep | None = None,
+    ) -> Any:
+        """`is_own` is for the model's own forward, the only call in which it may be sharded."""
+        step, rank = step or self._step(request), self.rank
+        if step.outside is not None:
+            step.outside.let_go()
+        is_taken = rank.is_part and (not is_own or self._is_shared or step.count(True) > 0)
+        reason = None if rank.has_fixed_shapes else self.reason
+        with self._busy():
+            if is_taken or reason is not None or step.tape is not None:
+                check = not (is_taken or step.tape or step.parts) and (is_own or is_loss)
+                rank.together(lambda room: check and not room and self._taping.check(step.size))
+                returned = self._run_on_tape(request, step)
+            else:
+                returned = self._run_streamed(request, step, is_own, is_loss)
+        is_alone = not (rank.is_part or compat.in_cuda_graph())
+        if self._loss != Loss() and self._is_in_bytes and is_alone:
+            step.follow(returned)
         return returned
 
-    def _calls(self, request: Request) -> Calls:
-        """The step that a call belongs to. A pipeline's micro-batches share a budget otherwise."""
-        is_apart = self._rank.has_fixed_shapes or live.backward_number() >= 0
-        calls = None if is_apart else getattr(self._thread, "calls", gone)()
-        if calls is None or not calls.is_open:
-            place = self._latest.job.device.place if self._latest else self._places(request)[0]
-            calls = Calls(devices.of(place), (lambda _: None) if is_apart else self._end)
-            calls.size = _size(request)
-            if not is_apart:
-                self._thread.calls = weakref.ref(calls)
-        return calls
-
-    def _ready(
-        self, request: Request, calls: Calls | None, room: Allowance | None
-    ) -> Callable[[], Any]:
-        """Do all that can fail for want of a plan, and return the rest. Examples have no step."""
-        is_taken = calls is not None and (self._is_shared or calls.count(only_large=True) > 0)
-        match, failure = None, None
-        if not is_taken and (self.reason is None or self._rank.has_fixed_shapes):
-            try:
-                match = self._captured(request.args, request.kwargs, calls is None)
-            except CaptureError as error:
-                failure = self._refused(error)
-        if match is None:
-            if calls is None:
-                self._note(failure)
-                return gone
-            if not is_taken and calls.tape is None and room is None:
-                self._taping.check(calls.size)
-            return functools.partial(self._on_tape, request, calls, failure)
-        capture, sizes, options = match.capture, match.binding.sizes, self._options
-        seeds = self._seeds.get(capture, capture.seeds)
-        uses = next(self._plans.get(capture, sizes, lambda: itertools.count(1)))
-        job = dataclasses.replace(
-            self._job(devices.of(capture.device)),
-            compiles=options.compile and (not capture.is_symbolic or uses >= _COMPILED_AT),
-            allowance=room,
-            besides=self._besides(calls),
-            loss=self._loss or Loss(),
-        )
-        plan = self._rank.plan(match, seeds, job, functools.partial(self._plan, match, seeds))
-        if plan is None:
-            return functools.partial(self._plainly, request)
-        self._latest, program, accumulated = plan, plan.program(), self._rank.accumulated()
-        if calls is None:
-            return gone
-        replan = functools.partial(self._replan, capture, sizes, plan, calls)
-        started = functools.partial(calls.add_program, plan=plan)
-        begin = functools.partial(self._begin_again, request, calls)
-        encore = Encore(request, match.binding.tensors, program, begin)
-        run = functools.partial(
-            run_program,
-            capture,
-            match.binding,
-            program,
-            replan,
-            started,
-            encore,
-            accumulated,
-            pool_of(job),
-        )
-        return functools.partial(with_recipes, run) if capture.defers else run
-
-    def _plan(self, match: Match, seeds: Seeds, job: Job, key: Hashable) -> Plan:
-        capture, sizes = match.capture, match.binding.sizes
-        key = (
-            seeds,
-            sizes,
-            job.compiles,
-            job.allowance,
-            job.besides,
-            job.loss,
-            job.options.update,
-            key,
-        )
-        return self._plans.get(capture, key, lambda: _shared_plan(capture, seeds, sizes, job))
-
-    def _replan(
-        self,
-        capture: Capture,
-        sizes: Sizes,
-        plan: Plan,
-        calls: Calls,
-        seeds: Seeds,
-        kept: frozenset[str],
-    ) -> Program:
-        """The program for a backward pass, within the same budget if `plan` did not expect it."""
-        program = plan.program()
-        is_expected = (seeds, kept) == (program.seeds, program.kept)
-        votes = plan.job.setting.votes(None if is_expected else (seeds, (*sorted(kept),)))
-        if votes is None:
-            return program
-        job = dataclasses.replace(
-            plan.job,
-            compiles=False,
-            variant=plan.variant,
-            given=None,
-            start=None,
-            kept=kept - program.turned,
-            parked=program.parked,
-            earlier_budget=plan.solution.budget,
-            besides=self._besides(calls) + self._earlier_gradients(calls),
-        )
-        resume = functools.partial(_shared_plan, capture, seeds, sizes, job)
-        calls.plan = resumed = self._plans.get(capture, (plan, votes, job.besides), resume)
-        if seeds != program.seeds and kept == program.kept:
-            self._seeds[capture], self._latest = seeds, resumed
-        return resumed.program()
-
-    def _earlier_gradients(self, calls: Calls) -> int:
-        """A step's second backward pass runs beside the gradients of its first."""
-        weights = self._model.parameters() if calls.has_had_a_backward and self._is_in_bytes else ()
-        gradients = (dtensors.local(w.grad) for w in weights if w.grad is not None)
-        return sum(calls.device.footprint(p.nbytes) for g in gradients for p in live.parts(g))
-
-    def _begin_again(self, request: Request, calls: Calls) -> tuple[Snapshot, OnTape]:
-        """A backward pass is about to make a graph of its own."""
-        if self._rank.has_fixed_shapes:
-            raise NotImplementedError(
-                "A tensor-parallel model or a pipeline cannot be differentiated twice."
-            )
-        self._note(CaptureError("is differentiated twice", origin=Origin()))
-        if self._rank.is_part:
-            raise too_late("it is sharded")
-
-        def on_tape(forward: Callable[[], Any]) -> Any:
+    def _run_streamed(self, request: Request, step: OpenStep, is_own: bool, is_loss: bool) -> Any:
+        scope, rank = Scope(self, step, request, is_loss), self.rank
+        # Python runs twice only where the stream has to be given up, which a first step shows.
+        before = None if self.tracing.memory.sites else request.snapshot()
+        try:
+            returned = self._record(scope, request, step, is_own)
+        except NothingToPlan:
             with self._suspended():
-                return self._on_tape(Request(self._model, forward, (), {}), calls)
+                return request.selected()
+        except Exception as error:
+            failure = scope.failure if rank.is_part else None
+            failure = error if isinstance(error, CaptureError) else failure
+            failure = _RAW if streaming.is_unseen_access(error) else failure
+            if isinstance(error, BudgetError) and not scope.has_agreed:
+                scope.agree(functools.partial(_raise, error))
+            if isinstance(error, FailedCall) and rank.has_fixed_shapes and error.cause is not None:
+                raise error.cause from None
+            if failure is None or rank.has_fixed_shapes or scope.on_tape is not None:
+                raise
+            failure = type(failure)(*failure.args)  # Without its traceback, which holds the stream.
+            if scope.has_run:
+                self._note(failure)
+                raise
+        else:
+            self._note(scope.failure)  # Not before: the model's own fault has just been raised.
+            return returned
+        self.refuse_stored_plan(failure)
+        if before is not None:
+            before.restore()
+        scope.agree(lambda _: None)
+        returned = self._run_on_tape(request, step)
+        self._note(failure)
+        return returned
 
-        return self._captures[self._forward].state(request), on_tape
+    def _record(self, scope: Scope, request: Request, step: OpenStep, is_own: bool) -> Any:
+        rank, update = self.rank, self._options.update
+        with self._streaming(scope, request, step) as opened:
+            with (
+                rank.traceable(False)
+                if is_own
+                else contextlib.nullcontext(request.forward) as forward
+            ):
+                if is_own and forward is not self._forward and update and update.early:
+                    raise NotImplementedError("update_in_backward does not work with fully_shard.")
+                if (obstacle := _obstacle()) is not None:
+                    raise obstacle
+                opened.runs_on_error = not rank.is_part
+                with interception.recording(opened, drives_sharding=is_own):
+                    returned = dataclasses.replace(request, forward=forward).selected()
+                    roots = outputs.likely_roots(returned)
+                if scope.failure is not None and scope.on_tape is None:
+                    raise scope.failure  # The model has caught it.
+            opened.cut("", roots or None)
+            scope.agree(lambda _: None)
+            if scope.on_tape is not None:
+                scope.on_tape.append(returned)
+        return returned
 
-    def _besides(self, calls: Calls | None) -> int:
-        """What the step's other calls hold, rounded up so that it seldom makes for a new plan."""
-        held = calls.tape_bytes if calls is not None and self._is_in_bytes else 0
-        others = self.others + self._rank.reducing * self._is_in_bytes
-        held = max(held - others, 0)
-        unit = 1 << max(held.bit_length() - 3, 0)
-        return -(-held // unit) * unit + others
+    @contextlib.contextmanager
+    def _streaming(self, scope: Scope, request: Request, step: OpenStep) -> Iterator[Any]:
+        opened = interception.new_stream(self.tracing.memory, self._model, scope)
+        step.streams += 1
+        try:
+            with scope.stack:
+                yield opened
+        except BaseException:
+            opened.abandon()
+            raise
+        finally:
+            step.streams -= 1
+
+    def _run_on_tape(self, request: Request, step: OpenStep, with_recipes: bool = True) -> Any:
+        with self.taping(request, step) as given:
+            given.append(returned := request.selected())
+        return returned
+
+    def _plan_example(self, request: Request, room: Allowance | None) -> bool:
+        """Whether the call is one piece, for which there is a plan now."""
+        job = self.job_for_piece(devices.of(self._places(request)[0]), room, False)
+        try:
+            with self.rank.traceable(True) as forward, self._busy():
+                if (obstacle := _obstacle()) is not None:
+                    raise obstacle
+                request = dataclasses.replace(request, forward=forward)
+                traced = self.tracing.dry_run(request, job, not self.rank.is_part)
+        except CaptureError:
+            if self.rank.has_fixed_shapes:
+                raise
+            return False
+        if any(traced.match.capture.differentiable_outputs):
+            plan = self.sharing.plan_alone(traced.match, job)
+            assert plan is not None
+            self._parts = [Part(None, traced.match.without_tensors(), plan, 0, Cut(""))]
+        return True
+
+    def _step(self, request: Request) -> OpenStep:
+        """The step that a call belongs to. A pipeline's micro-batches share a budget otherwise."""
+        is_apart = self.rank.has_fixed_shapes or live.backward_number() >= 0
+        step = None if is_apart else getattr(self._thread, "step", gone)()
+        if step is None or not step.is_open:
+            first = next(self._model.parameters(), None)
+            if self._device is None or (first is not None and first.device != self._device.place):
+                self._device = devices.of(self._places(request)[0])
+            step = self._new_step(self._device, (lambda _: None) if is_apart else self._end)
+            step.size = _size(request)
+            if not is_apart:
+                self._thread.step = weakref.ref(step)
+        return step
+
+    def _new_step(
+        self, device: devices.Device, on_end: Callable[[OpenStep], None], is_block: bool = False
+    ) -> OpenStep:
+        step = OpenStep(device, on_end, is_block)
+        step.captures = self._history.captures
+        if not (self.rank.is_part or self.reason):
+            step.budget = without_graph(self.job(device), [device])
+        return step
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            yield
+        finally:
+            self.is_busy = was_busy
 
     @property
     def _is_in_bytes(self) -> bool:
         """Other budgets grow with the step, so each call can have its own."""
         return self._options.limit.kind in ("bytes", "total", "auto")
 
-    def _plainly(self, request: Request) -> Any:
-        with self._suspended():
-            return request.run()
-
-    def _captured(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_example: bool) -> Match:
-        options = self._options
-        with self._rank.traceable(is_example) as forward:
-            if forward is not self._forward and options.update and options.update.early:
-                raise NotImplementedError("update_in_backward does not work with fully_shard.")
-            if forward not in self._captures:
-                self._captures[forward] = Captures(self._model, forward, options.outputs)
-            if self._rank.has_fixed_shapes:
-                self._captures[forward].fixed_shapes = "it is one rank's part of a larger graph"
-            match = matched(self._captures[forward], args, kwargs, options, self._history)
-            if not match.capture.heads or match.capture.defers or self.is_sharded:
-                return match
-            job = self._job(devices.of(match.capture.device))
-            return without_wide_outputs(match, self._captures[forward], args, kwargs, job)
-
-    def _refused(self, error: CaptureError) -> CaptureError:
-        if self._rank.has_fixed_shapes:
-            raise error
-        if self._options.plan is not None:
-            raise ValueError(
-                printable(f"A stored plan needs a model that can be traced whole, but {error} ")
-                + "Or leave out plan=, and the step runs on the tape."
-            ) from error
-        return type(error)(*error.args)  # Without its traceback, which holds the trace.
+    @property
+    def _outside_bytes(self) -> int:
+        return self.others + self.rank.reducing * self._is_in_bytes
 
     def _note(self, failure: CaptureError | None) -> None:
-        """A cache that a trace could not fill is filled by a real run, so that gets another try."""
-        if isinstance(failure, LeakError) and not self._has_leaked:
-            self._has_leaked = True
-        elif failure is not None:
+        """Later steps start on the tape, unless a library may only have been setting itself up."""
+        if isinstance(failure, LeakError) and not self._has_retried:
+            self._has_retried = True
+        elif failure is not None and self.reason is None:
             self.reason = failure
             message = f"{failure} The step runs on the tape, where its Python runs as written."
             warnings.warn(printable(message), stacklevel=1)
 
-    def _on_tape(self, request: Request, calls: Calls, failure: CaptureError | None = None) -> Any:
-        is_large = next(request.model.children(), None) is not None or request.model is self._model
-        if calls.tape is None:
-            several = [devices.of(place) for place in self._places(request)]
-            lender = self._rank.lender(several[0])
-            besides = lender.nbytes + self._rank.reducing * self._is_in_bytes + self.others
-            is_alone = calls.plan is None and (is_large or self._latest is None)
-            calls.tape = self._taping.begin(self._job(several[0]), several, besides, is_alone)
-            calls.tape.lender = lender
-        if self._is_in_bytes:
-            calls.share_with_program(is_large)
-        forward, options = functools.partial(_selected, request), self._options
-        # A share is of a plain step's peak, which a tape with recipes would never get to see.
-        if (
-            not options.exact
-            and options.limit.kind not in ("share", "policy")
-            and not self.is_sharded
-        ):
-            forward = functools.partial(lazy_heads, self._model, forward, calls.tape.store.allowed)
-        returned = calls.run_on_tape(forward, is_large)
-        self._note(failure)  # Not before: if the fault is the model's own, it has just been raised.
-        return returned
-
-    def _end(self, calls: Calls) -> None:
-        tape, plan, measured = calls.tape, calls.plan, calls.measured_peak()
-        is_shared = self._is_shared or calls.is_crowded or calls.count(only_large=True) > 1
-        self._is_shared = (is_shared and calls.count() > 1) or calls.has_guests
+    def _end(self, step: OpenStep) -> None:
+        tape, measured = step.tape, step.measured_peak()
+        is_shared = self._is_shared or step.is_crowded or step.count(only_large=True) > 1
+        self._is_shared = (is_shared and step.count() > 1) or step.has_guests
         self._measured = max(filter(None, (measured, self._measured)), default=None)
-        if calls.outside is not None:
-            old, lasting = self._loss or Loss(), calls.outside.need.lasting
-            copies = old.copies if calls.copies <= old.copies else math.ceil(1.25 * calls.copies)
+        if step.outside is not None:
+            old, lasting = self._loss or Loss(), step.outside.need.lasting
+            copies = old.copies if step.copies <= old.copies else math.ceil(1.25 * step.copies)
             self._loss = Loss(copies, max(old.lasting, lasting))
-        peak, budget, cause = measured or 0, 0, _OUTSIDE
+        is_new = self._history.captures > step.captures
+        self._debt = max(self._debt + (1 if is_new else -_REPAID), 0)
+        if self._debt > _MOST_DEBT:
+            reason = "needs a new graph too often, as its calls or their sizes keep changing"
+            self._note(CaptureError(reason, "", Origin()))
+        peak, budget, cause = measured or step.peak, step.budget, _OUTSIDE
         if tape is not None:
-            peak, budget = measured or tape.store.peak, tape.store.allowed
+            peak, budget = measured or max(tape.store.peak, step.peak), tape.store.allowed
             cause = taping.NOTHING_TO_DROP if tape.store.peak > budget else cause
-            self._taping.end(tape, self._job(tape.store.devices[0]), calls.size)
-        if plan is None:
-            self._latest = None
-        elif tape is not None and not self._is_in_bytes:
-            return
-        elif tape is not None:
-            peak = measured or max(peak, plan.solution.peak)
-        elif self._options.limit.kind not in ("min", "policy") and plan.job.allowance is None:
-            budget = plan.solution.budget
-        elif any(plan.job.loss):
-            peak, budget = (
-                measured or plan.solution.peak,
-                without_graph(self._job(calls.device), [calls.device]) or 0,
-            )
+            self._taping.end(tape, self.job(tape.store.devices[0]), step.size)
+            if not step.parts:
+                self._parts = []
+            elif not self._is_in_bytes:
+                return
+        elif len(step.parts) > 1 or step.is_block:
+            cause = taping.NOTHING_TO_DROP
+        elif step.parts and self._options.limit.kind not in ("min", "policy"):
+            plan = step.parts[0].reported
+            budget = plan.solution.budget if plan.job.allowance is None else budget
         if budget and peak > budget + self._history.libraries:
             taping.warn_of_excess(peak, budget + self._history.libraries, cause)
-
-    def _taped_report(self) -> PlanReport | None:
-        report, reason = self._taping.report(), self.reason
-        why = "", _SEVERAL_CALLS
-        if reason is not None:
-            origin = reason.origin or Origin()
-            why = (
-                origin.module,
-                f"it {reason.reason}" + (f" ({origin.source})" if origin.source else ""),
-            )
-        notes = ("Steps on the tape are not compiled.",) * self._options.compile
-        return report and dataclasses.replace(report, opaque=(why,), notes=(*report.notes, *notes))
-
-    def _job(self, device: devices.Device) -> Job:
-        return Job(self._model, self._options, device, self._history, is_run=True)
 
     def _places(self, request: Request) -> list[torch.device]:
         return places_of(self._model, request.args, request.kwargs)
@@ -450,19 +489,17 @@ class Engine:
         return Request(self._model, self._forward, args, kwargs, self._options.outputs)
 
 
-def _shared_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
-    """Where it is the rest of the step that leaves too little, the step goes on, and warns."""
-    try:
-        return make_plan(capture, seeds, sizes, job)
-    except BudgetError:
-        if not (job.besides or any(job.loss)):
-            raise
-    return make_plan(capture, seeds, sizes, dataclasses.replace(job, allowance=Allowance(None)))
+def _raise(error: Exception, _: object) -> None:
+    raise error
 
 
-def _selected(request: Request) -> Any:
-    returned = request.run()
-    return returned if request.outputs is None else template.select(returned, request.outputs)
+def _obstacle() -> CaptureError | None:
+    """A dispatch mode that would not do to a graph what it does to the model's own calls."""
+    for mode in compat.dispatch_modes():
+        if not modes.only_watches(mode):
+            reason = f"runs under {type(mode).__name__}, a mode that may change results"
+            return CaptureError(reason, "", Origin())
+    return None
 
 
 def _size(request: Request) -> int:

@@ -17,10 +17,10 @@ from torch import nn
 from autoremat import compat
 from autoremat.compat import wrappers
 from autoremat.engine.engine import Engine
-from autoremat.passes.capture.capture import is_tracing
-from autoremat.passes.capture.python import sources
-from autoremat.passes.capture.request import Request
+from autoremat.passes.capture import sources
+from autoremat.passes.capture.tracer import current_tracer
 from autoremat.planning.options import Options, refuse_data_parallel
+from autoremat.stream.request import Request
 
 _ATTRIBUTE = "_autoremat"
 
@@ -79,11 +79,6 @@ class PartForward(_Forward):
         super().__init__(module, vars(module).get("forward"))
         self.name, self.owner = name, owner
 
-    @property
-    def is_transparent(self) -> bool:
-        """Guards overlook it then, so that a graph stays valid when it is put in or taken out."""
-        return self.inner is None
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.owner is None or self.owner.is_busy or not self.owner.is_planning():
             return self.original(*args, **kwargs)
@@ -105,7 +100,7 @@ class PlannedForward(_Forward):
         has been called, the innermost come off, to keep inference quick."""
         self._is_called = False
         self.conversions: list[Callable[[Any], Any]] = []
-        """Applied to the result inside the graph. Guards watch this very list."""
+        """Applied to the result inside the graph."""
         self.unprepared = vars(model).get(wrappers.UNPREPARED_FORWARD)
 
     @functools.cached_property
@@ -326,4 +321,4 @@ def in_a_tracer() -> bool:
     """Ours, or one that records the model for export, which has to see it as it is written."""
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
-    return is_tracing() or torch.jit.is_tracing() or compat.in_fx_tracer()
+    return current_tracer() is not None or torch.jit.is_tracing() or compat.in_fx_tracer()

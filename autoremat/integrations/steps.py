@@ -1,9 +1,9 @@
 """Puts the steps of a loop that someone else wrote under one budget, and leaves no patch behind.
 
-The first call of a step that needs gradients picks the engine. If it is a whole model's, it runs
-as under `optimize`. Every other call until the backward pass is that engine's guest on the tape.
-Where a framework computes the loss in one function, and that has made several calls, all of the
-function goes on the tape from then on, so that the code between the calls is covered too.
+Where a framework computes the loss in one function, all of that function is one stream. Otherwise
+the first call of a step that needs gradients picks the engine. If it is a whole model's, it runs as
+under `optimize`, and every other call until the backward pass is that engine's guest. That is also
+the way for a sharded model, whose steps with several calls go on the tape whole.
 """
 
 from __future__ import annotations
@@ -25,20 +25,22 @@ from autoremat import compat, devices
 from autoremat.api.optimizing import COVERED, optimize
 from autoremat.compat import process_groups
 from autoremat.engine import patch
-from autoremat.engine.calls import room_for_constants
+from autoremat.engine.engine import is_under_a_budget
+from autoremat.engine.open_step import room_for_constants
 from autoremat.engine.patch import PlannedForward
 from autoremat.integrations import watching
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture import checkpointing
-from autoremat.passes.capture.request import Request
 from autoremat.planning import live, resident
 from autoremat.planning.options import limit_of
 from autoremat.reports import PlanReport
-from autoremat.runtime.tape.tape import is_taping
+from autoremat.stream import checkpointing
+from autoremat.stream.request import Request
 from autoremat.values.budgets import BudgetLike
 
 _log = logging.getLogger("autoremat")
 OWN_BUDGET = "The script sets a budget of its own, so that of `autoremat run` is not used."
+
+_OF_THE_MODEL = "example_inputs", "outputs", "plan"
 
 on_first_step: set[Callable[[], None]] = set()
 """Each is called when a run takes its first step."""
@@ -74,10 +76,14 @@ class Steps:
     def loss(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the function that makes a step's calls and returns its loss."""
         assert self._root is not None
-        if not torch.is_grad_enabled() or is_taping():
+        if not torch.is_grad_enabled() or is_under_a_budget():
             return compute(*args, **kwargs)
         self._calls = 0
         self._constants.clear()
+        if not self._needs_the_models_call():
+            with watching.calls_go_to(None), checkpointing.replaced(self._tell):
+                planned = self._open_step() or self._begin(self._root)
+                return planned.engine.run_guest(Request(self._root, compute, args, kwargs), True)
         if self.is_whole:
             whole = Request(self._root, functools.partial(self._counting, compute), args, kwargs)
             with watching.calls_go_to(None), checkpointing.replaced(self._tell):
@@ -99,7 +105,7 @@ class Steps:
         """Run an outermost call of a module that has weights."""
         module, planned = request.model, self._open_step()
         self._calls += 1
-        if is_taping():
+        if is_under_a_budget():
             return request.run()
         if planned is None and not _needs_gradients(request):
             return self._before_a_step(request)
@@ -152,6 +158,11 @@ class Steps:
                 found.save(Path(folder, "autoremat_report.json"))
             except OSError as error:  # The script has yet to save its model.
                 warnings.warn(f"autoremat could not write its report: {error}", stacklevel=1)
+
+    def _needs_the_models_call(self) -> bool:
+        """Some options speak of the model's arguments or results, and ranks meet at its call."""
+        has_options = any(self._options.get(name) is not None for name in _OF_THE_MODEL)
+        return has_options or process_groups.is_started()
 
     def _open_step(self) -> PlannedForward | None:
         planned = self._latest()

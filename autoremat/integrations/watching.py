@@ -18,7 +18,7 @@ from autoremat import compat
 from autoremat.compat import live, wrappers
 from autoremat.compat.patches import patched
 from autoremat.engine.patch import in_a_tracer
-from autoremat.passes.capture.request import Request
+from autoremat.stream.request import Request
 
 Listener = Callable[[Request], Any]
 """Runs the call and returns its result."""

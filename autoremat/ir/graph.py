@@ -14,6 +14,9 @@ from autoremat.ir.spec import Outcome, Resident, Spec
 from autoremat.values.costed import Pick
 from autoremat.values.errors import Origin
 
+COEFFICIENT = "coefficient"
+"""How the placeholders' names begin for numbers that change from step to step and are no sizes."""
+
 
 def add_node(
     graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str | None
@@ -115,8 +118,6 @@ class JointGraph:
     values: Mapping[fx.Node, Value]
     computations: Mapping[fx.Node, Computation]
     origins: Mapping[fx.Node, Origin]
-    generators: Mapping[str, torch.Generator]
-    """The user's own generators, by the name of their placeholder."""
     derivatives: Mapping[fx.Node, Derivative] = field(default_factory=dict)
     """Only for operators whose backward is PyTorch's own."""
     picks: Mapping[fx.Node, Pick] = field(default_factory=dict)

@@ -45,6 +45,9 @@ UNTRACEABLE = {
 }
 """Operators that a graph cannot hold, each with what a model does that calls it."""
 
+VALUE_CHECKS = frozenset({"_linalg_check_errors", "is_pinned", "is_set_to"})
+"""Operators that are not tagged as reading data, but whose answer or error Python must get now."""
+
 MODE_SENSITIVE = frozenset({"prod", "cumprod", "cumprod_", "masked_fill", "masked_fill_"})
 
 
@@ -126,7 +129,7 @@ def statistics(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
 def written(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that the call writes to."""
     if not isinstance(op, OpOverload):
-        return []
+        return [args[position] for position in getattr(op, "written_arguments", ())]
     names = _declared_writes(op)
     if name(op) in _BATCH_NORMS:
         names = tuple(statistics(op, args, kwargs))

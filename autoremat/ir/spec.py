@@ -130,8 +130,6 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     grad_mode: bool = False
-    shapes: Any = None
-    """The shapes of the results, where they depend on the operands' data."""
     occasion: str = ""
     """Calls that are to be compared name one, so that neither has a time from long before."""
 
@@ -143,7 +141,7 @@ class Call:
     def signature(self) -> str:
         """Equal for calls that behave alike."""
         arguments = substitute((self.args, self.kwargs), object, _describe)
-        return f"{self.op}{arguments}{self.grad_mode}{self.shapes}{self.occasion}"
+        return f"{self.op}{arguments}{self.grad_mode}{self.occasion}"
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         supply = iter(tensors)

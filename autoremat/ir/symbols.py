@@ -7,7 +7,7 @@ size becomes a guard, and whatever size they pass to an operator becomes an inpu
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,6 @@ from autoremat.values.errors import CaptureError
 
 SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _NUMBER = int | float
-
-Varying = Mapping[int, Sequence[Hashable | None]]
-"""By a tensor's id, a label for each of its sizes and then each stride; None where it is fixed.
-Equal labels share a symbol."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +51,8 @@ class Sizes:
 
 
 class Symbols:
-    def __init__(self, graph: fx.Graph, varying: Varying) -> None:
-        self._graph, self._varying = graph, varying
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
         self._env = shapes.SizeEnvironment()
         self._by_label: dict[Hashable, torch.SymInt] = {}
         self._inferred: dict[object, Any] = {}
@@ -67,18 +63,24 @@ class Symbols:
         self.calls: dict[fx.Node, Call] = {}
         self.traced = Sizes()
 
-    def input_spec(self, tensor: torch.Tensor, spec: Spec) -> Spec:
-        labels = self._varying.get(id(tensor))
-        if labels is None:
-            return spec
-        rank = len(spec.shape)
-        shape = tuple(map(self._symbol, labels[:rank], spec.shape))
-        layout = Layout.of(spec)
-        if layout.strides is None:
-            return spec._replace(shape=shape, stride=layout.strides_for(shape))
-        return spec._replace(
-            shape=shape, stride=tuple(map(self._symbol, labels[rank:], spec.stride))
-        )
+    @property
+    def all(self) -> list[torch.SymInt]:
+        return [*self._by_label.values()]
+
+    def symbol(self, label: Hashable | None, value: int) -> Any:
+        """`value` as the symbol with this label. Without one, or if it is 0 or 1, it stays."""
+        if label is None or abs(value) < 2:
+            return value
+        if label not in self._by_label:
+            size = self._env.symbol(f"size{len(self._by_label)}", abs(value))
+            self._by_label[label] = size
+            self.traced = Sizes((*self.traced.values, (shapes.expression(size), abs(value))))
+        return self._by_label[label] if value > 0 else -self._by_label[label]
+
+    def bind(self, given: Iterable[tuple[torch.SymInt, int]]) -> Sizes:
+        """The sizes at which each result of `symbol` has the number that it is paired with."""
+        found = {s: abs(n) for size, n in given for s in shapes.expression(size).free_symbols}
+        return Sizes(tuple((symbol, found.get(symbol, n)) for symbol, n in self.traced.values))
 
     def node(self, size: SYMBOLIC) -> fx.Node | int:
         """What to pass to an operator for `size`."""
@@ -115,23 +117,6 @@ class Symbols:
             )
         return self._inferred[key]
 
-    def bind(self, specs: Sequence[Spec], tensors: Sequence[torch.Tensor]) -> Sizes | None:
-        """The sizes at which `specs` are the layouts of `tensors`, if there are any."""
-        values: dict[sympy.Symbol, int] = {}
-        for spec, tensor in zip(specs, tensors, strict=True):
-            if tensor.dim() != len(spec.shape):
-                return None
-            pairs = zip((*spec.shape, *spec.stride), (*tensor.shape, *tensor.stride()), strict=True)
-            for size, value in pairs:
-                if any(size is symbol for symbol in self._by_label.values()):
-                    values.setdefault(shapes.expression(size), value)
-        sizes = Sizes(tuple(values.items()))
-        # Sizes of 0 and 1 broadcast differently, and the trace has assumed that there are none.
-        if min(values.values(), default=2) < 2:
-            return None
-        layouts = zip(sizes.of(list(specs)), map(Spec.of, tensors), strict=True)
-        return sizes if all(wanted.same_layout(given) for wanted, given in layouts) else None
-
     def allows(self, sizes: Sizes) -> bool:
         """Whether every decision that the trace took from a size would be the same."""
         try:
@@ -142,14 +127,6 @@ class Symbols:
     def is_pinned(self) -> bool:
         """Whether the trace has turned out to hold for one value of every symbol."""
         return all(self._env.is_constant(size) for size in self._by_label.values())
-
-    def _symbol(self, label: Hashable | None, value: int) -> Any:
-        if label is None or value < 2:
-            return value
-        if label not in self._by_label:
-            size = self._by_label[label] = self._env.symbol(f"size{len(self._by_label)}", value)
-            self.traced = Sizes((*self.traced.values, (shapes.expression(size), value)))
-        return self._by_label[label]
 
     def _reconcile(self, call: Call, fake: Any, result: Spec | Result | float) -> Any:
         if not isinstance(result, Spec | Result):

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 from autoremat.passes.lowering import updates
-from autoremat.passes.lowering.lower import Lowered, larger_outside_loss
+from autoremat.passes.lowering.lower import Lowered, larger_outside_loss, without_outside_loss
 from autoremat.passes.variants.changes import Variant
 from autoremat.planner.constraints import Reserve
 from autoremat.planner.problem import Problem
@@ -49,6 +49,8 @@ class Candidate(Generic[S]):
 def constrain(lowered: Lowered, job: Job, variant: Variant = ()) -> Candidate[Lowered]:
     """The rules that hold with or without a plan: a forward that has run, other ranks, pins."""
     lowered = lowered if job.kept is None else lowered.resuming_from(job.kept)
+    if job.is_loss_seen:
+        lowered = dataclasses.replace(lowered, problem=without_outside_loss(lowered.problem))
     lowered = job.setting.constrain(lowered)
     found, policy = None, job.options.policy
     # Under pins there are no variants. An unexpected backward pass may leave out all of a pin.

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from autoremat.ir.graph import Head
-from autoremat.passes.capture.captures import Captures, Match
+from autoremat.passes.capture.captures import Match
 from autoremat.passes.lowering.lower import RECIPES
 from autoremat.planning.job import Job
 from autoremat.planning.menu import Menu
 from autoremat.planning.programs import joint_at
-from autoremat.planning.tracing import captured
 
 
-def without_wide_outputs(
-    match: Match, captures: Captures, args: tuple[Any, ...], kwargs: dict[str, Any], job: Job
-) -> Match:
-    """`match`, or else a new capture of the call. Later calls then go the same way."""
-    options, capture, sizes = job.options, match.capture, match.binding.sizes
-    is_allowed = not (options.exact or job.runs_as_written) and options.outputs is None
-    if captures.defers or not is_allowed or not capture.heads:
-        return match
-    if not job.history.deferrals.get(capture, sizes, lambda: _helps(match, job)):
-        return match
-    captures.defer()
-    return captured(captures, args, kwargs, options, job.history, job.device)
+def may_defer(job: Job) -> bool:
+    return not (job.options.exact or job.runs_as_written) and job.options.outputs is None
+
+
+def should_defer(match: Match, job: Job) -> bool:
+    """Whether the results of the capture's heads are in the way of the budget."""
+    deferrals = job.history.deferrals
+    return deferrals.get(match.capture, match.binding.sizes, lambda: _helps(match, job))
 
 
 def _helps(match: Match, job: Job) -> bool:

@@ -65,11 +65,12 @@ class History:
 
 
 class Loss(NamedTuple):
-    """What a loss outside the model has been seen to take, beyond the usual room for one."""
+    """What the step takes between a piece's forward and its backward, beyond the usual room."""
 
     copies: float = 0.0
     """Of the outputs, until their gradients are there."""
     lasting: int = 0
+    passing: int = 0
 
 
 class Solved(NamedTuple):
@@ -139,6 +140,8 @@ class Job:
     besides: int = 0
     """What the step's other calls hold meanwhile."""
     loss: Loss = Loss()  # noqa: RUF009
+    is_loss_seen: bool = False
+    """Whether the code after the piece is in the stream too, so that no room is guessed for it."""
     assumed_pool: Pool | None = None
     """In place of the one that `offload=` gives."""
 

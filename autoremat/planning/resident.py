@@ -84,9 +84,9 @@ def prepare(model: nn.Module) -> None:
 
 
 def tracing_probe(
-    model: nn.Module, options: Options, device: Device, tick: Callable[[], None]
+    model: nn.Module, options: Options, device: Device, tick: Callable[[], None], is_timed: bool
 ) -> Probe:
-    """Measures the traced operators, within the budget."""
+    """Measures the traced operators, within the budget. Unless `is_timed`, times may be scaled."""
     if device.is_estimate:
         return device.probe(tick)
     kind, room = options.limit.kind, None
@@ -98,7 +98,7 @@ def tracing_probe(
         held = total_bytes(model, options.optimizer, device) if kind == "total" else 0
         mind_fragments(int(options.limit.amount) - held, device)
         room = min(int(options.limit.amount) - held - device.prepare(), free_bytes(None, device))
-    return Sampler(device.probe(tick), device, room, not options.exact)
+    return Sampler(device.probe(tick, is_resized=not is_timed), device, room, not options.exact)
 
 
 def _scales(model: nn.Module) -> Iterator[torch.Tensor]:

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from autoremat.passes.capture.capture import is_tracing
-from autoremat.passes.capture.python import marks
 from autoremat.runtime import replay
+from autoremat.stream.stream import Stream, current
 
 T = TypeVar("T")
 
@@ -22,8 +21,8 @@ def recompute(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     In an optimized model the region is a pin, and the plan does the recomputing.
     """
     _check("recompute", fn)
-    if _is_traced():
-        with marks.opened("recompute"):
+    if stream := _stream():
+        with stream.marked("recompute"):
             return fn(*args, **kwargs)
     if not torch.is_grad_enabled():
         return fn(*args, **kwargs)
@@ -40,14 +39,14 @@ def no_recompute(fn: Callable[..., T], /, *args: Any, enable: bool = True, **kwa
     _check("no_recompute", fn)
     if not enable:
         return fn(*args, **kwargs)
-    if _is_traced():
-        with marks.opened("keep"):
+    if stream := _stream():
+        with stream.marked("keep"):
             return fn(*args, **kwargs)
     return replay.run_kept(fn, args, kwargs)
 
 
-def _is_traced() -> bool:
-    return not torch.compiler.is_compiling() and is_tracing()
+def _stream() -> Stream | None:
+    return None if torch.compiler.is_compiling() else current()
 
 
 def _check(name: str, fn: object) -> None:

@@ -50,6 +50,9 @@ class Outside(live.QuickMode):
 
     def end(self) -> None:
         self.is_over = True
+        self.let_go()
+
+    def let_go(self) -> None:
         let_go([tensor for tensor, owner in list(_followed.items()) if owner is self])
 
     def __torch_dispatch__(

@@ -18,37 +18,26 @@ from autoremat.devices import sampling
 from autoremat.devices.pool import Pool
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Layout, Spec, leaves
-from autoremat.ir.symbols import Sizes
-from autoremat.passes.capture.capture import Capture
-from autoremat.passes.capture.intercept import modified_error
-from autoremat.passes.capture.signature import Binding
+from autoremat.passes.capture.captures import Match
+from autoremat.passes.capture.exits import modified_error
 from autoremat.passes.emit.rewrite import POOL, SYMBOLS, Program, Segment, parcel_of
-from autoremat.runtime.second_order import Encore
+from autoremat.runtime.second_order import Replay
+from autoremat.values.errors import CaptureError
 
 Gradient = torch.Tensor | None
-Replan = Callable[[Seeds, frozenset[str]], Program]
+Replan = Callable[["Run", Seeds, frozenset[str], Sequence[Gradient]], Program]
 """Gives a program whose backward starts from these seeds and needs only these storages. It is
 asked at every backward pass, since another rank may have started an unexpected one."""
 
 
-def run_program(
-    capture: Capture,
-    binding: Binding,
-    program: Program,
-    replan: Replan,
-    started: Callable[[Run], None],
-    encore: Encore,
-    accumulated: Collection[int] | None = None,
-    pool: Pool | None = None,
-) -> Any:
-    """Do what the captured forward does. `started` is given the run, once that has ended.
+def run_program(step: Run, accumulated: Collection[int] | None = None) -> list[torch.Tensor]:
+    """Run a program's forward, and give its outputs with the backward as their history.
 
     `accumulated` is for a split backward, which asks for the inputs' gradients first and keeps the
     graph for the weights'. That first call then does all the work, and adds to the `grad` of the
     inputs at these positions, which autograd is not shown.
     """
-    step = Run(capture, binding.sizes, program, replan, encore)
-    step.pool = pool
+    capture, binding, program = step.match.capture, step.match.binding, step.program
     groups = [sorted(segment.gradients) for segment in program.backward]
     # A slot that the expected backward does not reach may be reached by another.
     earlier = {slot for group in groups[:-1] for slot in group}
@@ -68,31 +57,23 @@ def run_program(
         outputs = [
             dtensors.wrap_differentiably(x, places[n]) if n in places else x for x, n in pairs
         ]
-    returned = capture.result(binding, outputs)
-    step.check_python_state = capture.late_guard(binding)
-    started(step)
-    return returned
+    step.match = step.match.without_tensors()
+    return outputs
 
 
 class Run:
-    """One forward pass, and the backward passes that follow from it."""
+    """One forward pass of a program, and the backward passes that follow from it."""
 
     def __init__(
-        self,
-        capture: Capture,
-        sizes: Sizes,
-        program: Program,
-        replan: Replan,
-        encore: Encore,
+        self, match: Match, program: Program, replan: Replan, replay: Replay, pool: Pool | None
     ) -> None:
-        self._encore: Encore | None = encore
-        self._outputs: list[Gradient] = []
-        self._symbols, self._sizes = capture.symbols, sizes
-        self._program, self._replan = program, replan
-        self.on_backward: Callable[[], None] = lambda: None
-        self.pool: Pool | None = None
-        self._places = capture.placements.gradients
-        self.check_python_state: Callable[[], None] | None = None
+        self.match, self.program = match, program
+        self._replan, self._pool = replan, pool
+        self._replay: Replay | None = replay
+        self._symbols, self._sizes = match.capture.symbols, match.binding.sizes
+        self.has_had_a_backward = False
+        self.on_gradient: Callable[[torch.Tensor], None] | None = None
+        self._places = match.capture.placements.gradients
         self.owners: dict[int, torch.Tensor] | None = None
         """In a split backward, the parameter that each slot's gradient is added to."""
         self._state: dict[str, Any] = {}
@@ -106,70 +87,88 @@ class Run:
         self._pending: set[int] = set()
         self._ready: dict[int, torch.Tensor] = {}
 
-    def forward(
-        self, inputs: Sequence[torch.Tensor], differentiable: Sequence[bool]
-    ) -> tuple[torch.Tensor, ...]:
-        program = self._program
-        given = dict(zip(program.inputs, inputs, strict=True))
+    @property
+    def is_over(self) -> bool:
+        """Whether a backward pass has freed what the forward left."""
+        return self._replay is None
+
+    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        program = self.program
+        given = dict(zip(program.inputs, inputs, strict=False))
         state = {name: dtensors.local(x).detach() for name, x in given.items()}
         self._wrappers = {name: x for name, x in given.items() if dtensors.is_distributed(x)}
         self._versions = {name: compat.version(x) for name, x in (state | self._wrappers).items()}
         self._state = {**state, **program.generators, **self._symbols.arguments(self._sizes)}
-        self._state[POOL] = self.pool
+        self._state |= self.match.binding.coefficients
+        self._state[POOL] = self._pool
         self._state[SYMBOLS] = [value for _, value in self._sizes.values]
         with compat.no_autocast():
-            outputs = program.forward.module.forward(self._state)
+            outputs = program.forward.run(self._state)
         for name in program.lasting | program.written:
             self._versions[name] = compat.version(self._versioned(name))
         self._base = frozenset(self._state) - program.kept | program.lasting
-        pairs = zip(outputs, differentiable, strict=True)
-        self._outputs = [output if is_needed else None for output, is_needed in pairs]
         # Detached, because autograd forbids changing in place a view that a function returns.
         return tuple(output.detach() for output in outputs)
 
     def begin_backward(
         self, gradients: Sequence[Gradient], anchor: Callable[[], torch.Tensor]
     ) -> None:
-        if not self._state and self._base:
+        if self._replay is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors have "
                 "been freed. Specify retain_graph=True in the earlier call."
             )
-        if self.check_python_state is not None:
-            self.check_python_state()
-        if self._encore is not None and (torch.is_grad_enabled() or self._encore.has_run):
-            return self._begin_second_order(self._encore, gradients, anchor)
-        self.on_backward()
-        gradients = [None if g is None else dtensors.local(g) for g in gradients]
+        if torch.is_grad_enabled() or self._replay.has_run:
+            twice = CaptureError("is differentiated twice")
+            return self._begin_replayed(self._replay, gradients, anchor, twice)
+        given = [None if g is None else dtensors.local(g) for g in gradients]
         if self._symbols.specs:
-            gradients = [_without_gaps(gradient) for gradient in gradients]
-        kept = self._program.lasting if self._passes else self._program.kept
-        with sampling.beside(lambda: self.held_bytes(gradients)):
-            program = self._replan(Seeds.of(gradients), kept)
-        if self._passes or program is not self._program:
+            given = [_without_gaps(gradient) for gradient in given]
+        kept, seeds = self.program.lasting if self._passes else self.program.kept, Seeds.of(given)
+        with sampling.beside(lambda: self.held_bytes(given)):
+            try:
+                found = self._run_functions(seeds, self._replay.piece.extras)
+            except CaptureError as error:
+                return self._begin_replayed(self._replay, gradients, anchor, error)
+            program = self._replan(self, seeds, kept, given)
+        if self._passes or program is not self.program:
             self._end_copies()
             wanted = self._base | program.kept
             self._state = {name: held for name, held in self._state.items() if name in wanted}
             self._state.update(dict(program.generators) | self._symbols.arguments(self._sizes))
-        for name in program.watched:
+        for name in program.watched.intersection(self._versions):
             if compat.version(self._versioned(name)) != self._versions[name]:
                 raise modified_error(self._versioned(name), self._versions[name])
-        self._passes += 1
+        self._passes, self.has_had_a_backward = self._passes + 1, True
+        self._state |= found
         for index, name in program.tangents.items():
-            self._state[name] = gradients[index].detach()  # type: ignore[union-attr]
+            self._state[name] = given[index].detach()  # type: ignore[union-attr]
         self._segments = iter(program.backward)
         self._pending = {p for segment in program.backward for p in segment.gradients}
         self._ready = {}
         return None
 
-    def _begin_second_order(
-        self, encore: Encore, gradients: Sequence[Gradient], anchor: Callable[[], torch.Tensor]
+    def _run_functions(self, seeds: Seeds, extras: Sequence[Any]) -> dict[str, Any]:
+        """Run each custom function's backward on pending tensors, and give what those read."""
+        capture = self.match.capture
+        capture.joint(seeds, extras)
+        found: dict[str, Any] = capture.named_constants
+        for script in capture.scripts(seeds):
+            found |= script.check(extras[script.extra], self._sizes)
+        return found
+
+    def _begin_replayed(
+        self,
+        replay: Replay,
+        gradients: Sequence[Gradient],
+        anchor: Callable[[], torch.Tensor],
+        why: CaptureError,
     ) -> None:
-        if not encore.has_run:
+        if not replay.has_run:
             self.shed()
-            encore.run(self._outputs)
-        found = dict(enumerate(encore.differentiate(gradients, anchor)))
-        totals = {slot: found.pop(at, None) for slot, at in enumerate(self._program.slot_inputs)}
+            replay.run(self.match.capture.differentiable_outputs, why)
+        found = dict(enumerate(replay.differentiate(gradients, anchor)))
+        totals = {slot: found.pop(at, None) for slot, at in enumerate(self.program.slot_inputs)}
         self._ready = {slot: total for slot, total in totals.items() if total is not None}
         self._segments, self._pending = iter(()), set()
 
@@ -179,15 +178,17 @@ class Run:
                 segment = next(self._segments, None)
                 if segment is None:
                     break
-                self._take(segment.gradients, segment.module.forward(self._state))
+                self._take(segment.gradients, segment.run(self._state))
         if last and (self.owners is not None or not compat.backward_retains_graph()):
-            self._state, self._outputs, self.check_python_state, self._encore = {}, [], None, None
+            self._state, self._replay = {}, None
         return [self._ready.pop(slot, None) for slot in group]
 
     def _take(self, slots: Sequence[int], made: Sequence[torch.Tensor]) -> None:
         self._pending.difference_update(slots)
         for slot, gradient in zip(slots, made, strict=True):
-            place = self._places.get(self._program.slot_inputs[slot])
+            if self.on_gradient is not None:
+                self.on_gradient(gradient)
+            place = self._places.get(self.program.slot_inputs[slot])
             gradient = gradient if place is None else dtensors.wrap(gradient, place)
             owner = self.owners.get(slot) if self.owners else None
             if owner is None:
@@ -207,14 +208,27 @@ class Run:
         return held - self.held_bytes()
 
     def held_bytes(self, gradients: Sequence[Gradient] = ()) -> int:
-        inputs = set(self._program.inputs)
+        storages = {*self.storages(), *(g.untyped_storage() for g in gradients if g is not None)}
+        return sum(storage.nbytes() for storage in storages)
+
+    def storages(self) -> set[torch.UntypedStorage]:
+        """Those that it has made and still holds."""
+        inputs = set(self.program.inputs)
         own = [held for name, held in self._state.items() if name not in inputs]
-        storages = (tensor.untyped_storage() for tensor in leaves([own, gradients], torch.Tensor))
-        return sum({id(storage): storage.nbytes() for storage in storages}.values())
+        return {tensor.untyped_storage() for tensor in leaves(own, torch.Tensor)}
+
+    def written_storages(self) -> set[torch.UntypedStorage]:
+        return {self._state[name].untyped_storage() for name in self.program.written}
+
+    def note_changed(self, storages: Collection[torch.UntypedStorage]) -> None:
+        """These have been written to, perhaps with no new version, as batch norm's statistics."""
+        for name in self.program.inputs if self._state else ():
+            if name in self._versions and self._state[name].untyped_storage() in storages:
+                self._versions[name] = -1
 
     def _end_copies(self) -> None:
         """Whatever was offloaded stays so, for any backward pass to fetch."""
-        for name in self._program.parked:
+        for name in self.program.parked:
             self._state[parcel_of(name)].drop()
 
     def _versioned(self, name: str) -> torch.Tensor:
@@ -258,7 +272,7 @@ class _Head(torch.autograd.Function):
         differentiable: Sequence[bool],
         token: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        outputs, anchor = step.forward(inputs, differentiable), token.new_empty(0)
+        outputs, anchor = step.forward(inputs), token.new_empty(0)
         ctx.save_for_backward(anchor)
         ctx.step, ctx.device = step, token.device
         ctx.set_materialize_grads(False)

@@ -28,7 +28,7 @@ from torch.utils.checkpoint import (
 from autoremat import compat
 from autoremat.devices import HOST
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture.intercept import modified_error
+from autoremat.passes.capture.exits import modified_error
 
 Arguments = tuple[Any, ...]
 States = dict[torch.Generator, torch.Tensor]

@@ -1,8 +1,8 @@
-"""A backward pass with `create_graph=True` through a forward that has run as a program.
+"""A backward pass that no program can run, such as one with `create_graph=True`.
 
-A program's backward is no graph that autograd could differentiate. So the forward runs once more,
-as Python on the tape, and every later backward pass goes through that graph. It takes each pass in
-one piece, and so adds gradients up in the order of plain PyTorch.
+A program's backward is no graph that autograd could differentiate. So the piece's calls are made
+once more, on the tape, and every later backward pass goes through that graph. It takes each pass
+in one go, and so adds gradients up in the order of plain PyTorch.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ import torch
 from autoremat import compat
 from autoremat.compat import live
 from autoremat.devices import randomness
-from autoremat.ir.seeds import autocast_as, autocast_state
-from autoremat.ir.spec import leaves
-from autoremat.passes.capture import template
-from autoremat.passes.capture.python.state import Snapshot
-from autoremat.passes.capture.request import Request, exchanged, new_branch
+from autoremat.passes.capture.exits import modified_error
+from autoremat.passes.capture.piece import Piece, Ref, replay
 from autoremat.passes.emit.rewrite import Program
+from autoremat.stream.request import new_branch
+from autoremat.values.errors import CaptureError
 
 Gradient = torch.Tensor | None
-OnTape = Callable[[Callable[[], Any]], Any]
+OnTape = Callable[[Callable[[], Any], CaptureError], Any]
+"""Runs a function on the tape, for the given reason."""
 
 _TOO_LATE = (
     "This step has run as a captured graph, which cannot be differentiated twice because {}. Run "
@@ -36,27 +36,23 @@ def too_late(reason: str) -> RuntimeError:
     return RuntimeError(_TOO_LATE.format(reason))
 
 
-class Encore:
-    """What it takes to run a call again. Make it just before the call."""
+class Replay:
+    """What it takes to run a piece again. Make it just before the piece runs."""
 
     def __init__(
-        self,
-        request: Request,
-        inputs: Sequence[torch.Tensor],
-        program: Program,
-        begin: Callable[[], tuple[Snapshot, OnTape]],
+        self, piece: Piece, outputs: Sequence[Ref], program: Program, on_tape: OnTape
     ) -> None:
-        """`begin` gives the Python state to leave as it is, and a way to run on the tape."""
-        self._request, self._inputs, self._begin = request, list(inputs), begin
-        self._autocast = autocast_state()
+        self.piece, self._refs, self._on_tape = piece, outputs, on_tape
+        self._inputs = list(piece.inputs)
         self._draws = [(g, randomness.save(g)) for g in set(program.generators.values())]
-        written = [
-            t for name, t in zip(program.inputs, inputs, strict=True) if name in program.written
-        ]
+        named = zip(program.inputs, piece.inputs, strict=False)
+        written = [tensor for name, tensor in named if name in program.written]
         # Only a leaf among the arguments makes a second order likely enough to pay for copies.
-        given = leaves((request.args, request.kwargs), torch.Tensor) if written else ()
-        is_likely = any(tensor.is_leaf and tensor.requires_grad for tensor in given)
+        kinds = piece.input_kinds if written else ()
+        is_likely = any(k.is_leaf and k.requires_grad and not k.is_weight for k in kinds)
         self._written = [(t, t.detach().clone() if is_likely else None) for t in written]
+        self.versions: Sequence[int] = ()
+        """Of the inputs, when the piece ran."""
         self._outputs: list[Gradient] = []
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
         """The gradients that have come for the results of earlier passes."""
@@ -65,30 +61,21 @@ class Encore:
     def has_run(self) -> bool:
         return bool(self._outputs)
 
-    def run(self, outputs: Sequence[Gradient]) -> None:
-        """`outputs` are the program's, with None for those that need no gradient."""
-        request, (state, on_tape) = self._request, self._begin()
-        given = request.args, request.kwargs
-        branches = {id(t): new_branch(t) for t in leaves(given, torch.Tensor) if t.grad_fn}
-        if any(t.grad_fn and id(t) not in branches for t in self._inputs):
-            raise too_late("it reads a computed tensor that is not an argument")
-        self._inputs = [branches.get(id(tensor), tensor) for tensor in self._inputs]
-        args, kwargs = exchanged(given, branches)
+    def run(self, differentiable: Sequence[bool], why: CaptureError) -> None:
+        piece, written = self.piece, {id(tensor) for tensor, _ in self._written}
+        for tensor, version in zip(piece.inputs, self.versions, strict=True):
+            if id(tensor) not in written and compat.version(tensor) != version:
+                raise modified_error(tensor, version)
+        values = {r: new_branch(t) if t.grad_fn else t for r, t in piece.input_values().items()}
+        self._inputs = [*values.values()]
+        wanted = [ref for ref, is_so in zip(self._refs, differentiable, strict=True) if is_so]
 
         def forward() -> list[torch.Tensor]:
-            with state.undone(), self._as_then():
-                returned = request.forward(*args, **kwargs)
-                if request.outputs is not None:
-                    returned = template.select(returned, request.outputs)
-                stored = [(change.new, change.removed) for change in state.changes()]
-                found = Snapshot(None, state).add((returned, stored)).objects
-            ours = (t for t in found if isinstance(t, torch.Tensor) and t.grad_fn)
-            return [tensor for tensor in ours if not any(tensor is old for old in self._inputs)]
+            with self._as_then():
+                return [*replay(piece.calls, values, piece.extras, wanted).values()]
 
-        again, wanted = on_tape(forward), [output for output in outputs if output is not None]
-        if len(again) != len(wanted) or not all(map(_agree, again, wanted)):
-            raise too_late("its forward gives other results when it is run again")
-        self._outputs = [None if output is None else again.pop(0) for output in outputs]
+        again = iter(self._on_tape(forward, why))
+        self._outputs = [next(again) if is_so else None for is_so in differentiable]
 
     def differentiate(
         self, seeds: Sequence[Gradient], anchor: Callable[[], torch.Tensor]
@@ -132,7 +119,7 @@ class Encore:
                 data = compat.unversioned(tensor)
                 stack.callback(data.copy_, data.clone())
                 data.copy_(data if earlier is None else earlier)
-            stack.enter_context(autocast_as(self._autocast))
+            stack.callback(torch.clear_autocast_cache)
             yield
 
 
@@ -156,15 +143,3 @@ class _Handed(torch.autograd.Function):
         found = torch.autograd.grad(roots, seeds, given, True, allow_unused=True) if seeds else ()
         by_seed = dict(zip(map(id, seeds), found, strict=True))
         return None, None, *(by_seed.get(id(seed)) for seed in ctx.seeds)
-
-
-def _agree(again: torch.Tensor, first: torch.Tensor) -> bool:
-    """To rounding, as the program may have had fused operators."""
-    if again.shape != first.shape:
-        return False
-    with torch.no_grad():
-        difference = (again - first).nan_to_num(0, 0, 0).norm()
-        return bool(
-            difference
-            <= 16 * torch.finfo(first.dtype).eps ** 0.8 * first.nan_to_num(0, 0, 0).norm()
-        )

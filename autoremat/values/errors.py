@@ -12,7 +12,12 @@ class Origin:
     source: str = ""
     """`file:line` of the innermost frame outside torch."""
     marks: tuple[tuple[str, int], ...] = ()
-    """The hand-marked regions around it, as `marks.current` gives them."""
+    """The hand-marked regions around it, outermost first: "recompute" or "keep", and a number."""
+
+    def blame(self, error: BaseException) -> None:
+        """Add to an error's text where the call was made, as it has run later and elsewhere."""
+        if error.args and isinstance(error.args[0], str):
+            error.args = (f"{error.args[0]}\nThe call was made in {self}.", *error.args[1:])
 
     def __str__(self) -> str:
         module = f"module {self.module!r}" if self.module else "the model's own forward"
@@ -32,4 +37,4 @@ class CaptureError(RuntimeError):
 
 
 class LeakError(CaptureError):
-    """A traced tensor was stored out of reach. A cache that a real run has filled will not be."""
+    """The model does what libraries do once, to set themselves up. The next step may get past."""

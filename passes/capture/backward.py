@@ -35,10 +35,10 @@ class Backward:
     use inside hands over its own gradient, and autograd adds them up as it would have.
     """
 
-    def __init__(self, tracer: Tracer, outputs: Sequence[Ghost]) -> None:
+    def __init__(self, tracer: Tracer, inputs: Sequence[Ghost], outputs: Sequence[Ghost]) -> None:
         self._tracer, self._outputs = tracer, outputs
         positions = {node: position for position, node in enumerate(tracer.inputs)}
-        self._inputs = [ghost for ghost in tracer.lifted.values() if ghost.requires_grad]
+        self._inputs = [ghost for ghost in inputs if ghost.requires_grad]
         uses = _uses(outputs, [ghost for ghost in self._inputs if not ghost.is_leaf])
         self._slots: list[tuple[Ghost, _Use | None]] = [
             (ghost, use) for ghost in self._inputs for use in uses.get(id(ghost), [None])
@@ -56,7 +56,7 @@ class Backward:
             if layout is not None
         }
         with torch.autograd.set_multithreading_enabled(False), autocast_as(seeds.autocast):
-            found = self._differentiate(tangents) if tangents else {}
+            found = self._differentiate(tangents) if tangents and self._inputs else {}
         roots = {self._tracer.values[ghost.node].root for ghost in tangents.values()}
         gradients = {}
         for slot, gradient in sorted(found.items()):
@@ -84,10 +84,8 @@ class Backward:
                     handle = use.node.register_hook(functools.partial(take, slot, use.index))
                     hooks.callback(handle.remove)
             outputs, seeds = [self._outputs[index] for index in tangents], [*tangents.values()]
-            sums = self._tracer.observer.run(
-                lambda: torch.autograd.grad(
-                    outputs, self._inputs, seeds, retain_graph=True, allow_unused=True
-                )
+            sums = torch.autograd.grad(
+                outputs, self._inputs, seeds, retain_graph=True, allow_unused=True
             )
         totals = dict(zip(map(id, self._inputs), sums, strict=True))
         found |= {n: totals[id(g)] for n, (g, use) in enumerate(self._slots) if use is None}
@@ -116,11 +114,11 @@ class Backward:
         ghost, _ = self._slots[slot]
         value, wanted = tracer.values[gradient.node], tracer.values[ghost.node].spec.packed()
         is_fit = value.nbytes == wanted.nbytes and wanted.same_layout(value.spec)
-        is_new = value.root in tracer.backward_nodes and value.root not in tracer.inputs
+        is_new = value.root in (tracer.backward_nodes or ()) and value.root not in tracer.inputs
         if is_new and (not ghost.is_leaf or (is_fit and value.root not in taken)):
             return gradient
         strides = Layout.of(wanted).strides_for(tuple(gradient.shape))
-        return tracer.lift(gradient.new_empty_strided(gradient.shape, strides).copy_(gradient))
+        return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)  # type: ignore[return-value]
 
 
 def functions(outputs: Sequence[torch.Tensor]) -> set[Any]:

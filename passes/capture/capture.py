@@ -1,217 +1,171 @@
-"""Traces one call of a model, leaving the model as it was."""
+"""Turns a piece into a joint graph, by replaying its calls on tensors without data."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import gc
+import functools
+import itertools
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import fx
 
 from autoremat import compat
-from autoremat.compat import dtensors, memory, patches
-from autoremat.ir.graph import JointGraph
+from autoremat.compat import memory, patches, recurrent
+from autoremat.ir.graph import Head, JointGraph
 from autoremat.ir.seeds import Seeds
-from autoremat.ir.spec import Layout, Probe
-from autoremat.ir.symbols import Sizes, Varying
-from autoremat.passes.capture import audit, template
-from autoremat.passes.capture.backward import Backward, functions
-from autoremat.passes.capture.exits import Exits, has_users_hook
+from autoremat.ir.spec import Layout, Probe, Spec
+from autoremat.ir.symbols import Sizes
+from autoremat.passes.capture import outline
+from autoremat.passes.capture.backward import Backward
+from autoremat.passes.capture.exits import Exits, modified_error
+from autoremat.passes.capture.functions import Backwards, Script, TracedUse
 from autoremat.passes.capture.ghost import Ghost
-from autoremat.passes.capture.intercept import Interceptor
-from autoremat.passes.capture.python import caches
-from autoremat.passes.capture.python.holders import Change, assign
-from autoremat.passes.capture.python.late_state import BackwardCode, LateState
-from autoremat.passes.capture.python.observer import Observer
-from autoremat.passes.capture.python.state import Reads, Snapshot
-from autoremat.passes.capture.request import Request
-from autoremat.passes.capture.signature import Binding, Signature
-from autoremat.passes.capture.template import Template
+from autoremat.passes.capture.piece import Piece, Ref, TorchCall, replay
 from autoremat.passes.capture.tracer import Tracer
-from autoremat.values.errors import CaptureError, LeakError, Origin
+from autoremat.values.errors import CaptureError
 
 _TURN = threading.RLock()
-"""Threads trace in turn: each would disturb the other's measurements, and undo its changes."""
-_UNCOMPILED = (
-    "The model calls code under torch.compile. autoremat plans it as it is written and runs it "
-    "uncompiled. Pass compile=True to optimize to have Inductor's kernels."
-)
+"""Threads trace in turn, as each would disturb the other's measurements."""
 
 
-def is_tracing() -> bool:
-    return any(isinstance(mode, Tracer) for mode in compat.dispatch_modes())
+@dataclass(frozen=True)
+class Ending:
+    """What is wanted of a piece where it ends."""
+
+    outputs: tuple[Ref, ...]
+    """The tensors that Python still holds."""
+    roots: frozenset[Ref] | None
+    """Those that a backward pass is likely to start from. None for all that nothing reads."""
+    heads: tuple[Head, ...] = ()
+    defers: bool = False
+    """Whether the results of `heads` are left out, to come back as recipes."""
 
 
-def _unprofiled() -> contextlib.AbstractContextManager[None]:
-    """A profiler that records shapes asks each tensor for its address, which a ghost refuses."""
-    is_running = memory.profiler_is_running()
-    return compat.hidden_from_profiler() if is_running else contextlib.nullcontext()
+@dataclass(frozen=True)
+class Variation:
+    """What has differed between the recordings of one piece, and so becomes an input."""
+
+    labels: Sequence[Hashable | None] = ()
+    """For each of its numbers, None if it is fixed. Equal labels share a symbol."""
+    coefficients: Collection[int] = ()
+    """Positions among its extras."""
+    scripts: Mapping[int, Script] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    """Meanwhile operators go to `tracer` alone, and no profiler or anomaly check looks at them."""
+    is_profiled = memory.profiler_is_running()
+    with (
+        _TURN,
+        compat.hidden_from_profiler() if is_profiled else contextlib.nullcontext(),
+        torch.autograd.set_detect_anomaly(False),
+        torch.autograd.graph.saved_tensors_hooks(_pack, _unpack),
+        compat.without_modes(),
+        tracer,
+    ):
+        yield
+
+
+def call_traced(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    return recurrent.run(name, args) if recurrent.uses_cudnn(name, args) else func(*args, **kwargs)
 
 
 class Capture:
-    """A traced forward pass, from which a backward pass can be traced for any seeds."""
+    """A traced piece, from which a backward pass can be traced for any seeds."""
 
     @patches.confined
     def __init__(
-        self,
-        request: Request,
-        reads: Reads,
-        probe: Probe,
-        device: torch.device,
-        varying: Varying | None = None,
-        *,
-        is_repeat: bool = False,
+        self, piece: Piece, ending: Ending, probe: Probe, device: torch.device, varies: Variation
     ) -> None:
-        """`is_repeat` is for a call that was traced before, whose code need not be followed."""
-        self.device, self._origin = device, Origin()
-        observer = Observer(reads, request.full_snapshot(reads))
-        observer.has_symbols = bool(varying)
-        observer.follows_code = not is_repeat or (bool(varying) and reads.asks_types)
-        self._tracer = tracer = Tracer(probe, observer, device, varying or {})
+        self.device, self.heads, self.defers = device, ending.heads, ending.defers
+        self._tracer = tracer = Tracer(probe, device)
         self.symbols, self.placements = tracer.symbols, tracer.distribution.placements
-        try:
-            with _unprofiled():
-                self._trace(request, reads, is_repeat)
-        except BaseException:
-            caches.clear_those_holding(Ghost, observer.snapshot.objects, bool(tracer.ghosts))
-            raise
-        tracer.forget_data()
-        observer.snapshot, observer.follows_code = Snapshot(()), True
-        if observer.calls_compiled:
-            warnings.warn(_UNCOMPILED, stacklevel=1)
-
-    def _trace(self, request: Request, reads: Reads, is_repeat: bool) -> None:
-        tracer, observer = self._tracer, self._tracer.observer
-        names = {module: name for name, module in request.model.named_modules()}
-        interceptor = Interceptor(tracer, names)
-        with self._tracing() as changes, interceptor.installed(), patches.plain_composites():
-            returned = observer.run(lambda: tracer.distribution.local_outputs(request.run()))
-            returned, heads = interceptor.heads.settled(returned, request.defers)
-            tracer.keep_heavy_guards()
-        if request.outputs is not None:
-            returned = template.select(returned, request.outputs)
-        self._refuse_writes_to_inputs()
-        self._forward = tuple(tracer.graph.nodes)
-        self._hooked = tuple(n for n, x in enumerate(tracer.inputs.values()) if has_users_hook(x))
-        inputs = set(map(id, tracer.lifted.values()))
-        ghosts = Template(returned, changes, observer.snapshot).ghosts
-        self._outputs = [ghost for ghost in ghosts if id(ghost) not in inputs]
-        at = {ghost.node: position for position, ghost in enumerate(self._outputs)}
-        self.heads = tuple(
-            dataclasses.replace(h, output=at[n]) for n, h in heads.items() if n in at
-        )
-        """The linear layers whose wide results are returned, or with `defers` left to recipes."""
-        self.defers = request.defers
-        self._refuse_new_leaves()
-        interceptor.holders += self._function_contexts()
-        self._exits = Exits(self._outputs, [tracer.values[g.node].root for g in self._outputs])
-        self._backward = Backward(tracer, self._outputs)
+        self._backwards = Backwards(tracer, varies.scripts)
         self._joints: dict[Seeds, JointGraph] = {}
-        self.seeds = self._likely_seeds(returned)
+        self._scripts: dict[Seeds, list[Script]] = {}
+        labels = varies.labels or itertools.repeat(None)
+        self.numbers = [*map(self.symbols.symbol, labels, piece.numbers())]
+        """Those of the piece, with symbols where they vary."""
+        self.coefficients: dict[int, str] = {}
+        """The placeholder for each extra that is an input."""
+        torch.clear_autocast_cache()
+        try:
+            with tracing(tracer), patches.plain_composites():
+                inputs, self._outputs = self._trace(piece, ending, varies)
+        finally:
+            torch.clear_autocast_cache()
+        self.constants = [*tracer.constants.values()]
+        """The graph's inputs after the piece's own."""
+        self.differentiable_outputs = [not ghost.is_leaf for ghost in self._outputs]
+        self._forward = tuple(tracer.graph.nodes)
+        self._refuse_writes_to_inputs()
+        self.exits = Exits(self._outputs, [tracer.values[g.node].root for g in self._outputs])
+        self._backward = Backward(tracer, inputs, self._outputs)
+        self.seeds = self._likely_seeds(ending)
         """The seeds that the next backward pass is expected to start from."""
-        # Hooks and custom functions have Python in the backward too, with names to add to `reads`.
-        observer.backward, observer.follows_code = (
-            BackwardCode(),
-            not is_repeat or reads.in_backward,
-        )
-        self._joints[self.seeds] = self._trace_backward(self.seeds, changes)
-
-        before = request.snapshot(reads)
-        self._late = LateState(observer.backward, before) if observer.backward.given else None
-        reads.in_backward |= self._late is not None
-        observer.backward = None
-        self._template = Template(returned, changes, before)
-        self.has_effects = bool(changes)
-        del returned, changes
-        self._refuse_leaks(interceptor.holders)
-        self.signature = Signature(tracer, before)
-        slots = {id(ghost): n for n, ghost in enumerate((*tracer.lifted.values(), *self._outputs))}
-        self._slots = [slots[id(ghost)] for ghost in self._template.ghosts]
-
-    @property
-    def differentiable_outputs(self) -> list[bool]:
-        return [ghost.requires_grad for ghost in self._outputs]
+        self.joint(self.seeds, piece.extras)
 
     @property
     def is_symbolic(self) -> bool:
-        return bool(self.symbols.specs)
+        return bool(self.symbols.specs or self.symbols.nodes)
 
-    def result(self, binding: Binding, outputs: Sequence[torch.Tensor]) -> Any:
-        """Make the forward's changes to Python state, and return what it returns."""
-        self._exits.watch(outputs)
-        tensors = [*binding.tensors, *outputs]
-        found = [tensors[slot] for slot in self._slots]
-        return self._template.build(found, binding.sizes, binding.objects)
-
-    def late_guard(self, binding: Binding) -> Callable[[], None] | None:
-        """A check for the start of the backward, if Python of the model's own runs in that."""
-        return None if self._late is None else self._late.guard(binding.objects)
-
-    def joint(self, seeds: Seeds) -> JointGraph:
+    def joint(self, seeds: Seeds, extras: Sequence[Any] = ()) -> JointGraph:
+        """New seeds need the `extras` of a step, whose custom functions are then rehearsed."""
         if seeds not in self._joints:
-            with _unprofiled():
+            self._backwards.extras, self._backwards.scripts = extras, []
+            try:
                 self._joints[seeds] = patches.confined(self._trace_backward)(seeds)
-            self.signature.forget_checks()
+            finally:
+                self._backwards.extras = ()
+                self._tracer.forget_data()
+            self._scripts[seeds] = self._backwards.scripts
         return self._joints[seeds]
 
     @property
-    def numbers_read(self) -> list[str]:
-        """What Python read from tensors, other than the answers to yes-or-no questions."""
-        return [repr(value) for value in self._tracer.expected.values() if type(value) is not bool]
+    def named_constants(self) -> dict[str, torch.Tensor]:
+        """By their placeholders, with those that only a backward pass reads."""
+        return {node.name: tensor for node, tensor in self._tracer.constants.items()}
 
-    def outline(self, sizes: Sizes) -> list[object]:
+    def scripts(self, seeds: Seeds) -> Sequence[Script]:
+        """Of the custom functions that this backward pass reaches, in its order."""
+        return self._scripts[seeds]
+
+    def outline(self, sizes: Sizes) -> Sequence[object]:
         """Equal for two traces that compute alike, with this one at `sizes`."""
-        joint = next(iter(self._joints.values()))
-        return [*audit.outline(joint, self.symbols, sizes), self._template.plain_values(sizes)]
+        return outline.outline(self._joints[self.seeds], self.symbols, sizes)
 
-    def replayed_probe(self, sizes: Sizes) -> Probe:
-        return audit.replayed(self._tracer.probed, sizes)
+    def _trace(
+        self, piece: Piece, ending: Ending, varies: Variation
+    ) -> tuple[list[Ghost], list[Ghost]]:
+        tracer, numbers = self._tracer, iter(self.numbers)
+        self.input_specs = [_with_sizes(kind.spec, numbers) for kind in piece.input_kinds]
+        inputs = [*map(tracer.input, piece.input_kinds, piece.inputs, self.input_specs)]
+        extras = [*piece.extras]
+        for position, extra in enumerate(extras):
+            if position in varies.coefficients:
+                extras[position] = marker = tracer.coefficient()
+                self.coefficients[position] = tracer.coefficients[marker].name
+            elif type(extra) is not float:
+                extras[position] = TracedUse(extra.roles, self._backwards, position)
+        values = {-1 - position: ghost for position, ghost in enumerate(inputs)}
+        make = functools.partial(_traced, tracer)
+        found = replay(piece.calls, values, extras, ending.outputs, numbers, make)
+        with torch.enable_grad():
+            return inputs, [*map(tracer.distribution.local_output, found.values())]
 
-    @contextlib.contextmanager
-    def _tracing(self) -> Iterator[list[Change]]:
-        """Fill the list, on exit, with the changes to Python state, and undo them."""
-        snapshot = self._tracer.observer.snapshot
-        changes: list[Change] = []
+    def _trace_backward(self, seeds: Seeds) -> JointGraph:
+        tracer = self._tracer
+        tracer.backward_nodes = {}
         try:
-            # Anomaly detection reads every gradient. It still checks those that the graph returns.
-            with (
-                _TURN,
-                patches.collector_paused(),
-                snapshot.undone(),
-                torch.autograd.set_detect_anomaly(False),
-            ):
-                with compat.without_modes(), self._tracer:
-                    yield changes
-                changes += snapshot.changes()
-                if snapshot.drifted():
-                    raise CaptureError(
-                        "draws from a Python or NumPy generator, or changes an array or iterator",
-                        "Use torch's random functions and tensors.",
-                        self._origin,
-                    )
+            with patches.collector_paused(), tracing(tracer), compat.no_torch_function():
+                tangents, gradients = self._backward.trace(seeds)
         finally:
             torch.clear_autocast_cache()
-
-    def _trace_backward(self, seeds: Seeds, forward: Sequence[Change] = ()) -> JointGraph:
-        tracer = self._tracer
-        known_inputs = len(tracer.inputs)
-        tracer.begin_backward()
-        with self._tracing():
-            for change in forward:
-                assign(change.owner, change.new, change.removed)
-            is_unchanged = tracer.observer.snapshot.checkpoint()
-            tangents, gradients = self._backward.trace(seeds)
-            if not is_unchanged() or (self._joints and len(tracer.inputs) != known_inputs):
-                raise CaptureError(
-                    "has a hook or custom function whose backward changes Python state",
-                    "Register the hook on a parameter or an output.",
-                    self._origin,
-                )
         return JointGraph(
             device=self.device,
             inputs=tuple(tracer.inputs),
@@ -219,90 +173,69 @@ class Capture:
             outputs=tuple(ghost.node for ghost in self._outputs),
             seeds=seeds,
             tangents=tangents,
-            backward=tuple(tracer.backward_nodes),
+            backward=tuple(node for node in tracer.backward_nodes if node not in tracer.inputs),
             gradients=gradients,
             slot_inputs=self._backward.slot_inputs,
             split=self._backward.split,
             values=tracer.values,
             computations=tracer.computations,
             origins=tracer.origins,
-            generators={node.name: generator for node, generator in tracer.generators.items()},
             derivatives=self._backward.derivatives,
-            sizes_vary=bool(tracer.symbols.specs),
-            hooked=self._hooked,
+            sizes_vary=self.is_symbolic,
+            hooked=tuple(n for n, kind in enumerate(tracer.inputs.values()) if kind.is_hooked),
             deferred=self.heads if self.defers else (),
         )
 
-    def _likely_seeds(self, returned: Any) -> Seeds:
-        chosen = set(map(id, template.likely_roots(returned) or self._outputs))
-        return Seeds(
-            tuple(
-                Layout.of(self._tracer.values[ghost.node].spec.packed())
-                if ghost.requires_grad and id(ghost) in chosen
-                else None
-                for ghost in self._outputs
-            )
-        )
+    def _likely_seeds(self, ending: Ending) -> Seeds:
+        wanted = [n for n, is_so in enumerate(self.differentiable_outputs) if is_so]
+        roots = [n for n in wanted if ending.outputs[n] in (ending.roots or ())]
+        roots = roots or [n for n in wanted if not self.exits.is_inner(n)]
+        specs = enumerate(self._tracer.values[ghost.node].spec for ghost in self._outputs)
+        return Seeds(tuple(Layout.of(spec.packed()) if n in roots else None for n, spec in specs))
 
     def _refuse_writes_to_inputs(self) -> None:
+        """Autograd would have to make this piece part of that tensor's history."""
         tracer = self._tracer
-        for node, tensor in tracer.inputs.items():
-            if not tensor.is_leaf and node in tracer.slicer.writers:
-                raise CaptureError(
-                    "writes in place to an input that needs a gradient",
-                    "Write to a clone.",
-                    dataclasses.replace(
-                        tracer.origins[tracer.slicer.writers[node][0]], module=self._origin.module
-                    ),
-                )
+        for node in self._forward:
+            if node.target is torch.ops.aten.as_strided.default and node.args[3:] not in (
+                (),
+                (None,),
+            ):
+                if tracer.values[node].root in tracer.inputs:
+                    reason = "addresses an input's storage by offset"
+                    raise CaptureError(reason, "Slice the tensor instead.", tracer.origins[node])
+        for node, computation in tracer.computations.items():
+            for kind in filter(None, map(tracer.inputs.get, computation.writes)):
+                if kind.requires_grad and not kind.is_leaf:
+                    reason = "writes in place to an input that needs a gradient"
+                    raise CaptureError(reason, "Write to a clone.", tracer.origins[node])
 
-    def _function_contexts(self) -> list[dict[str, Any]]:
-        """What custom functions have stored. An `apply` that was bound before the trace may have
-        bypassed it, and so have tied the graph to a real tensor, whose gradient would be lost."""
-        nodes = functions(self._outputs)
-        leaves = (n.variable for n in nodes if type(n).__name__ == "AccumulateGrad")
-        if not all(isinstance(dtensors.local(leaf), Ghost) for leaf in leaves):
-            raise CaptureError(
-                "passes a weight or an input to a custom function's apply that it bound earlier",
-                "Call it as Function.apply(...).",
-                self._origin,
-            )
-        return [vars(node) for node in nodes if hasattr(node, "__dict__")]
 
-    def _refuse_new_leaves(self) -> None:
-        """The caller may read such a tensor's `grad`, and a graph's outputs get none."""
-        for ghost in self._outputs:
-            if ghost.requires_grad and ghost.is_leaf:
-                raise CaptureError(
-                    "returns or stores a tensor that it has called requires_grad_() on",
-                    origin=self._tracer.origins.get(ghost.node, self._origin),
-                )
+def _traced(tracer: Tracer, call: TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tracer.origin = call.site.origin
+    try:
+        return call_traced(call.signature.func, args, kwargs)
+    except CaptureError as error:
+        raise CaptureError(error.reason, error.fix, error.origin or tracer.origin) from None
 
-    def _bases(self, node: fx.Node) -> Iterator[fx.Node]:
-        """The views that lie between `node` and the owner of its storage."""
-        root = self._tracer.values[node].root
-        while node is not root and (node := node.all_input_nodes[0]) is not root:
-            yield node
 
-    def _refuse_leaks(self, holders: list[Any]) -> None:
-        """A ghost that is still alive was stored somewhere that the snapshot cannot see."""
-        tracer = self._tracer
-        held = Snapshot(None, tracer.observer.snapshot).add(holders).objects
-        owned = [*held, *self._template.ghosts, *tracer.lifted.values()]
-        owned = [thing for thing in owned if isinstance(thing, Ghost)]
-        excused = {id(ghost) for ghost in (*owned, *map(compat.view_base, owned))}
-        # A view of a view keeps the one in between alive.
-        between = {base for ghost in owned for base in self._bases(ghost.node)}
+def _with_sizes(spec: Spec, numbers: Iterator[Any]) -> Spec:
+    """`numbers` has its sizes and then its strides, which count only if it has gaps."""
+    shape, stride = (tuple(itertools.islice(numbers, len(spec.shape))) for _ in range(2))
+    layout = Layout.of(spec)
+    if layout.strides is None and not all(type(size) is int for size in shape):
+        stride = layout.strides_for(shape)
+    return spec._replace(shape=shape, stride=stride)
 
-        def leaked() -> list[Ghost]:
-            alive = (ghost for reference in tracer.ghosts if (ghost := reference()) is not None)
-            return [g for g in alive if id(g) not in excused and g.node not in between]
 
-        if leaked():
-            gc.collect()
-        for ghost in leaked():
-            raise LeakError(
-                "stores a tensor where a graph cannot put it, such as a cache or a queue",
-                "Store it in an attribute or a list.",
-                tracer.origins.get(ghost.node, self._origin),
-            )
+def _pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """In place of any hooks that the user has around the step."""
+    alias = tensor.detach()
+    return alias, compat.version(alias)
+
+
+def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    tensor, version = packed
+    if compat.version(tensor) != version:
+        raise modified_error(tensor, version)
+    return tensor

@@ -31,10 +31,14 @@ class Exits:
     def __init__(self, outputs: Sequence[torch.Tensor], storages: Sequence[Hashable]) -> None:
         """`outputs` are the traced ones, and `storages` is equal for those that share memory."""
         with compat.no_torch_function():
-            wanted = [index for index, output in enumerate(outputs) if output.requires_grad]
+            wanted = [index for index, output in enumerate(outputs) if not output.is_leaf]
             self._later = _later_outputs(outputs, wanted)
         twins = {i: [j for j in wanted if j != i and storages[j] == storages[i]] for i in wanted}
         self._twins = {index: others for index, others in twins.items() if others}
+
+    def is_inner(self, index: int) -> bool:
+        """Whether other outputs are computed from this one."""
+        return index in self._later
 
     def watch(self, outputs: Sequence[torch.Tensor]) -> None:
         """Have the backward from a step's real `outputs` raise, rather than differ from eager's."""
@@ -78,6 +82,16 @@ class _Output:
             return self._versions[0] != self._versions[-1]
         has_new_history = type(tensor.grad_fn) is not self._maker
         return has_new_history and compat.version(self._counter) != self._versions[0]
+
+
+def modified_error(tensor: torch.Tensor, version: int, now: int | None = None) -> RuntimeError:
+    """Autograd's own complaint, in words that code written for it will recognise."""
+    now = compat.version(tensor) if now is None else now
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: [{tensor.dtype} {list(tensor.shape)}] is at version {now}; "
+        f"expected version {version} instead. Change a clone, or wait until after the backward."
+    )
 
 
 def has_users_hook(tensor: torch.Tensor) -> bool:

@@ -14,6 +14,7 @@ from torch import fx
 from autoremat import compat
 from autoremat.compat import live
 from autoremat.ir.spec import Spec
+from autoremat.values.errors import CaptureError
 
 if TYPE_CHECKING:
     from autoremat.passes.capture.tracer import Tracer
@@ -43,27 +44,15 @@ class Ghost(torch.Tensor, live.Transparent):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
-        raise RuntimeError(
-            f"{func} got a tensor without data, which the model stored while autoremat traced "
-            "it. Clear the cache or list that holds it."
-        )
+        raise RuntimeError(f"{func} got a tensor without data, outside the trace that made it.")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"traced tensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.detach().clone()
-
-    def tolist(self) -> Any:
-        return self.tracer.read(self)
-
     def _raw_access(self, *_: Any, **__: Any) -> NoReturn:
-        self.tracer.refuse(
-            "hands a tensor's memory to code outside PyTorch",
-            "Register the kernel with torch.library.custom_op.",
-        )
+        raise CaptureError("calls a function that reads a tensor's memory directly")
 
-    data_ptr = const_data_ptr = numpy = __dlpack__ = __reduce_ex__ = _raw_access
+    data_ptr = const_data_ptr = numpy = tolist = __dlpack__ = __reduce_ex__ = _raw_access
 
 
 def _crosses_devices(node: fx.Node, spec: Spec, tracer: Tracer) -> bool:

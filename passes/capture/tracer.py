@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import fx
@@ -16,7 +16,7 @@ from autoremat import compat
 from autoremat.compat import OpOverload, dtensors, live
 from autoremat.devices import randomness
 from autoremat.ir import collectives, operators
-from autoremat.ir.graph import Computation, Value
+from autoremat.ir.graph import COEFFICIENT, Computation, Value, add_node
 from autoremat.ir.spec import (
     Call,
     Operand,
@@ -28,152 +28,131 @@ from autoremat.ir.spec import (
     substitute,
     view_specs,
 )
-from autoremat.ir.symbols import Varying, is_symbolic
-from autoremat.passes.capture import guards
-from autoremat.passes.capture.audit import Probed
+from autoremat.ir.symbols import SYMBOLIC, Symbols, is_symbolic
 from autoremat.passes.capture.distribution import Distribution
 from autoremat.passes.capture.ghost import Ghost
-from autoremat.passes.capture.python.observer import Observer
-from autoremat.passes.capture.recorder import Recorder
-from autoremat.values.errors import CaptureError
+from autoremat.passes.capture.piece import Kind, kind_of
+from autoremat.values.errors import CaptureError, Origin
 
 aten = torch.ops.aten
 
-_NO_DATA = torch.empty(0, device="meta")
-_DATA_DEPENDENT_FIX = "Keep the value in a tensor, for instance with torch.where."
+_FIRST_MARKER, _MARKER_STEP = 0.7310585786, 1e-9
 
 
-class Tracer(Recorder, live.Unwrapped, live.Transparent):
+class NeedsValues(CaptureError):
+    """A call's result, or its shape, depends on its operands' data."""
+
+
+def current_tracer() -> Tracer | None:
+    return next((mode for mode in compat.dispatch_modes() if isinstance(mode, Tracer)), None)
+
+
+class Tracer(live.Unwrapped, live.Transparent):
+    """The dispatch mode that builds a graph. Its tensors are ghosts, which have no data."""
+
     supports_higher_order_operators = True
     """So that it gets to refuse them."""
 
-    def __init__(
-        self, probe: Probe, observer: Observer, device: torch.device, varying: Varying
-    ) -> None:
-        super().__init__(observer, varying)
+    def __init__(self, probe: Probe, device: torch.device) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.symbols, self.distribution = Symbols(self.graph), Distribution(self)
+        self.values: dict[fx.Node, Value] = {}
         self.computations: dict[fx.Node, Computation] = {}
-        self.inputs: dict[fx.Node, torch.Tensor] = {}
-        """The real tensor behind each placeholder."""
-        self.expected: dict[fx.Node, Any] = {}
-        """The guards: what Python has read, by the node that reads it."""
-        self.probed: list[Probed] = []
-        self.lifted: dict[int, Ghost] = {}
-        self.ghosts: list[weakref.ref[Ghost]] = []
-        self.slicer = guards.Slicer(self.values, self.computations)
-        self.distribution = Distribution(self)
+        self.origins: dict[fx.Node, Origin] = {}
+        self.origin = Origin()
+        """Of the call that is being traced."""
+        self.inputs: dict[fx.Node, Kind] = {}
+        self.constants: dict[fx.Node, torch.Tensor] = {}
+        """The inputs that torch has made itself, as from a list of indices."""
+        self.coefficients: dict[float, fx.Node] = {}
+        """The placeholder for each number that is an input, by the marker that stands for it."""
+        self.backward_nodes: dict[fx.Node, None] | None = None
+        """The nodes of the latest backward pass, in order."""
+        self.firsts: dict[int | None, fx.Node] = {}
+        """By an autograd node's sequence number, the first node to follow its creation."""
         self._probe, self._device = probe, device
-        self._unknown: set[fx.Node] = set()
-        """Roots whose data depends on a weight or a random draw."""
+        self._data: dict[fx.Node, torch.Tensor] = {}
         self._views: dict[object, Spec | list[Spec]] = {}
-        self._constants: dict[fx.Node, bool] = {}
 
-    def paused(self) -> contextlib.AbstractContextManager[None]:
-        return self.observer.paused()
-
-    def refuse(self, reason: str, fix: str) -> NoReturn:
-        self.observer.refuse(reason, fix)
-
-    def lift(self, tensor: torch.Tensor) -> Ghost:
-        """The ghost that stands for `tensor`, which becomes an input of the graph if it is real."""
-        inner = dtensors.local(tensor) if dtensors.is_distributed(tensor) else tensor
-        if isinstance(inner, Ghost) and inner.tracer is self:
-            return tensor  # type: ignore[return-value]
-        if id(tensor) not in self.lifted:
-            with self.paused(), compat.real_tensors():
-                ghost, is_leaf = self._new_input(tensor), tensor.is_leaf
-            if dtensors.is_distributed(tensor):
-                ghost = self.distribution.wrapped_input(ghost, tensor)
-            elif not is_leaf:
-                # Autocast caches the casts of leaves, which changes how their gradients add up.
-                with torch.enable_grad():
-                    ghost = aten.alias.default(ghost)
-            self.lifted[id(tensor)] = ghost
-        return self.lifted[id(tensor)]
+    def input(self, kind: Kind, real: torch.Tensor | None, spec: Spec | None = None) -> Any:
+        """A new input of the graph. Operators are measured on `real` if it is given."""
+        spec = spec or kind.spec
+        with compat.real_tensors():
+            ghost = self.placeholder(f"input_{len(self.inputs)}", spec)
+            node, self.inputs[ghost.node] = ghost.node, kind
+            inner = None if real is None else dtensors.local(real)
+            if inner is not None and not inner.is_meta:
+                self._data[node] = inner.detach()
+            if inner is not None and kind.is_weight:
+                value = dataclasses.replace(self.values[node], resident=weakref.ref(inner))
+                self.values[node] = value
+            if kind.place is not None:
+                return self.distribution.wrapped_input(ghost, kind)
+            if kind.grad_dtype is not None:
+                ghost.grad_dtype = kind.grad_dtype
+            ghost.requires_grad_(kind.requires_grad)
+        if kind.is_leaf or not kind.requires_grad:
+            return ghost
+        # Autocast caches the casts of leaves, which changes how their gradients add up.
+        with torch.enable_grad():
+            return aten.alias.default(ghost)
 
     def placeholder(self, name: str, spec: Spec) -> Ghost:
         node = self.graph.placeholder(name)
         if is_symbolic(spec):
             self.symbols.specs[node], spec = spec, self.symbols.traced.of(spec)
         self.values[node] = Value(spec, node, spec.extent * spec.dtype.itemsize)
-        self._unknown.add(node)
-        if self._in_backward:
+        if self.backward_nodes is not None:
             self.backward_nodes[node] = None
         return self._ghost(node)
 
+    def coefficient(self) -> float:
+        """A marker: a number that becomes an input of the graph wherever an operator gets it."""
+        count = len(self.coefficients)
+        marker = _FIRST_MARKER + count * _MARKER_STEP
+        self.coefficients[marker] = self.graph.placeholder(f"{COEFFICIENT}_{count}")
+        return marker
+
+    def spec(self, ghost: Any) -> Spec:
+        """With symbolic sizes, where they vary."""
+        return self._spec(ghost.node)
+
     def forget_data(self) -> None:
-        """Let go of the traced call's tensors. Later backward passes get stand-ins for them."""
-        self._unknown.update(self.values)
-        self.lifted.clear()
-        self.inputs = dict.fromkeys(self.inputs, _NO_DATA)
+        """Let go of the traced step's tensors. Later backward passes get stand-ins for them."""
+        self._data.clear()
 
-    def read(self, ghost: Ghost) -> Any:
-        """`ghost.tolist()`, under a guard."""
-        return self._recorded(self._guard, guards.as_list, (ghost,), {})
-
-    def keep_heavy_guards(self) -> None:
-        """Guards run before the step, so they must fit in its budget. Where they take more than
-        any other operator, the graph computes what they read too, and so the plan counts that."""
-        for guard in self.expected if self.slicer.is_heavy(self.expected) else ():
-            for source in (node for node in guard.all_input_nodes if node in self.values):
-                self.record(guards.KEEP, (self._ghost(source),), Outcome(None))
-
-    def record(self, op: OpOverload, args: tuple[Any, ...], outcome: Outcome) -> Any:
-        """Add a call that is not to be measured, as it talks to other ranks."""
-        return self._recorded(self._compute, op, args, {}, None, outcome)
+    def record(self, op: Any, args: tuple[Any, ...], outcome: Outcome) -> Any:
+        """Add a call that is not to be measured, such as one that talks to other ranks."""
+        with compat.no_torch_function():
+            return self._compute(op, args, {}, outcome)
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if not isinstance(func, OpOverload):
-            self.refuse(f"calls {func}, which takes a function as an argument", "")
+            raise CaptureError(f"calls {func}, which takes a function as an argument")
         for kind in types:
             if kind is not Ghost and dtensors.is_distributed_type(kind):
                 return self.distribution.dispatch(func, args, kwargs or {})
         if dtensors.is_inferring_shapes():
             return func(*args, **(kwargs or {}))
-        return self._recorded(self._lifted_call, func, args, kwargs or {})
+        # A literal is made anew at each step, and the model may write to it.
+        op = aten.clone.default if func is aten.lift_fresh.default else func
+        with compat.no_torch_function():
+            args, kwargs = substitute((tuple(args), kwargs or {}), torch.Tensor, self._own)
+            return self._dispatch(op, args, kwargs)
 
-    def _recorded(self, work: Callable[..., Any], *args: Any) -> Any:
-        with self.observer.paused(), compat.no_torch_function():
-            try:
-                return work(*args)
-            except CaptureError as error:
-                self.refuse(error.reason, error.fix)
-
-    def _lifted_call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is aten.lift_fresh.default:
-            # A literal is made anew at each step, and the model may write to it.
-            op = aten.clone.default
-        kwargs = kwargs and substitute(kwargs, torch.Tensor, self._lift_below)
-        return self._dispatch(op, substitute(tuple(args), torch.Tensor, self._lift_below), kwargs)
-
-    def _lift_below(self, tensor: torch.Tensor) -> Ghost:
+    def _own(self, tensor: torch.Tensor) -> Ghost:
         if type(tensor) is Ghost and tensor.tracer is self:
             return tensor
-        if not isinstance(tensor, Ghost) and tensor.requires_grad and torch.is_grad_enabled():
-            raise CaptureError(
-                "passes a parameter to an operator from outside Python",
-                "Use plain modules in place of TorchScript and C++ extensions.",
-            )
-        return self.lift(tensor)
-
-    def _new_input(self, tensor: torch.Tensor) -> Ghost:
-        inner = dtensors.local(tensor)
-        if not compat.is_plain(inner):
-            self.refuse(f"uses a tensor of class {type(inner).__name__}", "Use plain tensors.")
-        spec = Spec.of(inner)
-        if spec.device.type == "meta":
-            spec = spec._replace(device=self._device)
-        ghost = self.placeholder(f"input_{len(self.inputs)}", self.symbols.input_spec(tensor, spec))
-        self.inputs[ghost.node] = tensor
-        if isinstance(tensor, torch.nn.Parameter):
-            value = dataclasses.replace(self.values[ghost.node], resident=weakref.ref(inner))
-            self.values[ghost.node] = value
-        is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
-        if not (is_weight or tensor.is_meta or inner is not tensor):
-            self._unknown.remove(ghost.node)
-        compat.copy_grad_dtype(tensor, ghost)
-        return ghost.requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+        if tensor.requires_grad or type(tensor) is not torch.Tensor:
+            raise CaptureError("calls a function that finds a tensor in its own state")
+        spec = Spec.of(tensor)
+        spec = spec._replace(device=self._device) if tensor.is_meta else spec
+        ghost: Ghost = self.input(kind_of(spec, False, True, None, False, None, False), tensor)
+        self.constants[ghost.node] = tensor
+        return ghost
 
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
@@ -197,8 +176,7 @@ class Tracer(Recorder, live.Unwrapped, live.Transparent):
         if operators.name(op) in operators.METADATA_QUERIES:
             if any(ghost.node in self.symbols.specs for ghost in leaves((args, kwargs), Ghost)):
                 raise CaptureError(f"calls {operators.name(op)}, whose answer depends on sizes")
-            self.probed.append(Probed(op, self._probe(self._call(op, args, kwargs)), None))
-            return self.probed[-1].outcome.returns
+            return self._probe(self._call(op, args, kwargs)).returns
         if operators.name(op) in operators.UNTRACEABLE:
             raise CaptureError(operators.UNTRACEABLE[operators.name(op)])
         if operators.differs_under_a_mode(op, args):
@@ -206,63 +184,12 @@ class Tracer(Recorder, live.Unwrapped, live.Transparent):
                 f"needs the derivative of {operators.name(op)}, which PyTorch computes in another "
                 "way when it is traced"
             )
-        if operators.has_tag(op, torch.Tag.data_dependent_output):
-            return self._guard(op, args, kwargs)
-        if op is aten.masked_select.default and args[0].shape == args[1].shape and args[0].dim():
-            op, args = aten.index.Tensor, (args[0], [args[1]])
-        if operators.name(op) in ("index", "index_put", "index_put_", "_index_put_impl_"):
-            return self._compute(op, self._without_masks(op, args), kwargs)
-        if operators.has_tag(op, torch.Tag.dynamic_output_shape) and not kwargs.get("output_size"):
-            shapes = self._guard(guards.shapes_of, (op, *args), kwargs)
-            return self._compute(op, args, kwargs, shapes)
+        if _needs_values(op, args, kwargs):
+            raise NeedsValues(f"needs the values that {operators.name(op)} is given")
         return self._compute(op, args, kwargs)
-
-    def _without_masks(self, op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Turn boolean indices into positions, as ATen does, so that their number is guarded."""
-        indices = [index for index in args[1] if index is not None]
-        fills = op is not aten.index.Tensor and args[2].numel() == 1 and not any(args[3:4])
-        if fills and len(indices) == 1:
-            return args
-        expanded = []
-        for index in args[1]:
-            if index is None or index.dtype not in (torch.bool, torch.uint8):
-                expanded.append(index)
-                continue
-            if index.shape != args[0].shape[len(expanded) : len(expanded) + index.dim()]:
-                raise IndexError(
-                    f"a mask of {index.shape} cannot index a tensor of {args[0].shape}"
-                )
-            positions = self._dispatch(aten.nonzero.default, (index,), {})
-            expanded += self._view(aten.unbind.int, (positions, 1), {})
-        return (args[0], expanded, *args[2:])
-
-    def _guard(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        ghosts = list(leaves((args, kwargs), Ghost))
-        if op in (guards.as_list, aten._local_scalar_dense.default):
-            node = ghosts[0].node
-            if node in self._constants and node not in self.slicer.writers:
-                return self._constants[node]
-        if self._in_backward or not all(self._is_known(ghost) for ghost in ghosts):
-            what = "makes a tensor whose shape" if op is guards.shapes_of else "reads a value that"
-            raise CaptureError(f"{what} depends on weights or random draws", _DATA_DEPENDENT_FIX)
-        node = self._node(op, args, kwargs)
-        self.expected[node] = self._evaluate(node)
-        return substitute(self.expected[node], object, lambda value: value)
-
-    def _evaluate(self, node: fx.Node) -> Any:
-        inputs = {source.name: dtensors.local(tensor) for source, tensor in self.inputs.items()}
-        return self.slicer.evaluate(node, inputs | self.symbols.arguments(self.symbols.traced))
-
-    def _is_known(self, ghost: Ghost) -> bool:
-        return self.values[ghost.node].root not in self._unknown
 
     def _view(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         base = self.values[args[0].node]
-        placed = len(args) > 3 and args[3] is not None
-        if op is aten.as_strided.default and placed and base.root in self.inputs:
-            raise CaptureError(
-                "addresses an input's storage by offset", "Slice the tensor instead."
-            )
         rest, options = self.symbols.traced.of((args[1:], kwargs))
         key = op, base.spec, f"{rest}{options}"
         if key not in self._views:
@@ -301,11 +228,7 @@ class Tracer(Recorder, live.Unwrapped, live.Transparent):
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Ghost:
         ghost, twin = args[0], operators.out_of_place(op)
-        if (
-            twin is None
-            or not twin.is_view
-            or any(ghost is lifted for lifted in self.lifted.values())
-        ):
+        if twin is None or not twin.is_view:
             raise CaptureError(f"calls {operators.name(op)}", "Make a new tensor instead.")
         ghost.node = self._view(twin, args, kwargs).node
         spec = self._spec(ghost.node)
@@ -317,17 +240,14 @@ class Tracer(Recorder, live.Unwrapped, live.Transparent):
         op: OpOverload,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        shapes: Any = None,
         outcome: Outcome | None = None,
     ) -> Any:
         ghosts: list[Ghost] = list(leaves((args, kwargs), Ghost))
-        call = self._call(op, args, kwargs, shapes)
+        call = self._call(op, args, kwargs)
         is_probed = outcome is None and not operators.only_checks(op)
         outcome = self._probe(call) if is_probed else outcome or Outcome(None)
         node = self._node(op, args, kwargs)
-        symbolic = self._infer(op, args, kwargs, outcome.returns) if shapes is None else None
-        if is_probed:
-            self.probed.append(Probed(op, outcome, symbolic))
+        symbolic = self._infer(op, args, kwargs, outcome.returns)
         made: list[fx.Node] = []
         returned = self._results(outcome.returns, node, call, ghosts, made, symbolic)
         results = tuple(dict.fromkeys(n for n in made if self.values[n].root is n and n >= node))
@@ -338,14 +258,7 @@ class Tracer(Recorder, live.Unwrapped, live.Transparent):
             call.signature, outcome, results, writes, generator, call.grad_mode
         )
         for root in writes:
-            self.slicer.writers.setdefault(root, []).append(node)
-        if (
-            outcome.random
-            or operators.is_shared(op)
-            or not all(self._is_known(ghost) for ghost in ghosts)
-        ):
-            self._unknown.update(results, writes)
-        self._note_certain_comparison(node)
+            self._data.pop(root, None)
         return returned
 
     def _results(
@@ -385,21 +298,8 @@ class Tracer(Recorder, live.Unwrapped, live.Transparent):
         made.append(node)
         return self._ghost(node, symbolic)
 
-    def _note_certain_comparison(self, node: fx.Node) -> None:
-        """Layer drop tests `torch.rand([]) < p` even when p is 0, and that is always false."""
-        outcomes = {aten.lt.Scalar: False, aten.ge.Scalar: True}
-        if node.target in outcomes and node.args[1] == 0 and not self.values[node].spec.shape:
-            draw = node.all_input_nodes[0]
-            if draw.target is aten.rand.default and draw not in self.slicer.writers:
-                self._constants[node] = outcomes[node.target]
-
     def _call(
-        self,
-        op: OpOverload,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        shapes: Any = None,
-        symbolic: bool = False,
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], symbolic: bool = False
     ) -> Call:
         written = {id(ghost) for ghost in leaves(operators.written(op, args, kwargs), Ghost)}
         roots: dict[fx.Node, int] = {}
@@ -407,25 +307,65 @@ class Tracer(Recorder, live.Unwrapped, live.Transparent):
         def operand(ghost: Ghost) -> Operand:
             value = self.values[ghost.node]
             storage, is_written = roots.setdefault(value.root, len(roots)), id(ghost) in written
-            resident = self.values[value.root].resident
+            resident, data = self.values[value.root].resident, self._data.get(value.root)
             if symbolic:
                 return Operand(self._spec(ghost.node), storage, is_written, None, resident)
-            is_input = self.inputs.get(value.root, _NO_DATA) is not _NO_DATA
-            free = is_input and value.root not in self.slicer.writers
-            matters = shapes is not None or not ghost.is_floating_point()
-            real = not is_written and (free or (matters and self._is_known(ghost)))
-            give = functools.partial(self._evaluate, ghost.node) if real else None
+            is_there = data is not None and not is_written and data.dtype == value.spec.dtype
+            give = functools.partial(_view_of, data, value.spec) if is_there else None
             return Operand(value.spec, storage, is_written, give, resident)
 
         arguments = substitute((args, kwargs), Ghost, operand)
         args, kwargs = arguments if symbolic else self.symbols.traced.of(arguments)
-        return Call(
-            op, args, kwargs, operators.needs_grad_mode(op) and torch.is_grad_enabled(), shapes
-        )
+        return Call(op, args, kwargs, operators.needs_grad_mode(op) and torch.is_grad_enabled())
+
+    def _node(
+        self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    ) -> fx.Node:
+        def argument(leaf: Any) -> Any:
+            if isinstance(leaf, SYMBOLIC):
+                return self.symbols.node(leaf)
+            if type(leaf) is float:
+                return self.coefficients.get(leaf, leaf)
+            return leaf.node if isinstance(leaf, Ghost) else leaf
+
+        args, kwargs = substitute((args, kwargs or {}), object, argument)
+        node = add_node(self.graph, "call_function", op, args, kwargs, operators.name(op))
+        if self.backward_nodes is None:
+            self.origins[node] = self.origin
+            self.firsts.setdefault(compat.last_sequence_number(), node)
+        else:
+            self.backward_nodes[node] = None
+            first = self.firsts.get(compat.running_sequence_number())
+            self.origins[node] = Origin() if first is None else self.origins[first]
+        return node
+
+    def _item(self, node: fx.Node, index: int) -> fx.Node:
+        item = self.graph.call_function(operator.getitem, (node, index))
+        self.origins[item] = self.origins[node]
+        if self.backward_nodes is not None:
+            self.backward_nodes[item] = None
+        return item
+
+    def _spec(self, node: fx.Node) -> Spec:
+        return self.symbols.specs.get(node) or self.values[node].spec
 
     def _ghost(self, node: fx.Node, symbolic: Spec | None = None) -> Ghost:
         if symbolic is not None:
             self.symbols.specs[node] = symbolic
-        ghost = Ghost.make(self._spec(node), node, self)
-        self.ghosts.append(weakref.ref(ghost))
-        return ghost
+        return Ghost.make(self._spec(node), node, self)
+
+
+def _view_of(data: Any, spec: Spec) -> torch.Tensor:
+    return spec._replace(offset=spec.offset + data.storage_offset()).view_of(data)
+
+
+def _needs_values(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    name = operators.name(op)
+    if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+        indices = [index for index in args[1] if index is not None]
+        fills = name != "index" and args[2].numel() == 1 and not any(args[3:4])
+        has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+        return has_mask and not (fills and len(indices) == 1)
+    if operators.has_tag(op, torch.Tag.dynamic_output_shape):
+        return not kwargs.get("output_size")
+    return operators.has_tag(op, torch.Tag.data_dependent_output) or name in operators.VALUE_CHECKS

@@ -8,8 +8,9 @@ out of it when they use it, so that nothing outlives its last use.
 from __future__ import annotations
 
 import operator
+import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from autoremat.passes.emit.calls import Views, result_of
 from autoremat.passes.lowering import lower
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.simulator import Run, Simulation
+from autoremat.values.errors import Origin
 
 _HANDOVERS = 32
 """About how often the backward stops to hand gradients to autograd, each stop costing a call."""
@@ -57,6 +59,17 @@ class Segment:
     module: fx.GraphModule
     """Takes the dict. The forward returns the outputs, and the others these gradients."""
     gradients: tuple[int, ...] = ()
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    """By the name that each operator's result has in the code."""
+
+    def run(self, state: dict[str, Any]) -> Any:
+        try:
+            return self.module.forward(state)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__, limit=2)
+            if origin := self.origins.get((frames[-1].line or "").partition(" ")[0]):
+                origin.blame(error)
+            raise
 
 
 @dataclass(frozen=True)
@@ -94,7 +107,7 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
     writer = _Writer(lowered)
     writer.write(runs, 0, boundary, fused)
     writer.move(runs[boundary])
-    forward = Segment(writer.finish([writer.tensor(node, flow.outputs) for node in joint.outputs]))
+    forward = writer.finish([writer.tensor(node, flow.outputs) for node in joint.outputs])
 
     backward = []
     start = boundary + 1
@@ -104,7 +117,7 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
         nodes = [joint.gradients[position] for position in cuts[stop]]
         gradients = [writer.tensor(node, flow.gradients) for node in nodes]
         writer.let_go([flow.gradients[joint.values[node].root] for node in nodes])
-        backward.append(Segment(writer.finish(gradients), tuple(cuts[stop])))
+        backward.append(writer.finish(gradients, tuple(cuts[stop])))
         start = stop
 
     later = [lowered.accesses[run.op] for run in runs[boundary:]]
@@ -116,7 +129,7 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
         seeds=joint.seeds,
         tangents={index: node.name for index, node in joint.tangents.items()},
         slot_inputs=joint.slot_inputs,
-        generators={**joint.generators, **_sources(lowered)},
+        generators=_sources(lowered),
         kept=frozenset(lowered.names[storage] for storage in simulation.kept),
         lasting=flow.irreplaceable.union(flow.outputs.values()),
         watched=frozenset(root.name for access in later for root in access.inputs).union(
@@ -189,6 +202,7 @@ class _Writer:
         self._views = Views(lowered.joint, self._graph, lambda size: self._look_up(size.name))
         self._local: dict[str, fx.Node] = {}
         self._shared: dict[str, fx.Node] = {}
+        self._origins: dict[str, Origin] = {}
         self._constants = torch.nn.Module()
         self._inputs = {node.name for node in lowered.joint.inputs}
         flow = lowered.flow
@@ -242,11 +256,11 @@ class _Writer:
         holder = self._load(versions[root]) if root in versions else self._look_up(root.name)
         return self._views.of(holder, node)
 
-    def finish(self, results: Sequence[fx.Node]) -> fx.GraphModule:
+    def finish(self, results: Sequence[fx.Node], gradients: tuple[int, ...] = ()) -> Segment:
         for name, node in self._local.items():
             self._call(operator.setitem, self._state, name, node)
         self._graph.output(tuple(results))
-        return fx.GraphModule(self._constants, self._graph)
+        return Segment(fx.GraphModule(self._constants, self._graph), gradients, self._origins)
 
     def _write_run(self, run: Run) -> None:
         access, names = self._lowered.accesses[run.op], self._lowered.names
@@ -289,6 +303,7 @@ class _Writer:
             call = calls.call(self._graph, op, args, kwargs, node.name)
         else:
             call = self._graph.create_node("call_function", op, args, kwargs, node.name)
+        self._origins[call.name] = self._joint.origins[node]
 
         for root, name in access.makes.items():
             if not (run.again and name in self._lasting):

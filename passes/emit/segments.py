@@ -19,7 +19,7 @@ from torch import fx
 
 from autoremat import compat
 from autoremat.ir import operators
-from autoremat.ir.graph import JointGraph
+from autoremat.ir.graph import COEFFICIENT, JointGraph
 from autoremat.ir.spec import Layout, Spec, named_arguments
 from autoremat.ir.symbols import Sizes, Symbols
 from autoremat.passes.emit import layouts, rewrite
@@ -184,6 +184,8 @@ def kind(lowered: Lowered, number: int, again: bool) -> str | None:
     if len({spec.device for spec in tensors}) > 1 or any(s.dtype.is_complex for s in tensors):
         return None
     if any(spec.device.type != joint.device.type for spec in tensors):
+        return None
+    if any(source.name.startswith(COEFFICIENT) for source in node.all_input_nodes):
         return None
     if any(_depends_on_layout(source, joint) for source in node.all_input_nodes):
         return None

@@ -28,11 +28,10 @@ def data_sheet_seconds(call, place):
 
     card = hardware.find("H100")
     probe = costs.probe(Absent(place, card), lambda: None)
-    if call.shapes is None:  # Or the estimate would allocate operands on the device.
-        try:
-            return probe(call).seconds
-        except Exception:  # Whatever a meta kernel raises: the real call has just succeeded.
-            pass
+    try:
+        return probe(call).seconds
+    except Exception:  # Whatever a meta kernel raises: the real call has just succeeded.
+        pass
     traffic = 2 * sum(operand.spec.nbytes for operand in call.operands)
     return _LAUNCH_SECONDS + traffic / card.bandwidth
 

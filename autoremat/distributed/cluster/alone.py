@@ -20,14 +20,14 @@ from autoremat.distributed.ranks import shards
 from autoremat.distributed.ranks.setting import RankSetting
 from autoremat.ir import collectives
 from autoremat.ir.spec import substitute
-from autoremat.passes.capture.captures import Captures, Match
+from autoremat.passes.capture.captures import Match
 from autoremat.planning import live
-from autoremat.planning.heads import without_wide_outputs
 from autoremat.planning.job import History, Job
 from autoremat.planning.options import Inputs, Options, check_model, split_inputs
 from autoremat.planning.plan import Plan, make_plan
-from autoremat.planning.tracing import captured
+from autoremat.planning.tracing import Tracing
 from autoremat.reports import PlanReport
+from autoremat.stream.request import Request
 
 
 @dataclass(frozen=True)
@@ -72,20 +72,17 @@ def example(
             forward = sharded = sharding.forward(is_hooked=True)
             given = sharded.outer.cast_inputs(given, True) if sharded.outer else given
             stack.enter_context(sharding.traceable(sharded))
-        captures, (args, kwargs) = Captures(model, forward, options.outputs), given
-        match = captured(captures, args, kwargs, options, history, device)
+        job, request = Job(model, options, device, history), Request(model, forward, *given)
+        request.outputs = options.outputs
+        match = Tracing().dry_run(request, job, not states and is_shard is _is_shard).match
     if not any(match.capture.differentiable_outputs):
         raise ValueError(
             "No output of the model needs a gradient, so there is no backward pass to plan. "
             "Unfreeze some parameters."
         )
-    job = Job(model, options, device, history)
     if states or match.capture.placements.has_collectives:
         setting = RankSetting(None, True, _replicas(match, device, is_shard))
         job = dataclasses.replace(job, setting=setting)
-    elif is_shard is _is_shard:
-        with torch.enable_grad():
-            match = without_wide_outputs(match, captures, args, kwargs, job)
     return Example(match, job, forward)
 
 

@@ -18,7 +18,7 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.devices import Device, links
-from autoremat.distributed.fsdp.units import ShardedForward, Traffic, Unit, Weight, current_tracer
+from autoremat.distributed.fsdp.units import ShardedForward, Traffic, Unit, Weight
 from autoremat.ir import collectives
 from autoremat.ir.spec import Spec, leaves
 from autoremat.values.layout import PipelineLayout
@@ -191,7 +191,7 @@ class _Cut(Exception):
 
 def _receive(is_meta: bool, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     shape, dtype, device = args[0].shape, args[0].dtype, "meta" if is_meta else args[0].device
-    with current_tracer().paused(), compat.real_tensors():
+    with compat.real_tensors():
         received = torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
     return received, *args[1:]
 

@@ -67,7 +67,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def traceable(self, forward: ShardedForward) -> Iterator[None]:
-        """Hide FSDP's state, which changes all the time, from tracing and from guards."""
+        """Put the forward's hooks in the place of FSDP's, and show it the sharded weights."""
         with contextlib.ExitStack() as stack:
             for unit in self.units.values():
                 stack.enter_context(unit.hidden(*forward.hooks[unit]))

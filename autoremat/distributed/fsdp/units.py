@@ -1,6 +1,6 @@
 """Fully sharded modules inside a graph.
 
-FSDP's hooks cannot be traced through, so a trace puts an operator in the place of each. When the
+FSDP's hooks cannot be traced through, so a stream puts an operator in the place of each. When the
 plan runs, that operator calls the hook. So FSDP gathers, prefetches and reduces just as it would
 have, and the whole model is still one graph, traced by each rank alone.
 """
@@ -21,7 +21,9 @@ from autoremat import compat
 from autoremat.compat import OpOverload, dtensors, trees
 from autoremat.ir import operators
 from autoremat.ir.spec import Outcome, Result, Spec
-from autoremat.passes.capture.tracer import Tracer
+from autoremat.passes.capture.tracer import Tracer, current_tracer
+from autoremat.stream.stream import Stream, current
+from autoremat.values.errors import CaptureError
 
 _OWN_GRADIENT = frozenset(
     {"addmm", "bmm", "convolution", "embedding", "mm", "mul", "native_layer_norm"}
@@ -117,7 +119,7 @@ finish = _event("finish(int unit) -> ()")
 
 
 class ShardedForward:
-    """A model's forward, for tracing while `hooks` stand in for FSDP's."""
+    """A model's forward, for a stream in which `hooks` stand in for FSDP's."""
 
     def __init__(
         self,
@@ -129,21 +131,20 @@ class ShardedForward:
         """`outer` is the unit whose hooks run around `inner`. `anchor` is a parameter that stands
         for the weights in autograd, as they are no inputs of the graph."""
         self.inner, self.units, self.outer, self.anchor = inner, units, outer, anchor
-        self.hooks = {u: (_Hook(self._enter, u), _Hook(self._leave, u)) for u in units}
+        self.hooks = {
+            u: (functools.partial(self._enter, u), functools.partial(self._leave, u)) for u in units
+        }
         self._gathered: dict[Unit, Sequence[torch.Tensor]] = {}
         self._sharded: dict[Unit, Sequence[torch.Tensor]] = {}
         self._waiting: dict[Unit, set[nn.Module]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tracer = current_tracer()
-        trees.show_parameters(self.units[0].modules[0])
-        with tracer.paused(), compat.no_torch_function():
-            self._sharded = {unit: [w.sharded for w in unit.weights] for unit in self.units}
+        self._sharded = {unit: [w.sharded for w in unit.weights] for unit in self.units}
         try:
             if self.outer is not None:
                 self._gather(self.outer, [])
             returned = self.inner(*args, **kwargs)
-            self._check(tracer)
+            self._check()
             return returned
         finally:
             for unit, tensors in self._sharded.items():
@@ -159,52 +160,60 @@ class ShardedForward:
         return trees.map_differentiable(inputs, functools.partial(self._gather, unit))
 
     def _gather(self, unit: Unit, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        tracer = current_tracer()
-        with tracer.paused(), compat.no_torch_function():
-            # A unit that runs twice has one set of weights, whose gradients add up.
-            wanted = [] if unit in self._gathered else self._sharded[unit]
-            trained = [weight.requires_grad for weight in wanted]
-            anchor = tracer.lift(self.anchor) if any(trained) else None
-            call = _Call(tracer, unit, unit is self.outer, trained)
-            results = _Gathered.apply(call, anchor, *map(tracer.lift, inputs))
-            _install(unit, self._gathered.setdefault(unit, results[len(inputs) :]))
-            return results[: len(inputs)]
+        # A unit that runs twice has one set of weights, whose gradients add up.
+        wanted = [] if unit in self._gathered else self._sharded[unit]
+        trained = [weight.requires_grad for weight in wanted]
+        given = unit, unit is self.outer, trained, self.anchor if any(trained) else None, *inputs
+        results = _stream().call(_gathered, given)
+        _install(unit, self._gathered.setdefault(unit, results[len(inputs) :]))
+        return results[: len(inputs)]  # type: ignore[no-any-return]
 
     def _leave(self, unit: Unit, module: nn.Module, _: Any, output: Any) -> Any:
         self._waiting[unit].discard(module)
         if not self._waiting[unit]:
             del self._waiting[unit]
-            tracer = current_tracer()
-            tracer.record(release, (unit.number,), Outcome(None))
-            with tracer.paused(), compat.no_torch_function():
-                if unit.traffic().after_forward < unit.traffic().gathered:
-                    _install(unit, self._sharded[unit])
-                for tensor in trees.differentiable(output):
-                    tracer.lift(tensor).register_hook(_Hook(_before_backward, tracer, unit))
+            stream = _stream()
+            stream.call(_released, (unit, *trees.differentiable(output)))
+            with stream.paused():
+                traffic = unit.traffic()
+            if traffic.after_forward < traffic.gathered:
+                _install(unit, self._sharded[unit])
         return unit.cast_output(output)
 
-    def _check(self, tracer: Tracer) -> None:
+    def _check(self) -> None:
         if self._waiting:
-            tracer.refuse(
+            raise CaptureError(
                 "runs only some of the modules that one fully_shard call groups",
                 "Shard them separately.",
             )
-        sharded = {id(tensor) for tensors in self._sharded.values() for tensor in tensors}
-        if any(node.users and id(tensor) in sharded for node, tensor in tracer.inputs.items()):
-            tracer.refuse(
+        used = _stream().piece.refs
+        if any(id(tensor) in used for tensors in self._sharded.values() for tensor in tensors):
+            raise CaptureError(
                 "uses a sharded parameter outside the forward of the module that gathers it",
                 "Call the module, or leave the parameter to an outer fully_shard.",
             )
 
 
-class _Hook:
-    """Not a closure or a partial, which guards would look into."""
+def _stream() -> Stream:
+    stream = current()
+    assert stream is not None
+    return stream
 
-    def __init__(self, function: Callable[..., Any], *first: Any) -> None:
-        self._function, self._first = function, first
 
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*self._first, *args)
+def _gathered(unit: Unit, is_outer: bool, trained: Sequence[bool], *tensors: Any) -> Any:
+    """What a stream records for the hook before a unit. It is only ever traced."""
+    tracer = current_tracer()
+    assert tracer is not None
+    return _Gathered.apply(_Call(tracer, unit, is_outer, trained), *tensors)
+
+
+def _released(unit: Unit, *outputs: torch.Tensor) -> None:
+    """The same for the hook after it."""
+    tracer = current_tracer()
+    assert tracer is not None
+    tracer.record(release, (unit.number,), Outcome(None))
+    for output in outputs:
+        output.register_hook(functools.partial(_before_backward, tracer, unit))
 
 
 def _before_backward(tracer: Tracer, unit: Unit, _: torch.Tensor) -> None:
@@ -237,7 +246,6 @@ class _Gathered(torch.autograd.Function):
             call.nodes = [ghost.node for ghost in ghosts]
             pairs = zip(ghosts, unit.weights, strict=True)
             made = [g if w.place is None else dtensors.wrap(g, w.place) for g, w in pairs]
-            tracer.distribution.excuse(ghosts)
         ctx.mark_non_differentiable(*(w for w, t in zip(made, call.trained, strict=True) if not t))
         return (*inputs, *made)
 
@@ -245,7 +253,7 @@ class _Gathered(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         call, own = ctx.call, gradients[ctx.count :]
         tracer, unit = call.tracer, call.unit
-        with tracer.paused(), compat.no_torch_function():
+        with compat.no_torch_function():
             places = [dtensors.placed(g) if dtensors.is_distributed(g) else None for g in own]
             if places not in unit.gradient_places:
                 unit.gradient_places.append(places)
@@ -279,7 +287,3 @@ def _install(unit: Unit, tensors: Sequence[torch.Tensor]) -> None:
     for weight, tensor in zip(unit.weights, tensors, strict=True):
         for module, name in weight.slots:
             trees.set_parameter(module, name, tensor)
-
-
-def current_tracer() -> Tracer:
-    return next(mode for mode in compat.dispatch_modes() if isinstance(mode, Tracer))

@@ -20,12 +20,16 @@ from autoremat import devices
 from autoremat.devices import randomness
 from autoremat.devices.placement import device_of
 from autoremat.distributed.pipelines.flight import capped, keeping_least
-from autoremat.passes.capture.captures import Captures
 from autoremat.passes.lowering.lower import lower, without_outside_loss
 from autoremat.planner.constraints import Move
 from autoremat.planner.problem import Problem
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import InfeasibleError, solve
+from autoremat.planning.job import History, Job
+from autoremat.planning.options import Options
+from autoremat.planning.tracing import Tracing
+from autoremat.stream.request import Request
+from autoremat.values.budgets import Limit
 
 Arguments = tuple[Any, ...]
 LossFn = Callable[..., torch.Tensor] | None
@@ -114,10 +118,10 @@ class ChunkCosts:
             chain = _Chain(
                 self._layers[chunk.start : chunk.stop], self._loss_fn if is_last else None
             )
-            probe = devices.of(self._device).probe()
+            job = Job(chain, Options(Limit("min")), devices.of(self._device), History())
             with torch.enable_grad():
-                captures = Captures(chain, chain.forward)
-                capture = captures.capture(self._inputs[kinds[0]], {}, probe, self._device).capture
+                request = Request(chain, chain.forward, self._inputs[kinds[0]], {})
+                capture = Tracing().dry_run(request, job, False).match.capture
                 problem = _accumulating(lower(capture.joint(capture.seeds)).problem)
             # Only the last chunk needs the room that is left for a loss outside the model.
             self._problems[kinds] = problem if is_last else without_outside_loss(problem)

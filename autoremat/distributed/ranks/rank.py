@@ -27,8 +27,8 @@ from autoremat.distributed.ranks import agreement
 from autoremat.distributed.ranks.agreement import SharedSetting, Talk
 from autoremat.distributed.ranks.setting import RankSetting, Stage
 from autoremat.ir.seeds import Seeds
+from autoremat.passes.capture import sources
 from autoremat.passes.capture.captures import Match
-from autoremat.passes.capture.python import sources
 from autoremat.passes.lowering.lower import lower
 from autoremat.planning.allowance import situation
 from autoremat.planning.job import Allowance, Job
@@ -116,7 +116,7 @@ class Rank:
     def traceable(self, is_example: bool) -> Iterator[Forward]:
         """The function to trace. An error in the block is raised on all the graph's ranks."""
         sharding = self._sharding
-        try:
+        with self.failing_together():
             if self._lender is not None:
                 raise CaptureError(f"is sharded by {self._lender.name}", origin=Origin())
             self._measure_links()
@@ -126,6 +126,12 @@ class Rank:
                 forward = sharding.forward(is_hooked=is_example or sharding.is_running)
                 with sharding.traceable(forward):
                     yield forward
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error in the block is raised on all the graph's ranks."""
+        try:
+            yield
         except CaptureError as error:
             self._peers().fail(_untraceable(error) if self.has_fixed_shapes else error)
         except Exception as error:
@@ -151,10 +157,10 @@ class Rank:
                 return plan(Allowance(None))
 
     def plan(self, match: Match, seeds: Seeds, job: Job, planned: Planned) -> Plan | None:
-        """None if nothing needs a gradient."""
+        """None if it involves other ranks and nothing needs a gradient."""
         capture, is_trained = match.capture, any(match.capture.differentiable_outputs)
         if not (self.is_part or capture.placements.has_collectives):
-            return planned(job, situation(job)) if is_trained else None
+            return planned(job, situation(job))
         try:
             talk = self._talk(match, seeds)
             stage = self._stage(match, seeds, job) if self._call and is_trained else None

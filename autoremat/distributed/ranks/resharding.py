@@ -22,7 +22,8 @@ from autoremat import compat
 from autoremat.compat import dtensors
 from autoremat.distributed.channel import Peers
 from autoremat.ir import collectives
-from autoremat.passes.capture.capture import is_tracing
+from autoremat.passes.capture.tracer import current_tracer
+from autoremat.stream.stream import current
 
 Placements = tuple[Placement, ...]
 Box = tuple[tuple[int, int], ...]
@@ -61,6 +62,8 @@ def reshard(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placeme
         raise TypeError(f"reshard takes a DeviceMesh, not a {type(mesh).__name__}.")
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"reshard takes a tensor, not a {type(tensor).__name__}.")
+    if (stream := current()) is not None:
+        return stream.call(reshard, (tensor, mesh, placements))  # type: ignore[no-any-return]
     if not isinstance(tensor, DTensor):
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
     whole = _agreed(tensor, mesh, placements)
@@ -81,7 +84,7 @@ def _agreed(tensor: DTensor, mesh: DeviceMesh, placements: Sequence[Placement]) 
                 f"reshard cannot move a tensor from a {source.device_type} mesh to a "
                 f"{mesh.device_type} mesh. Give both meshes the same device type."
             )
-        if not (_is_member(source) or tensor.numel() or is_tracing()):
+        if not (_is_member(source) or tensor.numel() or current_tracer()):
             _checked(placements, mesh, _MOST_DIMENSIONS)
             return None
         return _Whole(
@@ -94,7 +97,9 @@ def _agreed(tensor: DTensor, mesh: DeviceMesh, placements: Sequence[Placement]) 
 
     # While tracing a rank is alone. The ranks compare their graphs' collectives afterwards.
     ranks = tuple(sorted({*_ranks(source), *_ranks(mesh)}))
-    views = {dist.get_rank(): describe()} if is_tracing() else Peers(others=[ranks]).each(describe)
+    views = (
+        {dist.get_rank(): describe()} if current_tracer() else Peers(others=[ranks]).each(describe)
+    )
     described = {rank: view for rank, view in views.items() if view is not None}
     if not described:
         return _Whole(tuple(tensor.shape), tensor.dtype, tuple(tensor.placements), (), False)

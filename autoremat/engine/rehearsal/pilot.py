@@ -15,7 +15,6 @@ from autoremat.devices import randomness
 from autoremat.engine.rehearsal.edits import Edits
 from autoremat.ir import operators
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture.python.observer import Observer
 
 
 class NothingSaved(RuntimeError):
@@ -25,9 +24,9 @@ class NothingSaved(RuntimeError):
 class Pilot(live.QuickMode):
     """Unless it `saves` for a backward pass, it runs in about the memory of inference."""
 
-    def __init__(self, observer: Observer, saves: bool) -> None:
+    def __init__(self, saves: bool) -> None:
         super().__init__()
-        self._observer, self._saves = observer, saves
+        self._saves = saves
         self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._states: list[tuple[torch.Generator, torch.Generator]] = []
@@ -58,7 +57,7 @@ class Pilot(live.QuickMode):
         self, func: compat.OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        with self._observer.paused():
+        with compat.no_torch_function():
             for tensor in filter(self._is_old, _dense(operators.written(func, args, kwargs))):
                 self._edits.save(tensor)  # The operator may resize it.
                 self.protect([tensor])
@@ -74,7 +73,7 @@ class Pilot(live.QuickMode):
         return tensor.untyped_storage() not in self._fresh
 
     def _pack(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        with self._observer.paused():
+        with compat.no_torch_function():
             return tensor.detach() if self._saves else None
 
 

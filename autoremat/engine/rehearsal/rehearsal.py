@@ -13,42 +13,32 @@ from autoremat.compat.patches import confined
 from autoremat.devices import randomness
 from autoremat.engine.rehearsal.pilot import NothingSaved, Pilot
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture import template
-from autoremat.passes.capture.python import outside
-from autoremat.passes.capture.python.observer import Observer
-from autoremat.passes.capture.python.state import Reads
-from autoremat.passes.capture.request import Request
+from autoremat.passes.capture import outputs as model_outputs
+from autoremat.stream.request import Request
 
 
 class Rehearsal:
-    """Learns what a call reads and changes, from one plain forward pass that saves nothing."""
+    """Learns which tensors a call changes, from one plain forward pass that saves nothing."""
 
     @confined
     def __init__(self, request: Request, device: torch.device, is_sharded: bool = False) -> None:
         """A sharded step cannot stop after its forward pass, so it is watched to its end."""
-        self._request, self.reads, self._is_sharded = request, Reads(), is_sharded
+        self._request, self._is_sharded = request, is_sharded
         self.seeds: list[torch.Tensor] = []
         self._generators = [*{torch.default_generator: 0, randomness.default_generator(device): 0}]
         try:
-            observer, returned = self._watch(saves=False)
+            returned = self._watch(saves=False)
         except NothingSaved:
-            observer, returned = self._watch(saves=True)
-        observer.anticipate()
+            returned = self._watch(saves=True)
         if request.outputs is not None and not is_sharded:
-            template.select(returned, request.outputs)
+            model_outputs.select(returned, request.outputs)
 
-    def _watch(self, saves: bool) -> tuple[Observer, object]:
-        request = self._request
-        with request.cut_off():
-            snapshot = request.full_snapshot(self.reads)
-            observer = Observer(self.reads, snapshot, strict=False)
-            self.pilot = Pilot(observer, saves)
-            if self._is_sharded:
-                self.pilot.protect(request.model.buffers())
-                with self.undone(), snapshot.undone():
-                    return observer, observer.run(lambda: self.step(request.run))
-            with self.undone(), snapshot.undone(), self.pilot.watching():
-                return observer, observer.run(request.run)
+    def _watch(self, saves: bool) -> object:
+        request, self.pilot = self._request, Pilot(saves)
+        if self._is_sharded:
+            self.pilot.protect(request.model.buffers())
+        with self.undone(), contextlib.nullcontext() if self._is_sharded else self.pilot.watching():
+            return self.step(request.run) if self._is_sharded else request.run()
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -56,9 +46,7 @@ class Rehearsal:
             stack.callback(torch.clear_autocast_cache)
             stack.callback(self.pilot.restore)
             stack.enter_context(self._request.cut_off())
-            snapshot = self._request.full_snapshot(self.reads)
-            stack.enter_context(snapshot.undone())
-            stack.enter_context(outside.held_back(snapshot))
+            stack.enter_context(self._request.snapshot().undone())
             for generator in self._generators:
                 stack.enter_context(randomness.kept(generator))
             stack.enter_context(compat.without_tensor_hooks(self._differentiable().values()))
@@ -70,8 +58,8 @@ class Rehearsal:
         wanted = self._differentiable()  # Before FSDP puts gathered weights in their place.
         returned = forward()
         if self._request.outputs is not None:
-            returned = template.select(returned, self._request.outputs)
-        roots = template.likely_roots(returned)
+            returned = model_outputs.select(returned, self._request.outputs)
+        roots = model_outputs.likely_roots(returned)
         found: dict[str, torch.Tensor | None] = {f"output {i}": r for i, r in enumerate(roots)}
         if not roots or not wanted:
             return found

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,31 +14,19 @@ from torch.nn import functional
 from autoremat import compat, devices
 from autoremat.compat import live, patches
 from autoremat.ir.graph import Head
-from autoremat.passes.capture.deferral import Deferred, parts_replaced
-from autoremat.passes.capture.python import sources
+from autoremat.passes.capture import sources
 from autoremat.passes.lowering.lower import loss_room, recipe_room
 from autoremat.runtime.recipes import shortcuts as _  # noqa: F401
 from autoremat.runtime.recipes.formulas import Formula, Leaf
 from autoremat.runtime.recipes.recipe import Recipe, later
+from autoremat.stream.heads import Deferred
 
 _WIDENING = 8
 """Python gives no sight of what follows a layer, so only its shape tells a head from an MLP."""
 
 
-def with_recipes(run: Callable[[], Any]) -> Any:
-    """What `run` returns, with a recipe for each output that its graph has left out."""
-    made: dict[int, Tensor] = {}
-
-    def make(part: Any) -> Any:
-        if isinstance(part, Deferred) and id(part.x) not in made:
-            made[id(part.x)] = _made(part)
-        return made[id(part.x)] if isinstance(part, Deferred) else part
-
-    return parts_replaced(run(), make)
-
-
-def lazy_heads(model: nn.Module, forward: Callable[[], Any], budget: int) -> Any:
-    """Run `forward` as Python, with a recipe for each head whose result would crowd `budget`."""
+def lazy_heads(model: nn.Module, budget: int) -> contextlib.AbstractContextManager[None]:
+    """Within it, each head whose result would crowd `budget` gives a recipe."""
     widest = max((len(p) for p in model.parameters() if p.dim() == 2), default=0)
 
     def linear(plainly: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -50,8 +39,7 @@ def lazy_heads(model: nn.Module, forward: Callable[[], Any], budget: int) -> Any
             values = weight.detach().to(dtype, copy=weight.requires_grad)
             return _linear(x, weight, values, None if bias is None else bias.to(dtype, copy=True))
 
-    with patches.patched(functional, "linear", linear):
-        return forward()
+    return patches.patched(functional, "linear", linear)
 
 
 def _is_head(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) -> bool:
@@ -89,7 +77,7 @@ def room_for(tensors: Sequence[Tensor], device: devices.Device) -> tuple[int, in
     return lasting, passing
 
 
-def _made(head: Deferred) -> Tensor:
+def recipe_of(head: Deferred) -> Tensor:
     with compat.no_autocast():
         result = _linear(head.x, head.weight, head.values, head.bias)
         for name, args, kwargs in head.methods:

@@ -58,6 +58,8 @@ class Store:
 
 
 class Recipe(Tensor):
+    runs_at_once = True
+    """A stream does not record the calls on it."""
     store: Store
     formula: Formula | None
     """None for a view whose rows are not rows of its base."""

@@ -11,7 +11,7 @@ import torch
 from autoremat.compat import live
 from autoremat.compat.lenders import Loan
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture import template
+from autoremat.passes.capture import outputs as model_outputs
 from autoremat.runtime.tape.notes import Storage
 from autoremat.runtime.tape.watcher import Watcher
 
@@ -21,7 +21,7 @@ def give_back(watcher: Watcher, loans: Sequence[Loan], returned: Any) -> None:
 
     Each rank then gathers them all, since the ranks need not recompute the same operators.
     """
-    found = leaves(template.fields(returned) or returned, torch.Tensor) if loans else ()
+    found = leaves(model_outputs.fields(returned) or returned, torch.Tensor) if loans else ()
     with watcher.lock, live.no_function(), live.no_dispatch():
         outputs = [output for output in found if output.grad_fn is not None]
         refills: list[Callable[[], None]] = []

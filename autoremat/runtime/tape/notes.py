@@ -17,7 +17,7 @@ from autoremat.compat import live
 from autoremat.devices import randomness
 from autoremat.devices.pool import Parcel
 from autoremat.ir.spec import leaves, substitute
-from autoremat.passes.capture.intercept import modified_error
+from autoremat.passes.capture.exits import modified_error
 from autoremat.passes.lowering.recording import Key
 
 Storage = torch.UntypedStorage

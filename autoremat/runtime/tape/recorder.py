@@ -13,7 +13,7 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.compat import live
-from autoremat.passes.capture.python import sources
+from autoremat.passes.capture import sources
 from autoremat.passes.lowering.recording import TURN, Event, Made, Recording
 from autoremat.planner.constraints import Reserve
 from autoremat.planner.problem import Op

@@ -8,7 +8,7 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import live
-from autoremat.passes.capture.intercept import modified_error
+from autoremat.passes.capture.exits import modified_error
 from autoremat.passes.lowering.recording import UNPACK
 from autoremat.planner.problem import Op
 from autoremat.runtime.tape.notes import Storage, Value, View, gone

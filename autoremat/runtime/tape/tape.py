@@ -18,9 +18,9 @@ from torch import nn
 from autoremat import compat
 from autoremat.compat import live
 from autoremat.compat.lenders import Lender
-from autoremat.compat.patches import confined, patched, plain_composites
+from autoremat.compat.patches import patched, plain_composites
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture import template
+from autoremat.passes.capture import outputs as model_outputs
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
 from autoremat.runtime.recipes.heads import room_for
 from autoremat.runtime.tape import functions, loans, unwatched
@@ -85,22 +85,22 @@ class Tape:
             stack.enter_context(watcher)
             yield
 
-    @confined
-    def call(self, forward: Callable[[], Any], since: int) -> tuple[Any, object]:
-        """Run one call of a step whose backward comes later, and return its result and an object
-        that lives as long as its graph. Autograd's nodes after number `since` are the tape's."""
-        self.store.working, before = 0, self.store.in_use
+    @contextlib.contextmanager
+    def calling(self, since: int) -> Iterator[list[Any]]:
+        """Around one call of a step whose backward comes later. Put the call's result in the list,
+        which then gets an object that lives as long as the call's graph. Autograd's nodes after
+        number `since` are the tape's."""
+        self.store.working, before, given = 0, self.store.in_use, list[Any]()
         with self.watching():
-            returned = forward()
-            outputs = [*leaves(template.fields(returned) or returned, torch.Tensor)]
+            yield given
+            outputs = [*leaves(model_outputs.fields(given[0]) or given[0], torch.Tensor)]
             with live.no_function():
                 for output in outputs:
                     self.watcher.value_of(output)
         with live.no_function():
-            self._leave_room(template.likely_roots(returned), self.store.working - before)
-            hook = self._hook()
+            self._leave_room(model_outputs.likely_roots(given[0]), self.store.working - before)
+            given[0] = hook = self._hook()
             self._hook_nodes(outputs, hook, since)
-        return returned, hook
 
     def expect(self, lasting: int, passing: int) -> None:
         """Code outside the model is about to take this much."""

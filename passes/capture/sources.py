@@ -15,8 +15,6 @@ _FIXED_PACKAGES = frozenset({"autoremat", "numpy", "torch", *sys.stdlib_module_n
     "__main__"
 }
 
-PATCHED_MODULES = (torch, torch.nn.functional, torch.linalg, torch.fft, torch.special)
-
 
 def is_ours(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] == "autoremat"
@@ -28,30 +26,8 @@ def is_fixed(owner: type | types.ModuleType) -> bool:
     return str(name).partition(".")[0] in _FIXED_PACKAGES
 
 
-def may_be_patched(owner: type | types.ModuleType) -> bool:
-    """Whether a fixed class or module is one in which libraries replace functions all the same."""
-    if isinstance(owner, type):
-        return issubclass(owner, torch.nn.Module | torch.Tensor)
-    return owner in PATCHED_MODULES
-
-
-def is_foreign(function: object) -> bool:
-    """Whether it may have state of its own, as torch's functions and classes do not."""
-    if isinstance(function, types.FunctionType):
-        return not _is_framework_file(function.__code__.co_filename)
-    return isinstance(function, functools.partial) or not is_fixed(type(function))
-
-
 def package(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def caller(*skipped: str) -> types.FrameType:
-    """The innermost running frame outside autoremat and the `skipped` packages."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and package(frame) in ("autoremat", *skipped):
-        frame = frame.f_back
-    return frame
 
 
 def is_framework(frame: types.FrameType) -> bool:
@@ -60,12 +36,8 @@ def is_framework(frame: types.FrameType) -> bool:
     )
 
 
-def is_standard(frame: types.FrameType) -> bool:
-    return _is_standard_file(frame.f_code.co_filename)
-
-
-def is_users(frame: types.FrameType) -> bool:
-    return not is_framework(frame) and is_users_file(frame.f_code.co_filename)
+def is_users_class(kind: type) -> bool:
+    return is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
 
 
 def is_users_file(path: str) -> bool:

@@ -13,16 +13,12 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, cast
 
-from autoremat import compat
-from autoremat.passes.capture.python import sources
+from autoremat.passes.capture import sources
 
 
 def only_watches(mode: object) -> bool:
-    """True for torch's own modes, and for a dispatch mode whose source plainly shows it."""
-    if sources.is_fixed(type(mode)):
-        return True
-    is_dispatch = isinstance(mode, compat.TorchDispatchMode)
-    return is_dispatch and _passes_on(cast(Any, type(mode)).__torch_dispatch__)
+    """True for torch's own dispatch modes, and for one whose source plainly shows it."""
+    return sources.is_fixed(type(mode)) or _passes_on(cast(Any, type(mode)).__torch_dispatch__)
 
 
 @functools.lru_cache(maxsize=64)

@@ -12,6 +12,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from autoremat import compat
+from autoremat.compat import streaming
 from autoremat.compat.patches import patched
 
 _tell: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("tell")
@@ -30,33 +31,31 @@ def replaced(tell: Callable[[], None]) -> Iterator[None]:
     """Take over every call, on the tape too, and have `tell` say so in place of the warning."""
     token = _tell.set(tell)
     try:
-        with taken_over(lambda: True):
+        with taken_over():
             yield
     finally:
         _tell.reset(token)
 
 
 @contextlib.contextmanager
-def taken_over(is_ours: Callable[[], bool]) -> Iterator[None]:
-    """`is_ours` says whether a call is to be taken over."""
+def taken_over() -> Iterator[None]:
     seen = []
 
-    def no_steps(steps: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-        if not is_ours():
-            return steps(*args, **kwargs)
+    def steps(_: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
         seen.append(True)
-        return (None for _ in range(1))
+        contexts = streaming.checkpoint_contexts(args, kwargs)
+        first = contexts()[0]
+        with contextlib.nullcontext() if streaming.is_checkpoint_context(first) else first:
+            yield
 
-    def run(apply: Any, cls: type, function: Any, keeps_generator: bool, *inputs: Any) -> Any:
-        if not is_ours():
-            return apply(cls, function, keeps_generator, *inputs)
+    def run(_: Any, cls: type, function: Any, keeps_generator: bool, *inputs: Any) -> Any:
         seen.append(True)
         # The reentrant kind gives no gradients at all unless an input needs one.
         needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
         with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
             return function(*inputs)
 
-    with patched(*compat.CHECKPOINT_STEPS, no_steps), patched(CheckpointFunction, "apply", run):
+    with patched(*compat.CHECKPOINT_STEPS, steps), patched(CheckpointFunction, "apply", run):
         yield
     if seen:
         _tell.get(_warn)()

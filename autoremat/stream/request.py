@@ -1,4 +1,4 @@
-"""One call of a module, and the Python state that it can reach."""
+"""One call of a module, or of a function that stands for a step."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture.python import sources
-from autoremat.passes.capture.python.state import Reads, Snapshot
+from autoremat.passes.capture import outputs
+from autoremat.stream.snapshot import Snapshot
 
 
 @dataclass(eq=False)
@@ -24,8 +24,6 @@ class Request:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: Collection[str | int] | None = None
-    defers: bool = False
-    """Whether a capture leaves wide outputs to recipes."""
 
     def run(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
@@ -42,21 +40,13 @@ class Request:
         finally:
             self.args, self.kwargs = given
 
-    def model_snapshot(self, reads: Reads) -> Snapshot:
-        snapshot = Snapshot(reads.names).add(self.model, self.forward, compat.GLOBAL_MODULE_HOOKS)
-        snapshot.add(*sources.PATCHED_MODULES, torch.Tensor)
-        for (_, name), namespace in reads.variables.items():
-            snapshot.add_variable(namespace, name)
-        return snapshot
+    def selected(self) -> Any:
+        """Run it, and leave out the outputs that are not wanted."""
+        returned = self.run()
+        return returned if self.outputs is None else outputs.select(returned, self.outputs)
 
-    def snapshot(self, reads: Reads, model: Snapshot | None = None) -> Snapshot:
-        """In two layers, so that the model's can be reused while it is current."""
-        model = model or self.model_snapshot(reads)
-        return Snapshot(reads.names, model).add(self.args, *self.kwargs, *self.kwargs.values())
-
-    def full_snapshot(self, reads: Reads) -> Snapshot:
-        """In one layer, for finding and undoing changes."""
-        return self.model_snapshot(reads).add(self.args, self.kwargs)
+    def snapshot(self) -> Snapshot:
+        return Snapshot((self.model, self.forward, self.args, self.kwargs))
 
 
 def exchanged(tree: Any, by_id: Mapping[int, Any]) -> Any:

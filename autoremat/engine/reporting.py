@@ -1,0 +1,83 @@
+"""The report of a step, from those of its pieces or of its tape."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from autoremat.distributed.ranks.rank import Rank
+from autoremat.engine.open_step import Part
+from autoremat.engine.sharing import Sharing
+from autoremat.planning.options import Options
+from autoremat.reports import PlanReport
+from autoremat.stream.rules import BACKWARD
+from autoremat.values.errors import CaptureError, Origin
+from autoremat.values.text import format_bytes
+
+_SEVERAL_CALLS = "it is sharded, and the step calls it more than once or calls its modules"
+
+
+def on_the_tape(report: PlanReport, reason: CaptureError | None, options: Options) -> PlanReport:
+    why = "", _SEVERAL_CALLS
+    if reason is not None:
+        origin = reason.origin or Origin()
+        why = (
+            origin.module,
+            f"it {reason.reason}" + (f" ({origin.source})" if origin.source else ""),
+        )
+    notes = ("Steps on the tape are not compiled.",) * options.compile
+    return dataclasses.replace(report, opaque=(why,), notes=(*report.notes, *notes))
+
+
+def of_parts(parts: Sequence[Part], rank: Rank, sharing: Sharing) -> PlanReport:
+    """The tables are those of the largest piece. The figures and the list of cuts are the step's."""
+    largest = max(parts, key=lambda part: (part.is_trained, part.nbytes))
+    report = rank.reported(largest.reported)
+    reports = [report if part is largest else part.reported.report() for part in parts]
+    cuts = [
+        _cut(part, own) for part, own in zip(parts, reports, strict=True) if _is_cut(part, parts)
+    ]
+    report = dataclasses.replace(report, notes=(*report.notes, *cuts))
+    if len(parts) == 1:
+        return report
+    kept = unplanned = 0
+    for part in parts:
+        plain = sharing.plain(part.match)
+        kept *= part.key[0] > 0  # type: ignore[index]
+        kept, unplanned = kept + plain.kept * part.is_trained, max(unplanned, kept + plain.peak)
+    seconds = [own._ledger.step_seconds for own in reports]
+
+    def mean(name: str) -> float:
+        pairs = zip(reports, seconds, strict=True)
+        return float(sum(getattr(own, name) * each for own, each in pairs) / (sum(seconds) or 1))
+
+    note = f"The step has {len(parts)} pieces. The tables are those of the largest."
+    return dataclasses.replace(
+        report,
+        budget=max(own.budget for own in reports),
+        predicted_peak=max(own.predicted_peak for own in reports),
+        unplanned_peak=unplanned,
+        overhead=mean("overhead"),
+        lower_bound=mean("lower_bound"),
+        saving=mean("saving"),
+        notes=(*report.notes, note),
+    )
+
+
+def _is_cut(part: Part, parts: Sequence[Part]) -> bool:
+    return part.cut.reason != BACKWARD and (bool(part.cut.reason) or part is not parts[-1])
+
+
+def _cut(part: Part, report: PlanReport) -> str:
+    problem = report._problem
+    held = sum(
+        storage.size
+        for storage, op in zip(problem.storages, problem.producer, strict=True)
+        if storage.held and op < problem.boundary
+    )
+    place = (
+        f"in {part.cut.origin}, which {part.cut.reason}"
+        if part.cut.reason
+        else "where a call returns"
+    )
+    return f"A cut {place}. What Python holds there takes {format_bytes(held)} and is never recomputed."

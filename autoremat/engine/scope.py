@@ -1,0 +1,208 @@
+"""Runs the pieces of one stream: as programs, call by call if they are small, or on the tape."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autoremat import compat
+from autoremat.compat import patches
+from autoremat.devices import sampling
+from autoremat.engine.open_step import OpenStep, Part
+from autoremat.ir.spec import Probe
+from autoremat.passes.capture.captures import Match
+from autoremat.planning import tracing
+from autoremat.planning.job import Allowance, Job
+from autoremat.planning.offload import pool_of
+from autoremat.planning.plan import Plan
+from autoremat.planning.tracing import Traced
+from autoremat.runtime.program import Run, run_program
+from autoremat.runtime.recipes.heads import recipe_of
+from autoremat.runtime.second_order import Replay
+from autoremat.stream.pending import fill
+from autoremat.stream.request import Request
+from autoremat.stream.rules import BACKWARD, MOST_CUTS
+from autoremat.stream.stream import Cut, Stream
+from autoremat.values.budgets import BudgetError
+from autoremat.values.errors import CaptureError, LeakError
+
+if TYPE_CHECKING:
+    from autoremat.engine.engine import Engine
+
+_SMALL = 64
+"""A piece without weights that allocates one part in so many of the budget is not worth a plan."""
+_TINY = 1 << 16
+
+
+class NothingToPlan(Exception):
+    """A sharded model's call has turned out to need no gradient."""
+
+
+class Scope:
+    """The handler of the stream of one call, or of one `within` block."""
+
+    def __init__(self, engine: Engine, step: OpenStep, request: Request, sees_loss: bool) -> None:
+        """With `sees_loss`, what it returns is the loss. So no room is guessed for one."""
+        self._engine, self._step, self._request, self._sees_loss = engine, step, request, sees_loss
+        self._rank = engine.rank
+        self.stack = contextlib.ExitStack()
+        """Holds the tape, and the status line."""
+        self.on_tape: list[Any] | None = None
+        """Once the stream has gone to the tape, this takes the call's result."""
+        self.failure: CaptureError | None = None
+        self.has_run = self.has_agreed = False
+        self._probe: tuple[Probe, torch.device] | None = None
+        self._cuts = 0
+
+    def probe(self) -> tuple[Probe, torch.device]:
+        if self._probe is None:
+            job = self._engine.job(self._engine.device(self._request, self._step))
+            self.stack.enter_context(job.history.progress.shown())
+            probe, place = tracing.probe_for(job)
+            self._probe = functools.partial(self._measure, probe, self._step), place
+        return self._probe
+
+    def detached(self) -> Callable[[], tuple[Probe, torch.device]]:
+        return functools.partial(tracing.probe_for, self._engine.job(self._step.device))
+
+    def counting(self) -> contextlib.AbstractContextManager[Any]:
+        return self._step.meter
+
+    def start_tape(self, error: CaptureError) -> None:
+        self.failure = self.failure or type(error)(*error.args)
+        if self._rank.is_part:
+            raise error  # The calls that stand for FSDP's hooks cannot run there.
+        self._engine.refuse_stored_plan(error)
+        self.agree(lambda _: None)
+        self.on_tape = self.stack.enter_context(self._engine.taping(self._request, self._step))
+
+    def run(self, stream: Stream, cut: Cut) -> None:
+        piece = stream.piece
+        if not piece.calls:
+            return
+        for _, copy in piece.copied.values():
+            self._step.meter.add(copy)
+        if self._is_small(stream, cut):
+            with patches.plain_composites(), self.counting():
+                return stream.run_eagerly()
+        if cut.reason and self._rank.is_part:
+            raise CaptureError(cut.reason, "", cut.origin)
+        self._cuts += bool(cut.reason) and cut.reason != BACKWARD
+        if len(self._step.runs) > MOST_CUTS or (self._cuts > MOST_CUTS and not self._step.is_block):
+            reason = f"{cut.reason or 'is called'}, and is cut more than {MOST_CUTS} times"
+            raise (LeakError if cut.reason == "tunes a kernel" else CaptureError)(
+                reason, "", cut.origin
+            )
+        outcome = self.agree(functools.partial(self._prepare, stream, cut))
+        if isinstance(outcome, CaptureError):
+            raise type(outcome)(*outcome.args)
+        return self._launch(stream, cut, *outcome)
+
+    def agree(self, work: Callable[[Allowance | None], Any]) -> Any:
+        """Replicas wait for each other once in a step, where it is planned."""
+        has_agreed, self.has_agreed = self.has_agreed, True
+        return work(None) if has_agreed else self._rank.together(work)
+
+    @staticmethod
+    def _measure(probe: Probe, step: OpenStep, call: Any) -> Any:
+        with sampling.beside(step.held_bytes):
+            return probe(call)
+
+    def _is_small(self, stream: Stream, cut: Cut) -> bool:
+        piece, step = stream.piece, self._step
+        if self._rank.is_part:
+            return bool(cut.reason) and piece.is_light
+        if piece.is_differentiable:
+            is_only = not (cut.reason or step.parts) or (cut.reason == BACKWARD and not step.parts)
+            if piece.has_weights or is_only:
+                return False
+        elif step.budget is None:
+            return not step.runs or not piece.has_weights
+        elif piece.nbytes + step.held_bytes() <= step.budget:
+            return True
+        largest = max((part.nbytes for part in step.parts), default=0)
+        return piece.nbytes <= max(min(step.budget or largest, largest) // _SMALL, _TINY)
+
+    def _prepare(
+        self, stream: Stream, cut: Cut, room: Allowance | None
+    ) -> tuple[Traced, Part] | CaptureError:
+        """Do all that can fail for want of a plan."""
+        engine, step, piece = self._engine, self._step, stream.piece
+        device = tracing.device_of(piece, lambda: engine.device(self._request, step))
+        job = engine.job_for_piece(device, room, is_loss_seen=self._sees_loss or bool(cut.reason))
+        try:
+            with self._rank.failing_together(), sampling.beside(step.held_bytes):
+                has_recipes = not self._rank.is_part
+                traced = engine.tracing.traced(stream, cut, job, has_recipes)
+        except CaptureError as error:
+            if self._rank.has_fixed_shapes:
+                self.failure = error
+                raise
+            return type(error)(*error.args)
+        key, nbytes = (len(step.runs), traced.captures), piece.nbytes
+        held = step.held_bytes() if step.parts else 0
+        with sampling.beside(step.held_bytes):
+            plan = self._plan(key, traced.match, nbytes, job, cut)
+        if plan is None:
+            raise NothingToPlan
+        match = traced.match.without_tensors()
+        part = Part(key, match, plan, nbytes, Cut(cut.reason, cut.origin), held, job.besides)
+        part.outside_loss = job.loss.lasting
+        return traced, part
+
+    def _plan(self, key: Any, match: Match, nbytes: int, job: Job, cut: Cut) -> Plan | None:
+        """Where it is the rest of the step that leaves too little, the step goes on, and warns."""
+        step, sharing = self._step, self._engine.sharing
+        is_final = cut.reason == BACKWARD or (self._sees_loss and not cut.reason)
+        try:
+            return sharing.plan(key, match, nbytes, job, step, is_final)
+        except BudgetError as error:
+            if self._refuses(error, key, match, job, cut):
+                raise
+            if step.budget is None and not step.parts:
+                step.budget = int(job.options.limit.amount * sharing.plain(match).peak)
+        least = dataclasses.replace(job, allowance=Allowance(None))
+        return sharing.plan(key, match, nbytes, least, step, is_final)
+
+    def _refuses(self, error: BudgetError, key: Any, match: Match, job: Job, cut: Cut) -> bool:
+        """Whether it is the piece alone that does not fit, before anything of the step has run."""
+        step, is_whole = self._step, self._request.model is job.model
+        if step.is_block or step.parts or step.tape or job.besides or any(job.loss) or not is_whole:
+            return False
+        if self._engine.sharing.is_followed(key) or not any(match.capture.differentiable_outputs):
+            return False
+        return not cut.reason or job.options.limit.kind != "share"
+
+    def _launch(self, stream: Stream, cut: Cut, traced: Traced, part: Part) -> None:
+        step, plan, engine = self._step, part.plan, self._engine
+        program, self.has_run = plan.program(), True
+        on_tape = functools.partial(engine.replay_on_tape, step)
+        with torch.inference_mode(False), torch.enable_grad():
+            with compat.no_torch_function():
+                again = Replay(traced.piece, [*traced.outputs], program, on_tape)
+                again.versions = stream.piece.versions
+                backward = functools.partial(engine.sharing.backward, step, part)
+                run = Run(traced.match, program, backward, again, pool_of(plan.job))
+                is_shared = bool(step.parts) or step.is_block
+                run.on_gradient = step.meter.add
+                made = run_program(run, self._rank.accumulated())
+                for pending, real in zip(traced.outputs.values(), made, strict=True):
+                    is_leaf = real.is_leaf and stream.recorder.kind(pending).requires_grad
+                    fill(pending, real.requires_grad_() if is_leaf else real)
+                traced.match.capture.exits.watch([*traced.outputs.values()])
+                given = {
+                    t.untyped_storage() for t in traced.piece.inputs if type(t) is torch.Tensor
+                }
+                for output in traced.outputs.values() if is_shared or cut.reason else ():
+                    if type(output) is torch.Tensor and output.untyped_storage() not in given:
+                        step.meter.add(output)
+                step.add_part(part, run)
+            for pending, head in traced.recipes:
+                fill(pending, recipe_of(head))
+        step.peak = max(step.peak, plan.solution.peak)
+        engine.note_part(step, part)

@@ -1,0 +1,245 @@
+"""Shares a step's budget between its pieces, and makes the plan of each.
+
+A piece is planned beside what the earlier ones hold, and leaves room for what followed it in the
+last step, so that all of them keep about the same share of their activations. Where that forecast
+is missing or wrong, the earlier pieces let go of what they can recompute.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from autoremat.distributed.ranks.rank import Rank
+from autoremat.engine.open_step import OpenStep, Part
+from autoremat.ir.seeds import Seeds
+from autoremat.passes.capture.capture import Capture
+from autoremat.passes.capture.captures import Match
+from autoremat.passes.emit.rewrite import Program
+from autoremat.passes.lowering.lower import without_outside_loss
+from autoremat.planner.simulator import simulate
+from autoremat.planning.job import Allowance, Job, Loss
+from autoremat.planning.plan import Plan, make_plan
+from autoremat.planning.programs import PerCapture, lowered_at
+from autoremat.runtime.program import Run
+from autoremat.values.budgets import BudgetError
+
+_COMPILED_AT = 3
+"""Compile for sizes that vary once they have been seen this many times."""
+_MARGIN = 256
+"""One part in so many of the budget is left at a cut, for small things such as metrics."""
+_MOST_FORECASTS = 1024
+
+
+class Plain(NamedTuple):
+    """A piece's bytes with nothing recomputed."""
+
+    kept: int
+    peak: int
+
+
+class Forecast(NamedTuple):
+    """What came between a piece's forward and its backward, the last time."""
+
+    nbytes: int
+    """The piece's own size then, by which the others scale."""
+    peak: int
+    """Of the later pieces, with nothing recomputed."""
+    least: int
+    """What they are known to need."""
+    lasting: int
+    """What they leave behind, such as gradients."""
+
+
+class Sharing:
+    """The plans of one model's pieces."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._plans, self._plain = rank, PerCapture(1 << 14), PerCapture(1 << 14)
+        self._seeds: weakref.WeakKeyDictionary[Capture, Seeds] = weakref.WeakKeyDictionary()
+        """Where a backward pass has started from other seeds than the likely ones."""
+        self._forecasts: dict[Hashable, Forecast] = {}
+        self._least: dict[Hashable, float] = {}
+        """For the pieces that have found too little room: their minimum, over their size."""
+
+    def plan_alone(self, match: Match, job: Job) -> Plan | None:
+        """None for a sharded model in which nothing needs a gradient."""
+        capture, sizes = match.capture, match.binding.sizes
+        seeds = self._seeds.get(capture, capture.seeds)
+        uses = next(self._plans.get(capture, sizes, lambda: itertools.count(1)))
+        compiles = job.options.compile and (not capture.is_symbolic or uses >= _COMPILED_AT)
+        job = dataclasses.replace(job, compiles=compiles)
+        return self._rank.plan(match, seeds, job, functools.partial(self._plan, match, seeds))
+
+    def plan(
+        self, key: Hashable, match: Match, nbytes: int, job: Job, step: OpenStep, is_final: bool
+    ) -> Plan | None:
+        """The plan for the step's next piece. `is_final` if nothing comes before its backward."""
+        forecast = None if is_final else self._forecasts.get(key)
+        unit = 1 << max(min(step.budget or nbytes, nbytes) // _MARGIN, 1).bit_length() - 1
+        margin = unit * (job.is_loss_seen and not is_final)
+        if forecast is not None and forecast.peak + forecast.lasting <= margin:
+            forecast = None
+        if not (step.parts or forecast or step.tape):
+            besides = job.besides + _rounded(step.held_bytes(), unit) * _is_in_bytes(job)
+            loss = job.loss._replace(lasting=job.loss.lasting + margin * _is_in_bytes(job))
+            return self.plan_alone(match, dataclasses.replace(job, besides=besides, loss=loss))
+        if job.options.limit.kind == "share" and job.history.declared is None:
+            later = forecast.peak * nbytes // forecast.nbytes if forecast else 0
+            plain = sum(self.plain(part.match).kept for part in step.parts if part.run())
+            plain += max(self.plain(match).peak, self.plain(match).kept + later)
+            step.budget = max(step.budget or 0, int(job.options.limit.amount * plain))
+        while True:
+            shared = self._shared_job(job, match, nbytes, step, forecast, max(margin, 1), unit)
+            try:
+                return self.plan_alone(match, shared)
+            except BudgetError as error:
+                own = error.minimum - shared.besides - shared.loss.passing
+                self._least[key] = max(own / max(nbytes, 1), self._least.get(key, 0))
+                if not step.shed():
+                    raise
+
+    def is_followed(self, key: Hashable) -> bool:
+        """Whether other pieces came after this one in the last step."""
+        return key in self._forecasts and self._forecasts[key].peak > 0
+
+    def plain(self, match: Match) -> Plain:
+        capture, sizes = match.capture, match.binding.sizes
+
+        def simulated() -> Plain:
+            problem = without_outside_loss(lowered_at(capture, capture.seeds, sizes).graph.eager)
+            run = simulate(problem, range(len(problem.ops)))
+            return Plain(sum(problem.storages[storage].size for storage in run.kept), run.peak)
+
+        return self._plain.get(capture, sizes, simulated)
+
+    def backward(
+        self,
+        step: OpenStep,
+        part: Part,
+        run: Run,
+        seeds: Seeds,
+        kept: frozenset[str],
+        given: Sequence[Any],
+    ) -> Program:
+        """The program for a backward pass, within the same budget if the plan did not expect it."""
+        step.on_backward()
+        plan, (capture, sizes) = part.plan, (part.match.capture, part.match.binding.sizes)
+        job, program, solution = plan.job, plan.program(), plan.solution
+        others = step.held_bytes(run, given) if len(step.parts) > 1 or step.meter.at_most else 0
+        if not run.has_had_a_backward:
+            self._note_forecast(step, part, others)
+        unplanned = others + part.outside - job.besides - job.loss.lasting
+        is_limited = step.budget is not None or job.options.limit.kind == "share"
+        is_tight = is_limited and plan.can_resume and unplanned > solution.budget - solution.peak
+        is_expected = (seeds, kept) == (program.seeds, program.kept) and not is_tight
+        votes = job.setting.votes(None if is_expected else (seeds, (*sorted(kept),)))
+        if votes is None:
+            step.peak = max(step.peak, solution.peak + unplanned)
+            return program
+        job = dataclasses.replace(
+            job,
+            compiles=False,
+            variant=plan.variant,
+            given=None,
+            start=None,
+            kept=kept - program.turned,
+            parked=program.parked,
+            earlier_budget=solution.budget,
+            allowance=job.allowance
+            if step.budget is None or job.allowance is None
+            else Allowance(step.budget),
+            besides=part.outside + _rounded(others, 1) * is_limited,
+            loss=job.loss._replace(passing=0, lasting=part.outside_loss),
+        )
+        resume = functools.partial(_lenient_plan, capture, seeds, sizes, job)
+        resumed = self._plans.get(capture, (plan, votes, job.besides, job.allowance), resume)
+        step.peak = max(step.peak, resumed.solution.peak)
+        if seeds != program.seeds and kept == program.kept:
+            self._seeds[capture], part.resumed = seeds, resumed
+        return resumed.program()
+
+    def _plan(self, match: Match, seeds: Seeds, job: Job, key: Hashable) -> Plan:
+        capture, sizes = match.capture, match.binding.sizes
+        own = job.compiles, job.allowance, job.besides, job.loss, job.is_loss_seen
+        key = seeds, sizes, own, job.options.update, key
+        found = self._plans.get(capture, key, lambda: _attempt(capture, seeds, sizes, job))
+        if isinstance(found, BudgetError):
+            raise BudgetError(str(found), found.minimum)
+        return found
+
+    def _shared_job(
+        self,
+        job: Job,
+        match: Match,
+        nbytes: int,
+        step: OpenStep,
+        forecast: Forecast | None,
+        margin: int,
+        unit: int,
+    ) -> Job:
+        besides = job.besides + _rounded(step.held_bytes(), unit)
+        passing, lasting = 0, margin
+        if forecast is not None:
+            peak, least, lasting = (n * nbytes // forecast.nbytes for n in forecast[1:])
+            room = max((step.budget or 0) - besides, 0)
+            passing = min(max(peak * room // (self.plain(match).kept + peak or 1), least), peak)
+            lasting = _rounded(lasting + margin, unit)
+            passing = _rounded(max(passing - lasting, 0), unit)
+        return dataclasses.replace(
+            job,
+            allowance=job.allowance or (Allowance(step.budget) if step.budget else None),
+            besides=besides,
+            loss=Loss(job.loss.copies, job.loss.lasting + lasting, passing),
+            is_loss_seen=job.is_loss_seen or bool(forecast and forecast.peak > lasting),
+        )
+
+    def _note_forecast(self, step: OpenStep, part: Part, others: int) -> None:
+        at = step.parts.index(part)
+        kept = least = 0
+        peak = part.eager_peak
+        for later in step.parts[at + 1 :]:
+            plain = self.plain(later.match)
+            peak = max(peak, kept + max(plain.peak, plain.kept + later.eager_peak))
+            least = max(least, int(self._least.get(later.key, 0) * later.nbytes))
+            kept += plain.kept * later.is_trained
+        lasting = max(others - part.held_before, 0)
+        if len(self._forecasts) > _MOST_FORECASTS:
+            self._forecasts.clear()
+        least = max(least, part.eager_peak)
+        self._forecasts[part.key] = Forecast(max(part.nbytes, 1), peak, least, lasting)
+
+
+def _is_in_bytes(job: Job) -> bool:
+    """Other budgets grow with the step, so small things beside a piece need no room of its."""
+    return job.options.limit.kind in ("bytes", "total", "auto")
+
+
+def _rounded(nbytes: int, unit: int) -> int:
+    """Up, to a multiple of `unit` with few digits, so that it seldom makes for a new plan."""
+    unit = max(unit, 1 << max(nbytes.bit_length() - 6, 0))
+    return -(-nbytes // unit) * unit
+
+
+def _attempt(capture: Capture, seeds: Seeds, sizes: Any, job: Job) -> Plan | BudgetError:
+    """A piece that has to share is refused once, and not searched for again at every step."""
+    try:
+        return make_plan(capture, seeds, sizes, job)
+    except BudgetError as error:
+        if not (job.besides or any(job.loss) or job.is_loss_seen):
+            raise
+        return BudgetError(str(error), error.minimum)
+
+
+def _lenient_plan(capture: Capture, seeds: Seeds, sizes: Any, job: Job) -> Plan:
+    """Where it is the rest of the step that leaves too little, the step goes on, and warns."""
+    try:
+        return make_plan(capture, seeds, sizes, job)
+    except BudgetError:
+        if not (job.besides or any(job.loss) or job.is_loss_seen):
+            raise
+    return make_plan(capture, seeds, sizes, dataclasses.replace(job, allowance=Allowance(None)))

@@ -1,0 +1,130 @@
+"""Finds the wide outputs of a piece, and leaves them out of it to come back as recipes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from autoremat import compat
+from autoremat.compat import patches
+from autoremat.ir.graph import Head
+from autoremat.passes.capture.piece import Ref, TorchCall
+from autoremat.stream.pending import OpenPiece
+from autoremat.stream.recorder import Recorder
+
+_WIDENING = 4
+"""A linear layer that widens its rows this much may be a head."""
+_AFTERWARDS = frozenset(
+    (
+        *("__getitem__", "add", "contiguous", "div", "flatten", "float", "log_softmax", "mul"),
+        *("reshape", "sub", "tanh", "to", "view"),
+    )
+)
+"""The methods that a model may apply to its head's result, with plain numbers for arguments."""
+
+Method = tuple[str, tuple[Any, ...], dict[str, Any]]
+
+
+class Chain(NamedTuple):
+    """The calls that lead from a head to a tensor that Python holds."""
+
+    linear: TorchCall
+    methods: tuple[TorchCall, ...]
+
+    def head(self, output: int) -> Head:
+        weight, last = self.linear.signature.operands[1], (self.linear, *self.methods)[-1]
+        (width, inner), itemsize = weight.spec.shape, last.signature.results[0].spec.dtype.itemsize
+        return Head(output, inner, width, itemsize, weight.spec.nbytes * weight.requires_grad)
+
+
+class Deferred(NamedTuple):
+    """`linear(x, weight, bias)`, and then some methods."""
+
+    x: Tensor
+    weight: Tensor
+    values: Tensor
+    """The weight in the type of the product. It is a copy if an optimizer may change the weight."""
+    bias: Tensor | None
+    methods: tuple[Method, ...] = ()
+    has_readers: bool = False
+    """Whether the model has computed something from the result itself."""
+
+
+def find(piece: OpenPiece, held: Mapping[Ref, Tensor]) -> dict[Ref, Chain]:
+    kinds = piece.kinds
+    wide = [ref for ref in held if kinds[ref].spec.numel >= _LEAST_NUMBERS and not kinds[ref].place]
+    makers = {call.first_result: call for call in piece.calls if call.results} if wide else {}
+    chains = {ref: chain for ref in wide if (chain := _chain(ref, makers)) is not None}
+    return {ref: chain for ref, chain in chains.items() if _is_intact(piece, chain)}
+
+
+_LEAST_NUMBERS = 1 << 18
+
+
+def defer(recorder: Recorder, chains: Mapping[Ref, Chain]) -> dict[Ref, Deferred]:
+    """Record the copies that each recipe is made from, so that nothing can change it later."""
+    piece, found = recorder.piece, {}
+    read = {ref for call in piece.calls for ref in call.operands}
+    copies: dict[Ref, Deferred] = {}
+    for ref, (linear, methods) in chains.items():
+        if linear.first_result not in copies:
+            copies[linear.first_result] = _copies(recorder, linear)
+        given = (c.signature.bind([None], iter(piece.extras[c.first_extra :])) for c in methods)
+        named = zip((call.signature.func.__name__ for call in methods), given, strict=True)
+        calls = tuple((name, args[1:], kwargs) for name, (args, kwargs) in named)
+        found[ref] = copies[linear.first_result]._replace(methods=calls, has_readers=ref in read)
+    return found
+
+
+def _copies(recorder: Recorder, linear: TorchCall) -> Deferred:
+    x, weight, *bias = map(recorder.piece.tensor, linear.operands)
+    dtype, is_trained = (
+        linear.signature.results[0].spec.dtype,
+        linear.signature.operands[1].requires_grad,
+    )
+
+    def cast(tensor: Tensor, **options: Any) -> Tensor:
+        return recorder.record(Tensor.to, (tensor, dtype), options)  # type: ignore[no-any-return]
+
+    with torch.enable_grad(), compat.no_autocast():
+        values = weight
+        if is_trained or dtype != weight.dtype:
+            values = cast(recorder.record(Tensor.detach, (weight,), None), copy=is_trained)
+        x = cast(x, copy=True, memory_format=torch.contiguous_format)
+        return Deferred(x, weight, values, cast(bias[0], copy=True) if bias else None)
+
+
+def _chain(ref: Ref, makers: Mapping[Ref, TorchCall]) -> Chain | None:
+    methods: list[TorchCall] = []
+    while (call := makers.get(ref)) is not None and call.signature.settings.grad:
+        signature = call.signature
+        if signature.func is patches.unpatched(functional.linear):
+            return Chain(call, (*methods,)) if _is_head(call) else None
+        name = signature.func.__name__
+        is_known = signature.func in (getattr(owner, name, None) for owner in (torch, Tensor))
+        if name not in _AFTERWARDS or not is_known or len(call.operands) != 1:
+            return None
+        if signature.results[0].spec.device != signature.operands[0].spec.device:
+            return None
+        ref, methods = call.operands[0], [call, *methods]
+    return None
+
+
+def _is_head(linear: TorchCall) -> bool:
+    x, weight, *bias = (kind.spec for kind in linear.signature.operands)
+    is_wide = len(weight.shape) == 2 and weight.shape[0] >= _WIDENING * weight.shape[1] > 0
+    is_plain = len(linear.signature.arguments[0]) > 1 and all(len(b.shape) == 1 for b in bias)
+    return is_wide and is_plain and len(x.shape) > 1 and x.dtype.is_floating_point
+
+
+def _is_intact(piece: OpenPiece, chain: Chain) -> bool:
+    """Whether nothing has changed the head's operands or its results since."""
+    later = piece.calls[piece.calls.index(chain.linear) :]
+    changed = {ref for call in later for ref in call.changed}
+    owners = piece.storages() if changed else {}
+    used = *chain.linear.operands, *(call.first_result for call in (chain.linear, *chain.methods))
+    return {owners.get(r, r) for r in changed}.isdisjoint(owners.get(r, r) for r in used)

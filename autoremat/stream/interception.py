@@ -1,0 +1,191 @@
+"""Opens a stream, with patches for the parts of torch that a function mode does not see."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from autoremat import compat
+from autoremat.compat import patches, process_groups, streaming, wrappers
+from autoremat.ir.spec import Probe
+from autoremat.passes.capture import launches
+from autoremat.passes.capture.piece import Settings, Signature
+from autoremat.stream import checkpointing, functions, rules
+from autoremat.stream.recorder import Memory
+from autoremat.stream.stream import Cut, Handler, Stream, current
+from autoremat.values.errors import CaptureError
+
+Replacement = Callable[..., Any]
+"""Takes the stream, the replaced function, and then that function's arguments."""
+
+_CLEAR_CASTS = Signature(torch.clear_autocast_cache, Settings(False), ((), {}), ())
+
+
+def new_stream(
+    memory: Memory, model: nn.Module, handler: Handler, place_of_meta: torch.device | None = None
+) -> Stream:
+    return Stream(memory, model, handler, rules.RULES, rules.needs_values, place_of_meta)
+
+
+@contextlib.contextmanager
+def recording(stream: Stream, drives_sharding: bool = False) -> Iterator[Stream]:
+    """Within it, this thread's torch calls go to `stream`. The last piece is left to the caller."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.patched_together(_table(streaming.triton_targets())))
+        stack.enter_context(patches.switched("bound apply", _BOUND_APPLY))
+        stack.enter_context(patches.patched(*compat.FUNCTION_APPLY, _APPLY))
+        stack.enter_context(patches.patched(torch, "get_rng_state", _GENERATOR))
+        if process_groups.is_started() and not drives_sharding:
+            stack.enter_context(patches.patched(*compat.MODULE_CALL, _MODULE))
+        stack.enter_context(checkpointing.taken_over())
+        stream.uncompiled = stack.enter_context(contextlib.ExitStack())
+        stream.uncompiled.enter_context(patches.uncompiled())
+        stack.enter_context(stream.opened())
+        yield stream
+
+
+def _in_a_stream(replacement: Replacement) -> Callable[..., Any]:
+    def stand_in(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        stream = current()
+        if stream is None:
+            return original(*args, **kwargs)
+        return replacement(stream, original, *args, **kwargs)
+
+    return stand_in
+
+
+def _to_the_tape(reason: str) -> Replacement:
+    def replacement(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stream.fall_back(CaptureError(reason))
+        return original(*args, **kwargs)
+
+    return replacement
+
+
+def _after_a_cut(reason: str) -> Replacement:
+    def replacement(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stream.cut(reason)
+        with stream.paused():
+            return original(*args, **kwargs)
+
+    return replacement
+
+
+def _generator(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if stream.piece.states:
+        stream.cut("reads or sets a generator")
+    with stream.paused():
+        return original(*args, **kwargs)
+
+
+def _clear_casts(stream: Stream, original: Callable[[], None]) -> None:
+    """Autocast casts a weight once for each region, which decides how its gradients add up."""
+    stream.recorder.note(_CLEAR_CASTS)
+    original()
+
+
+def _saved_tensor_hooks(stream: Stream, original: Any, hooks: Any) -> Any:
+    if not isinstance(hooks, torch.autograd.graph.save_on_cpu):  # That changes no value.
+        stream.fall_back(CaptureError("sets saved-tensor hooks"))
+    return original(hooks)
+
+
+def _transform(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What autograd saves inside a transform could not be dropped, so only the tape may see that."""
+    with compat.no_torch_function():
+        given = any(tensor.requires_grad for tensor in streaming.tensors_in((args, kwargs)))
+    if torch.is_grad_enabled() and given:
+        stream.fall_back(CaptureError("runs a torch.func transform"))
+    return stream.run_now(original, args, kwargs, "runs a torch.func transform")
+
+
+def _launch(stream: Stream, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    options = dict(kwargs)
+    if options.pop("warmup"):
+        return stream.run_now(original, (kernel, *args), kwargs, "compiles a kernel")
+    with stream.paused(), compat.no_torch_function():
+        launch, given = launches.prepared(kernel, options.pop("grid"), args, options)
+    return stream.call(launch, given)
+
+
+def _apply(stream: Stream, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder = stream.recorder
+    aside = functools.partial(
+        _aside, recorder.memory, stream.handler.detached(), recorder.place_of_meta
+    )
+    return functions.apply(stream, aside, function, args, kwargs)
+
+
+def _bound_apply() -> None:
+    if (stream := current()) is not None:
+        error = "calls a custom function's apply that it bound earlier"
+        stream.fall_back(CaptureError(error, "Call it as Function.apply(...)."))
+
+
+def _module(stream: Stream, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if wrappers.gathers_weights(module):
+        stream.fall_back(CaptureError(f"calls {type(module).__name__}, whose weights are sharded"))
+    return call(module, *args, **kwargs)
+
+
+class _OnlyRecords:
+    """The handler for a custom function's backward, which has to be recorded whole."""
+
+    def __init__(self, probe: Callable[[], tuple[Probe, torch.device]]) -> None:
+        self.probe = probe
+
+    def detached(self) -> Callable[[], tuple[Probe, torch.device]]:
+        return self.probe
+
+    def run(self, stream: Stream, cut: Cut) -> NoReturn:
+        raise CaptureError(cut.reason)
+
+    def start_tape(self, error: CaptureError) -> NoReturn:
+        reason = f"has a custom function whose backward {error.reason}"
+        raise CaptureError(reason, error.fix, error.origin)
+
+    def counting(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _aside(
+    memory: Memory, probe: Callable[[], tuple[Probe, torch.device]], place: torch.device | None
+) -> Iterator[Stream]:
+    stream = new_stream(memory, _NO_MODEL, _OnlyRecords(probe), place)
+    stream.runs_on_error = False
+    with streaming.with_functions(), recording(stream, True):
+        yield stream
+    stream.piece.close()
+
+
+_NO_MODEL = nn.Module()
+_APPLY, _GENERATOR, _MODULE = map(_in_a_stream, (_apply, _generator, _module))
+_BOUND_APPLY = streaming.bound_apply_switch(_bound_apply)
+
+
+@functools.cache
+def _table(triton: tuple[streaming.Target, streaming.Target] | None) -> patches.Table:
+    others = (target for target in streaming.GENERATOR_ACCESS if target != (torch, "get_rng_state"))
+    table: dict[streaming.Target, Replacement] = {
+        **dict.fromkeys(others, _generator),
+        **dict.fromkeys(streaming.DEVICE_QUERIES, _after_a_cut("waits for the device")),
+        **dict.fromkeys(streaming.DATA_PARALLEL_EDGES, _after_a_cut("passes through DDP")),
+        **dict.fromkeys(streaming.SETTING_CHANGERS, _to_the_tape("changes how kernels run")),
+        **dict.fromkeys(streaming.STREAM_SWITCHES, _to_the_tape("uses more than one CUDA stream")),
+        **dict.fromkeys(streaming.SCRIPT_CALLS, _to_the_tape("runs TorchScript")),
+        **dict.fromkeys(streaming.transforms(), _transform),
+        streaming.MODE_ENTRY: _to_the_tape("enters a dispatch mode"),
+        # Libraries take another path in a CUDA graph, for which the warm-up has made no plan.
+        streaming.CAPTURE_QUERY: lambda *_: False,
+        (torch, "clear_autocast_cache"): _clear_casts,
+        (torch.autograd.graph.saved_tensors_hooks, "__enter__"): _saved_tensor_hooks,
+    }
+    if triton is not None:
+        table |= {triton[0]: _launch, triton[1]: _after_a_cut("tunes a kernel")}
+    return patches.Table({target: _in_a_stream(each) for target, each in table.items()})

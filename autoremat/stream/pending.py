@@ -1,0 +1,219 @@
+"""Tensors that have sizes and no data yet, and the piece whose calls will give them some."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+
+from autoremat import compat
+from autoremat.compat import dtensors, live, streaming
+from autoremat.passes.capture.piece import Kind, Piece, Ref, TorchCall
+
+_NO_INPUT = torch.empty(0, device="meta")
+_LOST = (
+    "This tensor was never computed, since the step that made it ended in an error. Make it again, "
+    "and clear any cache or attribute that still holds it."
+)
+
+
+class Pending(torch.Tensor):
+    """The result of a call that has been recorded and has not run. It turns into a plain tensor."""
+
+    _note: tuple[OpenPiece, Ref, Kind]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """Only where the stream's mode is not on, as in another thread."""
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") not in _DESCRIBING:
+            for tensor in streaming.tensors_in((args, kwargs)):
+                if type(tensor) is Pending:
+                    tensor._note[0].fill_now()
+                if type(tensor) is Pending:
+                    raise RuntimeError(_LOST)
+        with compat.no_subclass_functions():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(f"{func} found {streaming.NO_DATA}")
+
+    # The most frequent questions, answered without a trip through the mode.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._note[2].size
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._note[2].spec.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._note[2].spec.device
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self._note[2].size)
+
+    def dim(self) -> int:
+        return len(self._note[2].size)
+
+
+_DESCRIBING = frozenset({"__get__", "size", "stride", "numel", "is_floating_point", "__len__"})
+
+
+def _no_stream() -> None:
+    """For a piece that will never run."""
+
+
+@dataclass(eq=False)
+class OpenPiece(Piece):
+    """A piece that is still being recorded, and the pending tensors that stand for its results."""
+
+    fill_now: Callable[[], None] = _no_stream
+    kinds: list[Kind] = field(default_factory=list)
+    """Of each result, as it was made."""
+    made: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    refs: dict[int, Ref] = field(default_factory=dict)
+    """By the id of each input."""
+    versions: list[int] = field(default_factory=list)
+    """Of each input, when it was first used."""
+    copied: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    """By its id, each tensor in memory that NumPy shares, and the copy that calls read."""
+    states: dict[torch.Generator, bytes] = field(default_factory=dict)
+    """Of each generator that its calls draw from, which none of them has moved yet."""
+    local_parts: dict[Ref, weakref.ref[torch.Tensor]] = field(default_factory=dict)
+    """Of the results that are DTensors."""
+
+    _reads: tuple[int, int] = -1, 0
+
+    def new(self, kind: Kind) -> torch.Tensor:
+        """A pending tensor for the next result."""
+        tensor = self.pending(len(self.made), kind)
+        self.kinds.append(kind)
+        self.made.append(weakref.ref(tensor))
+        return tensor
+
+    def pending(self, ref: Ref, kind: Kind) -> torch.Tensor:
+        if kind.place is not None:
+            local = self.pending(ref, kind.but(place=None, requires_grad=False, is_leaf=True))
+            self.local_parts[ref] = weakref.ref(local)
+            return self._wrapped(local, ref, kind)
+        tensor: Pending = kind.empty(Pending)
+        tensor._note = self, ref, kind
+        return tensor
+
+    def tensor(self, ref: Ref) -> torch.Tensor:
+        """The input or the pending tensor that `ref` names, even if Python has let go of it."""
+        if ref < 0:
+            return self.inputs[-1 - ref]
+        tensor = self.made[ref]()
+        if tensor is None:
+            self.made[ref] = weakref.ref(tensor := self.pending(ref, self.kinds[ref]))
+        return tensor
+
+    def given(self, kind: Kind) -> torch.Tensor:
+        """A pending tensor that is an input, for a piece that will only be compared."""
+        self.inputs.append(_NO_INPUT)
+        self.input_kinds.append(kind)
+        self.versions.append(0)
+        return self.pending(-len(self.inputs), kind)
+
+    def watch(self, tensors: Sequence[torch.Tensor | None]) -> list[weakref.ref[torch.Tensor]]:
+        return [weakref.ref(tensor) for tensor in tensors if tensor is not None]
+
+    def frozen(self) -> Piece:
+        return Piece(self.site, self.calls, self.inputs, self.input_kinds, self.extras)
+
+    def close(self) -> None:
+        """Let go of the step's tensors, since a pending one that was never filled holds this."""
+        self.fill_now, self.calls, self.inputs, self.extras = _no_stream, [], [], []
+        self.copied = {}
+
+    def truncate(self, count: int) -> None:
+        """Keep only the first `count` calls, and what those use."""
+        first = self.calls[count]
+        self.calls, self.site = self.calls[:count], self.calls[count - 1].site
+        inputs = -min([0, *(ref for call in self.calls for ref in call.operands)])
+        self.extras, self.made = self.extras[: first.first_extra], self.made[: first.first_result]
+        self.inputs, self.input_kinds = self.inputs[:inputs], self.input_kinds[:inputs]
+        self.versions = self.versions[:inputs]
+        self.local_parts = {r: p for r, p in self.local_parts.items() if r < first.first_result}
+        drawn = {generator for call in self.calls for generator in call.signature.generators}
+        self.states = {g: state for g, state in self.states.items() if g in drawn}
+
+    def reads_here(self) -> int:
+        """Counts the reads of a value since the latest call."""
+        count, reads = self._reads
+        self._reads = len(self.calls), reads + 1 if count == len(self.calls) else 0
+        return self._reads[1]
+
+    def writes_to(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether a call will write to the memory of one of these real tensors."""
+        written = [self.tensor(ref) for ref in self.written() if ref < 0] if tensors else []
+        written += [old for old, copy in self.copied.values() if any(copy is w for w in written)]
+        return bool(written) and not _storages(written).isdisjoint(_storages(tensors))
+
+    def computes_from(self, tensor: torch.Tensor) -> bool:
+        """Whether a call computes something else from the memory of `tensor`."""
+        owners, note = self.storages(), note_of(tensor)
+        ref = self.refs.get(id(tensor)) if note is None else owners.get(note[1], note[1])
+        readers = (call for call in self.calls if call.signature.computes)
+        return any(owners.get(r, r) == ref for call in readers for r in call.operands)
+
+    def is_read_as_leaf(self, ref: Ref) -> bool:
+        def reads(call: TorchCall) -> bool:
+            pairs = zip(call.operands, call.signature.operands, strict=True)
+            return any(r == ref and kind.requires_grad for r, kind in pairs)
+
+        return any(map(reads, self.calls))
+
+    def held(self) -> dict[Ref, torch.Tensor]:
+        """The pending tensors that Python still holds."""
+        found = {ref: t for ref, made in enumerate(self.made) if (t := made()) is not None}
+        for ref, part in self.local_parts.items():
+            if ref not in found and (local := part()) is not None:
+                found[ref] = self._wrapped(local, ref, self.kinds[ref])
+        return dict(sorted(found.items())) if self.local_parts else found
+
+    def _wrapped(self, local: torch.Tensor, ref: Ref, kind: Kind) -> torch.Tensor:
+        with compat.no_torch_function():
+            wrapper = dtensors.wrap(local, kind.place, kind.requires_grad)
+        wrapper._note = self, ref, kind
+        return wrapper  # type: ignore[no-any-return]
+
+
+def _storages(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
+    parts = (part for tensor in tensors for part in live.parts(dtensors.local(tensor)))
+    return {part.untyped_storage() for part in parts}
+
+
+def note_of(tensor: Any) -> tuple[OpenPiece, Ref, Kind] | None:
+    """None unless it is pending."""
+    return getattr(tensor, "_note", None)
+
+
+def change_kind(tensor: Any, kind: Kind) -> None:
+    """A call has changed its shape or its history in place."""
+    piece, ref, old = tensor._note
+    tensor._note = piece, ref, kind
+    with compat.no_torch_function():
+        if old.spec != kind.spec:
+            compat.set_geometry(tensor, kind.spec.shape, kind.spec.stride, 0)
+        tensor.requires_grad_(kind.requires_grad)
+
+
+def fill(tensor: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """Turn a pending tensor into `real`, which must not be used again."""
+    del vars(tensor)["_note"]
+    if dtensors.is_distributed(tensor):
+        fill(dtensors.local(tensor), dtensors.local(real).detach())
+    streaming.become(tensor, real)
+    return tensor

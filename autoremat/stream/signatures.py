@@ -1,0 +1,107 @@
+"""Learns what a torch call does, by making it once under the tracer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autoremat import compat
+from autoremat.compat import dtensors, patches, streaming
+from autoremat.ir import operators
+from autoremat.ir.spec import Probe, Spec, leaves
+from autoremat.passes.capture.capture import call_traced, tracing
+from autoremat.passes.capture.exits import has_users_hook
+from autoremat.passes.capture.ghost import Ghost
+from autoremat.passes.capture.piece import TENSOR, Kind, Settings, Signature, kind_of
+from autoremat.passes.capture.tracer import Tracer
+from autoremat.values.errors import CaptureError
+
+
+def kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None = None) -> Kind:
+    """For an estimate, tensors on the meta device are taken to be at `place_of_meta`."""
+    inner, is_leaf = dtensors.local(tensor), tensor.is_leaf
+    if not compat.is_plain(inner):
+        raise CaptureError(f"uses a tensor of class {type(inner).__name__}", "Use plain tensors.")
+    spec = Spec.of(inner)
+    if place_of_meta is not None and inner.is_meta:
+        spec = spec._replace(device=place_of_meta)
+    place = dtensors.placed(tensor) if dtensors.is_distributed(tensor) else None
+    is_weight = isinstance(tensor, torch.nn.Parameter)
+    if not tensor.requires_grad:
+        return kind_of(spec, False, True, place, is_weight, None, False)
+    grad_dtype = compat.grad_dtype(tensor)
+    grad_dtype = None if grad_dtype == spec.dtype else grad_dtype
+    return kind_of(spec, True, is_leaf, place, is_weight, grad_dtype, has_users_hook(tensor))
+
+
+def infer(
+    func: Callable[..., Any],
+    settings: Settings,
+    arguments: tuple[tuple[Any, ...], dict[str, Any]],
+    operands: Sequence[tuple[Kind, torch.Tensor | None]],
+    extras: Sequence[Any],
+    probe: Probe,
+    device: torch.device,
+) -> Signature | None:
+    """None if the call does nothing to any tensor. An operand that is real comes with its kind."""
+    tracer, kinds = Tracer(probe, device), tuple(kind for kind, _ in operands)
+    call = Signature(func, settings, arguments, kinds)
+    with (
+        torch.inference_mode(False),
+        streaming.settings_kept(),
+        compat.no_torch_function(),
+        patches.plain_composites(),
+        tracing(tracer),
+    ):
+        ghosts = [tracer.input(kind, real) for kind, real in operands]
+        before = [_kind(tracer, ghost) for ghost in ghosts]
+        roots = [tracer.values[dtensors.local(ghost).node].root for ghost in ghosts]  # type: ignore[attr-defined]
+        settings.apply()
+        torch.set_autocast_cache_enabled(False)
+        returned = call_traced(func, *call.bind(ghosts, iter(extras)))
+        tensors = list(leaves(returned, torch.Tensor))
+        after, results = ([_kind(tracer, t) for t in each] for each in (ghosts, tensors))
+        made = [tracer.values[dtensors.local(tensor).node].root for tensor in tensors]  # type: ignore[attr-defined]
+    computations = tracer.computations
+    changes = tuple((n, new) for n, new in enumerate(after) if new is not before[n])
+    if not (tensors or computations or changes):
+        return None
+    written = {root for computation in computations.values() for root in computation.writes}
+    identities = [*map(id, ghosts)]
+    return Signature(
+        func,
+        settings,
+        arguments,
+        kinds,
+        returns=rebuilt(returned, torch.Tensor, lambda _: TENSOR),
+        results=tuple(results),
+        same=tuple(identities.index(id(t)) if id(t) in identities else None for t in tensors),
+        aliases=tuple(roots.index(root) if root in roots else None for root in made),
+        changes=changes,
+        writes=tuple(n for n, root in enumerate(roots) if root in written),
+        generators=tuple({c.generator: None for c in computations.values() if c.generator}),
+        is_shared=any(operators.is_shared(node.target) for node in computations),
+        computes=bool(computations),
+        nbytes=sum(
+            c.outcome.workspace + sum(tracer.values[root].nbytes for root in c.results)
+            for c in computations.values()
+        ),
+    )
+
+
+def rebuilt(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """As `substitute`, for what a function returns, which may be a named tuple."""
+    if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
+        return getattr(tree, "_make", type(tree))([rebuilt(item, kind, change) for item in tree])
+    return change(tree) if isinstance(tree, kind) else tree
+
+
+def _kind(tracer: Tracer, tensor: Any) -> Kind:
+    ghost = dtensors.local(tensor)
+    if not isinstance(ghost, Ghost):
+        raise CaptureError("calls a function that returns a tensor from its own state")
+    spec = tracer.values[ghost.node].spec._replace(offset=0)
+    place = dtensors.placed(tensor) if dtensors.is_distributed(tensor) else None
+    return kind_of(spec, tensor.requires_grad, tensor.is_leaf, place, False, None, False)

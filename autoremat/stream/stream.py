@@ -1,0 +1,392 @@
+"""The stream: a function mode under which torch calls are recorded, and run only at a cut."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from autoremat import compat
+from autoremat.compat import streaming
+from autoremat.devices import randomness
+from autoremat.ir.spec import Probe
+from autoremat.passes.capture.piece import Ref, TorchCall, mapped, replay
+from autoremat.passes.capture.tracer import NeedsValues
+from autoremat.stream.origins import Origins
+from autoremat.stream.pending import OpenPiece, fill, note_of
+from autoremat.stream.recorder import Memory, Recorder, Reseeded
+from autoremat.values.budgets import BudgetError
+from autoremat.values.errors import CaptureError, Origin
+
+Rule = Callable[["Stream", Any, Sequence[Any], dict[str, Any]], Any]
+"""Makes a call that cannot simply be recorded."""
+
+_thread = threading.local()
+
+
+class Cut(NamedTuple):
+    """Why a piece ends."""
+
+    reason: str
+    """What the user's code does there. Empty at the end of the stream."""
+    origin: Origin = Origin()
+    roots: Collection[Tensor] | None = None
+    """What a backward pass is likely to start from, if that is known."""
+
+
+class Handler(Protocol):
+    """What a stream hands its pieces to. The stream is paused in each of these."""
+
+    def probe(self) -> tuple[Probe, torch.device]:
+        """What measures new operators, and the device that it is for."""
+
+    def detached(self) -> Callable[[], tuple[Probe, torch.device]]:
+        """As `probe`, for the backward pass, by when the handler and its tensors should be gone."""
+
+    def run(self, stream: Stream, cut: Cut) -> None:
+        """Run the open piece and fill its pending tensors, or raise `CaptureError` before that."""
+
+    def start_tape(self, error: CaptureError) -> None:
+        """Put all further calls on the tape, or raise if they cannot go there."""
+
+    def counting(self) -> contextlib.AbstractContextManager[Any]:
+        """Counts the memory of calls that run outside any plan."""
+
+
+def current() -> Stream | None:
+    """This thread's stream, if that is recording."""
+    stream = getattr(_thread, "stream", None)
+    return stream if stream is not None and stream.is_recording else None
+
+
+def is_open() -> bool:
+    """Whether this thread runs under a stream, even one that is paused or has gone to the tape."""
+    return getattr(_thread, "stream", None) is not None
+
+
+class Stream(TorchFunctionMode):
+    """One stretch of a step's Python, such as a call of the model or a `within` block."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        model: nn.Module,
+        handler: Handler,
+        rules: dict[Any, Rule],
+        otherwise: Callable[[Stream, Any, Sequence[Any], dict[str, Any], NeedsValues], Any],
+        place_of_meta: torch.device | None = None,
+    ) -> None:
+        """`rules` are by function, and `otherwise` makes the calls that turn out to need values."""
+        super().__init__()
+        memory.trim()
+        self.handler, self._rules, self._otherwise = handler, rules, otherwise
+        probe = functools.partial(_paused_probe, weakref.ref(self))
+        self.recorder = Recorder(memory, Origins(model), probe, place_of_meta)
+        self.is_recording, self.is_on_tape = True, False
+        self.function_depth = self.own_draws = self.regions = 0
+        self.runs_updates = False
+        """Whether calls like an optimizer's run at once, where nothing is pending."""
+        self.runs_on_error = True
+        """Whether the recorded calls still have their effects if the user's code raises."""
+        self.on_call: Rule | None = None
+        """Sees each call first. It gives None, or else a list with the call's result."""
+        self.uncompiled = contextlib.ExitStack()
+        """Closing it lets code under `torch.compile` be compiled again."""
+        self._renew()
+
+    @property
+    def piece(self) -> OpenPiece:
+        return self.recorder.piece
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """On an error, pending tensors get their values where that is possible."""
+        outer, _thread.stream = getattr(_thread, "stream", None), self
+        try:
+            with self:
+                yield
+        except BaseException as error:
+            self.abandon(self.runs_on_error and isinstance(error, Exception) and _is_users(error))
+            raise
+        finally:
+            _thread.stream = outer
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Meanwhile calls run as they do without a stream."""
+        was_recording, self.is_recording = self.is_recording, False
+        try:
+            with streaming.without_mode(self):
+                yield
+        finally:
+            self.is_recording = was_recording and not self.is_on_tape
+
+    @contextlib.contextmanager
+    def marked(self, kind: str) -> Iterator[None]:
+        """The calls in it are in a region of `recompute` or `no_recompute`."""
+        outer, self.regions = self.recorder.marks, self.regions + 1
+        self.recorder.marks = (*outer, (kind, self.regions))
+        try:
+            yield
+        finally:
+            self.recorder.marks = outer
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if not self.is_recording:
+            return func(*args, **(kwargs or {}))
+        if streaming.function_mode_count():
+            return streaming.call_from_below(self, func, types, args, kwargs)
+        rule = self._rules.get(func)
+        if rule is not None:
+            return rule(self, func, args, kwargs or {})
+        return self.call(func, args, kwargs)
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+        """Record a call, or make it in whatever other way it needs."""
+        if self.on_call is not None and (done := self.on_call(self, func, args, kwargs or {})):
+            return done[0]
+        self.is_recording = False  # For the work of recording, which a patch must not see.
+        try:
+            return self.recorder.record(func, args, kwargs)
+        except Reseeded:
+            failure: Exception | None = None
+        except (BudgetError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            failure = error.with_traceback(None)
+        finally:
+            self.is_recording = True
+        if failure is None:
+            self.cut("sets a generator")
+            return (
+                self.call(func, args, kwargs) if self.is_recording else func(*args, **kwargs or {})
+            )
+        if isinstance(failure, NeedsValues):
+            return self._otherwise(self, func, args, kwargs or {}, failure)
+        return self.run_on_tape(func, args, kwargs or {}, failure)
+
+    def run_now(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
+        """Cut, and make the call for real."""
+        self.cut(reason)
+        return self.run_plainly(func, args, kwargs)
+
+    def run_plainly(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make a call on real tensors, which does not disturb those that are pending."""
+        with (
+            self.paused(),
+            contextlib.nullcontext() if self.is_on_tape else self.handler.counting(),
+        ):
+            return func(*args, **kwargs)
+
+    def run_on_tape(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], error: Exception
+    ) -> Any:
+        """If `error` is the user's own fault, the real call raises it again."""
+        if not isinstance(error, CaptureError):
+            text = f"{type(error).__name__}: {error}".partition("\n")[0]
+            error = FailedCall(f"fails without real data ({text})", error)
+        self.fall_back(error)
+        with self.paused():
+            return func(*args, **kwargs)
+
+    def peek(self, tree: Any) -> list[Any] | None:
+        """In a list, `tree` with the values that its tensors have by now, if that needs no cut."""
+        piece, tensors = self.piece, streaming.tensors_in(tree)
+        notes = [note for note in map(note_of, tensors) if note is not None]
+        if any(note[0] is not piece or note[2].requires_grad for note in notes):
+            return None
+        refs = {note[1] for note in notes}
+        calls = piece.needed_for(refs, if_light=True) if refs else []
+        with self.paused(), compat.no_torch_function():
+            if calls is None or piece.writes_to([t for t in tensors if note_of(t) is None]):
+                return None
+            values = replay(calls, piece.input_values(), piece.extras, refs, make=_with_origin)
+        return [mapped(tree, lambda x: values[n[1]] if (n := _note(x)) is not None else x)]
+
+    def cut(self, reason: str, roots: Collection[Tensor] | None = None) -> None:
+        """Have all recorded calls run. Without a `reason` it is the end of the stream."""
+        if self.is_on_tape:
+            return
+        self._split_at_new_leaves()
+        origin = self.recorder.origins.here() if reason and self.piece.calls else Origin()
+        try:
+            with self.paused(), self._as_recorded():
+                self.handler.run(self, Cut(reason, origin, roots))
+        except CaptureError as error:
+            self.fall_back(type(error)(*error.args))
+        else:
+            self._renew()
+
+    def cut_after(self, tensor: Tensor, reason: str) -> None:
+        """Make `tensor` real, with the calls that have used it as later parts of its history."""
+        piece, ref = self.piece, note_of(tensor)[1]  # type: ignore[index]
+        owners = piece.storages()
+        count = 1 + max(
+            at
+            for at, call in enumerate(piece.calls)
+            if ref in call.results
+            or owners.get(ref, ref) in (owners.get(r, r) for r in call.changed)
+        )
+        if count == len(piece.calls):
+            return self.cut(reason)
+        rest, first, extras = piece.calls[count:], piece.calls[count].first_result, piece.extras
+        values = {r: piece.tensor(r) for call in rest for r in call.operands if r < first}
+        later = {r: pending for r, pending in piece.held().items() if r >= first}
+        piece.truncate(count)
+        self.cut(reason)
+        adopt = {r: functools.partial(_take_over, pending) for r, pending in later.items()}
+        replay(rest, values, extras, (), make=self._call_again, adopt=adopt)
+        return None
+
+    def fall_back(self, error: CaptureError) -> None:
+        """Run the recorded calls on the tape, and leave the rest of the stream to it."""
+        if self.is_on_tape:
+            return
+        if error.origin is None:
+            error.origin = self.recorder.origins.here()
+            error.args = error.reason, error.fix, error.origin
+        with self.paused():
+            self.handler.start_tape(error)
+            self.is_on_tape = True
+            self.uncompiled.close()
+            with self._as_recorded():
+                self.run_eagerly()
+        self._renew()
+
+    def run_eagerly(self, calls: Sequence[TorchCall] | None = None) -> None:
+        """Make the recorded calls one by one, as plain PyTorch would have."""
+        piece = self.piece
+        adopt = {ref: functools.partial(fill, tensor) for ref, tensor in piece.held().items()}
+        calls, values = piece.calls if calls is None else calls, piece.input_values()
+        replay(calls, values, piece.extras, (), make=_with_origin, adopt=adopt)
+
+    def abandon(self, runs_all: bool = False) -> None:
+        """The piece gets no plan. Caches may hold its tensors, so the cheap ones are computed."""
+        piece = self.piece
+        with self.paused(), contextlib.suppress(Exception):
+            if runs_all and not any(call.signature.is_shared for call in piece.calls):
+                with self._as_recorded(), torch.autograd.graph.saved_tensors_hooks(id, _lost):
+                    self.run_eagerly()
+            for ref, tensor in piece.held().items():
+                if note_of(tensor) and (found := self.peek(tensor)) and piece.made[ref]() is tensor:
+                    fill(tensor, found[0])
+        self._renew()
+
+    def _renew(self) -> None:
+        self.piece.close()
+        self.recorder.piece = OpenPiece(self.recorder.memory.root)
+        self.piece.fill_now = functools.partial(_fill_from_elsewhere, weakref.ref(self))
+
+    @contextlib.contextmanager
+    def _as_recorded(self) -> Iterator[None]:
+        """Generators and inputs are put back as they were for the piece's calls, while those run."""
+        piece = self.piece
+        with contextlib.ExitStack() as stack, compat.no_torch_function():
+            for tensor, kind, version in zip(
+                piece.inputs, piece.input_kinds, piece.versions, strict=True
+            ):
+                if compat.version(tensor) != version:
+                    raise RuntimeError(_CHANGED_UNSEEN)
+                if kind.requires_grad > tensor.requires_grad:
+                    stack.callback(tensor.requires_grad_, False)
+                    tensor.requires_grad_()
+            for generator, state in piece.states.items():
+                if randomness.fingerprint(generator) != state:
+                    stack.enter_context(randomness.kept(generator))
+                    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            after = stack.pop_all()
+        with after:
+            yield
+        for ref in piece.written() if piece.copied else ():
+            for original, copy in piece.copied.values():
+                if ref < 0 and copy is piece.tensor(ref):
+                    compat.unversioned(original).copy_(copy.detach())
+
+    def _split_at_new_leaves(self) -> None:
+        """A leaf that Python still holds must get its `grad`, so it has to be an input."""
+        piece = self.piece
+        for ref, tensor in piece.held().items():
+            kind = self.recorder.kind(tensor)
+            if kind.requires_grad and kind.is_leaf and piece.is_read_as_leaf(ref):
+                self.cut_after(tensor, "holds a tensor that it has called requires_grad_() on")
+                return self._split_at_new_leaves()
+        return None
+
+    def _call_again(self, call: TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder, func = self.recorder, call.signature.func
+        if self.is_on_tape or not (call.operands or call.signature.results):
+            return func(*args, **kwargs)
+        marks, recorder.marks, recorder.origin = (
+            recorder.marks,
+            call.site.origin.marks,
+            call.site.origin,
+        )
+        try:
+            return self.call(func, args, kwargs)
+        finally:
+            recorder.marks, recorder.origin = marks, None
+
+
+_CHANGED_UNSEEN = (
+    "A tensor was changed in place by another thread or by native code, before the calls that had "
+    "read it could run. Give those calls a clone."
+)
+
+
+class FailedCall(CaptureError):
+    """A call has raised on tensors without data. With real ones it will probably raise too."""
+
+    def __init__(self, reason: str, cause: Any = "", origin: Origin | None = None) -> None:
+        super().__init__(reason, "", origin)
+        self.cause = cause if isinstance(cause, Exception) else None
+
+
+def _is_users(error: BaseException) -> bool:
+    is_ours = isinstance(error, BudgetError | CaptureError | MemoryError | torch.OutOfMemoryError)
+    return not (is_ours or streaming.is_unseen_access(error))
+
+
+def _lost(_: object) -> Tensor:
+    raise RuntimeError("The step that made this tensor ended in an error, so it has no backward.")
+
+
+def _note(leaf: Any) -> tuple[OpenPiece, Ref, Any] | None:
+    return note_of(leaf) if isinstance(leaf, Tensor) else None
+
+
+def _with_origin(call: TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return call.signature.func(*args, **kwargs)
+    except Exception as error:
+        call.site.origin.blame(error)
+        raise
+
+
+def _take_over(old: Tensor, new: Tensor) -> Tensor:
+    """`old` stands from now on for what `new` does, a result of a call that was recorded again."""
+    note = note_of(new)
+    if note is None:
+        return fill(old, new)
+    vars(old)["_note"], note[0].made[note[1]] = note, weakref.ref(old)
+    return old
+
+
+def _paused_probe(stream: weakref.ref[Stream]) -> tuple[Probe, torch.device]:
+    with stream().paused():  # type: ignore[union-attr]
+        return stream().handler.probe()  # type: ignore[union-attr]
+
+
+def _fill_from_elsewhere(reference: weakref.ref[Stream]) -> None:
+    """A pending tensor has been used where the mode is not on, as in another thread."""
+    stream = reference()
+    if stream is not None and stream.is_recording:
+        stream.cut("hands a tensor to another thread")

@@ -1,1 +1,0 @@
-"""The Python state that a traced forward reads and changes."""
