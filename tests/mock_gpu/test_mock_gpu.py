@@ -45,6 +45,20 @@ def test_counters_and_the_peak():
 
 
 @pytest.mark.mock_gpu
+def test_the_host_reads_the_count_that_is_set():
+    x = torch.zeros(100, 3, dtype=torch.int64, device="cuda")
+    mask = x[:, 0] > 0
+    assert len(mask.nonzero()) == x.sum().item() == 0
+    kit.counter("count").value = 70
+    try:
+        assert mask.nonzero().shape == (70, 1) and x[mask].shape == (70, 3)
+        assert x.sum().item() == x.sum().int().item() == 70
+        assert x[0].tolist() == [0, 0, 0] and mask.all()
+    finally:
+        kit.counter("count").value = 0
+
+
+@pytest.mark.mock_gpu
 def test_costs_are_the_data_sheets_and_triton_kernels_run(tmp_path):
     model = kit.Net([torch.nn.Linear(8192, 8192, False, "cuda", torch.bfloat16)])
     x = torch.zeros(8192, 8192, device="cuda", dtype=torch.bfloat16)

@@ -10,7 +10,7 @@
 extern "C" {
 long mock_launches, mock_d2h, mock_syncs, mock_waits;
 long mock_plans, mock_mallocs, mock_frees;
-long mock_bool = 1, mock_pending, mock_capturing;
+long mock_bool = 1, mock_count, mock_pending, mock_capturing;
 }
 
 namespace {

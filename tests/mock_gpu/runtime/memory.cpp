@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
+#include <cstdint>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -125,14 +126,23 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* p
   return cudaSuccess;
 }
 
-// No data moves. The host reads zeros, which are valid as sizes and indices, and `mock_bool`
-// for a single byte. Large destinations are left alone, so that they take no real memory.
+// No data moves. The host reads `mock_bool` for a single byte, `mock_count` for the width of one
+// int32 or int64, and otherwise zeros, which are valid as sizes and indices. Large destinations
+// are left alone, so that they take no real memory.
 cudaError_t cudaMemcpy(void* destination, const void*, size_t bytes, cudaMemcpyKind kind) {
   ++mock_launches;
   if (kind != cudaMemcpyDeviceToHost) return cudaSuccess;
   ++mock_d2h;
   if (mock_capturing) return cudaErrorStreamCaptureUnsupported;
-  if (bytes < (1 << 20)) std::memset(destination, bytes == 1 ? mock_bool : 0, bytes);
+  if (bytes == sizeof(int32_t)) {
+    const int32_t count = mock_count;
+    std::memcpy(destination, &count, bytes);
+  } else if (bytes == sizeof(int64_t)) {
+    const int64_t count = mock_count;
+    std::memcpy(destination, &count, bytes);
+  } else if (bytes < (1 << 20)) {
+    std::memset(destination, bytes == 1 ? mock_bool : 0, bytes);
+  }
   return cudaSuccess;
 }
 

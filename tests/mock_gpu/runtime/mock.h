@@ -8,7 +8,7 @@
 extern "C" {
 extern long mock_launches, mock_d2h, mock_syncs, mock_waits;
 extern long mock_plans, mock_mallocs, mock_frees;
-extern long mock_bool, mock_pending, mock_capturing;
+extern long mock_bool, mock_count, mock_pending, mock_capturing;
 }
 
 namespace mock {
