@@ -1,0 +1,146 @@
+"""Memory a token of TRL's own training step, for Llama-3-8B's shape with LoRA.
+
+    python tests/mock_gpu benchmarks/trl_step.py sft 65536
+    python tests/mock_gpu benchmarks/trl_step.py sft 65536 --by-hand
+    python tests/mock_gpu benchmarks/trl_step.py sft 65536 --kib 120 --offload 64GiB
+
+The first runs TRL with its defaults, and the last adds `TrainerCallback`. A figure is the
+allocator's peak in one `training_step`, above what was held before it. The exit status is 1 if any
+step goes over `--kib`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ctypes
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import peft
+import tokenizers
+import torch
+import transformers as hf
+import trl
+
+import autoremat
+
+import meter
+
+WORDS = ["<pad>", "<eos>", "w"]
+PROMPT = 8
+"""Tokens that DPO's two sequences share."""
+
+
+def llama(layers: int, by_hand: bool) -> torch.nn.Module:
+    if by_hand:
+        from liger_kernel import transformers as liger
+
+        # TRL has a chunked loss of its own.
+        liger.apply_liger_kernel_to_llama(swiglu=False, fused_linear_cross_entropy=False)
+        hf.models.llama.modeling_llama.LlamaMLP = liger.LigerTiledSwiGLUMLP
+    config = hf.LlamaConfig(
+        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=layers,
+        num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=1 << 21,
+        use_cache=False, pad_token_id=WORDS.index("<pad>"), eos_token_id=WORDS.index("<eos>"),
+    )  # fmt: skip
+    lora = peft.LoraConfig(r=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    with torch.device("cuda"):
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return peft.get_peft_model(model, lora)
+
+
+def tokenizer() -> hf.PreTrainedTokenizerFast:
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
+
+
+def example(kind: str, tokens: int) -> dict[str, Any]:
+    """One row of data that makes a batch of `tokens` tokens."""
+    if kind == "sft":
+        return {"input_ids": [WORDS.index("w")] * tokens}
+    answer = "w " * (tokens // 2 - PROMPT - 1)  # TRL ends each answer with <eos>.
+    return {"prompt": "w " * PROMPT, "chosen": answer, "rejected": answer}
+
+
+def build_trainer(args: argparse.Namespace, folder: str) -> hf.Trainer:
+    is_sft = args.kind == "sft"
+    config = (trl.SFTConfig if is_sft else trl.DPOConfig)(
+        output_dir=folder, max_steps=args.steps, per_device_train_batch_size=1, max_length=None,
+        bf16=True, dataloader_pin_memory=False, disable_tqdm=True, logging_strategy="no",
+        save_strategy="no", report_to=[],
+        activation_checkpointing_kwargs={"use_reentrant": False, "offload": args.by_hand},
+    )  # fmt: skip
+    trainer = (trl.SFTTrainer if is_sft else trl.DPOTrainer)(
+        llama(args.layers, args.by_hand),
+        args=config,
+        train_dataset=datasets.Dataset.from_list([example(args.kind, args.tokens)] * args.steps),
+        processing_class=tokenizer(),
+    )
+    if args.kib:
+        budget = int(args.kib * 1024 * args.tokens)
+        trainer.add_callback(autoremat.integrations.TrainerCallback(budget, offload=args.offload))
+    return trainer
+
+
+@contextlib.contextmanager
+def labelled_rows(rows: int) -> Iterator[None]:
+    """TRL's loss head asks the device how many rows have a label, which the mock must be told."""
+    try:
+        count = ctypes.c_long.in_dll(ctypes.CDLL(None), "mock_count")
+    except ValueError:  # A real card counts them.
+        count = ctypes.c_long()
+    count.value = rows
+    try:
+        yield
+    finally:
+        count.value = 0
+
+
+def train(trainer: hf.Trainer, tokens: int) -> list[float]:
+    """Prints and returns each step's peak, in KiB a token."""
+    training_step, peaks = trainer.training_step, []
+
+    def metered(*args: Any, **kwargs: Any) -> torch.Tensor:
+        losses, start = [], time.process_time()
+        with labelled_rows(tokens - 2):
+            peak = meter.peak(lambda: losses.append(training_step(*args, **kwargs)), "cuda")
+        peaks.append(peak / tokens / 1024)
+        busy = time.process_time() - start
+        print(f"step {len(peaks)}: {peaks[-1]:.1f} KiB a token, {busy:.2f} s of CPU", flush=True)
+        return losses[0]
+
+    trainer.training_step = metered
+    trainer.train()
+    return peaks
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("kind", choices=["sft", "dpo"])
+    parser.add_argument("tokens", type=int, help="in a batch; for DPO, in both sequences together")
+    parser.add_argument("--kib", type=float, help="add the callback, with this budget a token")
+    parser.add_argument("--offload", default=False, metavar="SIZE", help="the callback's offload=")
+    parser.add_argument(
+        "--by-hand", action="store_true", help="offload the checkpoints and use Liger's tiled MLP"
+    )
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=3)
+    args = parser.parse_args()
+    datasets.disable_progress_bars()
+    with tempfile.TemporaryDirectory() as folder:
+        highest = max(train(build_trainer(args, folder), args.tokens))
+    budget = f" (budget {args.kib})" if args.kib else ""
+    print(f"{args.kind} at {args.tokens} tokens: {highest:.1f} KiB a token{budget}")
+    return int(bool(args.kib) and highest > args.kib)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
