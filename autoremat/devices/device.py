@@ -97,6 +97,11 @@ class Device(abc.ABC):
         """What this process holds now. None if the device keeps no count."""
         return None
 
+    @property
+    def runs_apart(self) -> bool:
+        """Whether it works while the host goes on, so that an early launch saves time."""
+        return not self.is_host
+
     def watch(self) -> Callable[[], int | None]:
         """A function that gives the peak from now on, above what is held now.
 

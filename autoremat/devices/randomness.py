@@ -39,6 +39,11 @@ def fingerprint(generator: torch.Generator) -> bytes:
     return generator.get_state().numpy().tobytes()
 
 
+def set_state(generator: torch.Generator, state: bytes) -> None:
+    """Takes a `fingerprint`."""
+    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
 def save(generator: torch.Generator) -> torch.Generator:
     """In a CUDA graph each replay draws anew, so there is no state: it gives `generator` itself."""
     is_recorded = generator.device.type == "cuda" and compat.in_cuda_graph()

@@ -21,6 +21,7 @@ from autoremat.compat.patches import confined
 from autoremat.devices.placement import in_use, places_of
 from autoremat.distributed.ranks.rank import Rank
 from autoremat.engine import reporting, taping
+from autoremat.engine.early import Prediction
 from autoremat.engine.open_step import OpenStep, Part, room_for_constants
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
 from autoremat.engine.scope import NothingToPlan, Scope
@@ -78,7 +79,7 @@ class Engine:
         """Within `suspended` the model runs as plain PyTorch."""
         self._model, self._forward, self._options = model, forward, options
         self._history, self.rank, self._suspended = History(), Rank(model, forward), suspended
-        self.tracing, self.sharing = Tracing(), Sharing(self.rank)
+        self.tracing, self.sharing, self.prediction = Tracing(), Sharing(self.rank), Prediction()
         self._parts: list[Part] = []
         """Of the latest step. Empty while steps are on the tape."""
         self._taping, self._thread = Taping(), threading.local()
@@ -369,6 +370,7 @@ class Engine:
     def _streaming(self, scope: Scope, request: Request, step: OpenStep) -> Iterator[Any]:
         opened = interception.new_stream(self.tracing.memory, self._model, scope)
         step.streams += 1
+        scope.watch(opened)
         try:
             with scope.stack:
                 yield opened

@@ -92,6 +92,8 @@ class OpenStep:
         self.is_crowded = False
         """Whether a program had to give up what it kept."""
         self.has_guests = self.is_in_backward = False
+        self.waiting = 0
+        """The bytes of the gradients that will wait for earlier pieces during a later one's."""
         self.streams = 0
         """How many are open."""
         self._calls: list[tuple[Callable[[], object], bool]] = []

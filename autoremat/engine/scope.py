@@ -12,7 +12,8 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import patches
-from autoremat.devices import sampling
+from autoremat.devices import Device, sampling
+from autoremat.engine.early import EarlyStart, Path
 from autoremat.engine.open_step import OpenStep, Part
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture.captures import Match
@@ -27,7 +28,7 @@ from autoremat.runtime.second_order import Replay
 from autoremat.stream.pending import fill
 from autoremat.stream.request import Request
 from autoremat.stream.rules import BACKWARD, MOST_CUTS
-from autoremat.stream.stream import Cut, Stream
+from autoremat.stream.stream import NO_INPUT, Cut, Handler, Stream
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, LeakError
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 _SMALL = 64
 """A piece without weights that allocates one part in so many of the budget is not worth a plan."""
+_MARGIN = 256
 _TINY = 1 << 16
 
 
@@ -43,13 +45,16 @@ class NothingToPlan(Exception):
     """A sharded model's call has turned out to need no gradient."""
 
 
-class Scope:
+class Scope(Handler):
     """The handler of the stream of one call, or of one `within` block."""
 
     def __init__(self, engine: Engine, step: OpenStep, request: Request, sees_loss: bool) -> None:
         """With `sees_loss`, what it returns is the loss. So no room is guessed for one."""
         self._engine, self._step, self._request, self._sees_loss = engine, step, request, sees_loss
         self._rank = engine.rank
+        super().__init__(functools.partial(tracing.probe_for, engine.job(step.device)))
+        self._early: EarlyStart | None = None
+        self._has_lost = False
         self.stack = contextlib.ExitStack()
         """Holds the tape, and the status line."""
         self.on_tape: list[Any] | None = None
@@ -59,7 +64,9 @@ class Scope:
         self._probe: tuple[Probe, torch.device] | None = None
         self._cuts = 0
 
-    def probe(self) -> tuple[Probe, torch.device]:
+    def probe(self, stream: Stream) -> tuple[Probe, torch.device]:
+        stream.watched_input = NO_INPUT  # A call is new, and measuring it needs the room.
+        self.before_cut(stream, None)
         if self._probe is None:
             job = self._engine.job(self._engine.device(self._request, self._step))
             self.stack.enter_context(job.history.progress.shown())
@@ -67,8 +74,40 @@ class Scope:
             self._probe = functools.partial(self._measure, probe, self._step), place
         return self._probe
 
-    def detached(self) -> Callable[[], tuple[Probe, torch.device]]:
-        return functools.partial(tracing.probe_for, self._engine.job(self._step.device))
+    def watch(self, stream: Stream) -> None:
+        """Have `stream` tell when it has got far enough for the last step's program to start."""
+        prediction, step = self._engine.prediction, self._step
+        is_first = not (step.parts or step.tape or self._rank.is_part or compat.in_cuda_graph())
+        if is_first and prediction.is_trusted and prediction.part is not None:
+            stream.watched_input = prediction.part.plan.program().stages[0][0]
+
+    def run_ahead(self, stream: Stream) -> None:
+        path, part = self._engine.prediction.path, self._engine.prediction.part
+        stream.watched_input, early = NO_INPUT, self._early
+        if path is None or part is None:
+            return
+        if not (early or EarlyStart(path, part, part.plan)).follows(stream.piece):
+            self.before_cut(stream, None)
+            return
+        if early is None:
+            job = self._job(part.plan.job.device, None, part.cut)
+            plan = self._plan(part.key, part.match, part.nbytes, job, part.cut, part.held_before)
+            assert plan is not None
+            early = self._early = EarlyStart(path, part, plan)
+        with torch.inference_mode(False), compat.no_torch_function():
+            if not early.launch(stream.piece):
+                self.before_cut(stream, None)
+            elif early.next_input is not None:
+                stream.watched_input = early.next_input
+
+    def before_cut(self, stream: Stream, reason: str | None) -> None:
+        early = self._early
+        if early is None:
+            return
+        fits = reason is not None and self._step.held_bytes() <= early.part.held_before
+        if not (fits and reason is not None and early.ends_alike(stream.piece, reason)):
+            self._early, self._has_lost = None, early.stages > 0
+            early.undo(stream.piece)
 
     def counting(self) -> contextlib.AbstractContextManager[Any]:
         return self._step.meter
@@ -87,7 +126,7 @@ class Scope:
             return
         for _, copy in piece.copied.values():
             self._step.meter.add(copy)
-        if self._is_small(stream, cut):
+        if self._early is None and self._is_small(stream, cut):
             with patches.plain_composites(), self.counting():
                 return stream.run_eagerly()
         if cut.reason and self._rank.is_part:
@@ -133,8 +172,18 @@ class Scope:
     ) -> tuple[Traced, Part] | CaptureError:
         """Do all that can fail for want of a plan."""
         engine, step, piece = self._engine, self._step, stream.piece
+        passed_on = sum(kind.spec.nbytes for kind in piece.input_kinds if not kind.is_leaf)
+        step.waiting = max(step.waiting - passed_on, 0) if step.runs else 0
         device = tracing.device_of(piece, lambda: engine.device(self._request, step))
-        job = engine.job_for_piece(device, room, is_loss_seen=self._sees_loss or bool(cut.reason))
+        job = self._job(device, room, cut)
+        is_first = not step.parts and device.runs_apart and not self._rank.is_part
+        path = (
+            None
+            if not is_first
+            else self._early.path
+            if self._early
+            else Path.of(piece, cut.reason)
+        )
         try:
             with self._rank.failing_together(), sampling.beside(step.held_bytes):
                 has_recipes = not self._rank.is_part
@@ -145,29 +194,48 @@ class Scope:
                 raise
             return type(error)(*error.args)
         key, nbytes = (len(step.runs), traced.captures), piece.nbytes
-        held = step.held_bytes() if step.parts else 0
-        with sampling.beside(step.held_bytes):
-            plan = self._plan(key, traced.match, nbytes, job, cut)
+        held = step.held_bytes()
+        if self._early is not None:
+            plan: Plan | None = self._early.plan
+        else:
+            with sampling.beside(step.held_bytes):
+                plan = self._plan(key, traced.match, nbytes, job, cut)
         if plan is None:
             raise NothingToPlan
         match = traced.match.without_tensors()
         part = Part(key, match, plan, nbytes, Cut(cut.reason, cut.origin), held, job.besides)
         part.outside_loss = job.loss.lasting
+        if path is not None:
+            stages, small = plan.program().stages, plan.solution.budget // _MARGIN
+            # A read's own tensors would come on top of the stages that have run.
+            is_clear = stages and all(
+                n <= stages[0][0] or size <= small for n, size in stream.peeks
+            )
+            engine.prediction.note(
+                path, dataclasses.replace(part) if is_clear else None, self._has_lost
+            )
         return traced, part
 
-    def _plan(self, key: Any, match: Match, nbytes: int, job: Job, cut: Cut) -> Plan | None:
+    def _job(self, device: Device, room: Allowance | None, cut: Cut) -> Job:
+        job = self._engine.job_for_piece(device, room, self._sees_loss or bool(cut.reason))
+        lasting = job.loss.lasting + self._step.waiting
+        return dataclasses.replace(job, loss=job.loss._replace(lasting=lasting))
+
+    def _plan(
+        self, key: Any, match: Match, nbytes: int, job: Job, cut: Cut, coming: int = 0
+    ) -> Plan | None:
         """Where it is the rest of the step that leaves too little, the step goes on, and warns."""
         step, sharing = self._step, self._engine.sharing
         is_final = cut.reason == BACKWARD or (self._sees_loss and not cut.reason)
         try:
-            return sharing.plan(key, match, nbytes, job, step, is_final)
+            return sharing.plan(key, match, nbytes, job, step, is_final, coming)
         except BudgetError as error:
             if self._refuses(error, key, match, job, cut):
                 raise
             if step.budget is None and not step.parts:
                 step.budget = int(job.options.limit.amount * sharing.plain(match).peak)
         least = dataclasses.replace(job, allowance=Allowance(None))
-        return sharing.plan(key, match, nbytes, least, step, is_final)
+        return sharing.plan(key, match, nbytes, least, step, is_final, coming)
 
     def _refuses(self, error: BudgetError, key: Any, match: Match, job: Job, cut: Cut) -> bool:
         """Whether it is the piece alone that does not fit, before anything of the step has run."""
@@ -189,6 +257,9 @@ class Scope:
                 backward = functools.partial(engine.sharing.backward, step, part)
                 run = Run(traced.match, program, backward, again, pool_of(plan.job))
                 is_shared = bool(step.parts) or step.is_block
+                if (early := self._early) is not None:
+                    self._early = None
+                    run.take_over(early.state, early.stages)
                 run.on_gradient = step.meter.add
                 made = run_program(run, self._rank.accumulated())
                 for pending, real in zip(traced.outputs.values(), made, strict=True):
@@ -204,5 +275,7 @@ class Scope:
                 step.add_part(part, run)
             for pending, head in traced.recipes:
                 fill(pending, recipe_of(head))
+        seeded = zip(traced.outputs.values(), program.seeds.layouts, strict=True)
+        step.waiting += sum(output.nbytes for output, layout in seeded if layout is not None)
         step.peak = max(step.peak, plan.solution.peak)
         engine.note_part(step, part)

@@ -76,16 +76,28 @@ class Sharing:
         return self._rank.plan(match, seeds, job, functools.partial(self._plan, match, seeds))
 
     def plan(
-        self, key: Hashable, match: Match, nbytes: int, job: Job, step: OpenStep, is_final: bool
+        self,
+        key: Hashable,
+        match: Match,
+        nbytes: int,
+        job: Job,
+        step: OpenStep,
+        is_final: bool,
+        coming: int = 0,
     ) -> Plan | None:
-        """The plan for the step's next piece. `is_final` if nothing comes before its backward."""
+        """The plan for the step's next piece. `is_final` if nothing comes before its backward.
+
+        `coming` is what the step will hold outside its plans by the time that the piece ends.
+        """
         forecast = None if is_final else self._forecasts.get(key)
         unit = 1 << max(min(step.budget or nbytes, nbytes) // _MARGIN, 1).bit_length() - 1
         margin = unit * (job.is_loss_seen and not is_final)
         if forecast is not None and forecast.peak + forecast.lasting <= margin:
             forecast = None
         if not (step.parts or forecast or step.tape):
-            besides = job.besides + _rounded(step.held_bytes(), unit) * _is_in_bytes(job)
+            besides = job.besides + _rounded(max(step.held_bytes(), coming), unit) * _is_in_bytes(
+                job
+            )
             loss = job.loss._replace(lasting=job.loss.lasting + margin * _is_in_bytes(job))
             return self.plan_alone(match, dataclasses.replace(job, besides=besides, loss=loss))
         if job.options.limit.kind == "share" and job.history.declared is None:
@@ -94,7 +106,9 @@ class Sharing:
             plain += max(self.plain(match).peak, self.plain(match).kept + later)
             step.budget = max(step.budget or 0, int(job.options.limit.amount * plain))
         while True:
-            shared = self._shared_job(job, match, nbytes, step, forecast, max(margin, 1), unit)
+            held = _rounded(max(step.held_bytes(), coming), unit)
+            besides = dataclasses.replace(job, besides=job.besides + held)
+            shared = self._shared_job(besides, match, nbytes, step, forecast, margin, unit)
             try:
                 return self.plan_alone(match, shared)
             except BudgetError as error:
@@ -182,18 +196,16 @@ class Sharing:
         margin: int,
         unit: int,
     ) -> Job:
-        besides = job.besides + _rounded(step.held_bytes(), unit)
         passing, lasting = 0, margin
         if forecast is not None:
             peak, least, lasting = (n * nbytes // forecast.nbytes for n in forecast[1:])
-            room = max((step.budget or 0) - besides, 0)
+            room = max((step.budget or 0) - job.besides, 0)
             passing = min(max(peak * room // (self.plain(match).kept + peak or 1), least), peak)
             lasting = _rounded(lasting + margin, unit)
             passing = _rounded(max(passing - lasting, 0), unit)
         return dataclasses.replace(
             job,
             allowance=job.allowance or (Allowance(step.budget) if step.budget else None),
-            besides=besides,
             loss=Loss(job.loss.copies, job.loss.lasting + lasting, passing),
             is_loss_seen=job.is_loss_seen or bool(forecast and forecast.peak > lasting),
         )
@@ -204,7 +216,8 @@ class Sharing:
         peak = part.eager_peak
         for later in step.parts[at + 1 :]:
             plain = self.plain(later.match)
-            peak = max(peak, kept + max(plain.peak, plain.kept + later.eager_peak))
+            own = max(plain.peak + later.outside_loss, plain.kept + later.eager_peak)
+            peak = max(peak, kept + own)
             least = max(least, int(self._least.get(later.key, 0) * later.nbytes))
             kept += plain.kept * later.is_trained
         lasting = max(others - part.held_before, 0)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -27,7 +26,7 @@ from autoremat.stream.heads import Deferred
 from autoremat.stream.pending import note_of
 from autoremat.stream.recorder import Memory
 from autoremat.stream.request import Request
-from autoremat.stream.stream import Cut, FailedCall, Stream
+from autoremat.stream.stream import Cut, FailedCall, Handler, Stream
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, Origin
 
@@ -66,6 +65,8 @@ class Tracing:
     def traced(self, stream: Stream, cut: Cut, job: Job, has_recipes: bool) -> Traced:
         """The capture of the stream's open piece. Raises `CaptureError` if there can be none."""
         piece, held = stream.piece, stream.piece.held()
+        if piece.writes_to_an_alias():
+            raise CaptureError("writes to a tensor that it also reads through another view")
         roots = None if cut.roots is None else _refs(cut.roots)
         chains = heads.find(piece, held) if has_recipes and may_defer(job) else {}
         own = tuple(chain.head([*held].index(ref)) for ref, chain in chains.items())
@@ -90,7 +91,8 @@ class Tracing:
         """Capture a call without running it, and leave the model as it was."""
         device = job.device
         meta = device.place if device.is_estimate else None
-        stream = interception.new_stream(self.memory, request.model, _DryRun(job), meta)
+        handler = _DryRun(functools.cache(functools.partial(probe_for, job)))
+        stream = interception.new_stream(self.memory, request.model, handler, meta)
         stream.runs_on_error = False
         try:
             with job.history.progress.shown(), request.snapshot().undone(), device.tracing():
@@ -137,22 +139,10 @@ def _refs(tensors: Any) -> frozenset[Ref]:
     return frozenset(note[1] for note in map(note_of, tensors) if note is not None)
 
 
-class _DryRun:
-    """The handler of a stream that must not run anything of the model's."""
-
-    def __init__(self, job: Job) -> None:
-        self.probe = functools.cache(functools.partial(probe_for, job))
-
-    def detached(self) -> Callable[[], tuple[Probe, torch.device]]:
-        return self.probe
+class _DryRun(Handler):
+    """Runs nothing of the model's. Calls on the batch alone may run."""
 
     def run(self, stream: Stream, cut: Cut) -> None:
         if not stream.piece.is_light:
-            raise CaptureError(cut.reason, "", cut.origin)
+            super().run(stream, cut)
         stream.run_eagerly()
-
-    def start_tape(self, error: CaptureError) -> NoReturn:
-        raise error
-
-    def counting(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()

@@ -91,9 +91,12 @@ class PlanReport:
             )
         pieces = []
         for name, program in self._programs().items():
+            forward = [*(segment for _, segment in program.stages), program.forward]
+            titles = [f"forward, {n + 1} of {len(forward)}" for n in range(len(forward))]
+            titles = titles if program.stages else ["forward"]
             count = len(program.backward)
-            titles = ["forward", *(f"backward, {n + 1} of {count}" for n in range(count))]
-            for title, segment in zip(titles, (program.forward, *program.backward), strict=True):
+            titles += (f"backward, {n + 1} of {count}" for n in range(count))
+            for title, segment in zip(titles, (*forward, *program.backward), strict=True):
                 heading = printable(f"# {names.shown(name)}: {title}")
                 pieces.append(f"{heading}\n{segment.module.code.strip()}\n")
         return "\n".join(pieces)

@@ -61,6 +61,20 @@ def run_program(step: Run, accumulated: Collection[int] | None = None) -> list[t
     return outputs
 
 
+def initial_state(
+    match: Match,
+    program: Program,
+    inputs: Sequence[torch.Tensor],
+    pool: Pool | None,
+    known: Collection[str],
+) -> dict[str, Any]:
+    """What a program's segments look up, other than its coefficients and the `known` inputs."""
+    named, sizes = zip(program.inputs, inputs, strict=False), match.binding.sizes
+    state: dict[str, Any] = {n: dtensors.local(x).detach() for n, x in named if n not in known}
+    state |= dict(program.generators) | match.capture.symbols.arguments(sizes)
+    return state | {POOL: pool, SYMBOLS: [value for _, value in sizes.values]}
+
+
 class Run:
     """One forward pass of a program, and the backward passes that follow from it."""
 
@@ -82,7 +96,7 @@ class Run:
         self._versions: dict[str, int] = {}
         self._base: frozenset[str] = frozenset()
         """The entries of the state that every backward pass needs."""
-        self._passes = 0
+        self._passes = self._stages = 0
         self._segments: Iterator[Segment] = iter(())
         self._pending: set[int] = set()
         self._ready: dict[int, torch.Tensor] = {}
@@ -92,17 +106,20 @@ class Run:
         """Whether a backward pass has freed what the forward left."""
         return self._replay is None
 
+    def take_over(self, state: dict[str, Any], stages: int) -> None:
+        """So many stages of the forward have run already, and have left `state`."""
+        self._state, self._stages = state, stages
+
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         program = self.program
         given = dict(zip(program.inputs, inputs, strict=False))
-        state = {name: dtensors.local(x).detach() for name, x in given.items()}
         self._wrappers = {name: x for name, x in given.items() if dtensors.is_distributed(x)}
-        self._versions = {name: compat.version(x) for name, x in (state | self._wrappers).items()}
-        self._state = {**state, **program.generators, **self._symbols.arguments(self._sizes)}
+        self._state |= initial_state(self.match, program, inputs, self._pool, self._state)
         self._state |= self.match.binding.coefficients
-        self._state[POOL] = self._pool
-        self._state[SYMBOLS] = [value for _, value in self._sizes.values]
+        self._versions = {name: compat.version(self._versioned(name)) for name in given}
         with compat.no_autocast():
+            for _, segment in program.stages[self._stages :]:
+                segment.run(self._state)
             outputs = program.forward.run(self._state)
         for name in program.lasting | program.written:
             self._versions[name] = compat.version(self._versioned(name))

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -148,7 +148,7 @@ class Use:
             watched = piece.made + piece.watch(tensors)
             del tensors, results
             if any(made() is not None for made in watched):
-                _refuse_leak(self.roles.function)
+                raise CaptureError("stores a tensor")
             return piece.frozen(), refs
 
 
@@ -190,7 +190,3 @@ def _has_vjp(function: Any) -> bool:
 
 def _backward_of(function: Any) -> Callable[..., Any]:
     return function.vjp if _has_vjp(function) else function.backward  # type: ignore[no-any-return]
-
-
-def _refuse_leak(function: type) -> NoReturn:
-    raise CaptureError(f"has a backward in {function.__name__} that stores a tensor")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from autoremat.passes.capture import launches
 from autoremat.passes.capture.piece import Settings, Signature
 from autoremat.stream import checkpointing, functions, rules
 from autoremat.stream.recorder import Memory
-from autoremat.stream.stream import Cut, Handler, Stream, current
+from autoremat.stream.stream import Handler, Stream, current
 from autoremat.values.errors import CaptureError
 
 Replacement = Callable[..., Any]
@@ -116,7 +116,7 @@ def _launch(stream: Stream, original: Any, kernel: Any, /, *args: Any, **kwargs:
 def _apply(stream: Stream, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = stream.recorder
     aside = functools.partial(
-        _aside, recorder.memory, stream.handler.detached(), recorder.place_of_meta
+        _aside, recorder.memory, stream.handler.new_probe, recorder.place_of_meta
     )
     return functions.apply(stream, aside, function, args, kwargs)
 
@@ -133,34 +133,18 @@ def _module(stream: Stream, call: Any, module: nn.Module, /, *args: Any, **kwarg
     return call(module, *args, **kwargs)
 
 
-class _OnlyRecords:
-    """The handler for a custom function's backward, which has to be recorded whole."""
-
-    def __init__(self, probe: Callable[[], tuple[Probe, torch.device]]) -> None:
-        self.probe = probe
-
-    def detached(self) -> Callable[[], tuple[Probe, torch.device]]:
-        return self.probe
-
-    def run(self, stream: Stream, cut: Cut) -> NoReturn:
-        raise CaptureError(cut.reason)
-
-    def start_tape(self, error: CaptureError) -> NoReturn:
-        reason = f"has a custom function whose backward {error.reason}"
-        raise CaptureError(reason, error.fix, error.origin)
-
-    def counting(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-
 @contextlib.contextmanager
 def _aside(
     memory: Memory, probe: Callable[[], tuple[Probe, torch.device]], place: torch.device | None
 ) -> Iterator[Stream]:
-    stream = new_stream(memory, _NO_MODEL, _OnlyRecords(probe), place)
+    stream = new_stream(memory, _NO_MODEL, Handler(probe), place)
     stream.runs_on_error = False
-    with streaming.with_functions(), recording(stream, True):
-        yield stream
+    try:
+        with streaming.with_functions(), recording(stream, True):
+            yield stream
+    except CaptureError as error:
+        reason = f"has a custom function whose backward {error.reason}"
+        raise CaptureError(reason, error.fix, error.origin) from None
     stream.piece.close()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -160,6 +161,13 @@ class OpenPiece(Piece):
         written = [self.tensor(ref) for ref in self.written() if ref < 0] if tensors else []
         written += [old for old, copy in self.copied.values() if any(copy is w for w in written)]
         return bool(written) and not _storages(written).isdisjoint(_storages(tensors))
+
+    def writes_to_an_alias(self) -> bool:
+        """Whether it writes to an input whose memory another input shares."""
+        written = {-1 - ref for ref in self.written() if ref < 0}
+        storages = [_storages([tensor]) for tensor in self.inputs] if written else []
+        counts = collections.Counter(storage for each in storages for storage in each)
+        return any(counts[storage] > 1 for at in written for storage in storages[at])
 
     def computes_from(self, tensor: torch.Tensor) -> bool:
         """Whether a call computes something else from the memory of `tensor`."""

@@ -187,6 +187,16 @@ def _describe(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, 
         return func(first, *args[1:], **kwargs)
 
 
+def _index(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A part of a data set is an input of its own, wherever in the set it lies."""
+    tensor, index = args
+    if type(tensor) is Tensor and not tensor.requires_grad and id(tensor) not in stream.piece.refs:
+        parts = index if type(index) is tuple else (index,)
+        if all(type(part) in (int, slice) for part in parts) and not streaming.tensors_in(index):
+            return func(tensor, index)
+    return stream.call(func, args, kwargs)
+
+
 def _is_leaf(stream: Stream, func: Any, args: Sequence[Any], _: dict[str, Any]) -> Any:
     note = note_of(args[0])
     return func(*args) if note is None else note[2].is_leaf
@@ -305,4 +315,5 @@ RULES: dict[Any, Rule] = {
     _ATTRIBUTES["requires_grad"].__set__: _set_requires_grad,
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.storage_offset: _offset,
+    Tensor.__getitem__: _index,
 }

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,8 @@ from autoremat.values.errors import CaptureError, Origin
 Rule = Callable[["Stream", Any, Sequence[Any], dict[str, Any]], Any]
 """Makes a call that cannot simply be recorded."""
 
+NO_INPUT = sys.maxsize
+
 _thread = threading.local()
 
 
@@ -41,23 +44,37 @@ class Cut(NamedTuple):
     """What a backward pass is likely to start from, if that is known."""
 
 
-class Handler(Protocol):
-    """What a stream hands its pieces to. The stream is paused in each of these."""
+class Handler:
+    """What a stream hands its pieces to. The stream is paused in each of these methods.
 
-    def probe(self) -> tuple[Probe, torch.device]:
+    This one only lets calls be recorded, and raises where one would have to run.
+    """
+
+    def __init__(self, probe: Callable[[], tuple[Probe, torch.device]]) -> None:
+        self.new_probe = probe
+        """Holds none of the step's tensors, so that a custom function's backward may keep it."""
+
+    def probe(self, stream: Stream) -> tuple[Probe, torch.device]:
         """What measures new operators, and the device that it is for."""
-
-    def detached(self) -> Callable[[], tuple[Probe, torch.device]]:
-        """As `probe`, for the backward pass, by when the handler and its tensors should be gone."""
+        return self.new_probe()
 
     def run(self, stream: Stream, cut: Cut) -> None:
         """Run the open piece and fill its pending tensors, or raise `CaptureError` before that."""
+        raise CaptureError(cut.reason, "", cut.origin)
+
+    def run_ahead(self, stream: Stream) -> None:
+        """The open piece has got as far as `stream.watched_input`."""
+
+    def before_cut(self, stream: Stream, reason: str | None) -> None:
+        """Undo what has run ahead, unless it serves a cut for this reason."""
 
     def start_tape(self, error: CaptureError) -> None:
         """Put all further calls on the tape, or raise if they cannot go there."""
+        raise error
 
     def counting(self) -> contextlib.AbstractContextManager[Any]:
         """Counts the memory of calls that run outside any plan."""
+        return contextlib.nullcontext()
 
 
 def current() -> Stream | None:
@@ -93,6 +110,10 @@ class Stream(TorchFunctionMode):
         self.function_depth = self.own_draws = self.regions = 0
         self.runs_updates = False
         """Whether calls like an optimizer's run at once, where nothing is pending."""
+        self.watched_input = NO_INPUT
+        """The handler is told when the open piece has got an input at this position."""
+        self.peeks: list[tuple[int, int]] = []
+        """For each, how many inputs the piece had, and the bytes that it took."""
         self.runs_on_error = True
         """Whether the recorded calls still have their effects if the user's code raises."""
         self.on_call: Rule | None = None
@@ -156,7 +177,11 @@ class Stream(TorchFunctionMode):
             return done[0]
         self.is_recording = False  # For the work of recording, which a patch must not see.
         try:
-            return self.recorder.record(func, args, kwargs)
+            returned = self.recorder.record(func, args, kwargs)
+            if len(self.recorder.piece.inputs) > self.watched_input:
+                with self.paused():
+                    self.handler.run_ahead(self)
+            return returned
         except Reseeded:
             failure: Exception | None = None
         except (BudgetError, MemoryError, torch.OutOfMemoryError):
@@ -209,6 +234,7 @@ class Stream(TorchFunctionMode):
         with self.paused(), compat.no_torch_function():
             if calls is None or piece.writes_to([t for t in tensors if note_of(t) is None]):
                 return None
+            self.peeks.append((len(piece.inputs), sum(call.signature.nbytes for call in calls)))
             values = replay(calls, piece.input_values(), piece.extras, refs, make=_with_origin)
         return [mapped(tree, lambda x: values[n[1]] if (n := _note(x)) is not None else x)]
 
@@ -217,6 +243,7 @@ class Stream(TorchFunctionMode):
         if self.is_on_tape:
             return
         self._split_at_new_leaves()
+        self._before_cut(reason)
         origin = self.recorder.origins.here() if reason and self.piece.calls else Origin()
         try:
             with self.paused(), self._as_recorded():
@@ -241,6 +268,7 @@ class Stream(TorchFunctionMode):
         rest, first, extras = piece.calls[count:], piece.calls[count].first_result, piece.extras
         values = {r: piece.tensor(r) for call in rest for r in call.operands if r < first}
         later = {r: pending for r, pending in piece.held().items() if r >= first}
+        self._before_cut(None)
         piece.truncate(count)
         self.cut(reason)
         adopt = {r: functools.partial(_take_over, pending) for r, pending in later.items()}
@@ -254,6 +282,7 @@ class Stream(TorchFunctionMode):
         if error.origin is None:
             error.origin = self.recorder.origins.here()
             error.args = error.reason, error.fix, error.origin
+        self._before_cut(None)
         with self.paused():
             self.handler.start_tape(error)
             self.is_on_tape = True
@@ -272,6 +301,7 @@ class Stream(TorchFunctionMode):
     def abandon(self, runs_all: bool = False) -> None:
         """The piece gets no plan. Caches may hold its tensors, so the cheap ones are computed."""
         piece = self.piece
+        self._before_cut(None)
         with self.paused(), contextlib.suppress(Exception):
             if runs_all and not any(call.signature.is_shared for call in piece.calls):
                 with self._as_recorded(), torch.autograd.graph.saved_tensors_hooks(id, _lost):
@@ -280,6 +310,11 @@ class Stream(TorchFunctionMode):
                 if note_of(tensor) and (found := self.peek(tensor)) and piece.made[ref]() is tensor:
                     fill(tensor, found[0])
         self._renew()
+
+    def _before_cut(self, reason: str | None) -> None:
+        self.watched_input = NO_INPUT
+        with self.paused(), compat.no_torch_function():
+            self.handler.before_cut(self, reason)
 
     def _renew(self) -> None:
         self.piece.close()
@@ -302,7 +337,7 @@ class Stream(TorchFunctionMode):
             for generator, state in piece.states.items():
                 if randomness.fingerprint(generator) != state:
                     stack.enter_context(randomness.kept(generator))
-                    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+                    randomness.set_state(generator, state)
             after = stack.pop_all()
         with after:
             yield
@@ -382,7 +417,7 @@ def _take_over(old: Tensor, new: Tensor) -> Tensor:
 
 def _paused_probe(stream: weakref.ref[Stream]) -> tuple[Probe, torch.device]:
     with stream().paused():  # type: ignore[union-attr]
-        return stream().handler.probe()  # type: ignore[union-attr]
+        return stream().handler.probe(stream())  # type: ignore[union-attr]
 
 
 def _fill_from_elsewhere(reference: weakref.ref[Stream]) -> None:

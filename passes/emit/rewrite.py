@@ -29,6 +29,8 @@ from autoremat.values.errors import Origin
 
 _HANDOVERS = 32
 """About how often the backward stops to hand gradients to autograd, each stop costing a call."""
+_STAGES = 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8
+"""The shares of the forward after which a stage ends. The first are short, to start the device."""
 POOL = "the pool"
 """Its name in the dict."""
 _LEAST_HANDOVER = 1 << 17
@@ -93,6 +95,9 @@ class Program:
     """The storages that the forward offloads."""
     turned: frozenset[str] = frozenset()
     """The storages whose layout no other program expects."""
+    stages: tuple[tuple[int, Segment], ...] = ()
+    """The start of the forward, before `forward`. Each part comes with the position of an input
+    that is first read after it, and may run as soon as Python has reached that input."""
 
 
 def parcel_of(name: str) -> str:
@@ -104,8 +109,14 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
     """`fused` is keyed by the position of the first run that each entry replaces."""
     joint, flow, runs = lowered.joint, lowered.flow, simulation.runs
     boundary, *stops = cuts = handovers(lowered, runs, fused)
+    stages, start = [], 0
+    for stop, first_input in _stage_ends(lowered, runs[:boundary], fused).items():
+        writer = _Writer(lowered)
+        writer.write(runs, start, stop, fused)
+        stages.append((first_input, writer.finish([])))
+        start = stop
     writer = _Writer(lowered)
-    writer.write(runs, 0, boundary, fused)
+    writer.write(runs, start, boundary, fused)
     writer.move(runs[boundary])
     forward = writer.finish([writer.tensor(node, flow.outputs) for node in joint.outputs])
 
@@ -138,7 +149,32 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
         written=frozenset(root.name for root in flow.written_inputs),
         parked=frozenset(lowered.names[copy.move.storage] for copy in simulation.copies),
         turned=frozenset(name for each in fused.values() for name in each.turned),
+        stages=tuple(stages),
     )
+
+
+def _stage_ends(
+    lowered: Lowered, runs: Sequence[Run], fused: Mapping[int, Fused]
+) -> dict[int, int]:
+    """The position where each stage ends, and the input that is first read there."""
+    joint, ends, newest = lowered.joint, dict[int, int](), -1
+    if not lowered.device.runs_apart:
+        return ends
+    places = {node: position for position, node in enumerate(joint.inputs)}
+    inside = {at + n for at, each in fused.items() for n in range(1, each.count)}
+    marks = [int(share * len(runs)) for share in _STAGES]
+    for position, run in enumerate(runs):
+        access = lowered.accesses[run.op]
+        assert access.node is not None
+        read = max([-1, *map(places.__getitem__, access.inputs)])
+        if marks and position >= max(marks[0], 1) and read > newest and position not in inside:
+            ends[position], marks = read, [mark for mark in marks if mark > position]
+        newest = max(newest, read)
+        # What it does outside the step could not be undone.
+        writes = joint.computations[access.node].writes
+        if operators.is_shared(access.node.target) or not places.keys().isdisjoint(writes):
+            break
+    return ends
 
 
 def handovers(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -48,6 +48,10 @@ class Store:
     is_watched: bool = False
     """Whether someone wants to see its gradient, which a shortcut would go around."""
     is_bypassed: bool = False
+    hooks: list[dict[int, Any]] = field(default_factory=list)
+    """Those of each of its autograd nodes that someone has asked for."""
+    earlier: list[list[dict[int, Any]]] = field(default_factory=list)
+    """The `hooks` of the recipes that it was computed from."""
 
     def filled(self) -> Tensor:
         if self.whole is None:
@@ -63,6 +67,8 @@ class Recipe(Tensor):
     store: Store
     formula: Formula | None
     """None for a view whose rows are not rows of its base."""
+    classes_last: Recipe | None = None
+    """For a view that has the last dimension of a recipe in second place, that recipe."""
     shortcuts: ClassVar[dict[Any, Callable[..., Any]]] = {}
     """By function. Each takes that function and its arguments, and may give `NotImplemented`."""
 
@@ -81,7 +87,8 @@ class Recipe(Tensor):
             return None
         if not (torch.is_grad_enabled() and self.requires_grad):
             return self.formula.detached()
-        return None if self.store.is_watched or self.grad_fn is None else self.formula
+        is_watched = self.store.is_watched or any(self.store.hooks)
+        return None if is_watched or self.grad_fn is None else self.formula
 
     @classmethod
     def __torch_function__(
@@ -98,6 +105,10 @@ class Recipe(Tensor):
                 )
             if name in _WATCHING:
                 _watch(args[0])
+            elif func == Tensor.grad_fn.__get__ and (node := func(*args)) is not None:  # type: ignore[attr-defined]
+                for register in (node.register_prehook, node.register_hook):
+                    with register(id) as handle:
+                        args[0].store.hooks.append(handle.hooks_dict_ref())
             elif func is torch.autograd.grad:
                 _watch(args[1])
             elif name == "backward":
@@ -170,6 +181,20 @@ def _changed(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         whole = spec.view_of(whole.new_empty(spec.extent)).copy_(whole)
     recipe.store = Store(None, spec, recipe.store.size, whole)
     return None
+
+
+def bypass(store: Store, result: Tensor) -> None:
+    """`result` has been computed from the recipe in tiles, so no gradient passes its nodes."""
+
+    def check(_: object) -> None:
+        if any(map(any, (hooks, *earlier))):
+            raise RuntimeError(_BYPASSED)
+
+    hooks, earlier, store.is_bypassed = store.hooks, store.earlier, True
+    if not isinstance(result, Recipe):
+        result.grad_fn.register_prehook(check)  # type: ignore[union-attr]
+    else:
+        result.store.earlier += (hooks, *store.earlier)
 
 
 def later(formula: Formula, shape: Sequence[int], size: int) -> Recipe:

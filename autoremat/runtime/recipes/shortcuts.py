@@ -19,7 +19,7 @@ from torch.nn import functional
 from autoremat import compat
 from autoremat.ir.spec import Spec, leaves, substitute
 from autoremat.runtime.recipes.formulas import Formula, Leaf
-from autoremat.runtime.recipes.recipe import Recipe, later, now
+from autoremat.runtime.recipes.recipe import Recipe, bypass, later, now
 
 _NARROW = 4
 """A tensor with no more than this share of a recipe's elements is copied, in case it changes."""
@@ -75,8 +75,9 @@ def _rowwise(
 
     formula = Formula(func, *substitute((tuple(args), kwargs), Tensor, part))
     result = make(formula, shape, min(recipe.store.size for recipe in recipes))
-    for recipe in recipes:
-        recipe.store.is_bypassed |= result.requires_grad and recipe.requires_grad
+    for recipe in recipes if result.requires_grad else ():
+        if recipe.requires_grad:
+            bypass(recipe.store, result)
     return result
 
 
@@ -166,6 +167,16 @@ def _by_class(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (call := _loss_arguments(func, args, kwargs)) is None:
         return NotImplemented
     scores, target, reduction, options = call
+    source = getattr(scores, "classes_last", None)
+    if source is not None and target.shape == source.shape[:-1]:
+        rows = _reshaping(torch.flatten, source, 0, -2)
+        options |= {"reduction": reduction}
+        loss = (
+            rows if rows is NotImplemented else _by_class(func, rows, target.flatten(), **options)
+        )
+        if loss is NotImplemented:
+            return loss
+        return loss.view(target.shape) if reduction == "none" else loss
     is_soft, weight = target.is_floating_point(), options.get("weight")
     if (
         not isinstance(scores, Recipe)
@@ -187,7 +198,7 @@ def _by_class(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if reduction == "mean" and is_soft:
         total = total / len(losses)
     elif reduction == "mean":
-        live = target != options.get("ignore_index", -100)
+        live = target.long() != options.get("ignore_index", -100)
         weights = live if weight is None else weight[target.long() * live] * live
         # With every label ignored the loss is NaN, and the gradients are zero.
         total = total / weights.sum(dtype=total.dtype)
@@ -236,7 +247,8 @@ def _copied(recipe: Recipe, select: Callable[[Tensor], Tensor]) -> Any:
     if not rows or not math.prod(rows):
         return NotImplemented
     result = later(formula, (*rows, recipe.shape[-1]), recipe.store.size)
-    recipe.store.is_bypassed |= result.requires_grad
+    if result.requires_grad:
+        bypass(recipe.store, result)
     return result
 
 
@@ -253,6 +265,17 @@ def _reshaping(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     is_view = after.untyped_storage() is before.untyped_storage()
     return _viewed(func, args, kwargs, select) if is_view else _copied(recipe, select)
+
+
+@_shortcut("moveaxis", "movedim", "permute", "swapaxes", "transpose")
+def _turning(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Losses over sequences take the classes in the second dimension."""
+    view = func(*args, **kwargs)
+    if args and isinstance(view, Recipe) and view.dim() > 2:
+        back = view.movedim(1, -1)
+        if (back.shape, back.stride()) == (args[0].shape, args[0].stride()):
+            view.classes_last = args[0] if view.requires_grad == args[0].requires_grad else None
+    return view
 
 
 @_shortcut("chunk", "split", "unbind")

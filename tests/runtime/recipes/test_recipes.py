@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from autoremat.passes.capture.deferral import Deferred
-from autoremat.runtime.recipes.heads import with_recipes
+from autoremat.runtime.recipes import heads
+from autoremat.stream.heads import Deferred
 
 SHAPE, WIDTH = (4, 19), 24
 LABELS = torch.randint(WIDTH, SHAPE, generator=torch.Generator().manual_seed(0))
@@ -25,7 +25,7 @@ def operands():
 
 def recipe_of(x, weight, bias):
     head = Deferred(x.clone(), weight, weight.detach().clone(), bias.clone(), (), False)
-    return with_recipes(lambda: head)
+    return heads.recipe_of(head)
 
 
 def compare(use):
@@ -76,6 +76,7 @@ IN_TILES = [
     lambda z: z[SOME > 0].mean() + z[torch.tensor([2, 2]), 3:].amax(-1, keepdim=True),
     lambda z: (z.chunk(2)[0] - z.chunk(2)[1]).square().sum(),
     lambda z: (1 - z.masked_fill(SOME[..., None] < 0, 0) * OTHER[0]).to("cpu").mean(-1),
+    lambda z: functional.cross_entropy(z.transpose(1, 2), SOME, reduction="none"),
     with_a_metric,
     changed_afterwards,
 ]
@@ -126,7 +127,6 @@ def with_new_data(z):
         lambda z: z[..., 3] + z[:, :, 1:4].sum(-1),
         lambda z: z[torch.arange(4), 0, LABELS[:, 0]],
         lambda z: z.view(-1, 2 * WIDTH).softmax(-1),
-        lambda z: functional.cross_entropy(z.transpose(1, 2), SOME),
         lambda z: z.topk(3).values,
         lambda z: z.unsqueeze_(0).logsumexp(-1),
         lambda z: z[:1] * z,
