@@ -109,3 +109,13 @@ def is_inferring_shapes() -> bool:
 def moves_generator(op: Any, tensor: Any) -> bool:
     """On accelerators DTensor sets the generator's offset around a draw, which no graph records."""
     return op in tensor._op_dispatcher._random_ops and tensor.device_mesh.device_type != "cpu"
+
+
+def mask_buffers(place: Placed | None) -> list[Any]:
+    """An embedding over a sharded vocabulary keeps a mask in its result's placement, as state."""
+    placements = () if place is None else place.placements
+    return [each.mask_buffer for each in placements if hasattr(each, "mask_buffer")]
+
+
+def set_mask(buffer: Any, mask: torch.Tensor | None) -> None:
+    buffer.data, buffer.refcount = mask, int(mask is not None)

@@ -63,6 +63,8 @@ GENERATOR_ACCESS: tuple[Target, ...] = (
     *((owner, "manual_seed") for owner in (torch, torch.random, torch.cuda)),
 )
 CAPTURE_QUERY: Target = torch.cuda, "is_current_stream_capturing"
+DISTRIBUTED_FUNCTIONS = "torch.distributed.tensor", "torch.distributed._functional"
+"""The modules with the autograd functions of DTensors and of collectives that can be traced."""
 VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 PLACE_ATTRIBUTES = "device", "is_cpu", "is_cuda", "is_meta"
 
@@ -268,6 +270,10 @@ def is_operator(func: Any, namespace: str) -> bool:
     """Whether `func` is in `torch.ops`, under a namespace that starts with this."""
     name = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
     return isinstance(func, compat.OPERATOR_TYPES) and name.startswith(namespace)
+
+
+def is_compiled_call(code: types.CodeType) -> bool:
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
 
 
 def is_higher_order(func: Any) -> bool:

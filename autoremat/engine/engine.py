@@ -40,8 +40,9 @@ from autoremat.runtime.second_order import too_late
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.tape import is_taping
 from autoremat.stream import interception, modes, rules, stream
+from autoremat.stream.pending import storages_of
 from autoremat.stream.request import Request
-from autoremat.stream.stream import Cut, FailedCall
+from autoremat.stream.stream import Cut, FailedCall, unseen_access
 from autoremat.values.budgets import BudgetError, BudgetWarning
 from autoremat.values.errors import CaptureError, LeakError, Origin
 from autoremat.values.text import printable
@@ -54,11 +55,6 @@ _MOST_DEBT, _REPAID = 8.0, 0.25
 _OUTSIDE = (
     "code that the plan does not see, such as a loss outside the model, took the rest. Put the "
     "whole step in autoremat.within or compile_step."
-)
-_RAW = CaptureError(
-    "runs native code that reads a tensor's memory directly",
-    "Register the kernel with torch.library.custom_op.",
-    Origin(),
 )
 
 
@@ -77,7 +73,7 @@ class Engine:
         suspended: Suspension = contextlib.nullcontext,
     ) -> None:
         """Within `suspended` the model runs as plain PyTorch."""
-        self._model, self._forward, self._options = model, forward, options
+        self._model, self._forward, self.options = model, forward, options
         self._history, self.rank, self._suspended = History(), Rank(model, forward), suspended
         self.tracing, self.sharing, self.prediction = Tracing(), Sharing(self.rank), Prediction()
         self._parts: list[Part] = []
@@ -113,7 +109,7 @@ class Engine:
             return next(reversed(self._stages.values())).report()
         report = self._taping.report() if not self._parts or self.reason else None
         if report is not None:
-            report = reporting.on_the_tape(report, self.reason, self._options)
+            report = reporting.on_the_tape(report, self.reason, self.options)
         elif self._parts:
             report = reporting.of_parts(self._parts, self.rank, self.sharing)
         history = self._history
@@ -127,7 +123,7 @@ class Engine:
         example = self._request(*self.rank.example((args, kwargs)))
         if not self.rank.together(functools.partial(self._plan_example, example)):
             request = self._request(args, kwargs)
-            if is_sharded and self._options.update is None:
+            if is_sharded and self.options.update is None:
                 request.forward = self._model  # FSDP's hooks are around the forward.
             with self._suspended():
                 rehearsal = Rehearsal(request, self._places(request)[0], is_sharded)
@@ -154,6 +150,15 @@ class Engine:
         self.rank.refresh()
         return self._run(request, is_own=True)
 
+    def note_plain_call(self) -> None:
+        """A call without gradients still moves running statistics on, and leaves their versions."""
+        step = getattr(self._thread, "step", gone)()
+        if step is not None and step.runs and not stream.is_open():
+            moving = (m for m in self._model.modules() if m.training and hasattr(m, "running_var"))
+            changed = storages_of([b for module in moving for b in module.buffers(recurse=False)])
+            for run in step.runs:
+                run.note_changed(changed)
+
     def run_part(self, request: Request) -> Any:
         """A call of one of the model's modules, from outside the model."""
         outside.let_go((request.args, request.kwargs))
@@ -163,7 +168,7 @@ class Engine:
         if self.rank.is_stage:
             engine = self._stages.pop(request.model, None)
             engine = engine or Engine(
-                request.model, request.forward, self._options, self._suspended
+                request.model, request.forward, self.options, self._suspended
             )
             self._stages[request.model] = engine
             with self._busy():
@@ -205,17 +210,17 @@ class Engine:
         except BaseException as error:
             if step.tape is not None:
                 step.tape.close()
-            self._note(_RAW if streaming.is_unseen_access(error) else None)
+            self._note(unseen_access(Origin()) if streaming.is_unseen_access(error) else None)
             raise
         self._note(reason)
         step.end()
 
     def expect(self, update: Update) -> None:
         """The optimizer now updates other parameters."""
-        self._options = dataclasses.replace(self._options, update=update)
+        self.options = dataclasses.replace(self.options, update=update)
 
     def job(self, device: devices.Device) -> Job:
-        return Job(self._model, self._options, device, self._history, is_run=True)
+        return Job(self._model, self.options, device, self._history, is_run=True)
 
     def job_for_piece(
         self, device: devices.Device, room: Allowance | None, is_loss_seen: bool
@@ -239,7 +244,7 @@ class Engine:
             self._parts, self._device = step.parts, part.plan.job.device
 
     def refuse_stored_plan(self, error: CaptureError) -> None:
-        if self._options.plan is not None and not isinstance(error, FailedCall):
+        if self.options.plan is not None and not isinstance(error, FailedCall):
             raise ValueError(
                 printable(f"A stored plan needs a model that can be traced whole, but {error} ")
                 + "Or leave out plan=, and the step runs on the tape."
@@ -264,7 +269,7 @@ class Engine:
                 yield []
             return
         # A share is of a plain step's peak, which a tape with recipes would never get to see.
-        is_whole = self._options.exact or self._options.limit.kind in ("share", "policy")
+        is_whole = self.options.exact or self.options.limit.kind in ("share", "policy")
         with contextlib.ExitStack() as stack:
             given = stack.enter_context(step.on_tape(is_large))
             if not (is_whole or self.is_sharded):
@@ -320,7 +325,7 @@ class Engine:
         except Exception as error:
             failure = scope.failure if rank.is_part else None
             failure = error if isinstance(error, CaptureError) else failure
-            failure = _RAW if streaming.is_unseen_access(error) else failure
+            failure = unseen_access(Origin()) if streaming.is_unseen_access(error) else failure
             if isinstance(error, BudgetError) and not scope.has_agreed:
                 scope.agree(functools.partial(_raise, error))
             if isinstance(error, FailedCall) and rank.has_fixed_shapes and error.cause is not None:
@@ -343,7 +348,7 @@ class Engine:
         return returned
 
     def _record(self, scope: Scope, request: Request, step: OpenStep, is_own: bool) -> Any:
-        rank, update = self.rank, self._options.update
+        rank, update = self.rank, self.options.update
         with self._streaming(scope, request, step) as opened:
             with (
                 rank.traceable(False)
@@ -368,6 +373,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _streaming(self, scope: Scope, request: Request, step: OpenStep) -> Iterator[Any]:
+        self.tracing.memory.renew()
         opened = interception.new_stream(self.tracing.memory, self._model, scope)
         step.streams += 1
         scope.watch(opened)
@@ -421,10 +427,10 @@ class Engine:
     def _new_step(
         self, device: devices.Device, on_end: Callable[[OpenStep], None], is_block: bool = False
     ) -> OpenStep:
+        is_planned = not (self.rank.is_part or self.reason)
+        budget = without_graph(self.job(device), [device]) if is_planned else None
         step = OpenStep(device, on_end, is_block)
-        step.captures = self._history.captures
-        if not (self.rank.is_part or self.reason):
-            step.budget = without_graph(self.job(device), [device])
+        step.captures, step.budget = self._history.captures, budget
         return step
 
     @contextlib.contextmanager
@@ -438,7 +444,7 @@ class Engine:
     @property
     def _is_in_bytes(self) -> bool:
         """Other budgets grow with the step, so each call can have its own."""
-        return self._options.limit.kind in ("bytes", "total", "auto")
+        return self.options.limit.kind in ("bytes", "total", "auto")
 
     @property
     def _outside_bytes(self) -> int:
@@ -478,7 +484,7 @@ class Engine:
                 return
         elif len(step.parts) > 1 or step.is_block:
             cause = taping.NOTHING_TO_DROP
-        elif step.parts and self._options.limit.kind not in ("min", "policy"):
+        elif step.parts and self.options.limit.kind not in ("min", "policy"):
             plan = step.parts[0].reported
             budget = plan.solution.budget if plan.job.allowance is None else budget
         if budget and peak > budget + self._history.libraries:
@@ -488,7 +494,7 @@ class Engine:
         return places_of(self._model, request.args, request.kwargs)
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        return Request(self._model, self._forward, args, kwargs, self._options.outputs)
+        return Request(self._model, self._forward, args, kwargs, self.options.outputs)
 
 
 def _raise(error: Exception, _: object) -> None:

@@ -34,6 +34,11 @@ class Meter(live.QuickMode, live.Transparent):
             self._storages.append(weakref.ref(storage))
             self.at_most += self.bytes_of([storage])
 
+    def discard(self, tensor: torch.Tensor) -> None:
+        """Only for the latest one."""
+        if self._storages and self._storages[-1]() is tensor.untyped_storage():
+            self._storages.pop()
+
     def storages(self) -> set[torch.UntypedStorage]:
         alive = {storage for each in self._storages if (storage := each()) is not None}
         self._storages, self.at_most = [*map(weakref.ref, alive)], self.bytes_of(alive)

@@ -87,6 +87,8 @@ class OpenStep:
         """By the plans and the meter."""
         self.size = 0
         """The bytes of the first call's tensors."""
+        self.calls = 0
+        """In its pieces."""
         self.captures = 0
         """How many there had been when it began."""
         self.is_crowded = False
@@ -131,9 +133,6 @@ class OpenStep:
         return self.meter.bytes_of(storages) + max(on_tape, 0)
 
     def add_part(self, part: Part, run: Run) -> None:
-        if written := run.written_storages():
-            for other in self.runs:
-                other.note_changed(written)
         part.run, self._since = weakref.ref(run), compat.last_sequence_number()
         self.parts.append(part)
         self._calls.append((part.run, True))

@@ -140,6 +140,8 @@ class PlannedForward(_Forward):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_planning():
+            if self.is_active and "engine" in vars(self) and not in_a_tracer():
+                self.engine.note_plain_call()
             return self.original(*args, **kwargs)
         return self._run(args, kwargs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,15 +27,17 @@ from autoremat.runtime.recipes.heads import recipe_of
 from autoremat.runtime.second_order import Replay
 from autoremat.stream.pending import fill
 from autoremat.stream.request import Request
-from autoremat.stream.rules import BACKWARD, MOST_CUTS
-from autoremat.stream.stream import NO_INPUT, Cut, Handler, Stream
+from autoremat.stream.rules import BACKWARD, MOST_CUTS, SHAPES, WATCHES
+from autoremat.stream.stream import NO_INPUT, Cut, Handler, Overwrite, Stream
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, LeakError
 
 if TYPE_CHECKING:
     from autoremat.engine.engine import Engine
 
-_SMALL = 64
+_LONG = 24
+"""Pieces with so many calls are worth a plan each, however many there are."""
+_SMALL = 256
 """A piece without weights that allocates one part in so many of the budget is not worth a plan."""
 _MARGIN = 256
 _TINY = 1 << 16
@@ -62,7 +64,7 @@ class Scope(Handler):
         self.failure: CaptureError | None = None
         self.has_run = self.has_agreed = False
         self._probe: tuple[Probe, torch.device] | None = None
-        self._cuts = 0
+        self._cuts = self._shapes = 0
 
     def probe(self, stream: Stream) -> tuple[Probe, torch.device]:
         stream.watched_input = NO_INPUT  # A call is new, and measuring it needs the room.
@@ -112,6 +114,12 @@ class Scope(Handler):
     def counting(self) -> contextlib.AbstractContextManager[Any]:
         return self._step.meter
 
+    def stop_counting(self, tensor: torch.Tensor) -> None:
+        self._step.meter.discard(tensor)
+
+    def reads(self, storages: Collection[torch.UntypedStorage]) -> bool:
+        return bool(storages) and any(run.reads(storages) for run in self._step.runs)
+
     def start_tape(self, error: CaptureError) -> None:
         self.failure = self.failure or type(error)(*error.args)
         if self._rank.is_part:
@@ -119,24 +127,19 @@ class Scope(Handler):
         self._engine.refuse_stored_plan(error)
         self.agree(lambda _: None)
         self.on_tape = self.stack.enter_context(self._engine.taping(self._request, self._step))
+        for run in self._step.runs if isinstance(error, Overwrite) else ():
+            run.move_to_tape(error)
 
     def run(self, stream: Stream, cut: Cut) -> None:
         piece = stream.piece
         if not piece.calls:
             return
-        for _, copy in piece.copied.values():
-            self._step.meter.add(copy)
+        if self._step.runs and self.reads(piece.written_storages()):
+            raise Overwrite("writes to a tensor that was read before a cut", "", cut.origin)
         if self._early is None and self._is_small(stream, cut):
             with patches.plain_composites(), self.counting():
                 return stream.run_eagerly()
-        if cut.reason and self._rank.is_part:
-            raise CaptureError(cut.reason, "", cut.origin)
-        self._cuts += bool(cut.reason) and cut.reason != BACKWARD
-        if len(self._step.runs) > MOST_CUTS or (self._cuts > MOST_CUTS and not self._step.is_block):
-            reason = f"{cut.reason or 'is called'}, and is cut more than {MOST_CUTS} times"
-            raise (LeakError if cut.reason == "tunes a kernel" else CaptureError)(
-                reason, "", cut.origin
-            )
+        self._check_cut(stream, cut)
         outcome = self.agree(functools.partial(self._prepare, stream, cut))
         if isinstance(outcome, CaptureError):
             raise type(outcome)(*outcome.args)
@@ -151,6 +154,28 @@ class Scope(Handler):
     def _measure(probe: Probe, step: OpenStep, call: Any) -> Any:
         with sampling.beside(step.held_bytes):
             return probe(call)
+
+    def _check_cut(self, stream: Stream, cut: Cut) -> None:
+        """Raises `CaptureError` if the step does better on the tape than in pieces."""
+        step, options = self._step, self._engine.options
+        is_inner = bool(cut.reason) and cut.reason != BACKWARD
+        if cut.reason and self._rank.is_part:
+            raise CaptureError(cut.reason, "", cut.origin)
+        if step.parts and (options.policy is not None or options.plan is not None):
+            # Both speak of one graph, which has all of the model.
+            first = step.parts[0].cut
+            raise CaptureError(first.reason or "is called more than once", "", first.origin)
+        step.calls += len(stream.piece.calls)
+        self._shapes += cut.reason == SHAPES and stream.piece.has_weights
+        self._cuts += is_inner and not step.is_block
+        count = max(len(step.runs), self._cuts)
+        if self._shapes > 1:
+            raise CaptureError(f"{cut.reason}, and not for the first time", "", cut.origin)
+        if count > MOST_CUTS and (step.calls < _LONG * count or count > _LONG * MOST_CUTS):
+            reason = f"{cut.reason or 'is called'}, and is cut more than {MOST_CUTS} times"
+            raise (LeakError if cut.reason == "tunes a kernel" else CaptureError)(
+                reason, "", cut.origin
+            )
 
     def _is_small(self, stream: Stream, cut: Cut) -> bool:
         piece, step = stream.piece, self._step
@@ -186,7 +211,7 @@ class Scope(Handler):
         )
         try:
             with self._rank.failing_together(), sampling.beside(step.held_bytes):
-                has_recipes = not self._rank.is_part
+                has_recipes = not self._rank.is_part and cut.reason != WATCHES
                 traced = engine.tracing.traced(stream, cut, job, has_recipes)
         except CaptureError as error:
             if self._rank.has_fixed_shapes:

@@ -207,6 +207,7 @@ class Sharing:
             job,
             allowance=job.allowance or (Allowance(step.budget) if step.budget else None),
             loss=Loss(job.loss.copies, job.loss.lasting + lasting, passing),
+            is_one_of_several=True,
             is_loss_seen=job.is_loss_seen or bool(forecast and forecast.peak > lasting),
         )
 

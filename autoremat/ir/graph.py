@@ -128,3 +128,5 @@ class JointGraph:
     deferred: tuple[Head, ...] = ()
     hooked: tuple[int, ...] = ()
     """The positions of the inputs whose gradients then go through a hook of the user's."""
+    literals: tuple[int, ...] = ()
+    """The positions of the inputs that the step makes before the graph runs."""

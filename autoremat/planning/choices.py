@@ -67,17 +67,18 @@ def _advice(menu: Menu, minimum: int) -> list[str]:
 
 
 def _choose(menu: Menu, sizes_vary: bool) -> Solved:
-    job, history = menu.job, menu.job.history
+    job, history, outline = menu.job, menu.job.history, menu.traced.problem.outline
     if job.given is not None:
         candidate, solution = _adopted(menu, job.given)
-    elif sizes_vary:
+    elif sizes_vary or (job.is_one_of_several and job.kept is None and history.contests[outline] > 1):
         return _from_a_ladder(menu)
-    elif job.options.plan is not None and history.picked is None:
+    elif job.options.plan is not None and not history.picked:
         candidate, solution = stored.restored(menu, job.options.plan)
     else:
         candidate, solution = _fastest(menu)
     if job.kept is None:
-        history.picked = candidate.variant, menu.unplanned_peak
+        history.picked[outline] = candidate.variant, menu.unplanned_peak
+        history.contests[outline] += 1
         problem, is_lowest = candidate.problem, menu.room.step is None
         ladder.of(problem, job).add(problem, solution.schedule, is_lowest)
     return Solved(job, candidate, solution)
@@ -105,9 +106,11 @@ def _adopted(menu: Menu, given: Solution) -> tuple[Candidate[Lowered], Solution]
 def _from_a_ladder(menu: Menu) -> Solved:
     """A variant and a schedule that other sizes have used, with smaller tiles if it must be."""
     job, budget = menu.job, menu.room.step
-    variant, peak = job.history.picked or ((), 0)
+    picked, outline = job.history.picked, menu.traced.problem.outline
+    latest = next(reversed(picked.values()), ((), 0)) if not job.is_one_of_several else ((), 0)
+    variant, peak = picked.get(outline, latest)
     if job.variant is None and menu.unplanned_peak > _GROWTH * peak:
-        variant, _ = job.history.picked = pick(menu, budget), menu.unplanned_peak
+        variant, _ = picked[outline] = pick(menu, budget), menu.unplanned_peak
     # A stash is for one storage, whose name belongs to the capture that it was found in.
     variant = tuple(change for change in variant if not isinstance(change, Stashing))
 

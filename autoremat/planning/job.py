@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -59,8 +60,10 @@ class History:
     """What libraries have allocated during steps, on their first use of a thread or a stream."""
     free: dict[Device, list[int]] = field(default_factory=dict)
     """What "auto" has meant on each device."""
-    picked: tuple[Variant, int] | None = None
-    """The latest variant to win a contest, and the unplanned peak of the graph that it was for."""
+    picked: dict[bytes, tuple[Variant, int]] = field(default_factory=dict)
+    """By a traced problem's outline, the latest variant to win a contest and its unplanned peak."""
+    contests: Counter[bytes] = field(default_factory=Counter)
+    """By that outline, how many there have been."""
     pools: dict[Device, Pool] = field(default_factory=dict)
 
 
@@ -142,6 +145,8 @@ class Job:
     loss: Loss = Loss()  # noqa: RUF009
     is_loss_seen: bool = False
     """Whether the code after the piece is in the stream too, so that no room is guessed for it."""
+    is_one_of_several: bool = False
+    """Whether the step has other pieces, which leave it a different room from time to time."""
     assumed_pool: Pool | None = None
     """In place of the one that `offload=` gives."""
 

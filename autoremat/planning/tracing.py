@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from autoremat.planning.heads import may_defer, should_defer
 from autoremat.planning.job import Job
 from autoremat.stream import heads, interception
 from autoremat.stream.heads import Deferred
-from autoremat.stream.pending import note_of
+from autoremat.stream.pending import OpenPiece, note_of
 from autoremat.stream.recorder import Memory
 from autoremat.stream.request import Request
 from autoremat.stream.stream import Cut, FailedCall, Handler, Stream
@@ -64,7 +65,7 @@ class Tracing:
 
     def traced(self, stream: Stream, cut: Cut, job: Job, has_recipes: bool) -> Traced:
         """The capture of the stream's open piece. Raises `CaptureError` if there can be none."""
-        piece, held = stream.piece, stream.piece.held()
+        piece, held = stream.piece, _held(stream.piece)
         if piece.writes_to_an_alias():
             raise CaptureError("writes to a tensor that it also reads through another view")
         roots = None if cut.roots is None else _refs(cut.roots)
@@ -92,6 +93,7 @@ class Tracing:
         device = job.device
         meta = device.place if device.is_estimate else None
         handler = _DryRun(functools.cache(functools.partial(probe_for, job)))
+        self.memory.renew()
         stream = interception.new_stream(self.memory, request.model, handler, meta)
         stream.runs_on_error = False
         try:
@@ -128,6 +130,14 @@ class Tracing:
                 stacklevel=1,
             )
         return match
+
+
+def _held(piece: OpenPiece) -> dict[Ref, torch.Tensor]:
+    """Young garbage, such as the cycles that torch's pytree leaves, must not make a new ending."""
+    refs = tuple(piece.held())
+    if all(ending.outputs != refs for ending in piece.site.outcomes or ()):  # type: ignore[attr-defined]
+        gc.collect(1)
+    return piece.held()
 
 
 def _captures(piece: Piece, ending: Ending) -> Captures:

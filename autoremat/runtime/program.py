@@ -234,14 +234,22 @@ class Run:
         own = [held for name, held in self._state.items() if name not in inputs]
         return {tensor.untyped_storage() for tensor in leaves(own, torch.Tensor)}
 
-    def written_storages(self) -> set[torch.UntypedStorage]:
-        return {self._state[name].untyped_storage() for name in self.program.written}
+    def reads(self, storages: Collection[torch.UntypedStorage]) -> bool:
+        """Whether its backward may read one of these, and count on its being as it is now."""
+        held = [held for name, held in self._state.items() if name not in self.program.written]
+        return any(tensor.untyped_storage() in storages for tensor in leaves(held, torch.Tensor))
 
     def note_changed(self, storages: Collection[torch.UntypedStorage]) -> None:
-        """These have been written to, perhaps with no new version, as batch norm's statistics."""
-        for name in self.program.inputs if self._state else ():
+        """These are written to with no new version, as batch norm's statistics are."""
+        for name in set(self.program.inputs) - self.program.written if self._state else ():
             if name in self._versions and self._state[name].untyped_storage() in storages:
                 self._versions[name] = -1
+
+    def move_to_tape(self, why: CaptureError) -> None:
+        """From code that is on the tape: make the calls again there, while their inputs last."""
+        if self._replay is not None and not self._replay.has_run:
+            self.shed()
+            self._replay.run(self.match.capture.differentiable_outputs, why, is_on_tape=True)
 
     def _end_copies(self) -> None:
         """Whatever was offloaded stays so, for any backward pass to fetch."""

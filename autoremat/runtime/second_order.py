@@ -61,7 +61,7 @@ class Replay:
     def has_run(self) -> bool:
         return bool(self._outputs)
 
-    def run(self, differentiable: Sequence[bool], why: CaptureError) -> None:
+    def run(self, differentiable: Sequence[bool], why: CaptureError, is_on_tape: bool = False) -> None:
         piece, written = self.piece, {id(tensor) for tensor, _ in self._written}
         for tensor, version in zip(piece.inputs, self.versions, strict=True):
             if id(tensor) not in written and compat.version(tensor) != version:
@@ -74,7 +74,7 @@ class Replay:
             with self._as_then():
                 return [*replay(piece.calls, values, piece.extras, wanted).values()]
 
-        again = iter(self._on_tape(forward, why))
+        again = iter(forward() if is_on_tape else self._on_tape(forward, why))
         self._outputs = [next(again) if is_so else None for is_so in differentiable]
 
     def differentiate(

@@ -21,11 +21,9 @@ from autoremat.passes.capture.functions import Gradient, Roles, attach
 from autoremat.passes.capture.piece import Kind, Piece, Ref, Slot
 from autoremat.stream.pending import note_of
 from autoremat.stream.snapshot import Snapshot
-from autoremat.stream.stream import Stream
+from autoremat.stream.stream import Restart, Stream, unseen_access
 from autoremat.values.errors import CaptureError
 
-_ONE_CALL = ("torch.distributed.tensor", "torch.distributed._functional", "autoremat.")
-"""Their functions read no Python state, so each is one call whose Python need not run."""
 _SNAPSHOT_OBJECTS = 1000
 
 Aside = Callable[[], Any]
@@ -55,18 +53,49 @@ class _Context(FunctionCtx):
 
 
 def apply(stream: Stream, aside: Aside, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    if function.__module__.startswith(_ONE_CALL):
+    """If its forward turns out to need the tape, it starts again there, to be one operator."""
+    if function.__module__.startswith((*streaming.DISTRIBUTED_FUNCTIONS, "autoremat.")):
+        # It reads no Python state, so it is one call whose Python need not run.
         return stream.call(Applied(function), args, kwargs)
     if live.is_torchs(function) or live.is_compiled(function):
         return stream.run_now(function.apply, args, kwargs, f"calls {function.__name__}")
+    if stream.function_depth:
+        return _recorded(stream, aside, function, args, kwargs)
+    memory = stream.recorder.memory
+    if function in memory.apart:
+        stream.cut(f"calls {function.__name__}, which makes other calls at other sizes")
+        if not stream.is_recording:
+            return function.apply(*args, **kwargs)
+    is_new = function not in memory.functions
+    before = Snapshot((function, args, kwargs), _SNAPSHOT_OBJECTS) if is_new else None
+    piece, start = stream.piece, len(stream.piece.calls)
+    stream.restarts_in = piece if is_new else None
+    try:
+        returned = _recorded(stream, aside, function, args, kwargs)
+        memory.functions.add(function)
+        return returned
+    except Restart as restart:
+        error = restart.args[0]
+    except RuntimeError as failure:
+        if not (streaming.is_unseen_access(failure) and stream.restarts_in is stream.piece):
+            raise
+        error = unseen_access(stream.recorder.origins.here())
+    finally:
+        stream.restarts_in = None
+    assert before is not None
+    before.restore()
+    piece.truncate(start)
+    stream.fall_back(error)
+    return function.apply(*args, **kwargs)
+
+
+def _recorded(stream: Stream, aside: Aside, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
     is_apart = streaming.has_setup_context(function)
     if kwargs or is_apart:
         bound = inspect.signature(function.forward).bind(*[None] * (not is_apart), *args, **kwargs)
         bound.apply_defaults()
         args = bound.args[not is_apart :]
     recorder, context = stream.recorder, _Context()
-    if function in recorder.memory.apart and not stream.function_depth:
-        stream.cut(f"calls {function.__name__}, which makes other calls at other sizes")
     context.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
     has_history, branches = (
         torch.is_grad_enabled() and any(context.needs_input_grad),
@@ -80,6 +109,7 @@ def apply(stream: Stream, aside: Aside, function: Any, args: Sequence[Any], kwar
                 function.setup_context(context, tuple(args), returned)
     finally:
         stream.function_depth -= 1
+    stream.restarts_in = stream.restarts_in if stream.function_depth else None
     if recorder.branches > branches and len(stream.piece.calls) - start > _LONG:
         recorder.memory.apart.add(function)
     outputs = [*returned] if isinstance(returned, tuple) else [returned]

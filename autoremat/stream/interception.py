@@ -104,6 +104,17 @@ def _transform(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> A
     return stream.run_now(original, args, kwargs, "runs a torch.func transform")
 
 
+def _compile(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.cond` and flex attention compile their arguments, and cannot run as written."""
+    if kwargs.get("fullgraph"):
+        stream.fall_back(CaptureError("calls an operator that takes a function as an argument"))
+    with stream.paused():
+        compiled = original(*args, **kwargs)
+    if stream.is_recording:
+        stream.uncompiled.enter_context(patches.uncompiled())  # It may not have been imported.
+    return compiled
+
+
 def _launch(stream: Stream, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     options = dict(kwargs)
     if options.pop("warmup"):
@@ -167,6 +178,7 @@ def _table(triton: tuple[streaming.Target, streaming.Target] | None) -> patches.
         streaming.MODE_ENTRY: _to_the_tape("enters a dispatch mode"),
         # Libraries take another path in a CUDA graph, for which the warm-up has made no plan.
         streaming.CAPTURE_QUERY: lambda *_: False,
+        (torch, "compile"): _compile,
         (torch, "clear_autocast_cache"): _clear_casts,
         (torch.autograd.graph.saved_tensors_hooks, "__enter__"): _saved_tensor_hooks,
     }

@@ -88,6 +88,8 @@ class OpenPiece(Piece):
     """Of each input, when it was first used."""
     copied: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
     """By its id, each tensor in memory that NumPy shares, and the copy that calls read."""
+    literals: dict[int, torch.Tensor] = field(default_factory=dict)
+    """By their ids, the real tensors that only its calls will ever see."""
     states: dict[torch.Generator, bytes] = field(default_factory=dict)
     """Of each generator that its calls draw from, which none of them has moved yet."""
     local_parts: dict[Ref, weakref.ref[torch.Tensor]] = field(default_factory=dict)
@@ -136,12 +138,14 @@ class OpenPiece(Piece):
     def close(self) -> None:
         """Let go of the step's tensors, since a pending one that was never filled holds this."""
         self.fill_now, self.calls, self.inputs, self.extras = _no_stream, [], [], []
-        self.copied = {}
+        self.copied, self.literals = {}, {}
 
     def truncate(self, count: int) -> None:
         """Keep only the first `count` calls, and what those use."""
-        first = self.calls[count]
-        self.calls, self.site = self.calls[:count], self.calls[count - 1].site
+        if count == len(self.calls):
+            return
+        first, self.calls = self.calls[count], self.calls[:count]
+        self.site = self.calls[-1].site if count else self.site
         inputs = -min([0, *(ref for call in self.calls for ref in call.operands)])
         self.extras, self.made = self.extras[: first.first_extra], self.made[: first.first_result]
         self.inputs, self.input_kinds = self.inputs[:inputs], self.input_kinds[:inputs]
@@ -158,23 +162,35 @@ class OpenPiece(Piece):
 
     def writes_to(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a call will write to the memory of one of these real tensors."""
-        written = [self.tensor(ref) for ref in self.written() if ref < 0] if tensors else []
+        written = self.written_storages() if tensors else set()
+        return bool(written) and not written.isdisjoint(storages_of(tensors))
+
+    def written_storages(self) -> set[torch.UntypedStorage]:
+        """The real ones that its calls will write to."""
+        written = [self.tensor(ref) for ref in self.written() if ref < 0]
         written += [old for old, copy in self.copied.values() if any(copy is w for w in written)]
-        return bool(written) and not _storages(written).isdisjoint(_storages(tensors))
+        return storages_of(written)
 
     def writes_to_an_alias(self) -> bool:
         """Whether it writes to an input whose memory another input shares."""
         written = {-1 - ref for ref in self.written() if ref < 0}
-        storages = [_storages([tensor]) for tensor in self.inputs] if written else []
+        storages = [storages_of([tensor]) for tensor in self.inputs] if written else []
         counts = collections.Counter(storage for each in storages for storage in each)
         return any(counts[storage] > 1 for at in written for storage in storages[at])
 
     def computes_from(self, tensor: torch.Tensor) -> bool:
         """Whether a call computes something else from the memory of `tensor`."""
         owners, note = self.storages(), note_of(tensor)
-        ref = self.refs.get(id(tensor)) if note is None else owners.get(note[1], note[1])
+        refs = {owners.get(note[1], note[1])} if note else set()
+        real = [self.tensor(ref) for ref in refs if ref < 0] if note else [tensor]
+        if storages := storages_of(real):
+            refs |= {-1 - n for n, x in enumerate(self.inputs) if storages & storages_of([x])}
         readers = (call for call in self.calls if call.signature.computes)
-        return any(owners.get(r, r) == ref for call in readers for r in call.operands)
+        return any(
+            owners.get(ref, ref) in refs and n not in call.signature.writes
+            for call in readers
+            for n, ref in enumerate(call.operands)
+        )
 
     def is_read_as_leaf(self, ref: Ref) -> bool:
         def reads(call: TorchCall) -> bool:
@@ -198,7 +214,7 @@ class OpenPiece(Piece):
         return wrapper  # type: ignore[no-any-return]
 
 
-def _storages(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
+def storages_of(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
     parts = (part for tensor in tensors for part in live.parts(dtensors.local(tensor)))
     return {part.untyped_storage() for part in parts}
 

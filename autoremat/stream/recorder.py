@@ -38,6 +38,7 @@ from autoremat.stream.origins import Marks, Origins
 from autoremat.stream.pending import OpenPiece, Pending, change_kind, note_of
 from autoremat.values.errors import CaptureError, Origin
 
+TALKS = "talks to other ranks"
 _MOST_SIGNATURES = 1 << 15
 _MOST_SITES = 1 << 20
 _CONSTANTS = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.memory_format})
@@ -76,10 +77,19 @@ class Memory:
     def __init__(self) -> None:
         self.root, self.sites = Site(Origin()), 0
         self.signatures: dict[tuple[Any, ...], Signature | CaptureError | None] = {}
+        self.functions: set[type] = set()
+        """The custom functions whose forward has been recorded to its end."""
         self.apart: set[type] = set()
         """Custom functions whose calls differ from step to step, so that each starts a piece."""
+        self._settings = compat.kernel_settings()
+        self._others: dict[object, tuple[Site, dict[tuple[Any, ...], Any]]] = {}
 
-    def trim(self) -> None:
+    def renew(self) -> None:
+        """At the start of a stream. What was seen under other kernel settings is set aside."""
+        if (settings := compat.kernel_settings()) != self._settings:
+            self._others[self._settings] = self.root, self.signatures
+            self.root, self.signatures = self._others.pop(settings, (Site(Origin()), {}))
+            self._settings = settings
         if len(self.signatures) > _MOST_SIGNATURES:
             self.signatures.clear()
         if self.sites > _MOST_SITES:
@@ -174,6 +184,9 @@ class Recorder:
             elif kind is slice:
                 key.append(slice)
                 self._describe((item.start, item.stop, item.step), key, refs)
+            elif kind is dict:
+                key.append((dict, *item))
+                self._describe(item.values(), key, refs)
             elif kind is _Coefficient:
                 key.append(EXTRA)
                 piece.extras.append(float(item))
@@ -200,6 +213,8 @@ class Recorder:
             if not is_own:
                 return self.operand(self._copy(tensor))
             piece.versions.append(compat.version(tensor))
+        if id(tensor) in piece.literals:
+            kind = kind.but(is_literal=True)
         ref = piece.refs[id(tensor)] = -1 - len(piece.inputs)
         piece.inputs.append(tensor)
         piece.input_kinds.append(kind)
@@ -213,6 +228,7 @@ class Recorder:
         if copy is None or not torch.equal(copy, tensor):
             with torch.enable_grad():
                 self.piece.copied[id(tensor)] = tensor, (copy := tensor.clone())
+            self.piece.literals[id(copy)] = copy
         return copy
 
     def _take_back(self, inputs: int, extras: int) -> None:
@@ -274,6 +290,8 @@ class Recorder:
                 state = randomness.fingerprint(generator)
             if piece.states.setdefault(generator, state) != state:
                 raise Reseeded
+        if signature.writes and _is_grad_enabled():
+            self._check_writes(signature, refs)
         if signature.changes:
             self._change_kinds(signature, tensors, refs)
         if signature.computes or signature.changes or signature.fresh:
@@ -283,6 +301,15 @@ class Recorder:
         pairs = zip(signature.results, signature.same, strict=True)
         results = iter([piece.new(kind) if at is None else tensors[at] for kind, at in pairs])
         return signatures.rebuilt(signature.returns, Slot, lambda _: next(results))
+
+    def _check_writes(self, signature: Signature, refs: list[Ref]) -> None:
+        """Only a real call can add to a real tensor's history, as Trainer's `loss *= scale` does."""
+        gaining = {n for n, kind in signature.changes if kind.requires_grad}
+        for n in signature.writes:
+            has_history = n in gaining or not signature.operands[n].is_leaf
+            is_new = refs[n] < 0 and all(refs[n] not in c.operands for c in self.piece.calls)
+            if has_history and is_new:
+                raise RunsAtOnce("writes in place to a tensor from before a cut")
 
     def _change_kinds(self, signature: Signature, tensors: list[Tensor], refs: list[Ref]) -> None:
         """A write that needs a gradient gives one to all the views of that memory."""
@@ -342,7 +369,7 @@ def _check_function(func: Any) -> None:
     if streaming.is_higher_order(func):
         raise CaptureError(f"calls {func}, which takes a function as an argument")
     if module == "torch.distributed.distributed_c10d" or streaming.is_operator(func, "c10d::"):
-        raise RunsAtOnce("talks to other ranks")
+        raise RunsAtOnce(TALKS)
     is_operator = isinstance(func, compat.OPERATOR_TYPES)
     if not is_operator and module.partition(".")[0] not in ("torch", "autoremat"):
         raise RunsAtOnce(f"calls {func.__name__}, which is Python of its own")

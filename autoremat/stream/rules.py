@@ -16,12 +16,14 @@ from autoremat.compat import streaming
 from autoremat.passes.capture.piece import mapped
 from autoremat.passes.capture.tracer import NeedsValues
 from autoremat.stream.pending import Pending, note_of
-from autoremat.stream.recorder import RunsAtOnce
-from autoremat.stream.stream import Rule, Stream
+from autoremat.stream.recorder import TALKS, RunsAtOnce
+from autoremat.stream.stream import Overwrite, Rule, Stream
 from autoremat.values.errors import CaptureError, LeakError
 
 MOST_CUTS = 8
-"""A step with more is mostly cuts, and does better on the tape."""
+"""A step with more does better on the tape, unless its pieces are long."""
+BACKWARD, WATCHES = "starts a backward pass", "watches a tensor's gradient"
+SHAPES = "makes a tensor whose shape depends on values"
 _READS = "reads a value"
 _DESCRIBE = (
     *("__len__", "dim", "element_size", "get_device", "is_complex", "is_contiguous"),
@@ -37,6 +39,7 @@ _ONLY_READ = frozenset(
     )
 )
 """Of the functions that need values, those that are known to write nothing and to draw nothing."""
+_SIZED = "argwhere", "masked_select", "nonzero", "unique", "unique_consecutive", "where"
 _EXPOSE = (
     *("__array__", "__dlpack__", "apply_", "const_data_ptr", "data_ptr", "map_", "numpy"),
     *("share_memory_", "storage", "untyped_storage"),
@@ -65,7 +68,7 @@ def needs_values(
         stream.own_draws += 1
         if stream.own_draws > MOST_CUTS:
             return stream.run_on_tape(func, args, kwargs, CaptureError(why.reason))
-    reason = why.reason if isinstance(why, RunsAtOnce) else _READS
+    reason = why.reason if isinstance(why, RunsAtOnce) else SHAPES if name in _SIZED else _READS
     drawn = {compat.generator_id(generator) for generator in stream.piece.states}
     draws_apart = generators and drawn.isdisjoint(map(compat.generator_id, generators))
     writes = name.endswith("_") > name.endswith("__") or "out" in kwargs
@@ -73,6 +76,10 @@ def needs_values(
         return _read(stream, func, args, kwargs, reason)
     if type(why) is NeedsValues and (numbers := _with_numbers(stream, args, kwargs)) is not None:
         return stream.call(func, *numbers)
+    changed = (args, kwargs) if reason == TALKS else (kwargs.get("out", args[:1]) if writes else ())
+    if stream.has_read(streaming.tensors_in(changed)):
+        error = Overwrite(f"{reason}, and may change a tensor that it has computed with")
+        return stream.run_on_tape(func, args, kwargs, error)
     return stream.run_now(func, args, kwargs, reason)
 
 
@@ -138,8 +145,8 @@ def _with_plain_indices(
         if _is_mask(index):
             if index.shape != args[0].shape[dim : dim + count]:
                 return None
-            positions = _read(stream, torch.nonzero, (index,), {}, "indexes by a mask")
-            plain += stream.run_plainly(torch.unbind, (positions, 1), {})
+            positions = _read(stream, torch.nonzero, (index,), {}, SHAPES)
+            plain += map(stream.as_literal, stream.run_plainly(torch.unbind, (positions, 1), {}))
         else:
             plain.append(mapped(index, functools.partial(_plain_index, stream)))
         dim += args[0].dim() - sum(used) + 1 if index is ... else count
@@ -161,7 +168,7 @@ def _is_count(item: Any) -> bool:
 
 def _plain_index(stream: Stream, index: Any) -> Any:
     if isinstance(index, np.ndarray):
-        return stream.run_plainly(torch.tensor, (index,), {})
+        return stream.as_literal(stream.run_plainly(torch.tensor, (index,), {}))
     return _read(stream, Tensor.item, (index,), {}) if _is_count(index) else index
 
 
@@ -215,31 +222,37 @@ def _literal(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, A
     made = _read(stream, func, args, kwargs)
     is_own = not (made.requires_grad or made.is_meta or streaming.has_foreign_memory(made))
     # The copy is the piece's own, so that it may be written to and made again.
-    return stream.call(Tensor.clone, (made,)) if is_own and stream.is_recording else made
+    if not (is_own and stream.is_recording):
+        return made
+    return stream.call(Tensor.clone, (stream.as_literal(made),))
 
 
 def _expose(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Code that no one sees may write to the tensor, which no recomputation could repeat."""
     tensor, piece = args[0], stream.piece
     with compat.no_torch_function():
-        is_weight = isinstance(tensor, torch.nn.Parameter) and not piece.writes_to([tensor])
-    if is_weight and func.__name__ in ("data_ptr", "const_data_ptr", "untyped_storage"):
+        is_weight = isinstance(tensor, torch.nn.Parameter) and id(tensor) not in piece.refs
+    # Libraries compare the addresses of weights, to see whether they are tied.
+    if is_weight and not stream.function_depth and func.__name__ in ("data_ptr", "const_data_ptr", "untyped_storage"):
         return func(*args, **kwargs)
-    if func.__name__ in ("numpy", "__array__") and not piece.computes_from(tensor):
+    if func.__name__ in ("numpy", "__array__") and not stream.has_read([tensor]):
         return stream.run_now(func, args, kwargs, "hands a tensor to NumPy")
-    error = CaptureError(
+    error = Overwrite(
         "hands a tensor's memory to code outside PyTorch",
         "Register the kernel with torch.library.custom_op.",
     )
-    return stream.run_on_tape(func, args, kwargs, error)
+    stream.fall_back(error)
+    with stream.paused():  # The tape has patched the method, to hear of this.
+        return getattr(tensor, func.__name__)(*args[1:], **kwargs)
 
 
 def _watch(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The tensor gets a real place in autograd's graph, where a hook runs as the user wrote it."""
     note = note_of(args[0])
     if note is not None and (note[2].requires_grad or func.__name__ != "__get__"):
-        stream.cut_after(args[0], "watches a tensor's gradient")
-    with stream.paused(), compat.no_subclass_functions() if note else stream.paused():
+        stream.cut_after(args[0], WATCHES)
+    is_pending = type(args[0]) is Pending
+    with stream.paused(), compat.no_subclass_functions() if is_pending else stream.paused():
         return func(*args, **kwargs)
 
 
@@ -281,13 +294,10 @@ def _backward(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, 
         return stream.run_on_tape(func, args, kwargs, CaptureError("is differentiated twice"))
     for tensor in streaming.tensors_in(inputs):
         if note_of(tensor) is not None:
-            stream.cut_after(tensor, "asks for a tensor's gradient")
+            stream.cut_after(tensor, WATCHES)
     stream.cut(BACKWARD, streaming.tensors_in(args[0]))
     with stream.paused():
         return func(*args, **kwargs)
-
-
-BACKWARD = "starts a backward pass"
 
 
 def _plainly(_: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -14,9 +14,12 @@ from autoremat.ir.spec import Probe, Spec, leaves
 from autoremat.passes.capture.capture import call_traced, tracing
 from autoremat.passes.capture.exits import has_users_hook
 from autoremat.passes.capture.ghost import Ghost
-from autoremat.passes.capture.piece import TENSOR, Kind, Settings, Signature, kind_of
+from autoremat.passes.capture.piece import TENSOR, Kind, Settings, Signature, kind_of, plain_kind
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError
+
+_MASK_DIMS: dict[int, int] = {}
+"""By the id of each of `dtensors.mask_buffers`, which torch's own caches keep alive."""
 
 
 def kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None = None) -> Kind:
@@ -28,12 +31,14 @@ def kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None = None
     if place_of_meta is not None and inner.is_meta:
         spec = spec._replace(device=place_of_meta)
     place = dtensors.placed(tensor) if dtensors.is_distributed(tensor) else None
+    if dtensors.mask_buffers(place):
+        raise CaptureError("is given an embedding whose shards have not been summed")
     is_weight = isinstance(tensor, torch.nn.Parameter)
     if not tensor.requires_grad:
-        return kind_of(spec, False, True, place, is_weight, None, False)
+        return kind_of(spec, False, True, place, is_weight, None, False, False)
     grad_dtype = compat.grad_dtype(tensor)
     grad_dtype = None if grad_dtype == spec.dtype else grad_dtype
-    return kind_of(spec, True, is_leaf, place, is_weight, grad_dtype, has_users_hook(tensor))
+    return kind_of(spec, True, is_leaf, place, is_weight, grad_dtype, has_users_hook(tensor), False)
 
 
 def infer(
@@ -58,12 +63,20 @@ def infer(
         ghosts = [tracer.input(kind, real) for kind, real in operands]
         before = [_kind(tracer, ghost) for ghost in ghosts]
         roots = [tracer.values[dtensors.local(ghost).node].root for ghost in ghosts]  # type: ignore[attr-defined]
+        for kind in kinds:
+            for buffer in dtensors.mask_buffers(kind.place):
+                dtensors.set_mask(buffer, tracer.placeholder("mask", _mask_for(kind, buffer)))
         settings.apply()
         torch.set_autocast_cache_enabled(False)
         returned = call_traced(func, *call.bind(ghosts, iter(extras)))
         tensors = list(leaves(returned, torch.Tensor))
         after, results = ([_kind(tracer, t) for t in each] for each in (ghosts, tensors))
         made = [tracer.values[dtensors.local(tensor).node].root for tensor in tensors]  # type: ignore[attr-defined]
+    for kind in (*kinds, *results):
+        for buffer in dtensors.mask_buffers(kind.place):
+            if buffer.data is not None:
+                _MASK_DIMS[id(buffer)] = buffer.data.dim()
+            dtensors.set_mask(buffer, None)
     computations = tracer.computations
     changes = tuple((n, new) for n, new in enumerate(after) if new is not before[n])
     if not (tensors or computations or changes):
@@ -98,10 +111,15 @@ def rebuilt(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     return change(tree) if isinstance(tree, kind) else tree
 
 
+def _mask_for(kind: Kind, buffer: Any) -> Spec:
+    shape = kind.spec.shape[: _MASK_DIMS.get(id(buffer), -1)]
+    return Spec.of(torch.empty(shape, dtype=torch.bool, device="meta"))._replace(device=kind.spec.device)
+
+
 def _kind(tracer: Tracer, tensor: Any) -> Kind:
     ghost = dtensors.local(tensor)
     if not isinstance(ghost, Ghost):
         raise CaptureError("calls a function that returns a tensor from its own state")
     spec = tracer.values[ghost.node].spec._replace(offset=0)
     place = dtensors.placed(tensor) if dtensors.is_distributed(tensor) else None
-    return kind_of(spec, tensor.requires_grad, tensor.is_leaf, place, False, None, False)
+    return plain_kind(spec).but(requires_grad=tensor.requires_grad, is_leaf=tensor.is_leaf, place=place)

@@ -21,7 +21,7 @@ from autoremat.ir.spec import Probe
 from autoremat.passes.capture.piece import Ref, TorchCall, mapped, replay
 from autoremat.passes.capture.tracer import NeedsValues
 from autoremat.stream.origins import Origins
-from autoremat.stream.pending import OpenPiece, fill, note_of
+from autoremat.stream.pending import OpenPiece, fill, note_of, storages_of
 from autoremat.stream.recorder import Memory, Recorder, Reseeded
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, Origin
@@ -68,6 +68,10 @@ class Handler:
     def before_cut(self, stream: Stream, reason: str | None) -> None:
         """Undo what has run ahead, unless it serves a cut for this reason."""
 
+    def reads(self, storages: Collection[torch.UntypedStorage]) -> bool:
+        """Whether the backward of a piece that has run may read one of these."""
+        return False
+
     def start_tape(self, error: CaptureError) -> None:
         """Put all further calls on the tape, or raise if they cannot go there."""
         raise error
@@ -75,6 +79,9 @@ class Handler:
     def counting(self) -> contextlib.AbstractContextManager[Any]:
         """Counts the memory of calls that run outside any plan."""
         return contextlib.nullcontext()
+
+    def stop_counting(self, tensor: Tensor) -> None:
+        """A plan will count this result of such a call."""
 
 
 def current() -> Stream | None:
@@ -102,12 +109,13 @@ class Stream(TorchFunctionMode):
     ) -> None:
         """`rules` are by function, and `otherwise` makes the calls that turn out to need values."""
         super().__init__()
-        memory.trim()
         self.handler, self._rules, self._otherwise = handler, rules, otherwise
         probe = functools.partial(_paused_probe, weakref.ref(self))
         self.recorder = Recorder(memory, Origins(model), probe, place_of_meta)
         self.is_recording, self.is_on_tape = True, False
         self.function_depth = self.own_draws = self.regions = 0
+        self.restarts_in: OpenPiece | None = None
+        """The piece in which a custom function has begun that would start again on the tape."""
         self.runs_updates = False
         """Whether calls like an optimizer's run at once, where nothing is pending."""
         self.watched_input = NO_INPUT
@@ -223,6 +231,19 @@ class Stream(TorchFunctionMode):
         with self.paused():
             return func(*args, **kwargs)
 
+    def has_read(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a plan might recompute something from one of these, which must then not change."""
+        with self.paused(), compat.no_torch_function():
+            real = storages_of([tensor for tensor in tensors if note_of(tensor) is None])
+            return any(map(self.piece.computes_from, tensors)) or self.handler.reads(real)
+
+    def as_literal(self, tensor: Tensor) -> Tensor:
+        """From now on it counts in the plan of the open piece, whose calls alone will see it."""
+        self.piece.literals[id(tensor)] = tensor
+        with self.paused():
+            self.handler.stop_counting(tensor)
+        return tensor
+
     def peek(self, tree: Any) -> list[Any] | None:
         """In a list, `tree` with the values that its tensors have by now, if that needs no cut."""
         piece, tensors = self.piece, streaming.tensors_in(tree)
@@ -282,6 +303,8 @@ class Stream(TorchFunctionMode):
         if error.origin is None:
             error.origin = self.recorder.origins.here()
             error.args = error.reason, error.fix, error.origin
+        if self.restarts_in is self.piece:
+            raise Restart(error)
         self._before_cut(None)
         with self.paused():
             self.handler.start_tape(error)
@@ -375,6 +398,19 @@ _CHANGED_UNSEEN = (
     "A tensor was changed in place by another thread or by native code, before the calls that had "
     "read it could run. Give those calls a clone."
 )
+
+
+class Restart(BaseException):
+    """Leaves a custom function's forward, whatever that catches. It carries a `CaptureError`."""
+
+
+def unseen_access(origin: Origin) -> CaptureError:
+    reason = "runs native code that reads a tensor's memory directly"
+    return Overwrite(reason, "Register the kernel with torch.library.custom_op.", origin)
+
+
+class Overwrite(CaptureError):
+    """The stream may change what an earlier piece's program has yet to recompute from."""
 
 
 class FailedCall(CaptureError):

@@ -183,6 +183,7 @@ class Capture:
             derivatives=self._backward.derivatives,
             sizes_vary=self.is_symbolic,
             hooked=tuple(n for n, kind in enumerate(tracer.inputs.values()) if kind.is_hooked),
+            literals=tuple(n for n, kind in enumerate(tracer.inputs.values()) if kind.is_literal),
             deferred=self.heads if self.defers else (),
         )
 

@@ -18,7 +18,7 @@ from autoremat import compat
 from autoremat.ir.spec import Spec
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.ghost import Ghost
-from autoremat.passes.capture.piece import Kind, Piece, Ref, kind_of, replay
+from autoremat.passes.capture.piece import Kind, Piece, Ref, plain_kind, replay
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError
 
@@ -173,7 +173,7 @@ class TracedUse(NamedTuple):
 
 
 def _kind(spec: Spec) -> Kind:
-    return kind_of(spec, False, True, None, False, None, False)
+    return plain_kind(spec)
 
 
 def _name(use: FunctionUse) -> str:

@@ -43,6 +43,8 @@ class Kind:
     grad_dtype: torch.dtype | None
     """Given if a leaf's gradient has another type than the leaf."""
     is_hooked: bool
+    is_literal: bool
+    """Whether the stream has made it at once for its calls, so that it counts in their budget."""
 
     @functools.cached_property
     def outline(self) -> int:
@@ -66,6 +68,11 @@ class Kind:
 
 
 kind_of: Callable[..., Kind] = functools.lru_cache(maxsize=1 << 16)(Kind)
+
+
+def plain_kind(spec: Spec) -> Kind:
+    """Of a tensor that needs no gradient."""
+    return kind_of(spec, False, True, None, False, None, False, False)
 
 
 class Slot:

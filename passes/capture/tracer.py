@@ -31,7 +31,7 @@ from autoremat.ir.spec import (
 from autoremat.ir.symbols import SYMBOLIC, Symbols, is_symbolic
 from autoremat.passes.capture.distribution import Distribution
 from autoremat.passes.capture.ghost import Ghost
-from autoremat.passes.capture.piece import Kind, kind_of
+from autoremat.passes.capture.piece import Kind, plain_kind
 from autoremat.values.errors import CaptureError, Origin
 
 aten = torch.ops.aten
@@ -96,7 +96,7 @@ class Tracer(live.Unwrapped, live.Transparent):
             return ghost
         # Autocast caches the casts of leaves, which changes how their gradients add up.
         with torch.enable_grad():
-            return aten.alias.default(ghost)
+            return _WithHistory.apply(ghost)
 
     def placeholder(self, name: str, spec: Spec) -> Ghost:
         node = self.graph.placeholder(name)
@@ -150,7 +150,7 @@ class Tracer(live.Unwrapped, live.Transparent):
             raise CaptureError("calls a function that finds a tensor in its own state")
         spec = Spec.of(tensor)
         spec = spec._replace(device=self._device) if tensor.is_meta else spec
-        ghost: Ghost = self.input(kind_of(spec, False, True, None, False, None, False), tensor)
+        ghost: Ghost = self.input(plain_kind(spec), tensor)
         self.constants[ghost.node] = tensor
         return ghost
 
@@ -353,6 +353,19 @@ class Tracer(live.Unwrapped, live.Transparent):
         if symbolic is not None:
             self.symbols.specs[node] = symbolic
         return Ghost.make(self._spec(node), node, self)
+
+
+class _WithHistory(torch.autograd.Function):
+    """The same tensor as no leaf, and as no view of one, so that calls may write to it."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients[0]
 
 
 def _view_of(data: Any, spec: Spec) -> torch.Tensor:

@@ -232,8 +232,11 @@ def _reserves(joint: JointGraph, flow: Dataflow, pools: _Pools, pool: int) -> li
     # A hook makes a new gradient, and perhaps one temporary on the way.
     hooked = (joint.inputs[position] for position in joint.hooked)
     hooks = 2 * max((pools.size(node) for node in hooked if pools.of(node) == pool), default=0)
+    literals = (joint.inputs[position] for position in joint.literals)
+    made = sum(pools.size(node) for node in literals if pools.of(node) == pool)
     turn, last = flow.boundary, len(flow.accesses) - 1
     reserves: tuple[Reserve, ...] = (
+        Reserve(made, 0, None, "tensors made from Python's values", pool),
         Reserve(loop_scalars(pools.device), turn, None, "the loop's scalars", pool),
         Reserve(lasting, turn, None, _OUTSIDE_LOSS, pool),
         Reserve(passing, turn, turn, _OUTSIDE_LOSS, pool),

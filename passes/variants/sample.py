@@ -104,6 +104,7 @@ class _Cut:
             picks={},
             deferred=(),
             hooked=(),
+            literals=(),
         )
 
     def _known(self, node: fx.Node | None) -> fx.Node | None:

@@ -118,7 +118,7 @@ class ChunkCosts:
             chain = _Chain(
                 self._layers[chunk.start : chunk.stop], self._loss_fn if is_last else None
             )
-            job = Job(chain, Options(Limit("min")), devices.of(self._device), History())
+            job = Job(chain, Options(limit=Limit("min")), devices.of(self._device), History())
             with torch.enable_grad():
                 request = Request(chain, chain.forward, self._inputs[kinds[0]], {})
                 capture = Tracing().dry_run(request, job, False).match.capture

@@ -420,7 +420,10 @@ class Watcher(live.QuickMode, live.Transparent):
         """Python is about to run unwatched, and may change whatever it can reach."""
         self.mind_sensitive()
         for block in list(self.store.blocks.values()):
-            value, storage, block.value = block.value, block(), None
+            value, storage = block.value, block()
+            if value is not None and value.node is None and value.pin() and _is_small(storage):
+                continue  # Such as batch norm's statistics, which a later call may move on.
+            block.value = None
             if (
                 value is None
                 or value.node is None
@@ -462,3 +465,7 @@ def _savers(value: Value) -> list[Any]:
 def _with_grad_mode(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     with torch.enable_grad():
         return op(*args, **kwargs)
+
+
+def _is_small(storage: Storage | None) -> bool:
+    return storage is not None and storage.nbytes() <= 1 << 16
