@@ -54,7 +54,7 @@ def on_the_tape(model: torch.nn.Module, budget: int) -> torch.nn.Module:
     """A forward that hands a tensor to NumPy cannot be captured."""
 
     def peek(*_: object) -> None:
-        torch.zeros(1).numpy()
+        torch.zeros(1).data_ptr()
 
     model.model.register_forward_pre_hook(peek)
     return autoremat.optimize(model, budget, exact=True, time_limit=2)

@@ -144,7 +144,7 @@ def _note(text: str) -> None:
 
 def _peek(*_: object) -> None:
     """A forward that hands a tensor to NumPy cannot be captured."""
-    torch.zeros(1).numpy()
+    torch.zeros(1).data_ptr()
 
 
 def _results(

@@ -164,3 +164,9 @@ class Wrapped(nn.Module):
 @functools.cache
 def rows(count=128):
     return (torch.randn(count, 16, generator=torch.Generator().manual_seed(count)),)
+
+
+def to_the_tape(x):
+    """Scales `x`, and asks for an address as a raw kernel would, which no stream can wait with."""
+    torch.zeros(1).data_ptr()
+    return x / x.abs().max().item()

@@ -13,7 +13,9 @@ from torch.distributed.utils import _apply_to_tensors
 def differentiable(tree: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     _apply_to_tensors(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
-    return [tensor for tensor in found if tensor.requires_grad]
+    wanted = [tensor for tensor in found if tensor.requires_grad]
+    found.clear()  # torch leaves the function in a cycle, and a stream would find these held.
+    return wanted
 
 
 def map_differentiable(
@@ -21,10 +23,10 @@ def map_differentiable(
 ) -> Any:
     """`change` is called once, with all the tensors that need a gradient."""
     found = differentiable(tree)
-    changed = iter(change(found))
+    changed = [*change(found)]
     if not found:
         return tree
-    return _apply_to_tensors(lambda t: next(changed) if t.requires_grad else t, tree)
+    return _apply_to_tensors(lambda t: changed.pop(0) if t.requires_grad else t, tree)
 
 
 def cast(tree: Any, dtype: torch.dtype | None) -> Any:

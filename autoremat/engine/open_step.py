@@ -17,6 +17,7 @@ import torch
 from autoremat import compat
 from autoremat.compat import live
 from autoremat.devices import Device
+from autoremat.engine.interrupts import Guard
 from autoremat.engine.meter import Meter
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs
@@ -78,6 +79,7 @@ class OpenStep:
     def __init__(self, device: Device, on_end: Callable[[OpenStep], None], is_block: bool) -> None:
         self.device, self.measured_peak, self.is_block = device, device.watch(), is_block
         self._on_end: Callable[[OpenStep], None] | None = on_end
+        self._guard = Guard.shared()
         self.meter = Meter(device, self._make_room)
         self.parts: list[Part] = []
         self.tape: Tape | None = None

@@ -49,7 +49,7 @@ def _offload(on_tape: bool) -> Figures:
     """Layers so wide that a copy takes about as long as a product, and so can hide behind one."""
 
     def peek(*_: object) -> None:
-        torch.zeros(1).numpy()
+        torch.zeros(1).data_ptr()
 
     def build() -> nn.Module:
         model = kit.Net(

@@ -6,6 +6,7 @@ from torch import nn
 
 import autoremat
 
+import models
 from helpers import assert_same
 from whole_steps import fits, run
 
@@ -23,7 +24,7 @@ def making(middle, on_tape):
     def make():
         model, x = Around(middle), torch.randn(3, 24, 24)
         if on_tape:
-            model.first.register_forward_hook(lambda _, __, h: h * (h.sum().item() != 0))
+            model.first.register_forward_hook(lambda _, __, h: models.to_the_tape(h))
         return model, lambda _: model(x)
 
     return make

@@ -44,7 +44,7 @@ def test_a_patch_serves_only_its_thread_and_goes_with_its_last_user():
 
 @pytest.mark.filterwarnings("ignore:autoremat cannot trace")
 def test_two_threads_plan_at_once():
-    bodies = (lambda m, x: x.sin(), lambda m, x: x / x.abs().max().item())
+    bodies = (lambda m, x: x.sin(), lambda m, x: models.to_the_tape(x))
     pairs = [twins(models.Wrapped(body), "1MB") for body in bodies]
     start, inputs = threading.Barrier(2), models.rows()
     autoremat.optimize(nn.Linear(8, 8), "1MB")(torch.ones(2, 8))  # Imports patch torch too.

@@ -22,7 +22,7 @@ def unchanged(model, x):
 
 
 def reads_a_value(model, x):
-    return x / x.abs().max().item()
+    return models.to_the_tape(x)
 
 
 def step(model):

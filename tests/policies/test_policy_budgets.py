@@ -17,7 +17,7 @@ PINS = Policy(keep="*.alpha", recompute="gelu")
 
 
 def untraceable(verse, x):
-    x.sum().item()
+    torch.zeros(1).data_ptr()
     return verse(x)
 
 

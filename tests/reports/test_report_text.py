@@ -221,7 +221,7 @@ def test_the_fx_code_holds_the_reruns(llama):
 
 class Branching(nn.Module):
     def forward(self, x):
-        return x.tanh() if x.sum().item() > 0 else x.sigmoid()
+        return models.to_the_tape(x).tanh()
 
 
 @pytest.mark.filterwarnings("ignore:autoremat cannot trace")

@@ -15,7 +15,7 @@ both = pytest.mark.parametrize("on_tape", [False, True], ids=["graph", "tape"])
 
 
 def peek(*_):
-    torch.zeros(1).numpy()
+    torch.zeros(1).data_ptr()
 
 
 def planned(on_tape, **options):

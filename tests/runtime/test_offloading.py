@@ -35,7 +35,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         if self.on_tape:
-            torch.zeros(1).numpy()
+            torch.zeros(1).data_ptr()
         y = self.layers(x)
         return y.square().mean(), y[0].sum()
 
@@ -148,7 +148,7 @@ def test_a_tensor_that_is_overwritten_after_it_was_sent_gives_the_plain_gradient
             y = x * 2
             z = y.tanh()
             y.add_(z)
-            torch.zeros(1).numpy()
+            torch.zeros(1).data_ptr()
             return y.sin()
 
     def make():

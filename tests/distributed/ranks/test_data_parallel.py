@@ -30,6 +30,7 @@ from torch.profiler import profile
 import autoremat
 from autoremat.compat import process_groups
 from autoremat.distributed.channel import Peers
+import models
 
 
 def ddp(rank):
@@ -176,7 +177,7 @@ def on_the_tape(wrap):
     def case(rank):
         def build(optimize):
             model = Transformer(3)
-            model.blocks[0].up.register_forward_hook(lambda _, __, y: y / y.abs().max().item())
+            model.blocks[0].up.register_forward_hook(lambda _, __, y: models.to_the_tape(y))
             return wrap(optimize(model))
 
         return compared(build, language_step(rank), steps=4)

@@ -10,7 +10,6 @@ from capture_kit import Tracing
 from torch import nn
 
 import autoremat
-from autoremat.values.errors import CaptureError
 
 from helpers import assert_same, outcome, train_step, twins
 from mock_gpu import kit
@@ -129,12 +128,13 @@ def streamed(use):
 
 
 @pytest.mark.cuda
-def test_streams_and_events_are_refused():
-    for use in STREAMS.values():
-        model, x = streamed(use)
-        with pytest.raises(CaptureError, match="stream"):
-            Tracing(model)(x)
-        assert torch.cuda.current_stream() == torch.cuda.default_stream()
+@pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+@pytest.mark.parametrize("name", STREAMS)
+def test_streams_and_events_are_cuts_or_need_the_tape(name):
+    model, x = streamed(STREAMS[name])
+    kit.step_of(kit.optimize(model, "1GiB"), x)()
+    assert bool(autoremat.report(model).opaque) == ("stream" in name and name != "wait_stream")
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
 @pytest.mark.mock_gpu
@@ -193,15 +193,18 @@ def test_a_deleted_model_is_freed():
 
 
 @pytest.mark.cuda
-def test_a_triton_launch_is_refused_before_it_happens():
+def test_a_triton_launch_is_one_operator_of_the_graph():
     swiglu = pytest.importorskip("liger_kernel.ops.swiglu")
 
     class Gated(nn.Linear):
         def forward(self, x):
             return swiglu.LigerSiLUMulFunction.apply(super().forward(x), x).sum()
 
-    with pytest.raises(CaptureError, match="triton"):
-        Tracing(Gated(64, 64, device="cuda"))(torch.zeros(8, 64, device="cuda"))
+    model = kit.optimize(Gated(64, 64, device="cuda"), "1GiB")
+    for rows in (8, 8, 16):
+        kit.step_of(model, torch.zeros(rows, 64, device="cuda"))()
+    report = autoremat.report(model)
+    assert not report.opaque and "swiglu_forward_kernel" in report.code()
 
 
 @pytest.mark.cuda
@@ -215,4 +218,4 @@ def test_other_architectures_are_traced(name):
         for less in (0, 1, 2):
             batch = {key: x.cuda() for key, x in draw(less).items()}
             tracing(**{k: x.bfloat16() if x.is_floating_point() else x for k, x in batch.items()})
-    assert tracing.captures <= 3 and not tracing.region.fixed_shapes
+    assert tracing.captures <= 3 and not tracing.latest.captures.fixed_shapes

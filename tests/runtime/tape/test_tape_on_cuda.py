@@ -19,7 +19,7 @@ class Reads(nn.Module):
     """Sends its model to the tape."""
 
     def forward(self, x):
-        x.flatten()[:1].detach().cpu().numpy()
+        torch.zeros(1).data_ptr()
         return x
 
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:autoremat cannot trace")
 
 
 def untraceable():
-    return models.Wrapped(lambda _, x: x / x.abs().max().item())
+    return models.Wrapped(lambda _, x: models.to_the_tape(x))
 
 
 def step(model):
@@ -43,7 +43,6 @@ def interrupted(at=None):
         sys.settrace(tracer)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("entry", ["optimize", "within"])
 def test_ctrl_c_anywhere_in_a_step(entry):
     model, plain = untraceable(), untraceable()
@@ -65,7 +64,7 @@ def test_ctrl_c_anywhere_in_a_step(entry):
         assert process_state() == before, at
         model.zero_grad()
         assert_same(outcome(model, run), expected)
-    assert stops > 12 and autoremat.report(model if entry == "optimize" else run).overhead > 0
+    assert stops >= 24 and autoremat.report(model if entry == "optimize" else run).overhead > 0
 
 
 class Storages(TorchDispatchMode):

@@ -42,25 +42,7 @@ class Stack(nn.Module):
 
 class Clips(nn.Module):
     def forward(self, x):
-        return x.tanh() / max(x.abs().max().item(), 1.0)
-
-
-class _NumpySine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        import numpy
-
-        ctx.save_for_backward(x)
-        return torch.from_numpy(numpy.sin(x.detach().numpy())).clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0].cos()
-
-
-class RawKernel(nn.Module):
-    def forward(self, x):
-        return _NumpySine.apply(x * 2)
+        return models.to_the_tape(x.tanh())
 
 
 class Experts(nn.Module):
@@ -97,7 +79,7 @@ def sixty_percent(model):
 
 @pytest.mark.parametrize(
     ("middle", "reason"),
-    [(Clips, "reads a value"), (RawKernel, "memory"), (Experts, "shape depends")],
+    [(Clips, "memory"), (Experts, "shape depends")],
 )
 def test_the_report_names_the_module_that_cannot_be_traced(middle, reason):
     model = Stack(middle)
@@ -113,8 +95,8 @@ def test_the_report_names_the_module_that_cannot_be_traced(middle, reason):
     assert autoremat.verify(model, models.rows(512)).identical
 
 
-def test_the_models_own_forward_reads_a_value():
-    model = Stack(between=lambda x: x / 2 if x.std().item() > 1.5 else x)
+def test_the_models_own_forward_needs_the_tape():
+    model = Stack(between=lambda x: models.to_the_tape(x))
     model, plain = twins(model, sixty_percent(model))
     assert_trains_alike(model, plain, step)
     assert [name for name, _ in autoremat.report(model).opaque] == [""]
@@ -138,7 +120,7 @@ class Counts(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        return (x * self.calls).sin().cos().tanh() / max(x.abs().max().item(), 1.0)
+        return models.to_the_tape((x * self.calls).sin().cos().tanh())
 
 
 def test_a_rerun_sees_the_old_state_and_changes_none():
@@ -154,7 +136,7 @@ class WritesABuffer(nn.Module):
         self.register_buffer("level", torch.zeros(()))
 
     def forward(self, x):
-        self.level += x.detach().abs().mean().item()
+        self.level += models.to_the_tape(x.detach()).abs().mean().item()
         return (x / self.level.clone()).sin()
 
 
@@ -386,7 +368,7 @@ def test_a_tensor_that_grows_in_place_is_counted():
     class Grows(nn.Module):
         def forward(self, x):
             wide = torch.add(x.detach().repeat(1, 8), 1, out=x.new_empty(0))
-            torch.zeros(1).numpy()
+            torch.zeros(1).data_ptr()
             return (x * wide[:, :32]).mean()
 
     def step(model):

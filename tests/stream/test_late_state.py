@@ -1,8 +1,10 @@
-"""Python state that is read in the backward pass, and so can change after the guards have held."""
+"""Python state that is read in the backward pass, and so can change after the forward."""
 
 import pytest
 import torch
 from torch import nn
+
+import autoremat
 
 from helpers import assert_same, outcome, twins
 
@@ -63,14 +65,14 @@ def step_with(before, after, rows=4):
 @pytest.mark.parametrize(
     "middle", [function_reads_the_module, function_reads_a_global, hook_reads_the_module]
 )
-def test_a_change_between_the_passes_is_refused_and_one_before_them_is_followed(middle):
+def test_a_change_before_or_between_the_passes_is_followed(middle):
     model, plain = twins(Model(middle), "1GiB")
     for factor, rows in [(1.0, 4), (2.0, 4), (2.0, 6), (2.0, 9)]:
         step = step_with(factor, factor, rows)
         assert_same(outcome(model, step), outcome(plain, step))
-        with pytest.raises(RuntimeError, match="has changed since the forward"):
-            step_with(factor, -1.0, rows)(model)
-        assert all(parameter.grad is None for parameter in model.parameters())
+        step = step_with(factor, -1.0, rows)
+        assert_same(outcome(model, step), outcome(plain, step))
+    assert not autoremat.report(model).opaque
 
 
 def test_a_value_that_the_forward_has_copied_may_change():

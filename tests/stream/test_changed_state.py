@@ -100,7 +100,7 @@ def test_a_change_outside_the_model(change, monkeypatch):
     assert_same(outcome(model, step), after)
 
 
-def test_a_closure_is_guarded():
+def test_a_closure():
     scale = 1.0
     model, plain = twins(models.Wrapped(lambda m, x: x * scale), "90%")
     outcome(model, step)
@@ -117,7 +117,7 @@ def test_switching_back_and_unread_state_cost_no_capture():
     assert autoremat.report(model).captures == 2
 
 
-def test_padding_trips_the_mask_guard():
+def test_padding_that_comes_and_goes():
     model, plain = twins(models.llama(layers=2)[0], "60%")
     batch = models.tokens(4)
     for padded in (0, 9, 0, 20):

@@ -1,8 +1,7 @@
-"""Ordinary Python that a graph could miss: it is guarded, or else the step is not captured."""
+"""Ordinary Python that a graph could miss. It runs at every step, so the step trains the same."""
 
 import argparse
 import contextlib
-import copy
 import ctypes
 import datetime
 import functools
@@ -17,26 +16,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from capture_kit import Tracing
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autoremat
-from autoremat.passes.capture.captures import Captures
-from autoremat.passes.capture.ghost import Ghost
-from autoremat.values.errors import CaptureError
 
 from helpers import QUICK, assert_same, outcome, peak, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:autoremat (cannot|has to) trace")
-
-
-@pytest.fixture(autouse=True)
-def _no_audit(monkeypatch):
-    """It would catch most of these at the second step, and hide a missing guard."""
-    monkeypatch.setattr(Captures, "_is_audit_due", lambda *_: False)
 
 
 class Around(nn.Module):
@@ -65,17 +54,11 @@ def trains_alike(model, around=None, batch=lambda i: torch.randn(4, 8), steps=3)
     return autoremat.report(model)
 
 
-def refusal(middle, x=None):
-    with pytest.raises(CaptureError) as caught:
-        Tracing(Around(middle))(torch.ones(4, 8) if x is None else x)
-    return caught.value.reason
-
-
 def growing(i):
     return torch.randn(4 + i, 8)
 
 
-# State that is guarded.
+# State.
 
 
 @pytest.mark.parametrize("by_name", [False, True])
@@ -127,13 +110,6 @@ def test_a_cached_number_after_cache_clear():
 
     cleared = []
     trains_alike(lambda h, x: h * cached(), change)
-
-
-def test_a_failed_trace_leaves_a_cache_of_settings_alone():
-    settings = functools.cache(lambda: types.SimpleNamespace(scale=1.0))
-    settings().scale = 2.0
-    assert "reads a value" in refusal(lambda h, x: h * settings().scale * h.sum().item())
-    assert settings().scale == 2.0
 
 
 @pytest.mark.parametrize(
@@ -199,7 +175,7 @@ def test_a_callback_is_called_at_every_step(kind, is_emptied):
             seen.clear()
 
 
-# What is refused.
+# Other tensors, modes and threads.
 
 
 class Tempered(torch.Tensor):
@@ -239,19 +215,10 @@ class Counting(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("mode", [RoundedFunctions, RoundedOperators, ClampedInPlace])
-def test_no_graph_serves_under_a_mode_that_changes_results(mode):
-    tracing, x = Tracing(Around()), torch.ones(4, 8)
-    first = tracing(x)
-    with mode(), pytest.raises(CaptureError, match=mode.__name__):
-        tracing(x)
-    with Counting():
-        assert tracing(x).capture is first.capture
-
-
-@pytest.mark.parametrize("mode", [RoundedFunctions, RoundedOperators])
+@pytest.mark.parametrize("mode", [RoundedFunctions, RoundedOperators, ClampedInPlace, Counting])
 def test_a_mode_applies_only_to_the_steps_under_it(mode):
-    trains_alike(Around(), lambda i: mode() if i == 1 else None)
+    report = trains_alike(Around(), lambda i: mode() if i == 1 else None)
+    assert bool(report.opaque) == (mode in (RoundedOperators, ClampedInPlace))
 
 
 def test_an_input_subclass_keeps_its_torch_function():
@@ -265,11 +232,6 @@ def jagged(i):
 
 def test_a_jagged_batch_trains():
     trains_alike(Around(), batch=jagged)
-
-
-def test_other_classes_of_tensor_are_refused():
-    assert "Tempered" in refusal(lambda h, x: h, torch.ones(4, 8).as_subclass(Tempered))
-    assert "NestedTensor" in refusal(lambda h, x: h, jagged(0))
 
 
 @pytest.mark.parametrize("read", [lambda args: vars(args), lambda args: args.__dict__])
@@ -297,7 +259,6 @@ def in_a_thread(h, x):
 
 @pytest.mark.parametrize("middle", [in_a_pool, in_a_thread])
 def test_a_tensor_computed_in_a_worker_thread(middle):
-    assert "another thread" in refusal(middle)
     trains_alike(middle)
 
 
@@ -329,13 +290,6 @@ def test_cached_parametrizations(first):
     trains_alike(sharing_a_spectral_norm(), lambda i: parametrize.cached() if i >= first else None)
 
 
-def test_no_graph_serves_cached_parametrizations():
-    tracing, x = Tracing(sharing_a_spectral_norm()), torch.ones(4, 8)
-    tracing(x)
-    with parametrize.cached(), pytest.raises(CaptureError, match="cached"):
-        tracing(x)
-
-
 @pytest.mark.parametrize(
     "middle",
     [
@@ -354,12 +308,12 @@ def test_derivatives_that_a_trace_would_change(middle):
     [
         lambda: datetime.datetime.now().year,
         lambda: os.path.exists("stop"),
-        lambda: np.random.default_rng().random(),
+        lambda: np.random.default_rng(0).random(),
         lambda: globals()["QUICK"],
     ],
 )
-def test_the_world_outside_is_not_built_in(read):
-    assert refusal(lambda h, x: h * read()).startswith(("calls", "reads attributes"))
+def test_the_world_outside_needs_no_tape(read):
+    assert not trains_alike(lambda h, x: h * read()).opaque
 
 
 @pytest.mark.parametrize(
@@ -373,48 +327,18 @@ def test_the_world_outside_is_not_built_in(read):
         lambda x: torch._C.TensorBase.data_ptr(x),
     ],
 )
-def test_no_kernel_is_handed_a_traced_tensors_memory(reach):
+def test_a_kernel_is_only_ever_handed_real_memory(reach):
     class Raw(torch.autograd.Function):
         @staticmethod
         def forward(ctx, h):
-            out = torch.empty(4, 8)
-            reach(out)
-            pytest.fail("the kernel would now run")
+            reach(out := h * 2)
+            return out
 
-    with pytest.raises(RuntimeError, match=r"memory|storage|data pointer"):
-        Tracing(Around(lambda h, x: Raw.apply(h)))(torch.ones(4, 8))
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2
 
-
-def test_no_ghost_stays_in_a_cache_after_a_late_refusal():
-    tables = [functools.lru_cache(maxsize=1)(lambda n: {"table": torch.arange(float(n))})]
-    hidden = tables[0].__call__  # Out of any guard's sight.
-
-    def middle(h, x):
-        h.register_hook(lambda gradient: gradient * gradient.sum().item())
-        return h * hidden(8)["table"]
-
-    assert "reads a value" in refusal(middle)
-    assert not isinstance(hidden(8)["table"], Ghost)
-
-
-def test_no_ghost_stays_in_detr():
-    hf = pytest.importorskip("transformers")
-    stages = dict(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")  # noqa: C408
-    config = hf.DetrConfig(
-        backbone_config=hf.ResNetConfig(out_features=["stage1"], **stages),
-        d_model=16,
-        encoder_ffn_dim=16,
-        decoder_ffn_dim=16,
-        encoder_layers=1,
-        decoder_layers=1,
-        num_queries=4,
-    )
-    model, images = hf.DetrForObjectDetection(config).eval(), torch.randn(1, 3, 32, 32)
-    labels = [{"class_labels": torch.tensor([1]), "boxes": torch.full((1, 4), 0.3)}]
-    plain = copy.deepcopy(model)
-    with pytest.raises((CaptureError, ImportError)):  # Its loss needs SciPy.
-        Tracing(model)(pixel_values=images, labels=labels)
-    assert torch.equal(*(m(pixel_values=images).logits for m in (model, plain)))
+    trains_alike(lambda h, x: Raw.apply(h))
 
 
 # Memory that the graph's own operators do not show.
@@ -429,7 +353,7 @@ def holds_at_the_minimum(model, *inputs):
     assert peak(model, step) <= autoremat.report(model).budget
 
 
-def test_the_guard_on_a_large_mask_is_within_the_budget():
+def test_a_read_of_a_large_mask_is_within_the_budget():
     class Masked(nn.Linear):
         def forward(self, x, mask):
             return super().forward(x) if mask.sum() > 0 else x
