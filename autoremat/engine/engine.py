@@ -308,6 +308,8 @@ class Engine:
                 returned = self._run_on_tape(request, step)
             else:
                 returned = self._run_streamed(request, step, is_own, is_loss)
+        if not is_loss:
+            step.expect_loss(returned)
         is_alone = not (rank.is_part or compat.in_cuda_graph())
         if self._loss != Loss() and self._is_in_bytes and is_alone:
             step.follow(returned)

@@ -165,15 +165,17 @@ class OpenStep:
         self._calls = [call for call in self._calls if call[0]() is not None]
         self._calls.append((weakref.ref(given.pop()), is_large))
 
+    def expect_loss(self, returned: Any) -> None:
+        """A call has ended after a cut, so no plan has left room for a loss on its outputs."""
+        if self.tape is None and self.parts and self.parts[-1].plan.job.is_loss_seen:
+            self._make_room(self._loss_room(returned)[2])
+
     def follow(self, returned: Any) -> None:
         """Watch what the code after a call makes of its outputs, unless they have the loss."""
-        roots = [root for root in outputs.likely_roots(returned) if root.dim()]
-        parts = (part for root in roots for part in live.parts(root))
-        seeds = [(self.device.footprint(part.nbytes), part.dtype) for part in parts]
-        wide, passing = loss_room(seeds)
+        roots, wide, usual = self._loss_room(returned)
         solution = self.parts[-1].plan.solution if self.parts else None
         if wide and (solution is None or 2 * solution.peak > solution.budget):
-            self._wide, self._usual = wide, wide + passing + sum(nbytes for nbytes, _ in seeds)
+            self._wide, self._usual = wide, usual
             self.outside = self.outside or Outside(self.device, self._make_room_outside)
             self.outside.follow(roots)
 
@@ -199,6 +201,14 @@ class OpenStep:
         on_end, self._on_end = self._on_end, None
         if on_end is not None:
             on_end(self)
+
+    def _loss_room(self, returned: Any) -> tuple[list[torch.Tensor], int, int]:
+        """The outputs that are no loss yet, a copy of them in bytes, and all that a loss takes."""
+        roots = [root for root in outputs.likely_roots(returned) if root.dim()]
+        parts = (part for root in roots for part in live.parts(root))
+        seeds = [(self.device.footprint(part.nbytes), part.dtype) for part in parts]
+        wide, passing = loss_room(seeds)
+        return roots, wide, wide + passing + sum(nbytes for nbytes, _ in seeds)
 
     def _make_room(self, need: int) -> None:
         """An operator outside all plans is about to allocate so much."""

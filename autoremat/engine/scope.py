@@ -161,6 +161,9 @@ class Scope(Handler):
         is_inner = bool(cut.reason) and cut.reason != BACKWARD
         if cut.reason and self._rank.is_part:
             raise CaptureError(cut.reason, "", cut.origin)
+        is_updated = options.update is not None and options.update.early
+        if is_inner and is_updated:
+            raise CaptureError(cut.reason, "", cut.origin)
         if step.parts and (options.policy is not None or options.plan is not None):
             # Both speak of one graph, which has all of the model.
             first = step.parts[0].cut
@@ -265,7 +268,10 @@ class Scope(Handler):
     def _refuses(self, error: BudgetError, key: Any, match: Match, job: Job, cut: Cut) -> bool:
         """Whether it is the piece alone that does not fit, before anything of the step has run."""
         step, is_whole = self._step, self._request.model is job.model
-        if step.is_block or step.parts or step.tape or job.besides or any(job.loss) or not is_whole:
+        if step.is_block or step.runs or step.tape or not is_whole:
+            return False
+        others = step.held_bytes() + job.besides + job.loss.lasting + job.loss.passing
+        if job.loss.copies or (others and error.minimum - others <= 1.1 * (step.budget or 0)):
             return False
         if self._engine.sharing.is_followed(key) or not any(match.capture.differentiable_outputs):
             return False
@@ -303,4 +309,6 @@ class Scope(Handler):
         seeded = zip(traced.outputs.values(), program.seeds.layouts, strict=True)
         step.waiting += sum(output.nbytes for output, layout in seeded if layout is not None)
         step.peak = max(step.peak, plan.solution.peak)
+        if cut.reason and step.budget is None and plan.job.options.limit.kind == "share":
+            step.budget = plan.solution.budget
         engine.note_part(step, part)

@@ -57,7 +57,7 @@ def test_a_with_statement_is_planned_once_and_has_a_report():
             return step(models)
 
     peak, report = assert_fits(limited, budget), autoremat.report(blocks[0])
-    assert (report.captures, report.solves, report.budget) == (0, 1, budget)
+    assert (report.captures, report.solves, report.budget) == (1, 1, budget)
     assert peak <= report.predicted_peak <= budget
     assert report.unplanned_peak == pytest.approx(plain_peak(), rel=0.02)
     assert 0 < report.lower_bound <= report.overhead

@@ -141,7 +141,7 @@ def reads_a_value(model, x, y):
 
 
 @pytest.mark.filterwarnings("ignore:autoremat cannot trace")
-def test_a_loss_that_cannot_be_traced():
+def test_a_loss_with_a_cut():
     assert_trains_as_plain(network(), "80%", batches(2), torch.optim.SGD, reads_a_value)
     model = network()
     before, optimizer = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters())

@@ -78,7 +78,7 @@ def test_fit(through_forward, precision):
     assert_same(fit(model, precision=precision), fit(plain, precision=precision))
     report = autoremat.report(model)
     assert report.overhead > 0
-    assert bool(report.opaque) != through_forward
+    assert not report.opaque
 
 
 @pytest.mark.parametrize("through_forward", [True, False])

@@ -63,7 +63,7 @@ def test_dpo_with_its_own_checkpointing(lora, tmp_path, caplog):
 @pytest.mark.parametrize("teacher", [False, True], ids=["one child", "teacher"])
 def test_lightning(teacher, tmp_path):
     run, report = at_30_percent("lightning", tmp_path, teacher=teacher)
-    assert bool(report.opaque) == teacher
+    assert not report.opaque
     assert run.callback_metrics["autoremat_peak_gib"] == pytest.approx(
         report.predicted_peak / 2**30
     )
