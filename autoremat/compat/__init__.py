@@ -144,10 +144,6 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch.ops.aten._assert_async.msg(condition, message)
 
 
-def caches_parametrizations() -> bool:
-    return bool(torch.nn.utils.parametrize._cache_enabled)
-
-
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
     torch._C._set_conj(tensor, conj)
     torch._C._set_neg(tensor, neg)

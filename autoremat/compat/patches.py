@@ -88,7 +88,7 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Scope:
 
 
 class Table:
-    """Replacements that go in and out together, for the threads that ask `replacement` themselves."""
+    """Replacements that go in and out together. Each has to pass other threads' calls on."""
 
     def __init__(self, replacements: Mapping[tuple[Any, str], Callable[..., Any]]) -> None:
         self._replacements = replacements

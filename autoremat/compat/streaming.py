@@ -101,7 +101,7 @@ def tensor_maker(spec: Any, requires_grad: bool) -> Callable[[type], Any]:
 
     def made(cls: type) -> Any:
         with disabled():
-            tensor = make(cls, *layout, requires_grad)  # type: ignore[arg-type]
+            tensor: Any = make(cls, *layout, requires_grad)  # type: ignore[arg-type]
             mark(address(tensor), NO_DATA)
             if is_lazy:
                 compat.set_lazy_bits(tensor, spec.conj, spec.neg)
@@ -260,20 +260,30 @@ def bound_apply_switch(notice: Callable[[], None]) -> tuple[Callable[[], None], 
         if "setup_context" in vars(FunctionMeta):
             delattr(FunctionMeta, "setup_context")
 
-    is_native = compat.FUNCTION_APPLY[0] is torch.autograd.Function
-    return (
-        lambda: is_native and setattr(FunctionMeta, "setup_context", property(look_up))
-    ), take_out  # type: ignore[return-value,func-returns-value]
+    def put_in() -> None:
+        if compat.FUNCTION_APPLY[0] is torch.autograd.Function:
+            FunctionMeta.setup_context = property(look_up)  # type: ignore[attr-defined]
+
+    return put_in, take_out
 
 
-def is_operator(func: Any, namespace: str) -> bool:
-    """Whether `func` is in `torch.ops`, under a namespace that starts with this."""
+def is_collective(func: Any) -> bool:
+    """Whether it is one of those that work in place, and move no version counter."""
     name = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
-    return isinstance(func, compat.OPERATOR_TYPES) and name.startswith(namespace)
+    is_operator = isinstance(func, compat.OPERATOR_TYPES) and name.startswith("c10d::")
+    return is_operator or getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
 
 
-def is_compiled_call(code: types.CodeType) -> bool:
-    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+def compiled_call_target() -> Target | None:
+    """What a function under `torch.compile` calls first, with its compiler or else with None."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return None if frames is None else (frames, "_callback_from_stance")
+
+
+def current_cuda_stream() -> int | None:
+    """The same for the default streams of all devices."""
+    is_used = torch.cuda.is_initialized()
+    return _native._cuda_getCurrentRawStream(_native._cuda_getDevice()) if is_used else None
 
 
 def is_higher_order(func: Any) -> bool:

@@ -12,7 +12,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,17 +58,28 @@ _LEAST_ROOM = 1 << 16
 _FILL = 0.75
 """The share of the room for a sample's tensors. The rest is for workspace and rounding."""
 
-_held: contextvars.ContextVar[Callable[[], int]] = contextvars.ContextVar("held", default=int)
+
+class _Step(NamedTuple):
+    held: Callable[[], int]
+    free_up: Callable[[int], None]
+
+
+_step = contextvars.ContextVar("step", default=_Step(int, lambda _: None))  # noqa: B039
 
 
 @contextlib.contextmanager
-def beside(nbytes: Callable[[], int]) -> Iterator[None]:
-    """Within it, measuring shares the budget with this much of a step that is under way."""
-    token = _held.set(nbytes)
+def beside(
+    held: Callable[[], int], free_up: Callable[[int], None] = lambda _: None
+) -> Iterator[None]:
+    """Within it, measuring shares the budget with the bytes that a step under way has `held`.
+
+    `free_up` hears what an operator that has to be measured whole is about to take.
+    """
+    token = _step.set(_Step(held, free_up))
     try:
         yield
     finally:
-        _held.reset(token)
+        _step.reset(token)
 
 
 @dataclass(frozen=True)
@@ -106,6 +117,8 @@ class Sampler:
         if rows is not None:
             outcome = self._known[call.signature] = self._sampled(call, rows)
             return outcome
+        specs = (o.spec for o in call.operands if o.resident is None)
+        _step.get().free_up(3 * sum(spec.nbytes for spec in specs))  # With results and workspace.
         outcome = self._probe(call)
         needed = stand_ins.allocated_bytes(call) + sum(_made(outcome.returns))
         self._floor = max(self._floor, needed)
@@ -134,7 +147,7 @@ class Sampler:
         return rows
 
     def _sampled(self, call: Call, rows: _Rows) -> Outcome:
-        room = (self._floor if self._room is None else self._room) - _held.get()()
+        room = (self._floor if self._room is None else self._room) - _step.get().held()
 
         def needed(sample: Call, count: int) -> int:
             return (

@@ -20,15 +20,15 @@ from autoremat.compat import dtensors, live, streaming
 from autoremat.compat.patches import confined
 from autoremat.devices.placement import in_use, places_of
 from autoremat.distributed.ranks.rank import Rank
-from autoremat.engine import reporting, taping
+from autoremat.engine import reporting, streamed, taping
 from autoremat.engine.early import Prediction
+from autoremat.engine.fallback import Fallback
 from autoremat.engine.open_step import OpenStep, Part, room_for_constants
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
-from autoremat.engine.scope import NothingToPlan, Scope
+from autoremat.engine.scope import Scope
 from autoremat.engine.sharing import Sharing
 from autoremat.engine.taping import Taping
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture import outputs
 from autoremat.planning.allowance import without_graph
 from autoremat.planning.job import Allowance, History, Job, Loss
 from autoremat.planning.options import Options
@@ -39,19 +39,17 @@ from autoremat.runtime.recipes.heads import lazy_heads
 from autoremat.runtime.second_order import too_late
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.tape import is_taping
-from autoremat.stream import interception, modes, rules, stream
+from autoremat.stream import interception, rules, stream
+from autoremat.stream.handler import Cut, FailedCall, unseen_access
 from autoremat.stream.pending import storages_of
 from autoremat.stream.request import Request
-from autoremat.stream.stream import Cut, FailedCall, unseen_access
-from autoremat.values.budgets import BudgetError, BudgetWarning
-from autoremat.values.errors import CaptureError, LeakError, Origin
+from autoremat.values.budgets import BudgetWarning
+from autoremat.values.errors import CaptureError, Origin
 from autoremat.values.text import printable
 from autoremat.values.update import Update
 
 Suspension = Callable[[], contextlib.AbstractContextManager[None]]
 
-_MOST_DEBT, _REPAID = 8.0, 0.25
-"""A step that needs a new graph adds one to a debt, and any other takes a little off."""
 _OUTSIDE = (
     "code that the plan does not see, such as a loss outside the model, took the rest. Put the "
     "whole step in autoremat.within or compile_step."
@@ -73,20 +71,20 @@ class Engine:
         suspended: Suspension = contextlib.nullcontext,
     ) -> None:
         """Within `suspended` the model runs as plain PyTorch."""
-        self._model, self._forward, self.options = model, forward, options
-        self._history, self.rank, self._suspended = History(), Rank(model, forward), suspended
+        self.model, self.forward, self.options = model, forward, options
+        self._history, self.rank, self.suspended = History(), Rank(model, forward), suspended
         self.tracing, self.sharing, self.prediction = Tracing(), Sharing(self.rank), Prediction()
         self._parts: list[Part] = []
         """Of the latest step. Empty while steps are on the tape."""
         self._taping, self._thread = Taping(), threading.local()
-        self.reason: CaptureError | None = None
-        """Why steps run on the tape, if they do."""
+        self.fallback = Fallback()
         self._is_shared = False
-        """Whether a sharded model's last step had several calls, and the next starts on the tape."""
-        self._has_retried = self.is_busy = False
+        """Whether a sharded model's last step had several calls, which need the tape."""
+        self.is_busy = False
         self._measured: int | None = None
+        self._peak = 0
+        """The latest step's, if what ran outside its plans has raised it."""
         self._device: devices.Device | None = None
-        self._debt = 0.0
         self._loss: Loss | None = None
         """None until a step has been followed. Later ones are, if its loss was a large one."""
         self.others = 0
@@ -107,11 +105,14 @@ class Engine:
     def report(self) -> PlanReport | None:
         if self._stages:
             return next(reversed(self._stages.values())).report()
-        report = self._taping.report() if not self._parts or self.reason else None
+        report = self._taping.report() if not self._parts or self.fallback.reason else None
         if report is not None:
-            report = reporting.on_the_tape(report, self.reason, self.options)
+            report = reporting.on_the_tape(report, self.fallback.reason, self.options)
         elif self._parts:
             report = reporting.of_parts(self._parts, self.rank, self.sharing)
+            report = reporting.with_peak(report, self._peak, self.options)
+            if self.fallback.reason is not None:
+                report = reporting.on_the_tape(report, self.fallback.reason, self.options)
         history = self._history
         return report and dataclasses.replace(
             report, captures=history.captures, solves=history.solves, measured_peak=self._measured
@@ -124,8 +125,8 @@ class Engine:
         if not self.rank.together(functools.partial(self._plan_example, example)):
             request = self._request(args, kwargs)
             if is_sharded and self.options.update is None:
-                request.forward = self._model  # FSDP's hooks are around the forward.
-            with self._suspended():
+                request.forward = self.model  # FSDP's hooks are around the forward.
+            with self.suspended():
                 rehearsal = Rehearsal(request, self._places(request)[0], is_sharded)
             with rehearsal.undone(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", BudgetWarning)
@@ -154,7 +155,7 @@ class Engine:
         """A call without gradients still moves running statistics on, and leaves their versions."""
         step = getattr(self._thread, "step", gone)()
         if step is not None and step.runs and not stream.is_open():
-            moving = (m for m in self._model.modules() if m.training and hasattr(m, "running_var"))
+            moving = (m for m in self.model.modules() if m.training and hasattr(m, "running_var"))
             changed = storages_of([b for module in moving for b in module.buffers(recurse=False)])
             for run in step.runs:
                 run.note_changed(changed)
@@ -167,9 +168,7 @@ class Engine:
         self.rank.refresh()
         if self.rank.is_stage:
             engine = self._stages.pop(request.model, None)
-            engine = engine or Engine(
-                request.model, request.forward, self.options, self._suspended
-            )
+            engine = engine or Engine(request.model, request.forward, self.options, self.suspended)
             self._stages[request.model] = engine
             with self._busy():
                 return engine.run(request.args, request.kwargs)
@@ -179,7 +178,7 @@ class Engine:
         return self._run(request)
 
     def run_guest(self, request: Request, is_loss: bool = False) -> Any:
-        """Any other code that belongs to the step, such as a teacher's forward or the whole loss."""
+        """Other code of the step, such as a teacher's forward or the whole loss."""
         self.rank.refresh()
         step = self._step(request)
         step.has_guests |= step.count() > 0
@@ -193,15 +192,15 @@ class Engine:
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
         """Around the code of a `within` block, which is one step."""
-        request = Request(self._model, self._forward, (), {})
+        request = Request(self.model, self.forward, (), {})
         step = self._new_step(in_use()[0], self._end, is_block=True)
         try:
-            if (reason := self.reason or _obstacle()) is not None:
+            if (reason := self.fallback.reason or streamed.obstacle()) is not None:
                 with self.taping(request, step):
                     yield
             else:
                 scope = Scope(self, step, request, sees_loss=True)
-                with self._streaming(scope, request, step) as opened:
+                with streamed.opened(self, scope, step) as opened:
                     opened.runs_updates, opened.on_call = True, rules.update_at_once
                     with interception.recording(opened):
                         yield
@@ -210,9 +209,11 @@ class Engine:
         except BaseException as error:
             if step.tape is not None:
                 step.tape.close()
-            self._note(unseen_access(Origin()) if streaming.is_unseen_access(error) else None)
+            self.fallback.note(
+                unseen_access(Origin()) if streaming.is_unseen_access(error) else None
+            )
             raise
-        self._note(reason)
+        self.fallback.note(reason)
         step.end()
 
     def expect(self, update: Update) -> None:
@@ -220,7 +221,7 @@ class Engine:
         self.options = dataclasses.replace(self.options, update=update)
 
     def job(self, device: devices.Device) -> Job:
-        return Job(self._model, self.options, device, self._history, is_run=True)
+        return Job(self.model, self.options, device, self._history, is_run=True)
 
     def job_for_piece(
         self, device: devices.Device, room: Allowance | None, is_loss_seen: bool
@@ -253,7 +254,7 @@ class Engine:
     @contextlib.contextmanager
     def taping(self, request: Request, step: OpenStep) -> Iterator[list[Any]]:
         """Around code that runs on the tape. Put its result in the list."""
-        is_large = next(request.model.children(), None) is not None or request.model is self._model
+        is_large = next(request.model.children(), None) is not None or request.model is self.model
         if step.tape is None:
             places = in_use() if step.is_block else map(devices.of, self._places(request))
             several = list(places)
@@ -273,19 +274,19 @@ class Engine:
         with contextlib.ExitStack() as stack:
             given = stack.enter_context(step.on_tape(is_large))
             if not (is_whole or self.is_sharded):
-                stack.enter_context(lazy_heads(self._model, step.tape.store.allowed))
+                stack.enter_context(lazy_heads(self.model, step.tape.store.allowed))
             yield given
 
     def replay_on_tape(self, step: OpenStep, forward: Callable[[], Any], why: CaptureError) -> Any:
         """A backward pass has found that its program will not do."""
         if self.rank.has_fixed_shapes:
             raise NotImplementedError(
-                f"A tensor-parallel model or a pipeline cannot run on the tape, but it {why.reason}."
+                f"Tensor and pipeline parallelism cannot use the tape, but the step {why.reason}."
             )
-        self._note(CaptureError(why.reason, why.fix, why.origin or Origin()))
+        self.fallback.note(CaptureError(why.reason, why.fix, why.origin or Origin()))
         if self.rank.is_part:
             raise too_late("it is sharded")
-        return self._run_on_tape(Request(self._model, forward, (), {}), step, with_recipes=False)
+        return self.run_on_tape(Request(self.model, forward, (), {}), step)
 
     @confined
     def _run(
@@ -300,14 +301,16 @@ class Engine:
         if step.outside is not None:
             step.outside.let_go()
         is_taken = rank.is_part and (not is_own or self._is_shared or step.count(True) > 0)
-        reason = None if rank.has_fixed_shapes else self.reason
+        reason = None if rank.has_fixed_shapes else self.fallback.reason
         with self._busy():
             if is_taken or reason is not None or step.tape is not None:
                 check = not (is_taken or step.tape or step.parts) and (is_own or is_loss)
-                rank.together(lambda room: check and not room and self._taping.check(step.size))
-                returned = self._run_on_tape(request, step)
+                rank.together(
+                    lambda room: None if room or not check else self._taping.check(step.size)
+                )
+                returned = self.run_on_tape(request, step)
             else:
-                returned = self._run_streamed(request, step, is_own, is_loss)
+                returned = streamed.run(self, request, step, is_own, is_loss)
         if not is_loss:
             step.expect_loss(returned)
         is_alone = not (rank.is_part or compat.in_cuda_graph())
@@ -315,80 +318,7 @@ class Engine:
             step.follow(returned)
         return returned
 
-    def _run_streamed(self, request: Request, step: OpenStep, is_own: bool, is_loss: bool) -> Any:
-        scope, rank = Scope(self, step, request, is_loss), self.rank
-        # Python runs twice only where the stream has to be given up, which a first step shows.
-        before = None if self.tracing.memory.sites else request.snapshot()
-        try:
-            returned = self._record(scope, request, step, is_own)
-        except NothingToPlan:
-            with self._suspended():
-                return request.selected()
-        except Exception as error:
-            failure = scope.failure if rank.is_part else None
-            failure = error if isinstance(error, CaptureError) else failure
-            failure = unseen_access(Origin()) if streaming.is_unseen_access(error) else failure
-            if isinstance(error, BudgetError) and not scope.has_agreed:
-                scope.agree(functools.partial(_raise, error))
-            if isinstance(error, FailedCall) and rank.has_fixed_shapes and error.cause is not None:
-                raise error.cause from None
-            if failure is None or rank.has_fixed_shapes or scope.on_tape is not None:
-                raise
-            failure = type(failure)(*failure.args)  # Without its traceback, which holds the stream.
-            if scope.has_run:
-                self._note(failure)
-                raise
-        else:
-            self._note(scope.failure)  # Not before: the model's own fault has just been raised.
-            return returned
-        self.refuse_stored_plan(failure)
-        if before is not None:
-            before.restore()
-        scope.agree(lambda _: None)
-        returned = self._run_on_tape(request, step)
-        self._note(failure)
-        return returned
-
-    def _record(self, scope: Scope, request: Request, step: OpenStep, is_own: bool) -> Any:
-        rank, update = self.rank, self.options.update
-        with self._streaming(scope, request, step) as opened:
-            with (
-                rank.traceable(False)
-                if is_own
-                else contextlib.nullcontext(request.forward) as forward
-            ):
-                if is_own and forward is not self._forward and update and update.early:
-                    raise NotImplementedError("update_in_backward does not work with fully_shard.")
-                if (obstacle := _obstacle()) is not None:
-                    raise obstacle
-                opened.runs_on_error = not rank.is_part
-                with interception.recording(opened, drives_sharding=is_own):
-                    returned = dataclasses.replace(request, forward=forward).selected()
-                    roots = outputs.likely_roots(returned)
-                if scope.failure is not None and scope.on_tape is None:
-                    raise scope.failure  # The model has caught it.
-            opened.cut("", roots or None)
-            scope.agree(lambda _: None)
-            if scope.on_tape is not None:
-                scope.on_tape.append(returned)
-        return returned
-
-    @contextlib.contextmanager
-    def _streaming(self, scope: Scope, request: Request, step: OpenStep) -> Iterator[Any]:
-        self.tracing.memory.renew()
-        opened = interception.new_stream(self.tracing.memory, self._model, scope)
-        step.streams += 1
-        scope.watch(opened)
-        try:
-            with scope.stack:
-                yield opened
-        except BaseException:
-            opened.abandon()
-            raise
-        finally:
-            step.streams -= 1
-
-    def _run_on_tape(self, request: Request, step: OpenStep, with_recipes: bool = True) -> Any:
+    def run_on_tape(self, request: Request, step: OpenStep) -> Any:
         with self.taping(request, step) as given:
             given.append(returned := request.selected())
         return returned
@@ -398,7 +328,7 @@ class Engine:
         job = self.job_for_piece(devices.of(self._places(request)[0]), room, False)
         try:
             with self.rank.traceable(True) as forward, self._busy():
-                if (obstacle := _obstacle()) is not None:
+                if (obstacle := streamed.obstacle()) is not None:
                     raise obstacle
                 request = dataclasses.replace(request, forward=forward)
                 traced = self.tracing.dry_run(request, job, not self.rank.is_part)
@@ -417,7 +347,7 @@ class Engine:
         is_apart = self.rank.has_fixed_shapes or live.backward_number() >= 0
         step = None if is_apart else getattr(self._thread, "step", gone)()
         if step is None or not step.is_open:
-            first = next(self._model.parameters(), None)
+            first = next(self.model.parameters(), None)
             if self._device is None or (first is not None and first.device != self._device.place):
                 self._device = devices.of(self._places(request)[0])
             step = self._new_step(self._device, (lambda _: None) if is_apart else self._end)
@@ -429,7 +359,7 @@ class Engine:
     def _new_step(
         self, device: devices.Device, on_end: Callable[[OpenStep], None], is_block: bool = False
     ) -> OpenStep:
-        is_planned = not (self.rank.is_part or self.reason)
+        is_planned = not (self.rank.is_part or self.fallback.reason)
         budget = without_graph(self.job(device), [device]) if is_planned else None
         step = OpenStep(device, on_end, is_block)
         step.captures, step.budget = self._history.captures, budget
@@ -452,15 +382,6 @@ class Engine:
     def _outside_bytes(self) -> int:
         return self.others + self.rank.reducing * self._is_in_bytes
 
-    def _note(self, failure: CaptureError | None) -> None:
-        """Later steps start on the tape, unless a library may only have been setting itself up."""
-        if isinstance(failure, LeakError) and not self._has_retried:
-            self._has_retried = True
-        elif failure is not None and self.reason is None:
-            self.reason = failure
-            message = f"{failure} The step runs on the tape, where its Python runs as written."
-            warnings.warn(printable(message), stacklevel=1)
-
     def _end(self, step: OpenStep) -> None:
         tape, measured = step.tape, step.measured_peak()
         is_shared = self._is_shared or step.is_crowded or step.count(only_large=True) > 1
@@ -470,11 +391,9 @@ class Engine:
             old, lasting = self._loss or Loss(), step.outside.need.lasting
             copies = old.copies if step.copies <= old.copies else math.ceil(1.25 * step.copies)
             self._loss = Loss(copies, max(old.lasting, lasting))
-        is_new = self._history.captures > step.captures
-        self._debt = max(self._debt + (1 if is_new else -_REPAID), 0)
-        if self._debt > _MOST_DEBT:
-            reason = "needs a new graph too often, as its calls or their sizes keep changing"
-            self._note(CaptureError(reason, "", Origin()))
+        self.fallback.end_step(self._history.captures > step.captures)
+        planned = max((part.reported.solution.peak for part in step.parts), default=step.peak)
+        self._peak = step.peak if step.peak > planned else 0
         peak, budget, cause = measured or step.peak, step.budget, _OUTSIDE
         if tape is not None:
             peak, budget = measured or max(tape.store.peak, step.peak), tape.store.allowed
@@ -489,27 +408,14 @@ class Engine:
         elif step.parts and self.options.limit.kind not in ("min", "policy"):
             plan = step.parts[0].reported
             budget = plan.solution.budget if plan.job.allowance is None else budget
-        if budget and peak > budget + self._history.libraries:
+        if budget and peak > budget + self._history.libraries and not step.has_warned:
             taping.warn_of_excess(peak, budget + self._history.libraries, cause)
 
     def _places(self, request: Request) -> list[torch.device]:
-        return places_of(self._model, request.args, request.kwargs)
+        return places_of(self.model, request.args, request.kwargs)
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        return Request(self._model, self._forward, args, kwargs, self.options.outputs)
-
-
-def _raise(error: Exception, _: object) -> None:
-    raise error
-
-
-def _obstacle() -> CaptureError | None:
-    """A dispatch mode that would not do to a graph what it does to the model's own calls."""
-    for mode in compat.dispatch_modes():
-        if not modes.only_watches(mode):
-            reason = f"runs under {type(mode).__name__}, a mode that may change results"
-            return CaptureError(reason, "", Origin())
-    return None
+        return Request(self.model, self.forward, args, kwargs, self.options.outputs)
 
 
 def _size(request: Request) -> int:

@@ -27,7 +27,7 @@ from autoremat.planning.plan import Plan
 from autoremat.runtime.outside import Need, Outside
 from autoremat.runtime.program import Run
 from autoremat.runtime.tape.tape import Tape
-from autoremat.stream.stream import Cut
+from autoremat.stream.handler import Cut
 
 _CONSTANT_COPIES = 2
 """A loss on a teacher's logits scales them, and then takes their softmax."""
@@ -80,7 +80,7 @@ class OpenStep:
         self.device, self.measured_peak, self.is_block = device, device.watch(), is_block
         self._on_end: Callable[[OpenStep], None] | None = on_end
         self._guard = Guard.shared()
-        self.meter = Meter(device, self._make_room)
+        self.meter = Meter(device, self.make_room)
         self.parts: list[Part] = []
         self.tape: Tape | None = None
         self.budget: int | None = None
@@ -95,9 +95,11 @@ class OpenStep:
         """How many there had been when it began."""
         self.is_crowded = False
         """Whether a program had to give up what it kept."""
-        self.has_guests = self.is_in_backward = False
+        self.has_guests = self.is_in_backward = self.has_warned = False
         self.waiting = 0
         """The bytes of the gradients that will wait for earlier pieces during a later one's."""
+        self.unplanned = 0
+        """The most that a hook, or a call that has run by itself, will take in the backward."""
         self.streams = 0
         """How many are open."""
         self._calls: list[tuple[Callable[[], object], bool]] = []
@@ -115,6 +117,11 @@ class OpenStep:
         return self._on_end is not None and not has_failed and self.count() > 0
 
     @property
+    def has_others(self) -> bool:
+        """Whether it may hold anything besides what one program does."""
+        return len(self.parts) > 1 or self.meter.at_most > 0 or self.outside is not None
+
+    @property
     def runs(self) -> list[Run]:
         """Those that a backward pass has yet to free."""
         found = (part.run() for part in self.parts)
@@ -129,6 +136,8 @@ class OpenStep:
     def held_bytes(self, but: Run | None = None, given: Sequence[Any] = ()) -> int:
         """What the step holds now, other than one run and the gradients that it was `given`."""
         storages = self.meter.storages().union(*(run.storages() for run in self.runs))
+        if self.outside is not None:
+            storages.update(self.outside.storages())
         if but is not None and storages:
             storages -= {*but.storages(), *(g.untyped_storage() for g in given if g is not None)}
         on_tape = 0 if self.tape is None else self.tape.store.live[0] - self._program_bytes
@@ -168,7 +177,7 @@ class OpenStep:
     def expect_loss(self, returned: Any) -> None:
         """A call has ended after a cut, so no plan has left room for a loss on its outputs."""
         if self.tape is None and self.parts and self.parts[-1].plan.job.is_loss_seen:
-            self._make_room(self._loss_room(returned)[2])
+            self.make_room(self._loss_room(returned)[2])
 
     def follow(self, returned: Any) -> None:
         """Watch what the code after a call makes of its outputs, unless they have the loss."""
@@ -186,6 +195,10 @@ class OpenStep:
         self._program_bytes = max(self._program_bytes - freed, 0)
         self.is_crowded |= freed > 0
         return freed
+
+    def free_up(self, nbytes: int) -> None:
+        if self.runs and self.budget is not None and self.held_bytes() + nbytes > self.budget:
+            self.shed()
 
     def on_backward(self) -> None:
         """A program's backward pass begins."""
@@ -210,7 +223,7 @@ class OpenStep:
         wide, passing = loss_room(seeds)
         return roots, wide, wide + passing + sum(nbytes for nbytes, _ in seeds)
 
-    def _make_room(self, need: int) -> None:
+    def make_room(self, need: int) -> None:
         """An operator outside all plans is about to allocate so much."""
         last = self.parts[-1] if self.parts else None
         if last is not None:

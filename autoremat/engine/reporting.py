@@ -30,7 +30,7 @@ def on_the_tape(report: PlanReport, reason: CaptureError | None, options: Option
 
 
 def of_parts(parts: Sequence[Part], rank: Rank, sharing: Sharing) -> PlanReport:
-    """The tables are those of the largest piece. The figures and the list of cuts are the step's."""
+    """The tables are those of the largest piece. The figures and the cuts are the step's."""
     largest = max(parts, key=lambda part: (part.is_trained, part.nbytes))
     report = rank.reported(largest.reported)
     reports = [report if part is largest else part.reported.report() for part in parts]
@@ -64,6 +64,13 @@ def of_parts(parts: Sequence[Part], rank: Rank, sharing: Sharing) -> PlanReport:
     )
 
 
+def with_peak(report: PlanReport, peak: int, options: Options) -> PlanReport:
+    """Calls outside all plans have taken the step to `peak`."""
+    peak = max(peak, report.predicted_peak)
+    budget = max(peak, report.budget) if options.limit.kind in ("min", "policy") else report.budget
+    return dataclasses.replace(report, predicted_peak=peak, budget=budget)
+
+
 def _is_cut(part: Part, parts: Sequence[Part]) -> bool:
     return part.cut.reason != BACKWARD and (bool(part.cut.reason) or part is not parts[-1])
 
@@ -80,4 +87,4 @@ def _cut(part: Part, report: PlanReport) -> str:
         if part.cut.reason
         else "where a call returns"
     )
-    return f"A cut {place}. What Python holds there takes {format_bytes(held)} and is never recomputed."
+    return f"A cut {place}, keeps {format_bytes(held)} that Python holds there."

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autoremat import compat
-from autoremat.compat import patches
+from autoremat.compat import live, patches
 from autoremat.devices import Device, sampling
 from autoremat.engine.early import EarlyStart, Path
 from autoremat.engine.open_step import OpenStep, Part
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture.captures import Match
+from autoremat.passes.capture.functions import attach
 from autoremat.planning import tracing
 from autoremat.planning.job import Allowance, Job
 from autoremat.planning.offload import pool_of
@@ -25,10 +27,12 @@ from autoremat.planning.tracing import Traced
 from autoremat.runtime.program import Run, run_program
 from autoremat.runtime.recipes.heads import recipe_of
 from autoremat.runtime.second_order import Replay
+from autoremat.stream import heads
+from autoremat.stream.handler import Cut, Handler, Overwrite
 from autoremat.stream.pending import fill
 from autoremat.stream.request import Request
 from autoremat.stream.rules import BACKWARD, MOST_CUTS, SHAPES, WATCHES
-from autoremat.stream.stream import NO_INPUT, Cut, Handler, Overwrite, Stream
+from autoremat.stream.stream import NO_INPUT, Stream
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, LeakError
 
@@ -114,31 +118,47 @@ class Scope(Handler):
     def counting(self) -> contextlib.AbstractContextManager[Any]:
         return self._step.meter
 
+    def make_room(self, nbytes: int) -> None:
+        self._step.make_room(nbytes)
+
+    def expect_backward(self, nbytes: int) -> None:
+        self._step.unplanned = max(self._step.unplanned, nbytes)
+        self._step.make_room(nbytes)
+
+    def count_backward(self, node: Any) -> None:
+        meter = self._step.meter
+        node.register_prehook(lambda _: live.enter_for_this_node(meter, None))
+
     def stop_counting(self, tensor: torch.Tensor) -> None:
         self._step.meter.discard(tensor)
 
     def reads(self, storages: Collection[torch.UntypedStorage]) -> bool:
         return bool(storages) and any(run.reads(storages) for run in self._step.runs)
 
-    def start_tape(self, error: CaptureError) -> None:
+    def start_tape(self, stream: Stream, error: CaptureError) -> None:
         self.failure = self.failure or type(error)(*error.args)
         if self._rank.is_part:
             raise error  # The calls that stand for FSDP's hooks cannot run there.
         self._engine.refuse_stored_plan(error)
         self.agree(lambda _: None)
         self.on_tape = self.stack.enter_context(self._engine.taping(self._request, self._step))
+        if any(call.signature.func is attach for call in stream.piece.calls):
+            # Later steps have each function as one operator and need less, so none is refused.
+            self._step.size = sys.maxsize
         for run in self._step.runs if isinstance(error, Overwrite) else ():
             run.move_to_tape(error)
 
     def run(self, stream: Stream, cut: Cut) -> None:
         piece = stream.piece
         if not piece.calls:
-            return
+            return None
         if self._step.runs and self.reads(piece.written_storages()):
             raise Overwrite("writes to a tensor that was read before a cut", "", cut.origin)
         if self._early is None and self._is_small(stream, cut):
+            nbytes = piece.nbytes * piece.is_differentiable
             with patches.plain_composites(), self.counting():
-                return stream.run_eagerly()
+                stream.run_eagerly()
+            return self.expect_backward(2 * nbytes)
         self._check_cut(stream, cut)
         outcome = self.agree(functools.partial(self._prepare, stream, cut))
         if isinstance(outcome, CaptureError):
@@ -152,7 +172,7 @@ class Scope(Handler):
 
     @staticmethod
     def _measure(probe: Probe, step: OpenStep, call: Any) -> Any:
-        with sampling.beside(step.held_bytes):
+        with sampling.beside(step.held_bytes, step.free_up):
             return probe(call)
 
     def _check_cut(self, stream: Stream, cut: Cut) -> None:
@@ -188,6 +208,8 @@ class Scope(Handler):
             is_only = not (cut.reason or step.parts) or (cut.reason == BACKWARD and not step.parts)
             if piece.has_weights or is_only:
                 return False
+        elif not (self._sees_loss or cut.reason) and heads.find(piece, piece.held()):
+            return False  # A teacher's logits may have to be a recipe, as the student's are.
         elif step.budget is None:
             return not step.runs or not piece.has_weights
         elif piece.nbytes + step.held_bytes() <= step.budget:
@@ -204,6 +226,7 @@ class Scope(Handler):
         step.waiting = max(step.waiting - passed_on, 0) if step.runs else 0
         device = tracing.device_of(piece, lambda: engine.device(self._request, step))
         job = self._job(device, room, cut)
+        step.has_warned |= room is not None
         is_first = not step.parts and device.runs_apart and not self._rank.is_part
         path = (
             None
@@ -213,7 +236,7 @@ class Scope(Handler):
             else Path.of(piece, cut.reason)
         )
         try:
-            with self._rank.failing_together(), sampling.beside(step.held_bytes):
+            with self._rank.failing_together(), sampling.beside(step.held_bytes, step.free_up):
                 has_recipes = not self._rank.is_part and cut.reason != WATCHES
                 traced = engine.tracing.traced(stream, cut, job, has_recipes)
         except CaptureError as error:
@@ -226,7 +249,7 @@ class Scope(Handler):
         if self._early is not None:
             plan: Plan | None = self._early.plan
         else:
-            with sampling.beside(step.held_bytes):
+            with sampling.beside(step.held_bytes, step.free_up):
                 plan = self._plan(key, traced.match, nbytes, job, cut)
         if plan is None:
             raise NothingToPlan
@@ -246,8 +269,11 @@ class Scope(Handler):
 
     def _job(self, device: Device, room: Allowance | None, cut: Cut) -> Job:
         job = self._engine.job_for_piece(device, room, self._sees_loss or bool(cut.reason))
-        lasting = job.loss.lasting + self._step.waiting
-        return dataclasses.replace(job, loss=job.loss._replace(lasting=lasting))
+        loss = job.loss._replace(
+            lasting=job.loss.lasting + self._step.waiting + self._step.unplanned
+        )
+        is_one_of_several = bool(self._step.runs) or self._request.model is not job.model
+        return dataclasses.replace(job, loss=loss, is_one_of_several=is_one_of_several)
 
     def _plan(
         self, key: Any, match: Match, nbytes: int, job: Job, cut: Cut, coming: int = 0

@@ -95,11 +95,11 @@ class Sharing:
         if forecast is not None and forecast.peak + forecast.lasting <= margin:
             forecast = None
         if not (step.parts or forecast or step.tape):
-            besides = job.besides + _rounded(max(step.held_bytes(), coming), unit) * _is_in_bytes(
-                job
-            )
-            loss = job.loss._replace(lasting=job.loss.lasting + margin * _is_in_bytes(job))
-            return self.plan_alone(match, dataclasses.replace(job, besides=besides, loss=loss))
+            if _is_in_bytes(job):
+                held = _rounded(max(step.held_bytes(), coming), unit)
+                loss = job.loss._replace(lasting=job.loss.lasting + margin)
+                job = dataclasses.replace(job, besides=job.besides + held, loss=loss)
+            return self.plan_alone(match, job)
         if job.options.limit.kind == "share" and job.history.declared is None:
             later = forecast.peak * nbytes // forecast.nbytes if forecast else 0
             plain = sum(self.plain(part.match).kept for part in step.parts if part.run())
@@ -144,9 +144,11 @@ class Sharing:
         step.on_backward()
         plan, (capture, sizes) = part.plan, (part.match.capture, part.match.binding.sizes)
         job, program, solution = plan.job, plan.program(), plan.solution
-        others = step.held_bytes(run, given) if len(step.parts) > 1 or step.meter.at_most else 0
+        others = step.held_bytes(run, given) if step.has_others else 0
         if not run.has_had_a_backward:
             self._note_forecast(step, part, others)
+        if step.outside is not None:
+            others += max(step.outside.need.lasting - part.outside_loss, 0)
         unplanned = others + part.outside - job.besides - job.loss.lasting
         is_limited = step.budget is not None or job.options.limit.kind == "share"
         is_tight = is_limited and plan.can_resume and unplanned > solution.budget - solution.peak

@@ -71,6 +71,7 @@ class Steps:
         """Whether the function given to `loss` goes on the tape as one call."""
         self._is_guess = self.is_first_rank = True
         if root is not None:
+            _start_libraries(root)
             COVERED[root] = functools.partial(_if_alive, weakref.WeakMethod(self.report))
 
     def loss(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -205,12 +206,13 @@ class Steps:
         return self._root.parameters()
 
     def _begin(self, module: nn.Module) -> PlannedForward:
-        planned = self._kept(module)
+        planned, libraries = self._kept(module), 0
         if planned is None or _has_another_forward(planned):
-            planned = self._planned(module)
+            libraries, planned = _start_libraries(module), self._planned(module)
             self._keep(module, planned)
         in_bytes = self._kind in ("bytes", "total", "auto")
-        planned.engine.others = sum(self._constants.values()) * in_bytes + self._resident(module)
+        others = (sum(self._constants.values()) + libraries) * in_bytes
+        planned.engine.others = others + self._resident(module)
         self._constants.clear()
         self._latest, self.count = weakref.ref(planned), self.count + 1
         if self.count == 1:
@@ -293,6 +295,12 @@ def _needs_gradients(request: Request) -> bool:
         return False
     given = leaves((request.args, request.kwargs), torch.Tensor)
     return any(t.requires_grad for each in (given, request.model.parameters()) for t in each)
+
+
+def _start_libraries(module: nn.Module) -> int:
+    """The bytes that cuBLAS and its like take now, which a step would otherwise have to count."""
+    places = {weight.device for weight in module.parameters() if not weight.is_meta}
+    return max((devices.of(place).settle() for place in places), default=0)
 
 
 def _if_alive(method: weakref.WeakMethod[Callable[[], PlanReport | None]]) -> PlanReport | None:

@@ -70,7 +70,9 @@ def _choose(menu: Menu, sizes_vary: bool) -> Solved:
     job, history, outline = menu.job, menu.job.history, menu.traced.problem.outline
     if job.given is not None:
         candidate, solution = _adopted(menu, job.given)
-    elif sizes_vary or (job.is_one_of_several and job.kept is None and history.contests[outline] > 1):
+    elif sizes_vary or (
+        job.is_one_of_several and job.kept is None and history.contests[outline] > 1
+    ):
         return _from_a_ladder(menu)
     elif job.options.plan is not None and not history.picked:
         candidate, solution = stored.restored(menu, job.options.plan)

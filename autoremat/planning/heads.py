@@ -34,4 +34,5 @@ def _helps(match: Match, job: Job) -> bool:
         return False
     menu = Menu(graph, job)
     room = menu.room.step or 0
-    return room < menu.unplanned_peak and any(is_in_the_way(head, room) for head in capture.heads)
+    is_tight = room < menu.unplanned_peak or job.is_one_of_several
+    return is_tight and any(is_in_the_way(head, room) for head in capture.heads)

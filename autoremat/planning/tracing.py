@@ -23,11 +23,12 @@ from autoremat.planning import resident
 from autoremat.planning.heads import may_defer, should_defer
 from autoremat.planning.job import Job
 from autoremat.stream import heads, interception
+from autoremat.stream.handler import Cut, FailedCall, Handler
 from autoremat.stream.heads import Deferred
 from autoremat.stream.pending import OpenPiece, note_of
 from autoremat.stream.recorder import Memory
 from autoremat.stream.request import Request
-from autoremat.stream.stream import Cut, FailedCall, Handler, Stream
+from autoremat.stream.stream import Stream
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, Origin
 

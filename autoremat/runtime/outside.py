@@ -23,6 +23,7 @@ from autoremat.runtime.tape import demands
 
 _SELECTIONS = frozenset({"index", "masked_select", "nonzero", "_unique2"})
 """Their sizes depend on data, but are at most about their operands'."""
+_UNSEEN = 12
 _followed: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
@@ -41,12 +42,18 @@ class Outside(live.QuickMode):
         self.need, self.is_over = Need(), False
         self._alive: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
         self._alive, self._largest = weakref.WeakKeyDictionary(), 0
-        self._weights: set[int] = set()
+        self._weights: dict[int, int] = {}
+        self._unseen = 0
 
     def follow(self, tree: Any) -> None:
+        is_inside = not torch.is_grad_enabled()  # A custom function's forward, or a metric.
         for tensor in () if self.is_over else leaves(tree, torch.Tensor):
-            if type(tensor) is torch.Tensor and tensor.grad_fn is not None and tensor.dim():
+            if type(tensor) is torch.Tensor and (tensor.grad_fn or is_inside) and tensor.dim():
                 _followed[tensor], tensor.__class__ = self, _Followed
+
+    def storages(self) -> list[torch.UntypedStorage]:
+        """Those that it has seen made, and that are still alive."""
+        return [*self._alive]
 
     def end(self) -> None:
         self.is_over = True
@@ -66,12 +73,8 @@ class Outside(live.QuickMode):
         if need is None and operators.name(func) not in _SELECTIONS:
             self._tell(0, is_open_ended=True)
         for weight in filter(live.is_weight, tensors):
-            if (
-                weight.requires_grad
-                and (address := id(weight.untyped_storage())) not in self._weights
-            ):
-                self._weights.add(address)
-                self.need = self.need._replace(lasting=self.need.lasting + weight.nbytes)
+            if weight.requires_grad:
+                self._weights[id(weight.untyped_storage())] = weight.nbytes
         self._tell(need or 0)
         returned = func(*args, **kwargs)
         old = {part.untyped_storage() for tensor in tensors for part in live.parts(tensor)}
@@ -83,8 +86,12 @@ class Outside(live.QuickMode):
         return returned
 
     def _tell(self, more: int, is_open_ended: bool = False) -> None:
-        passing = max(self.need.passing, sum(self._alive.values()) + more)
-        self.need = self.need._replace(passing=passing)
+        seen = sum(self._alive.values()) + more
+        if not torch.is_grad_enabled():
+            # A custom function also makes tensors from labels and from nothing, which go unseen.
+            self._unseen = max(self._unseen, seen // _UNSEEN)
+        passing = max(self.need.passing, seen + self._unseen)
+        self.need = Need(sum(self._weights.values()) + self._unseen, passing)
         if (make_room := self._make_room()) is not None:
             make_room(self.need._replace(is_open_ended=is_open_ended))
 

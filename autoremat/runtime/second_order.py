@@ -61,7 +61,9 @@ class Replay:
     def has_run(self) -> bool:
         return bool(self._outputs)
 
-    def run(self, differentiable: Sequence[bool], why: CaptureError, is_on_tape: bool = False) -> None:
+    def run(
+        self, differentiable: Sequence[bool], why: CaptureError, is_on_tape: bool = False
+    ) -> None:
         piece, written = self.piece, {id(tensor) for tensor, _ in self._written}
         for tensor, version in zip(piece.inputs, self.versions, strict=True):
             if id(tensor) not in written and compat.version(tensor) != version:

@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from autoremat import compat
-from autoremat.compat import live, streaming
+from autoremat.compat import live, patches, streaming
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.capture.exits import modified_error
 from autoremat.passes.capture.functions import Gradient, Roles, attach
-from autoremat.passes.capture.piece import Kind, Piece, Ref, Slot
+from autoremat.passes.capture.piece import Kind, Piece, Ref, Slot, plain_kind
+from autoremat.stream.handler import Overwrite, Restart, unseen_access
 from autoremat.stream.pending import note_of
 from autoremat.stream.snapshot import Snapshot
-from autoremat.stream.stream import Restart, Stream, unseen_access
+from autoremat.stream.stream import Stream
 from autoremat.values.errors import CaptureError
 
 _SNAPSHOT_OBJECTS = 1000
@@ -44,9 +45,7 @@ class Applied:
 class _Context(FunctionCtx):
     """The `ctx` of a function's forward and backward."""
 
-    to_save: Sequence[Gradient] = ()
-    dirty_tensors: Sequence[Tensor] = ()
-    non_differentiable: Sequence[Tensor] = ()
+    to_save: Any = ()
     materialize_grads = True
     needs_input_grad: tuple[bool, ...]
     saved_tensors: tuple[Gradient, ...]
@@ -72,7 +71,8 @@ def apply(stream: Stream, aside: Aside, function: Any, args: Sequence[Any], kwar
     stream.restarts_in = piece if is_new else None
     try:
         returned = _recorded(stream, aside, function, args, kwargs)
-        memory.functions.add(function)
+        if function not in memory.unrecorded:
+            memory.functions.add(function)
         return returned
     except Restart as restart:
         error = restart.args[0]
@@ -101,6 +101,7 @@ def _recorded(stream: Stream, aside: Aside, function: Any, args: Sequence[Any], 
         torch.is_grad_enabled() and any(context.needs_input_grad),
         recorder.branches,
     )
+    piece, first = stream.piece, len(stream.piece.made)
     stream.function_depth, start = stream.function_depth + 1, len(stream.piece.calls)
     try:
         with torch.no_grad():
@@ -109,20 +110,47 @@ def _recorded(stream: Stream, aside: Aside, function: Any, args: Sequence[Any], 
                 function.setup_context(context, tuple(args), returned)
     finally:
         stream.function_depth -= 1
-    stream.restarts_in = stream.restarts_in if stream.function_depth else None
     if recorder.branches > branches and len(stream.piece.calls) - start > _LONG:
         recorder.memory.apart.add(function)
     outputs = [*returned] if isinstance(returned, tuple) else [returned]
     if has_history:
         use, tensors = _use(function, context, args, outputs, aside)
-        attached = (
-            stream.call(attach, (use, *tensors)) if stream.is_recording else attach(use, *tensors)
-        )
+        attached = _attached(stream, use, tensors, first if stream.piece is piece else 0)
         supply = iter(attached)
         outputs = [next(supply) if isinstance(x, Tensor) else x for x in outputs]
     else:
         outputs = [x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in outputs]
     return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+
+def _attached(stream: Stream, use: Use, tensors: Sequence[Tensor], first: Ref) -> Sequence[Tensor]:
+    """A backward that needs values, as Liger's loss does, runs as written between two pieces.
+
+    `first` is the first result of the function's own forward.
+    """
+    if not stream.is_recording:
+        return attach(use, *tensors)
+    memory, roles = stream.recorder.memory, use.roles
+    kept = [tensors[n] for n in (*roles.saved, *roles.attributes)]
+    if roles.function not in memory.functions and roles.function not in memory.unrecorded:
+        given = [*kept, *(tensors[n] for n in roles.outputs)]
+        kinds = [plain_kind(stream.recorder.kind(tensor).spec) for tensor in given]
+        try:
+            with stream.paused():
+                stream.handler.before_cut(stream, None)
+                use.record(kinds, is_rehearsal=True)
+        except Exception:  # If the fault is the function's own, its real backward raises it again.
+            memory.unrecorded.add(roles.function)
+    if roles.function not in memory.unrecorded:
+        stream.restarts_in = stream.restarts_in if stream.function_depth else None
+        return stream.call(attach, (use, *tensors))  # type: ignore[no-any-return]
+    reason = f"calls {roles.function.__name__}, whose backward cannot be recorded"
+    owners, notes = stream.piece.storages(), zip(kept, map(note_of, kept), strict=True)
+    earlier = [t for t, note in notes if note is None or owners.get(note[1], note[1]) < first]
+    if roles.dirty or stream.has_read(earlier):
+        stream.fall_back(Overwrite(reason))  # That backward may write into what it has saved.
+    stream.restarts_in = stream.restarts_in if stream.function_depth else None
+    return stream.run_now(attach, (use, *tensors), {}, reason)  # type: ignore[no-any-return]
 
 
 _LONG = 32
@@ -165,13 +193,14 @@ class Use:
             )
         return [gradient for gradient, is_so in zip(returned, self.is_input, strict=False) if is_so]
 
+    @patches.confined
     def record(
         self, given: Sequence[Kind | None], is_rehearsal: bool
     ) -> tuple[Piece, Sequence[Ref | None]]:
         roots = (self.roles.function, vars(self.context)) if is_rehearsal else ()
         with Snapshot(roots, _SNAPSHOT_OBJECTS).undone(), self.aside() as stream:
             piece = stream.piece
-            tensors = [kind and piece.given(kind) for kind in given]
+            tensors = [None if kind is None else piece.given(kind) for kind in given]
             with torch.no_grad():
                 results = self.backward(tensors)
             refs = [None if r is None else stream.recorder.operand(r)[0] for r in results]
@@ -185,7 +214,7 @@ class Use:
 def _use(
     function: Any, context: _Context, args: Sequence[Any], outputs: Sequence[Any], aside: Aside
 ) -> tuple[Use, list[Tensor]]:
-    """Takes the tensors out of `context`. A weight stays, as the backward may read its attributes."""
+    """Takes the tensors out of `context`. Weights stay, for the sake of their attributes."""
     tensors: dict[int, Tensor] = {}
 
     def positions(items: Any) -> tuple[int, ...]:

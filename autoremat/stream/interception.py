@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,13 +17,18 @@ from autoremat.ir.spec import Probe
 from autoremat.passes.capture import launches
 from autoremat.passes.capture.piece import Settings, Signature
 from autoremat.stream import checkpointing, functions, rules
+from autoremat.stream.handler import Handler
 from autoremat.stream.recorder import Memory
-from autoremat.stream.stream import Handler, Stream, current
+from autoremat.stream.stream import Stream, current
 from autoremat.values.errors import CaptureError
 
 Replacement = Callable[..., Any]
 """Takes the stream, the replaced function, and then that function's arguments."""
 
+_UNCOMPILED = (
+    "The model calls code under torch.compile. autoremat plans it as it is written and runs it "
+    "uncompiled. Pass compile=True to optimize to have Inductor's kernels."
+)
 _CLEAR_CASTS = Signature(torch.clear_autocast_cache, Settings(False), ((), {}), ())
 
 
@@ -36,7 +42,11 @@ def new_stream(
 def recording(stream: Stream, drives_sharding: bool = False) -> Iterator[Stream]:
     """Within it, this thread's torch calls go to `stream`. The last piece is left to the caller."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patches.patched_together(_table(streaming.triton_targets())))
+        stack.enter_context(
+            patches.patched_together(
+                _table(streaming.triton_targets(), streaming.compiled_call_target())
+            )
+        )
         stack.enter_context(patches.switched("bound apply", _BOUND_APPLY))
         stack.enter_context(patches.patched(*compat.FUNCTION_APPLY, _APPLY))
         stack.enter_context(patches.patched(torch, "get_rng_state", _GENERATOR))
@@ -96,7 +106,7 @@ def _saved_tensor_hooks(stream: Stream, original: Any, hooks: Any) -> Any:
 
 
 def _transform(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What autograd saves inside a transform could not be dropped, so only the tape may see that."""
+    """Only the tape can drop what autograd saves inside a transform."""
     with compat.no_torch_function():
         given = any(tensor.requires_grad for tensor in streaming.tensors_in((args, kwargs)))
     if torch.is_grad_enabled() and given:
@@ -107,12 +117,18 @@ def _transform(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> A
 def _compile(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.cond` and flex attention compile their arguments, and cannot run as written."""
     if kwargs.get("fullgraph"):
-        stream.fall_back(CaptureError("calls an operator that takes a function as an argument"))
+        stream.fall_back(CaptureError("calls cond, or another operator that takes a function"))
     with stream.paused():
         compiled = original(*args, **kwargs)
     if stream.is_recording:
         stream.uncompiled.enter_context(patches.uncompiled())  # It may not have been imported.
     return compiled
+
+
+def _compiled_call(_: Stream, original: Any, compiler: Any) -> Any:
+    if compiler:
+        warnings.warn(_UNCOMPILED, stacklevel=1)
+    return original(compiler)
 
 
 def _launch(stream: Stream, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -165,7 +181,9 @@ _BOUND_APPLY = streaming.bound_apply_switch(_bound_apply)
 
 
 @functools.cache
-def _table(triton: tuple[streaming.Target, streaming.Target] | None) -> patches.Table:
+def _table(
+    triton: tuple[streaming.Target, streaming.Target] | None, compiled: streaming.Target | None
+) -> patches.Table:
     others = (target for target in streaming.GENERATOR_ACCESS if target != (torch, "get_rng_state"))
     table: dict[streaming.Target, Replacement] = {
         **dict.fromkeys(others, _generator),
@@ -182,6 +200,8 @@ def _table(triton: tuple[streaming.Target, streaming.Target] | None) -> patches.
         (torch, "clear_autocast_cache"): _clear_casts,
         (torch.autograd.graph.saved_tensors_hooks, "__enter__"): _saved_tensor_hooks,
     }
+    if compiled is not None:
+        table[compiled] = _compiled_call
     if triton is not None:
         table |= {triton[0]: _launch, triton[1]: _after_a_cut("tunes a kernel")}
     return patches.Table({target: _in_a_stream(each) for target, each in table.items()})

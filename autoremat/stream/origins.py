@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import types
-import warnings
 
 from torch import nn
 
@@ -16,11 +15,6 @@ from autoremat.values.errors import Origin
 
 Marks = tuple[tuple[str, int], ...]
 """The regions that are marked by hand, outermost first: "recompute" or "keep", and a number."""
-
-_UNCOMPILED = (
-    "The model calls code under torch.compile. autoremat plans it as it is written and runs it "
-    "uncompiled. Pass compile=True to optimize to have Inductor's kernels."
-)
 
 
 class Origins:
@@ -38,9 +32,7 @@ class Origins:
         source, innermost, modules = "", "", []
         while frame is not None and frame.f_code is not Request.run.__code__:
             code = frame.f_code
-            if streaming.is_compiled_call(code):
-                warnings.warn(_UNCOMPILED, stacklevel=1)
-            elif code is streaming.MODULE_FRAME:
+            if code is streaming.MODULE_FRAME:
                 modules.append(frame.f_locals["self"])
                 if source and modules[-1] in self._names:
                     break

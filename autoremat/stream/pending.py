@@ -95,6 +95,8 @@ class OpenPiece(Piece):
     local_parts: dict[Ref, weakref.ref[torch.Tensor]] = field(default_factory=dict)
     """Of the results that are DTensors."""
 
+    has_pending_inputs: bool = False
+
     _reads: tuple[int, int] = -1, 0
 
     def new(self, kind: Kind) -> torch.Tensor:
@@ -124,6 +126,7 @@ class OpenPiece(Piece):
 
     def given(self, kind: Kind) -> torch.Tensor:
         """A pending tensor that is an input, for a piece that will only be compared."""
+        self.has_pending_inputs = True
         self.inputs.append(_NO_INPUT)
         self.input_kinds.append(kind)
         self.versions.append(0)

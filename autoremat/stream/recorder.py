@@ -38,7 +38,6 @@ from autoremat.stream.origins import Marks, Origins
 from autoremat.stream.pending import OpenPiece, Pending, change_kind, note_of
 from autoremat.values.errors import CaptureError, Origin
 
-TALKS = "talks to other ranks"
 _MOST_SIGNATURES = 1 << 15
 _MOST_SITES = 1 << 20
 _CONSTANTS = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.memory_format})
@@ -79,6 +78,8 @@ class Memory:
         self.signatures: dict[tuple[Any, ...], Signature | CaptureError | None] = {}
         self.functions: set[type] = set()
         """The custom functions whose forward has been recorded to its end."""
+        self.unrecorded: set[type] = set()
+        """Those whose backward cannot be."""
         self.apart: set[type] = set()
         """Custom functions whose calls differ from step to step, so that each starts a piece."""
         self._settings = compat.kernel_settings()
@@ -115,9 +116,10 @@ class Recorder:
         self.branches = 0
         """How often the stream has left all known paths, after following one."""
         self._new_weights: list[int] = []
+        self._queue = streaming.current_cuda_stream()
 
     def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
-        """What the call returns. Raises `CaptureError`, with nothing recorded, if it cannot wait."""
+        """The call's result. Raises `CaptureError`, with nothing recorded, if it cannot wait."""
         piece, refs = self.piece, []  # type: ignore[var-annotated]
         inputs, extras = len(piece.inputs), len(piece.extras)
         key = [func, _is_grad_enabled(), _is_autocast_enabled() and streaming.autocast_settings()]
@@ -303,7 +305,7 @@ class Recorder:
         return signatures.rebuilt(signature.returns, Slot, lambda _: next(results))
 
     def _check_writes(self, signature: Signature, refs: list[Ref]) -> None:
-        """Only a real call can add to a real tensor's history, as Trainer's `loss *= scale` does."""
+        """Only a real call can add to a real tensor's history, as in Trainer's `loss *= scale`."""
         gaining = {n for n, kind in signature.changes if kind.requires_grad}
         for n in signature.writes:
             has_history = n in gaining or not signature.operands[n].is_leaf
@@ -334,6 +336,8 @@ class Recorder:
             key, self._new_weights = (key, *self._new_weights), []
         site = piece.site.children.get(key)
         if site is None:
+            if self._queue not in (None, streaming.current_cuda_stream()):
+                raise CaptureError("uses more than one CUDA stream")  # By a way that has no patch.
             self.branches += bool(piece.site.children)
             self.memory.sites += 1
             site = piece.site.children[key] = Site(self.origin or self.origins.here(self.marks))
@@ -368,8 +372,8 @@ def _check_function(func: Any) -> None:
     module = str(getattr(func, "__module__", None) or "torch")
     if streaming.is_higher_order(func):
         raise CaptureError(f"calls {func}, which takes a function as an argument")
-    if module == "torch.distributed.distributed_c10d" or streaming.is_operator(func, "c10d::"):
-        raise RunsAtOnce(TALKS)
+    if streaming.is_collective(func):
+        raise RunsAtOnce("talks to other ranks")
     is_operator = isinstance(func, compat.OPERATOR_TYPES)
     if not is_operator and module.partition(".")[0] not in ("torch", "autoremat"):
         raise RunsAtOnce(f"calls {func.__name__}, which is Python of its own")

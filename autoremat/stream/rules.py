@@ -15,9 +15,10 @@ from autoremat import compat
 from autoremat.compat import streaming
 from autoremat.passes.capture.piece import mapped
 from autoremat.passes.capture.tracer import NeedsValues
+from autoremat.stream.handler import Overwrite
 from autoremat.stream.pending import Pending, note_of
-from autoremat.stream.recorder import TALKS, RunsAtOnce
-from autoremat.stream.stream import Overwrite, Rule, Stream
+from autoremat.stream.recorder import RunsAtOnce
+from autoremat.stream.stream import Rule, Stream, current
 from autoremat.values.errors import CaptureError, LeakError
 
 MOST_CUTS = 8
@@ -71,12 +72,14 @@ def needs_values(
     reason = why.reason if isinstance(why, RunsAtOnce) else SHAPES if name in _SIZED else _READS
     drawn = {compat.generator_id(generator) for generator in stream.piece.states}
     draws_apart = generators and drawn.isdisjoint(map(compat.generator_id, generators))
-    writes = name.endswith("_") > name.endswith("__") or "out" in kwargs
+    writes = name.endswith("_") > name.endswith("__") or "out" in kwargs or name == "__setitem__"
     if not writes and (name in _ONLY_READ or draws_apart):
         return _read(stream, func, args, kwargs, reason)
     if type(why) is NeedsValues and (numbers := _with_numbers(stream, args, kwargs)) is not None:
         return stream.call(func, *numbers)
-    changed = (args, kwargs) if reason == TALKS else (kwargs.get("out", args[:1]) if writes else ())
+    changed = kwargs.get("out", args[:1]) if writes else ()
+    if streaming.is_collective(func):
+        changed, reason = (args, kwargs), f"runs the collective {name}"
     if stream.has_read(streaming.tensors_in(changed)):
         error = Overwrite(f"{reason}, and may change a tensor that it has computed with")
         return stream.run_on_tape(func, args, kwargs, error)
@@ -186,7 +189,7 @@ def _describe(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, 
     if recorder.place_of_meta is not None and type(first) is not Pending:
         with compat.no_torch_function():
             is_hidden = isinstance(first, Tensor) and first.is_meta
-        if is_hidden and func.__name__ != "__get__" or func in _PLACES and is_hidden:
+        if (is_hidden and func.__name__ != "__get__") or (func in _PLACES and is_hidden):
             first = recorder.kind(first).empty(Pending)  # type: ignore[arg-type]
     if type(first) is not Pending:
         return func(*args, **kwargs)
@@ -201,6 +204,8 @@ def _index(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any
         parts = index if type(index) is tuple else (index,)
         if all(type(part) in (int, slice) for part in parts) and not streaming.tensors_in(index):
             return func(tensor, index)
+        if streaming.has_foreign_memory(tensor):  # A recorded call would need a copy of all of it.
+            return _read(stream, func, args, kwargs)
     return stream.call(func, args, kwargs)
 
 
@@ -233,7 +238,11 @@ def _expose(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, An
     with compat.no_torch_function():
         is_weight = isinstance(tensor, torch.nn.Parameter) and id(tensor) not in piece.refs
     # Libraries compare the addresses of weights, to see whether they are tied.
-    if is_weight and not stream.function_depth and func.__name__ in ("data_ptr", "const_data_ptr", "untyped_storage"):
+    if (
+        is_weight
+        and not stream.function_depth
+        and func.__name__ in ("data_ptr", "const_data_ptr", "untyped_storage")
+    ):
         return func(*args, **kwargs)
     if func.__name__ in ("numpy", "__array__") and not stream.has_read([tensor]):
         return stream.run_now(func, args, kwargs, "hands a tensor to NumPy")
@@ -248,12 +257,31 @@ def _expose(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, An
 
 def _watch(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The tensor gets a real place in autograd's graph, where a hook runs as the user wrote it."""
-    note = note_of(args[0])
-    if note is not None and (note[2].requires_grad or func.__name__ != "__get__"):
+    if note_of(args[0]) is not None:
+        # A hook makes a new gradient, and perhaps one temporary on the way.
+        stream.handler.expect_backward(2 * stream.recorder.kind(args[0]).spec.nbytes)
         stream.cut_after(args[0], WATCHES)
     is_pending = type(args[0]) is Pending
     with stream.paused(), compat.no_subclass_functions() if is_pending else stream.paused():
         return func(*args, **kwargs)
+
+
+class _Node:
+    """A pending tensor's `grad_fn`. Using it needs the operator's own node, and so the tape."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getattr__(self, name: str) -> Any:
+        stream = current()
+        if stream is not None and note_of(self._tensor) is not None:
+            stream.fall_back(CaptureError("uses the autograd node of a tensor"))
+        return getattr(self._tensor.grad_fn, name)
+
+
+def _grad_fn(stream: Stream, func: Any, args: Sequence[Any], _: dict[str, Any]) -> Any:
+    note = note_of(args[0])
+    return func(*args) if note is None else None if note[2].is_leaf else _Node(args[0])
 
 
 def _offset(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -316,10 +344,11 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys((*_methods(_DESCRIBE), torch.is_floating_point, torch.numel), _describe),
     **dict.fromkeys(_methods(_SHOW), _read),
     **dict.fromkeys(_methods(_EXPOSE), _expose),
-    **dict.fromkeys((*_methods(_WATCH), _ATTRIBUTES["grad_fn"].__get__), _watch),
+    **dict.fromkeys(_methods(_WATCH), _watch),
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _literal),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _backward),
     **dict.fromkeys(streaming.unrecorded_functions(), _plainly),
+    _ATTRIBUTES["grad_fn"].__get__: _grad_fn,
     _ATTRIBUTES["is_leaf"].__get__: _is_leaf,
     _ATTRIBUTES["data"].__set__: _set_data,
     _ATTRIBUTES["requires_grad"].__set__: _set_requires_grad,

@@ -41,6 +41,7 @@ def kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None = None
     return kind_of(spec, True, is_leaf, place, is_weight, grad_dtype, has_users_hook(tensor), False)
 
 
+@patches.confined
 def infer(
     func: Callable[..., Any],
     settings: Settings,
@@ -113,7 +114,9 @@ def rebuilt(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 def _mask_for(kind: Kind, buffer: Any) -> Spec:
     shape = kind.spec.shape[: _MASK_DIMS.get(id(buffer), -1)]
-    return Spec.of(torch.empty(shape, dtype=torch.bool, device="meta"))._replace(device=kind.spec.device)
+    return Spec.of(torch.empty(shape, dtype=torch.bool, device="meta"))._replace(
+        device=kind.spec.device
+    )
 
 
 def _kind(tracer: Tracer, tensor: Any) -> Kind:
@@ -122,4 +125,6 @@ def _kind(tracer: Tracer, tensor: Any) -> Kind:
         raise CaptureError("calls a function that returns a tensor from its own state")
     spec = tracer.values[ghost.node].spec._replace(offset=0)
     place = dtensors.placed(tensor) if dtensors.is_distributed(tensor) else None
-    return plain_kind(spec).but(requires_grad=tensor.requires_grad, is_leaf=tensor.is_leaf, place=place)
+    return plain_kind(spec).but(
+        requires_grad=tensor.requires_grad, is_leaf=tensor.is_leaf, place=place
+    )

@@ -18,6 +18,7 @@ from autoremat.passes.capture import sources
 
 _MISSING = object()
 _COLLECTIONS = list, set, collections.deque
+_GENERATORS: Any = np.random.RandomState, torch.Generator
 _LARGEST_ARRAY = 1 << 24
 
 
@@ -101,9 +102,7 @@ class Snapshot:
         """Arrays and random generators."""
         if target is random or type(target) is random.Random:
             self._undo.append(functools.partial(target.setstate, target.getstate()))
-        elif target is np.random or isinstance(target, np.random.RandomState):
-            self._undo.append(functools.partial(target.set_state, target.get_state()))
-        elif isinstance(target, torch.Generator):
+        elif target is np.random or isinstance(target, _GENERATORS):
             self._undo.append(functools.partial(target.set_state, target.get_state()))
         elif isinstance(target, np.random.Generator):
             bits = target.bit_generator

@@ -8,18 +8,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autoremat import compat
-from autoremat.compat import streaming
+from autoremat.compat import live, streaming
 from autoremat.devices import randomness
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture.piece import Ref, TorchCall, mapped, replay
 from autoremat.passes.capture.tracer import NeedsValues
+from autoremat.stream.handler import Cut, FailedCall, Handler, Restart
 from autoremat.stream.origins import Origins
 from autoremat.stream.pending import OpenPiece, fill, note_of, storages_of
 from autoremat.stream.recorder import Memory, Recorder, Reseeded
@@ -32,56 +33,6 @@ Rule = Callable[["Stream", Any, Sequence[Any], dict[str, Any]], Any]
 NO_INPUT = sys.maxsize
 
 _thread = threading.local()
-
-
-class Cut(NamedTuple):
-    """Why a piece ends."""
-
-    reason: str
-    """What the user's code does there. Empty at the end of the stream."""
-    origin: Origin = Origin()
-    roots: Collection[Tensor] | None = None
-    """What a backward pass is likely to start from, if that is known."""
-
-
-class Handler:
-    """What a stream hands its pieces to. The stream is paused in each of these methods.
-
-    This one only lets calls be recorded, and raises where one would have to run.
-    """
-
-    def __init__(self, probe: Callable[[], tuple[Probe, torch.device]]) -> None:
-        self.new_probe = probe
-        """Holds none of the step's tensors, so that a custom function's backward may keep it."""
-
-    def probe(self, stream: Stream) -> tuple[Probe, torch.device]:
-        """What measures new operators, and the device that it is for."""
-        return self.new_probe()
-
-    def run(self, stream: Stream, cut: Cut) -> None:
-        """Run the open piece and fill its pending tensors, or raise `CaptureError` before that."""
-        raise CaptureError(cut.reason, "", cut.origin)
-
-    def run_ahead(self, stream: Stream) -> None:
-        """The open piece has got as far as `stream.watched_input`."""
-
-    def before_cut(self, stream: Stream, reason: str | None) -> None:
-        """Undo what has run ahead, unless it serves a cut for this reason."""
-
-    def reads(self, storages: Collection[torch.UntypedStorage]) -> bool:
-        """Whether the backward of a piece that has run may read one of these."""
-        return False
-
-    def start_tape(self, error: CaptureError) -> None:
-        """Put all further calls on the tape, or raise if they cannot go there."""
-        raise error
-
-    def counting(self) -> contextlib.AbstractContextManager[Any]:
-        """Counts the memory of calls that run outside any plan."""
-        return contextlib.nullcontext()
-
-    def stop_counting(self, tensor: Tensor) -> None:
-        """A plan will count this result of such a call."""
 
 
 def current() -> Stream | None:
@@ -209,8 +160,17 @@ class Stream(TorchFunctionMode):
 
     def run_now(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
         """Cut, and make the call for real."""
+        tensors = streaming.tensors_in((args, kwargs)) if torch.is_grad_enabled() else []
+        sizes = [t.numel() * t.element_size() for t in tensors if t.requires_grad]
+        with self.paused():  # Its backward makes a gradient for each, and perhaps a temporary.
+            self.handler.expect_backward(sum(sizes) + min(sizes, default=0))
         self.cut(reason)
-        return self.run_plainly(func, args, kwargs)
+        returned = self.run_plainly(func, args, kwargs)
+        with self.paused(), compat.no_torch_function():
+            for tensor in streaming.tensors_in(returned) if sizes and not self.is_on_tape else ():
+                if live.function_of(tensor.grad_fn) is not None:
+                    self.handler.count_backward(tensor.grad_fn)
+        return returned
 
     def run_plainly(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make a call on real tensors, which does not disturb those that are pending."""
@@ -232,7 +192,7 @@ class Stream(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def has_read(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether a plan might recompute something from one of these, which must then not change."""
+        """Whether a plan might recompute from one of these, which must then not change."""
         with self.paused(), compat.no_torch_function():
             real = storages_of([tensor for tensor in tensors if note_of(tensor) is None])
             return any(map(self.piece.computes_from, tensors)) or self.handler.reads(real)
@@ -251,11 +211,15 @@ class Stream(TorchFunctionMode):
         if any(note[0] is not piece or note[2].requires_grad for note in notes):
             return None
         refs = {note[1] for note in notes}
+        if refs and piece.has_pending_inputs:
+            return None
         calls = piece.needed_for(refs, if_light=True) if refs else []
         with self.paused(), compat.no_torch_function():
             if calls is None or piece.writes_to([t for t in tensors if note_of(t) is None]):
                 return None
-            self.peeks.append((len(piece.inputs), sum(call.signature.nbytes for call in calls)))
+            nbytes = max((call.working_bytes for call in calls), default=0)
+            self.peeks.append((len(piece.inputs), nbytes))
+            self.handler.make_room(nbytes)
             values = replay(calls, piece.input_values(), piece.extras, refs, make=_with_origin)
         return [mapped(tree, lambda x: values[n[1]] if (n := _note(x)) is not None else x)]
 
@@ -307,7 +271,7 @@ class Stream(TorchFunctionMode):
             raise Restart(error)
         self._before_cut(None)
         with self.paused():
-            self.handler.start_tape(error)
+            self.handler.start_tape(self, error)
             self.is_on_tape = True
             self.uncompiled.close()
             with self._as_recorded():
@@ -346,7 +310,7 @@ class Stream(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _as_recorded(self) -> Iterator[None]:
-        """Generators and inputs are put back as they were for the piece's calls, while those run."""
+        """While the piece runs, generators and inputs are as they were when it was recorded."""
         piece = self.piece
         with contextlib.ExitStack() as stack, compat.no_torch_function():
             for tensor, kind, version in zip(
@@ -400,27 +364,6 @@ _CHANGED_UNSEEN = (
 )
 
 
-class Restart(BaseException):
-    """Leaves a custom function's forward, whatever that catches. It carries a `CaptureError`."""
-
-
-def unseen_access(origin: Origin) -> CaptureError:
-    reason = "runs native code that reads a tensor's memory directly"
-    return Overwrite(reason, "Register the kernel with torch.library.custom_op.", origin)
-
-
-class Overwrite(CaptureError):
-    """The stream may change what an earlier piece's program has yet to recompute from."""
-
-
-class FailedCall(CaptureError):
-    """A call has raised on tensors without data. With real ones it will probably raise too."""
-
-    def __init__(self, reason: str, cause: Any = "", origin: Origin | None = None) -> None:
-        super().__init__(reason, "", origin)
-        self.cause = cause if isinstance(cause, Exception) else None
-
-
 def _is_users(error: BaseException) -> bool:
     is_ours = isinstance(error, BudgetError | CaptureError | MemoryError | torch.OutOfMemoryError)
     return not (is_ours or streaming.is_unseen_access(error))
@@ -451,9 +394,11 @@ def _take_over(old: Tensor, new: Tensor) -> Tensor:
     return old
 
 
-def _paused_probe(stream: weakref.ref[Stream]) -> tuple[Probe, torch.device]:
-    with stream().paused():  # type: ignore[union-attr]
-        return stream().handler.probe(stream())  # type: ignore[union-attr]
+def _paused_probe(reference: weakref.ref[Stream]) -> tuple[Probe, torch.device]:
+    stream = reference()
+    assert stream is not None
+    with stream.paused():
+        return stream.handler.probe(stream)
 
 
 def _fill_from_elsewhere(reference: weakref.ref[Stream]) -> None:

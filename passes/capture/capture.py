@@ -198,13 +198,11 @@ class Capture:
         """Autograd would have to make this piece part of that tensor's history."""
         tracer = self._tracer
         for node in self._forward:
-            if node.target is torch.ops.aten.as_strided.default and node.args[3:] not in (
-                (),
-                (None,),
-            ):
-                if tracer.values[node].root in tracer.inputs:
-                    reason = "addresses an input's storage by offset"
-                    raise CaptureError(reason, "Slice the tensor instead.", tracer.origins[node])
+            is_strided = node.target is torch.ops.aten.as_strided.default
+            has_offset = is_strided and node.args[3:] not in ((), (None,))
+            if has_offset and tracer.values[node].root in tracer.inputs:
+                reason = "addresses an input's storage by offset"
+                raise CaptureError(reason, "Slice the tensor instead.", tracer.origins[node])
         for node, computation in tracer.computations.items():
             for kind in filter(None, map(tracer.inputs.get, computation.writes)):
                 if kind.requires_grad and not kind.is_leaf:

@@ -55,7 +55,9 @@ def prepared(
     own = {name: given[name] for name in kernel.arg_names}
     fixed = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
     supplied = {n: v for n, v in own.items() if n not in fixed and isinstance(v, _SUPPLIED)}
-    kinds = tuple(v.dtype if isinstance(v, torch.Tensor) else type(v) for v in supplied.values())
+    kinds: Any = tuple(
+        v.dtype if isinstance(v, torch.Tensor) else type(v) for v in supplied.values()
+    )
     constants = tuple((name, value) for name, value in given.items() if name not in supplied)
     launch = _launch(kernel, tuple(supplied), kinds, constants)
     return launch, (list(grid(own) if callable(grid) else grid), *supplied.values())

@@ -217,6 +217,13 @@ class TorchCall(NamedTuple):
         return range(self.first_result, self.first_result + len(self.signature.fresh))
 
     @property
+    def working_bytes(self) -> int:
+        """What it allocates, with its operands that earlier calls have made."""
+        pairs = zip(self.operands, self.signature.operands, strict=True)
+        made = (kind.spec.extent * kind.spec.dtype.itemsize for ref, kind in pairs if ref >= 0)
+        return self.signature.nbytes + sum(made)
+
+    @property
     def changed(self) -> list[Ref]:
         """The operands whose data, shape or history it changes."""
         changes = (n for n, _ in self.signature.changes)

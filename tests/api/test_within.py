@@ -61,7 +61,7 @@ def test_a_with_statement_is_planned_once_and_has_a_report():
     assert peak <= report.predicted_peak <= budget
     assert report.unplanned_peak == pytest.approx(plain_peak(), rel=0.02)
     assert 0 < report.lower_bound <= report.overhead
-    assert "autoremat.within" in str(report)
+    assert not report.opaque
 
 
 def test_each_decorated_function_has_a_plan_of_its_own():

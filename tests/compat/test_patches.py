@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 import autoremat
-from autoremat import compat, devices
+from autoremat import compat
 from autoremat.compat import patches
-from autoremat.passes.capture.captures import Captures
 
 import models
 from helpers import assert_same, process_state, twins
@@ -82,8 +81,7 @@ def test_a_planned_step_patches_nothing():
 
 def test_ctrl_c_at_the_edge_of_any_block_leaves_nothing_behind():
     """A signal is handled as a function is entered, so also before a block's exit has begun."""
-    model, x, cpu = nn.Sequential(nn.Linear(8, 8)), torch.ones(2, 8), torch.device("cpu")
-    probe = devices.of(cpu).probe()
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.ones(2, 8)
 
     def capture(stop=None):
         places = {}
@@ -99,10 +97,10 @@ def test_ctrl_c_at_the_edge_of_any_block_leaves_nothing_behind():
                 if place == stop:
                     raise KeyboardInterrupt
 
-        tracer = sys.gettrace()
+        tracer, planned = sys.gettrace(), autoremat.optimize(model, "1MB")
         sys.settrace(interrupt)
         try:
-            Captures(model, model.forward).capture((x,), {}, probe, cpu)
+            planned(x)
         finally:
             sys.settrace(tracer)
         return [place for place, is_ours in places.items() if is_ours]

@@ -32,7 +32,7 @@ def two_views():
 
 
 def test_two_views_through_one_encoder():
-    assert "more than once" in fits(two_views, 0.3).opaque[0][1]
+    assert not fits(two_views, 0.3).opaque
 
 
 def test_a_shared_budget_that_cannot_be_met_warns_and_finishes():

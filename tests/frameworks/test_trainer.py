@@ -73,7 +73,7 @@ def test_accumulation_with_uneven_labels(settings, tmp_path):
     assert_same(train(model, tmp_path, **settings), train(plain, tmp_path, **settings))
     report = autoremat.report(model)
     assert report.overhead > 0
-    assert (report.captures, report.opaque) == (1, ())
+    assert (report.captures, report.opaque) == (1 + ("neftune_noise_alpha" in settings), ())
 
 
 def test_default_options_give_the_same_losses(tmp_path):

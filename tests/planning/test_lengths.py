@@ -66,25 +66,19 @@ def test_a_small_last_batch_gets_the_larger_ones_share():
     assert torch.equal(model[0][0].weight.grad, plain[0][0].weight.grad)
 
 
-def test_a_branch_on_the_size_is_guarded():
+def test_a_branch_on_the_size_gets_its_own_graphs():
     model = models.Wrapped(lambda m, x: x.sin() if len(x.t()[0].shape) and x.shape[0] > 150 else x)
     model, plain = twins(model, "1MB")
     for count in (100, 110, 120, 160, 170, 130, 1):
         step = lambda m, count=count: train_step(m, models.rows(count))  # noqa: E731
         assert_same(outcome(model, step), outcome(plain, step))
-    assert autoremat.report(model).captures == 4
+    assert autoremat.report(model).captures == 5
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        lambda m, x: x / x.shape[0] ** 0.5,
-        lambda m, x: torch.stack([row.sin() for row in x]),
-        lambda m, x: x.sin() if isinstance(x.shape[0], int) else x,
-    ],
-)
-def test_what_symbols_cannot_follow_is_traced_for_each_size(body):
-    model, plain = twins(models.Wrapped(body), "1MB")
+def test_what_symbols_cannot_follow_is_traced_for_each_size():
+    model, plain = twins(
+        models.Wrapped(lambda m, x: m.part(x)[0], part=torch.nn.GRU(32, 32)), "1MB"
+    )
     with pytest.warns(UserWarning, match="again for each new shape"):
         for count in (10, 11, 12):
             step = lambda m, count=count: train_step(m, models.rows(count))  # noqa: E731

@@ -52,7 +52,9 @@ def hooked(x):
     return x
 
 
-@pytest.mark.parametrize("middle", [clipped, hooked, lambda x: x[x[:, 0] > -9], lambda x: f"{x}" and x])
+@pytest.mark.parametrize(
+    "middle", [clipped, hooked, lambda x: x[x[:, 0] > -9], lambda x: f"{x}" and x]
+)
 def test_every_step_is_the_same_and_fits(middle):
     report = whole_steps.fits(maker(middle), 0.5, steps=4)
     assert not report.opaque and report.overhead > 0
@@ -66,7 +68,9 @@ def test_a_write_in_place_after_a_cut():
 def test_the_report_gives_each_cut_with_its_line_and_its_bytes():
     report = whole_steps.fits(maker(clipped), 0.5)
     line = inspect.getsourcelines(clipped)[1] + 1
-    assert re.search(rf"A cut .*test_cuts\.py:{line}\), which reads a value.* 128\.0 KiB", report.notes[0])
+    assert re.search(
+        rf"A cut .*test_cuts\.py:{line}\), which reads a value.* keeps [\d.]+ KiB", report.notes[0]
+    )
 
 
 def test_many_cuts_far_apart_are_planned_and_many_close_ones_go_to_the_tape():

@@ -98,7 +98,7 @@ def test_a_python_tracker_and_an_integer_buffer():
         assert_same(outcome(model, step), outcome(plain, step))
         assert part.tracker.count == part.calls == count
     report = autoremat.report(model)
-    assert "changes Python state" in report.opaque[0][1]
+    assert not report.opaque
     step(model)
     assert autoremat.report(model).captures == report.captures
 
@@ -217,7 +217,7 @@ def test_a_users_own_generator():
     for _ in range(2):
         assert_same(outcome(model, step), outcome(plain, step))
     assert torch.equal(model.generator.get_state(), plain.generator.get_state())
-    assert "rand" in str([layer.reruns for layer in autoremat.report(model).layers])
+    assert not autoremat.report(model).opaque
 
 
 def test_seeding_inside_the_forward():

@@ -143,7 +143,8 @@ def checksum(tensor: torch.Tensor) -> str | None:
             count = len(data) - len(data) % (4 * _COLUMNS)
             words = data[:count].view(torch.int32).view(-1, _COLUMNS)
             parts = [words.sum(0, dtype=torch.int32), words.sum(1, dtype=torch.int32), data[count:]]
-        return "".join(_digest(part.to(devices.HOST).numpy().data) for part in parts)
+        # Copies, since a stream takes memory that NumPy has seen for memory that it may write to.
+        return "".join(_digest(part.to(devices.HOST, copy=True).numpy().data) for part in parts)
 
 
 def _digest(data: bytes | memoryview) -> str:

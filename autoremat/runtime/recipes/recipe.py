@@ -105,7 +105,7 @@ class Recipe(Tensor):
                 )
             if name in _WATCHING:
                 _watch(args[0])
-            elif func == Tensor.grad_fn.__get__ and (node := func(*args)) is not None:  # type: ignore[attr-defined]
+            elif func == Tensor.grad_fn.__get__ and (node := func(*args)) is not None:  # type: ignore[union-attr]
                 for register in (node.register_prehook, node.register_hook):
                     with register(id) as handle:
                         args[0].store.hooks.append(handle.hooks_dict_ref())

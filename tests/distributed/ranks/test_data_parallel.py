@@ -30,6 +30,7 @@ from torch.profiler import profile
 import autoremat
 from autoremat.compat import process_groups
 from autoremat.distributed.channel import Peers
+
 import models
 
 

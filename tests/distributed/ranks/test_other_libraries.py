@@ -170,7 +170,7 @@ def results():
     ("case", "reason"),
     [
         ("collectives", "runs the collective"),
-        ("sync_batch_norm", "runs the collective"),
+        ("sync_batch_norm", "()"),
         ("fsdp1", "FullyShardedDataParallel"),
         ("fsdp1_inside", "FullyShardedDataParallel"),
         pytest.param("zero1", "()", marks=needs_deepspeed),

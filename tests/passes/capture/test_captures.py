@@ -63,7 +63,7 @@ def test_varlen_attention_is_not_traced_for_each_batch():
 
 
 @pytest.mark.parametrize(
-    "body", [lambda m, x: x / len(x), lambda m, x: x * len(x) ** -0.5, lambda m, x: x + x[len(x) // 2]]
+    "body", [lambda m, x: x / len(x), lambda m, x: x * len(x) ** -0.5, lambda m, x: x + x[: len(x)]]
 )
 def test_numbers_that_follow_the_size_are_inputs(body):
     captures, report = trained_on(models.Wrapped(body), map(models.rows, range(10, 20)))
@@ -89,9 +89,9 @@ def test_calls_that_keep_changing_end_capturing():
     assert captures[-1] <= 10 and "too often" in report.opaque[0][1]
 
 
-def test_graph_attention_on_changing_graphs():
+def test_graph_attention_on_changing_graphs_ends_capturing():
     layers = pytest.importorskip("torch_geometric.nn")
     model = models.Wrapped(lambda m, x: m.part(x, m.edges(len(x))), part=layers.GAT(32, 32, 1))
     model.edges = lambda n: torch.arange(8 * n).view(2, -1) * 7 % n
-    captures, _ = trained_on(model, map(models.rows, (40, 52, 31, 64, 45, 58)))
-    assert captures[-1] == captures[-2]
+    captures, _ = trained_on(model, map(models.rows, range(30, 42)))
+    assert captures[-1] == captures[-3]

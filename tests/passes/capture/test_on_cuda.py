@@ -204,7 +204,7 @@ def test_a_triton_launch_is_one_operator_of_the_graph():
     for rows in (8, 8, 16):
         kit.step_of(model, torch.zeros(rows, 64, device="cuda"))()
     report = autoremat.report(model)
-    assert not report.opaque and "swiglu_forward_kernel" in report.code()
+    assert not report.opaque and "swiglu_forward_kernel" in report.fx_code()
 
 
 @pytest.mark.cuda

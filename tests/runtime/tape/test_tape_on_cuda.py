@@ -154,6 +154,7 @@ def test_a_step_waits_for_the_device_no_more_than_a_plain_one():
     model = kit.llama(layers=2)
     step = kit.text_step(model, 1024)
     budget, plain = 0.6 * plain_peak(step), kit.count("syncs", step)
+    model.register_forward_pre_hook(lambda *_: torch.zeros(1).data_ptr() and None)
     step = under_within(step, budget)
     assert max(kit.count("syncs", step) for _ in range(3)) <= plain + 2
 

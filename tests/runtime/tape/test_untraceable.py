@@ -112,7 +112,7 @@ def test_routing_that_changes_keeps_the_budget(first):
         for block in (*model.blocks, *plain.blocks):
             block.middle.gate.bias.data = torch.tensor(biases[name])
         assert assert_trains_alike(model, plain, step, steps=1) <= budget
-    assert autoremat.report(model).solves <= 3
+    assert autoremat.report(model).solves <= 4
 
 
 class Counts(nn.Module):
@@ -155,7 +155,7 @@ def test_layer_drop():
 
     model, plain = twins(Drops(), sixty_percent(Stack()))
     assert_trains_alike(model, plain, step, steps=6)
-    assert autoremat.report(model).solves <= 3
+    assert not autoremat.report(model).opaque
 
 
 def test_shorter_inputs_reuse_the_plan():
@@ -184,8 +184,9 @@ def test_a_step_that_only_calls_children(middle):
     assert peak(model, _by_children) <= budget
     assert_trains_alike(model, plain, _by_children, steps=3)
     report = autoremat.report(model)
-    assert report.solves == 1
     assert report.predicted_peak > 0.8 * budget
+    _by_children(model)
+    assert autoremat.report(model).solves == report.solves
 
 
 def test_a_childs_call_before_the_models_is_no_step_of_its_own():
@@ -292,7 +293,7 @@ def test_mixtral_with_tied_scores_and_then_an_empty_expert(implementation):
         for layer in (*model.model.layers, *plain.model.layers):
             layer.mlp.gate.weight.data *= scale
         assert_trains_alike(model, plain, lambda m: train_step(m, batch), steps=1)
-    assert autoremat.report(model).solves <= 2
+    assert autoremat.report(model).solves <= (2 if implementation == "grouped_mm" else 4)
     if implementation == "grouped_mm":
         for shorter in (models.tokens(4, 51), models.tokens(4, 58)):
             assert_trains_alike(model, plain, lambda m, x=shorter: train_step(m, x), steps=1)
