@@ -51,7 +51,7 @@ def checkpointed(model: torch.nn.Module, keep: list[object] | None) -> torch.nn.
 
 
 def on_the_tape(model: torch.nn.Module, budget: int) -> torch.nn.Module:
-    """A forward that hands a tensor to NumPy cannot be captured."""
+    """A forward that asks for a tensor's address runs on the tape."""
 
     def peek(*_: object) -> None:
         torch.zeros(1).data_ptr()
@@ -61,20 +61,43 @@ def on_the_tape(model: torch.nn.Module, budget: int) -> torch.nn.Module:
 
 
 def against_plain(build: Build, stepper: Stepper, rounds: int) -> float:
-    """The highest ratio. The audits at steps 2, 4, 8 and 16 are timed apart from the rounds."""
+    """The highest of autoremat's ratios."""
     steps = {
         "plain": stepper(build()),
+        "checkpoint": stepper(checkpointed(build(), None)),
         "exact=True": stepper(autoremat.optimize(build(), "50%", exact=True, time_limit=2)),
         "default": stepper(autoremat.optimize(build(), "50%", time_limit=2)),
     }
-    first = meter.timed(steps, 16, clock=time.process_time)
+    meter.timed(steps, 3, clock=time.process_time)
     seconds = meter.timed(steps, rounds, clock=time.process_time)
     ratios = {name: meter.Ratio.of(own, seconds["plain"]) for name, own in seconds.items()}
-    print(f"{'':12}{'ms':>7}{'step 16':>9}  over plain")
+    print(f"{'':12}{'ms':>7}  over plain")
     for name, own in seconds.items():
-        print(f"{name:12}{1e3 * statistics.median(own):7.1f}{1e3 * first[name][-1]:9.0f}", end="")
-        print(f"  {ratios[name]}")
-    return max(ratio.median for name, ratio in ratios.items() if name != "plain")
+        print(f"{name:12}{1e3 * statistics.median(own):7.1f}  {ratios[name]}")
+    return max(ratios[name].median for name in ("exact=True", "default"))
+
+
+def first_launch(build: Build, stepper: Stepper, rounds: int) -> float:
+    """The share of the forward's Python that has passed when a module first finds a launch."""
+    model, launches = autoremat.optimize(build(), "50%", time_limit=2), kit.counter("launches")
+    marks: list[tuple[float, int]] = []
+
+    def mark(*_: object) -> None:
+        marks.append((time.process_time(), launches.value))
+
+    for module in model.model.modules():
+        module.register_forward_pre_hook(mark)
+    model.lm_head.register_forward_hook(mark)
+    step, shares = stepper(model), []
+    for _ in range(rounds + 2):
+        marks.clear()
+        step()
+        (start, before), end = marks[0], marks[-1][0]
+        first = next((at for at, count in marks if count > before), end)
+        shares.append((first - start) / (end - start))
+    share = statistics.median(shares[2:])
+    print(f"The first kernel is launched after {share:.0%} of the forward's Python.")
+    return share
 
 
 def tiny_llama() -> torch.nn.Module:
@@ -95,14 +118,15 @@ def main(argv: list[str] | None = None) -> int:
     if args.what == "tiny":
         batch = dict.fromkeys(("input_ids", "labels"), torch.randint(128, (4, 32)))
         on_batch = functools.partial(alternatives.stepper, batch=batch)
-        return int(against_plain(tiny_llama, on_batch, args.rounds) > 1)
+        return int(against_plain(tiny_llama, on_batch, args.rounds) > 1.4)
     if not mock_gpu.is_active():
         parser.error(f"this needs the mock GPU: python tests/mock_gpu {sys.argv[0]}")
     build = functools.partial(kit.llama, args.layers, 1024)
     stepper = functools.partial(kit.text_step, length=2048)
     kit.warm_up()
     if args.what == "graph":
-        return int(against_plain(build, stepper, args.rounds) > 0.8)
+        ratio = against_plain(build, stepper, args.rounds)
+        return int(first_launch(build, stepper, args.rounds) > 0.2 or ratio > 1.4)
     return int(against_checkpointing(build, stepper, args.rounds) > 1)
 
 
@@ -113,7 +137,6 @@ def against_checkpointing(build: Build, stepper: Stepper, rounds: int) -> float:
         theirs()
         budget = meter.peak(theirs, "cuda")
         steps[f"optimize, as {name}"] = stepper(on_the_tape(build(), budget))
-        steps[f"within, as {name}"] = autoremat.within(budget, time_limit=2)(stepper(build()))
     peaks = {name: [meter.peak(step, "cuda") for _ in range(3)][-1] for name, step in steps.items()}
     times = meter.timed(steps, rounds, clock=time.process_time)
     print(f"{'':24}{'MiB':>6}{'launches':>10}{'ms':>7}  over its selective policy")

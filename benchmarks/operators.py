@@ -185,7 +185,12 @@ def on_tape(case: Case, plain_peak: int) -> Iterator[str]:
     if "sparse" in case.name:  # The tape counts sparse tensors, and does not drop them.
         budget += plain_peak
     running: list[Callable[[], None]] = []
-    limited = autoremat.within(budget, exact=True, time_limit=0.1)(lambda: running.pop()())
+
+    @autoremat.within(budget, exact=True, time_limit=0.1)
+    def limited() -> None:
+        torch.zeros(1).data_ptr()  # Only the tape can give an address.
+        running.pop()()
+
     dropped = True
     for number, (expected, _) in enumerate(steps, start=1):
         ours, peak = step(model, lambda run: running.append(run) or limited)

@@ -143,7 +143,7 @@ def _note(text: str) -> None:
 
 
 def _peek(*_: object) -> None:
-    """A forward that hands a tensor to NumPy cannot be captured."""
+    """A forward that asks for a tensor's address runs on the tape."""
     torch.zeros(1).data_ptr()
 
 

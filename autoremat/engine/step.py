@@ -193,7 +193,7 @@ class Step:
         return [parameter for group in groups for parameter in group["params"]]
 
     def _check_early(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._planned.engine.reason is not None:
+        if self._planned.engine.fallback.reason is not None:
             raise RuntimeError(
                 "update_in_backward needs a step that can be traced whole, since Python that runs "
                 "again could read an updated parameter. Leave it out for this model."

@@ -204,9 +204,9 @@ class Use:
             with torch.no_grad():
                 results = self.backward(tensors)
             refs = [None if r is None else stream.recorder.operand(r)[0] for r in results]
-            watched = piece.made + piece.watch(tensors)
+            watched = piece.watch(tensors)
             del tensors, results
-            if any(made() is not None for made in watched):
+            if piece.held() or any(each() is not None for each in watched):
                 raise CaptureError("stores a tensor")
             return piece.frozen(), refs
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from autoremat.compat import dtensors, live, streaming
 from autoremat.passes.capture.piece import Kind, Piece, Ref, TorchCall
 
 _NO_INPUT = torch.empty(0, device="meta")
+_UNHELD = next(map(sys.getrefcount, [object()]))
+"""The reference count that shows for an object which only one container holds."""
+_MOST_SPARE = 1 << 16
 _LOST = (
     "This tensor was never computed, since the step that made it ended in an error. Make it again, "
     "and clear any cache or attribute that still holds it."
@@ -70,6 +74,10 @@ class Pending(torch.Tensor):
 _DESCRIBING = frozenset({"__get__", "size", "stride", "numel", "is_floating_point", "__len__"})
 
 
+Spare = collections.defaultdict[Kind, list[Pending]]
+"""Pending tensors that nothing refers to. Making one costs as much as the rest of a call."""
+
+
 def _no_stream() -> None:
     """For a piece that will never run."""
 
@@ -81,7 +89,9 @@ class OpenPiece(Piece):
     fill_now: Callable[[], None] = _no_stream
     kinds: list[Kind] = field(default_factory=list)
     """Of each result, as it was made."""
-    made: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    made: list[torch.Tensor] = field(default_factory=list)
+    """The pending tensor of each result. Its reference count says whether Python holds it too."""
+    spare: Spare = field(default_factory=lambda: collections.defaultdict(list))
     refs: dict[int, Ref] = field(default_factory=dict)
     """By the id of each input."""
     versions: list[int] = field(default_factory=list)
@@ -92,7 +102,7 @@ class OpenPiece(Piece):
     """By their ids, the real tensors that only its calls will ever see."""
     states: dict[torch.Generator, bytes] = field(default_factory=dict)
     """Of each generator that its calls draw from, which none of them has moved yet."""
-    local_parts: dict[Ref, weakref.ref[torch.Tensor]] = field(default_factory=dict)
+    local_parts: dict[Ref, torch.Tensor] = field(default_factory=dict)
     """Of the results that are DTensors."""
 
     has_pending_inputs: bool = False
@@ -101,15 +111,20 @@ class OpenPiece(Piece):
 
     def new(self, kind: Kind) -> torch.Tensor:
         """A pending tensor for the next result."""
-        tensor = self.pending(len(self.made), kind)
+        tensor: Any
+        if spare := self.spare.get(kind):
+            tensor = spare.pop()
+            tensor._note = self, len(self.made), kind
+        else:
+            tensor = self.pending(len(self.made), kind)
         self.kinds.append(kind)
-        self.made.append(weakref.ref(tensor))
-        return tensor
+        self.made.append(tensor)
+        return tensor  # type: ignore[no-any-return]
 
     def pending(self, ref: Ref, kind: Kind) -> torch.Tensor:
         if kind.place is not None:
             local = self.pending(ref, kind.but(place=None, requires_grad=False, is_leaf=True))
-            self.local_parts[ref] = weakref.ref(local)
+            self.local_parts[ref] = local
             return self._wrapped(local, ref, kind)
         tensor: Pending = kind.empty(Pending)
         tensor._note = self, ref, kind
@@ -117,12 +132,7 @@ class OpenPiece(Piece):
 
     def tensor(self, ref: Ref) -> torch.Tensor:
         """The input or the pending tensor that `ref` names, even if Python has let go of it."""
-        if ref < 0:
-            return self.inputs[-1 - ref]
-        tensor = self.made[ref]()
-        if tensor is None:
-            self.made[ref] = weakref.ref(tensor := self.pending(ref, self.kinds[ref]))
-        return tensor
+        return self.inputs[-1 - ref] if ref < 0 else self.made[ref]
 
     def given(self, kind: Kind) -> torch.Tensor:
         """A pending tensor that is an input, for a piece that will only be compared."""
@@ -141,6 +151,13 @@ class OpenPiece(Piece):
     def close(self) -> None:
         """Let go of the step's tensors, since a pending one that was never filled holds this."""
         self.fill_now, self.calls, self.inputs, self.extras = _no_stream, [], [], []
+        made: list[Any]
+        made, self.made, self.local_parts = self.made, [], {}
+        counts = [*map(sys.getrefcount, made[:_MOST_SPARE])]  # The slice holds each once more.
+        for tensor, count in zip(made, counts, strict=False):
+            is_unused = count == _UNHELD + 1 and type(tensor) is Pending
+            if is_unused and len(vars(tensor)) == 1 and not weakref.getweakrefcount(tensor):
+                self.spare[tensor._note[2]].append(tensor)
         self.copied, self.literals = {}, {}
 
     def truncate(self, count: int) -> None:
@@ -204,11 +221,11 @@ class OpenPiece(Piece):
 
     def held(self) -> dict[Ref, torch.Tensor]:
         """The pending tensors that Python still holds."""
-        found = {ref: t for ref, made in enumerate(self.made) if (t := made()) is not None}
-        for ref, part in self.local_parts.items():
-            if ref not in found and (local := part()) is not None:
-                found[ref] = self._wrapped(local, ref, self.kinds[ref])
-        return dict(sorted(found.items())) if self.local_parts else found
+        counts = enumerate([*map(sys.getrefcount, self.made)])
+        refs = {ref for ref, count in counts if count > _UNHELD}
+        parts = zip(self.local_parts, map(sys.getrefcount, self.local_parts.values()), strict=True)
+        refs.update(ref for ref, count in parts if count > _UNHELD + 1)  # Its DTensor has it too.
+        return {ref: self.made[ref] for ref in sorted(refs)}
 
     def _wrapped(self, local: torch.Tensor, ref: Ref, kind: Kind) -> torch.Tensor:
         with compat.no_torch_function():

@@ -1,11 +1,13 @@
 """Adds torch calls to a piece, and hands out pending tensors for their results.
 
 This runs for every call of every step. So a call that has been seen before costs two lookups: its
-signature, which says what it returns, and its site in the trie of all streams.
+signature, which says what it returns, and its site in the trie of all streams. One that repeats the
+last step's costs one comparison.
 """
 
 from __future__ import annotations
 
+import collections
 import enum
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from autoremat import compat
 from autoremat.compat import streaming
@@ -35,10 +38,11 @@ from autoremat.passes.capture.piece import (
 from autoremat.passes.capture.tracer import NeedsValues
 from autoremat.stream import signatures
 from autoremat.stream.origins import Marks, Origins
-from autoremat.stream.pending import OpenPiece, Pending, change_kind, note_of
+from autoremat.stream.pending import OpenPiece, Pending, Spare, change_kind, note_of
 from autoremat.values.errors import CaptureError, Origin
 
 _MOST_SIGNATURES = 1 << 15
+_MOST_KINDS = 256
 _MOST_SITES = 1 << 20
 _CONSTANTS = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
@@ -82,8 +86,12 @@ class Memory:
         """Those whose backward cannot be."""
         self.apart: set[type] = set()
         """Custom functions whose calls differ from step to step, so that each starts a piece."""
+        self._spare: Spare = collections.defaultdict(list)
         self._settings = compat.kernel_settings()
         self._others: dict[object, tuple[Site, dict[tuple[Any, ...], Any]]] = {}
+
+    def new_piece(self) -> OpenPiece:
+        return OpenPiece(self.root, spare=self._spare)
 
     def renew(self) -> None:
         """At the start of a stream. What was seen under other kernel settings is set aside."""
@@ -91,6 +99,8 @@ class Memory:
             self._others[self._settings] = self.root, self.signatures
             self.root, self.signatures = self._others.pop(settings, (Site(Origin()), {}))
             self._settings = settings
+        if len(self._spare) > _MOST_KINDS:
+            self._spare.clear()
         if len(self.signatures) > _MOST_SIGNATURES:
             self.signatures.clear()
         if self.sites > _MOST_SITES:
@@ -109,7 +119,7 @@ class Recorder:
     ) -> None:
         self.memory, self.origins, self.probe = memory, origins, probe
         self.place_of_meta = place_of_meta
-        self.piece = OpenPiece(memory.root)
+        self.piece = memory.new_piece()
         self.marks: Marks = ()
         self.origin: Origin | None = None
         """In place of the stack's, for calls that are recorded again."""
@@ -130,6 +140,14 @@ class Recorder:
             if kwargs:
                 key += kwargs
                 self._describe(kwargs.values(), key, refs)
+            seen = [key, refs, self.marks, self._new_weights]
+            before, latest = piece.site, piece.site.latest
+            if latest is not None and latest[0] == seen:  # The last step made this very call.
+                _, signature, operands, piece.site, result = latest
+                call = signature, operands, len(piece.made), extras, piece.site
+                piece.calls.append(_new_call(TorchCall, call))
+                self._new_weights.clear()
+                return piece.new(result)
             signature = self.memory.signatures.get(whole := tuple(key), whole)
             if type(signature) is not Signature:
                 signature = self._unusual(whole, func, args, kwargs or {}, refs, extras)
@@ -138,7 +156,10 @@ class Recorder:
                     with compat.no_subclass_functions():
                         return func(*args, **(kwargs or {}))
             if signature.is_simple:
+                seen[3] = [*self._new_weights]
                 self._append(signature, refs, extras)
+                operands, result = piece.calls[-1].operands, signature.results[0]
+                before.latest = seen, signature, operands, piece.site, result
                 return piece.new(signature.results[0])
             return self._record_any(signature, (args, kwargs), refs, inputs, extras)
         except (CaptureError, Reseeded):
@@ -169,15 +190,15 @@ class Recorder:
         piece = self.piece
         for item in items:
             kind = type(item)
-            if kind is Pending and item._note[0] is piece:
-                refs.append(item._note[1])
-                key.append(item._note[2])
+            if kind is Pending and (note := item._note)[0] is piece:
+                refs.append(note[1])
+                key.append(note[2])
             elif kind is int or kind in _CONSTANTS:
                 key.append(item)
             elif kind in _SEQUENCES:
                 key.append((kind is list, len(item), None))
                 self._describe(item, key, refs)
-            elif isinstance(item, Tensor):
+            elif kind is Parameter or isinstance(item, Tensor):
                 ref, found = self.operand(item)
                 refs.append(ref)
                 key.append(found)
@@ -199,7 +220,7 @@ class Recorder:
                 key.append((kind, _constant(item)))
 
     def operand(self, tensor: Tensor) -> tuple[Ref, Kind]:
-        piece, note = self.piece, note_of(tensor)
+        piece, note = self.piece, None if type(tensor) is Parameter else note_of(tensor)
         if note is not None:
             if note[0] is not piece:
                 raise RunsAtOnce("uses a tensor from another thread's step")
@@ -208,7 +229,7 @@ class Recorder:
         if ref is not None:
             return ref, piece.input_kinds[-1 - ref]
         with compat.no_torch_function():
-            if getattr(type(tensor), "runs_at_once", False):
+            if type(tensor) is not Parameter and hasattr(type(tensor), "runs_at_once"):
                 raise RunsAtOnce("uses a wide output")
             kind = signatures.kind_of_real(tensor, self.place_of_meta)
             is_own = kind.is_weight or kind.place or not streaming.has_foreign_memory(tensor)

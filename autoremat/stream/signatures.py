@@ -18,12 +18,31 @@ from autoremat.passes.capture.piece import TENSOR, Kind, Settings, Signature, ki
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError
 
+_WEIGHTS: dict[object, Kind] = {}
 _MASK_DIMS: dict[int, int] = {}
 """By the id of each of `dtensors.mask_buffers`, which torch's own caches keep alive."""
 
 
 def kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None = None) -> Kind:
     """For an estimate, tensors on the meta device are taken to be at `place_of_meta`."""
+    if (
+        type(tensor) is not torch.nn.Parameter
+        or compat.tensor_hooks(tensor)
+        or not _is_simple(tensor)
+    ):
+        return _kind_of_real(tensor, place_of_meta)
+    # Most inputs are plain weights, for which this is twice as quick.
+    key = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+    key += compat.grad_dtype(tensor), place_of_meta  # type: ignore[assignment]
+    return _WEIGHTS.get(key) or _WEIGHTS.setdefault(key, _kind_of_real(tensor, place_of_meta))
+
+
+def _is_simple(weight: torch.Tensor) -> bool:
+    is_dense = weight.layout is torch.strided and not weight.is_nested
+    return is_dense and weight.is_leaf and weight.dtype.is_floating_point and not weight.is_neg()
+
+
+def _kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None) -> Kind:
     inner, is_leaf = dtensors.local(tensor), tensor.is_leaf
     if not compat.is_plain(inner):
         raise CaptureError(f"uses a tensor of class {type(inner).__name__}", "Use plain tensors.")

@@ -161,8 +161,9 @@ class Stream(TorchFunctionMode):
     def run_now(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
         """Cut, and make the call for real."""
         tensors = streaming.tensors_in((args, kwargs)) if torch.is_grad_enabled() else []
-        sizes = [t.numel() * t.element_size() for t in tensors if t.requires_grad]
-        with self.paused():  # Its backward makes a gradient for each, and perhaps a temporary.
+        with self.paused(), compat.no_torch_function():
+            # Its backward makes a gradient for each, and perhaps a temporary.
+            sizes = [t.numel() * t.element_size() for t in tensors if t.requires_grad]
             self.handler.expect_backward(sum(sizes) + min(sizes, default=0))
         self.cut(reason)
         returned = self.run_plainly(func, args, kwargs)
@@ -294,7 +295,7 @@ class Stream(TorchFunctionMode):
                 with self._as_recorded(), torch.autograd.graph.saved_tensors_hooks(id, _lost):
                     self.run_eagerly()
             for ref, tensor in piece.held().items():
-                if note_of(tensor) and (found := self.peek(tensor)) and piece.made[ref]() is tensor:
+                if note_of(tensor) and (found := self.peek(tensor)) and piece.made[ref] is tensor:
                     fill(tensor, found[0])
         self._renew()
 
@@ -305,7 +306,7 @@ class Stream(TorchFunctionMode):
 
     def _renew(self) -> None:
         self.piece.close()
-        self.recorder.piece = OpenPiece(self.recorder.memory.root)
+        self.recorder.piece = self.recorder.memory.new_piece()
         self.piece.fill_now = functools.partial(_fill_from_elsewhere, weakref.ref(self))
 
     @contextlib.contextmanager
@@ -390,7 +391,7 @@ def _take_over(old: Tensor, new: Tensor) -> Tensor:
     note = note_of(new)
     if note is None:
         return fill(old, new)
-    vars(old)["_note"], note[0].made[note[1]] = note, weakref.ref(old)
+    vars(old)["_note"], note[0].made[note[1]] = note, old
     return old
 
 

@@ -190,9 +190,16 @@ class Capture:
     def _likely_seeds(self, ending: Ending) -> Seeds:
         wanted = [n for n, is_so in enumerate(self.differentiable_outputs) if is_so]
         roots = [n for n in wanted if ending.outputs[n] in (ending.roots or ())]
-        roots = roots or [n for n in wanted if not self.exits.is_inner(n)]
-        specs = enumerate(self._tracer.values[ghost.node].spec for ghost in self._outputs)
-        return Seeds(tuple(Layout.of(spec.packed()) if n in roots else None for n, spec in specs))
+        specs = [self._tracer.values[ghost.node].spec for ghost in self._outputs]
+        if not roots:
+            roots = [n for n in wanted if not self.exits.is_inner(n)]
+            largest = max((value.nbytes for value in self._tracer.values.values()), default=0)
+            # Beside the loss, which is the latest scalar, Python may hold a few small metrics.
+            if all(specs[n].nbytes <= largest // 64 for n in roots):
+                roots = [n for n in roots if not specs[n].shape][-1:] or roots
+        return Seeds(
+            tuple(Layout.of(spec.packed()) if n in roots else None for n, spec in enumerate(specs))
+        )
 
     def _refuse_writes_to_inputs(self) -> None:
         """Autograd would have to make this piece part of that tensor's history."""

@@ -71,7 +71,8 @@ class Captures:
         if key not in self._lookups:
             numbers = piece.numbers()
             # One made for exactly these sizes has the better plan.
-            captures = sorted([*self._traced][::-1], key=lambda capture: capture.is_symbolic)
+            latest_first = reversed(self._traced)
+            captures = sorted(latest_first, key=lambda capture: capture.is_symbolic)
             found = ((capture, self._sizes(capture, piece, numbers)) for capture in captures)
             self._lookups[key] = [(c, sizes) for c, sizes in found if sizes is not None]
             if len(self._lookups) > _MOST_LOOKUPS:

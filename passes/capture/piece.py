@@ -170,6 +170,13 @@ class Signature:
         """The results that are new tensor objects. Each gets the next `Ref`."""
         return tuple(k for k, same in zip(self.results, self.same, strict=True) if same is None)
 
+    @functools.cached_property
+    def views(self) -> tuple[tuple[int, int], ...]:
+        """For each of the `fresh` results that is a view, its position and its operand's."""
+        pairs = zip(self.aliases, self.same, strict=True)
+        aliases = enumerate(alias for alias, same in pairs if same is None)
+        return tuple((result, alias) for result, alias in aliases if alias is not None)
+
     def bind(
         self, tensors: Sequence[Any], extras: Iterator[Any], numbers: Iterator[Any] | None = None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -192,11 +199,13 @@ def constant_key(leaf: Any) -> object:
 class Site:
     """A node in the trie of all streams seen: one call, after one sequence of earlier calls."""
 
-    __slots__ = "answers", "children", "origin", "outcomes"
+    __slots__ = "answers", "children", "latest", "origin", "outcomes"
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
         self.children: dict[object, Site] = {}
+        self.latest: tuple[Any, ...] | None = None
+        """The call that last came after it, for the recorder to recognise."""
         self.outcomes: dict[object, Any] | None = None
         """What has been made of the pieces that end here."""
         self.answers: dict[object, Any] | None = None
@@ -277,11 +286,9 @@ class Piece:
         """For each result that is a view, the tensor that owns its memory."""
         owners: dict[Ref, Ref] = {}
         for call in self.calls:
-            signature = call.signature
-            pairs = zip(signature.aliases, signature.same, strict=True)
-            for ref, alias in zip(call.results, (a for a, s in pairs if s is None), strict=True):
-                if alias is not None:
-                    owners[ref] = owners.get(call.operands[alias], call.operands[alias])
+            for result, operand in call.signature.views:
+                ref = call.operands[operand]
+                owners[call.first_result + result] = owners.get(ref, ref)
         return owners
 
     def written(self) -> set[Ref]:

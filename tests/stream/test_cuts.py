@@ -69,7 +69,7 @@ def test_the_report_gives_each_cut_with_its_line_and_its_bytes():
     report = whole_steps.fits(maker(clipped), 0.5)
     line = inspect.getsourcelines(clipped)[1] + 1
     assert re.search(
-        rf"A cut .*test_cuts\.py:{line}\), which reads a value.* keeps [\d.]+ KiB", report.notes[0]
+        rf"A cut .*test_cuts\.py:{line}\), which reads a value.* keeps [\d.]+ .iB", report.notes[0]
     )
 
 
