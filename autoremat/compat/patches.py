@@ -10,6 +10,7 @@ block is relied on: `confined` takes out whatever the function that it wraps has
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import gc
 import inspect
@@ -102,16 +103,28 @@ class Table:
             if known is None or known[0] is not own:
                 known = self._known[owner, name] = own, _stand_in(replacement, getattr(owner, name))
             self._replaced.append((owner, name, own))
-            setattr(owner, name, known[1])
+            _set(owner, name, known[1])
 
     def take_out(self) -> None:
         while self._replaced:
             owner, name, own = self._replaced[-1]
             if own is not None:
-                setattr(owner, name, own)
+                _set(owner, name, own)
             elif name in vars(owner):
                 delattr(owner, name)
             self._replaced.pop()
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    if owner is not torch.Generator:
+        return setattr(owner, name, value)
+    # A native class refuses `setattr`, so this does what that would.
+    gc.get_referents(vars(owner))[0][name] = value
+    return _TYPE_MODIFIED(owner)
+
+
+_TYPE_MODIFIED: Callable[[type], None]
+_TYPE_MODIFIED = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 
 
 def _stand_in(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

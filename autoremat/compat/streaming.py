@@ -61,6 +61,8 @@ GENERATOR_ACCESS: tuple[Target, ...] = (
     *((owner, "get_rng_state") for owner in (torch, torch.random, torch.cuda, torch.cuda.random)),
     *((owner, "set_rng_state") for owner in (torch, torch.random, torch.cuda, torch.cuda.random)),
     *((owner, "manual_seed") for owner in (torch, torch.random, torch.cuda)),
+    *((torch.Generator, name) for name in ("get_state", "set_state", "clone_state")),
+    *((torch.Generator, name) for name in ("manual_seed", "get_offset", "set_offset")),
 )
 CAPTURE_QUERY: Target = torch.cuda, "is_current_stream_capturing"
 DISTRIBUTED_FUNCTIONS = "torch.distributed.tensor", "torch.distributed._functional"

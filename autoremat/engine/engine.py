@@ -201,7 +201,8 @@ class Engine:
             else:
                 scope = Scope(self, step, request, sees_loss=True)
                 with streamed.opened(self, scope, step) as opened:
-                    opened.runs_updates, opened.on_call = True, rules.update_at_once
+                    opened.runs_updates = True
+                    opened.on_call = opened.on_usual_call = rules.update_at_once
                     with interception.recording(opened):
                         yield
                     opened.cut("")

@@ -22,7 +22,7 @@ from autoremat.engine.meter import Meter
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs
 from autoremat.passes.capture.captures import Match
-from autoremat.passes.lowering.lower import loss_room
+from autoremat.passes.lowering.lower import loop_scalars, loss_room
 from autoremat.planning.plan import Plan
 from autoremat.runtime.outside import Need, Outside
 from autoremat.runtime.program import Run
@@ -80,7 +80,7 @@ class OpenStep:
         self.device, self.measured_peak, self.is_block = device, device.watch(), is_block
         self._on_end: Callable[[OpenStep], None] | None = on_end
         self._guard = Guard.shared()
-        self.meter = Meter(device, self.make_room)
+        self.meter = Meter(device, self.make_room, self.free_up)
         self.parts: list[Part] = []
         self.tape: Tape | None = None
         self.budget: int | None = None
@@ -117,11 +117,6 @@ class OpenStep:
         return self._on_end is not None and not has_failed and self.count() > 0
 
     @property
-    def has_others(self) -> bool:
-        """Whether it may hold anything besides what one program does."""
-        return len(self.parts) > 1 or self.meter.at_most > 0 or self.outside is not None
-
-    @property
     def runs(self) -> list[Run]:
         """Those that a backward pass has yet to free."""
         found = (part.run() for part in self.parts)
@@ -136,8 +131,6 @@ class OpenStep:
     def held_bytes(self, but: Run | None = None, given: Sequence[Any] = ()) -> int:
         """What the step holds now, other than one run and the gradients that it was `given`."""
         storages = self.meter.storages().union(*(run.storages() for run in self.runs))
-        if self.outside is not None:
-            storages.update(self.outside.storages())
         if but is not None and storages:
             storages -= {*but.storages(), *(g.untyped_storage() for g in given if g is not None)}
         on_tape = 0 if self.tape is None else self.tape.store.live[0] - self._program_bytes
@@ -225,7 +218,7 @@ class OpenStep:
 
     def make_room(self, need: int) -> None:
         """An operator outside all plans is about to allocate so much."""
-        last = self.parts[-1] if self.parts else None
+        last, need = self.parts[-1] if self.parts else None, need + loop_scalars(self.device)
         if last is not None:
             last.eager_peak = max(last.eager_peak, need)
         if self.runs or self.meter.at_most + need > self.peak:

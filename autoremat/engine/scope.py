@@ -115,6 +115,9 @@ class Scope(Handler):
             self._early, self._has_lost = None, early.stages > 0
             early.undo(stream.piece)
 
+    def prefer_tape(self, error: CaptureError) -> None:
+        self._engine.fallback.note(error)
+
     def counting(self) -> contextlib.AbstractContextManager[Any]:
         return self._step.meter
 
@@ -125,9 +128,12 @@ class Scope(Handler):
         self._step.unplanned = max(self._step.unplanned, nbytes)
         self._step.make_room(nbytes)
 
-    def count_backward(self, node: Any) -> None:
+    def count_backward(self, node: Any, nbytes: int) -> None:
         meter = self._step.meter
-        node.register_prehook(lambda _: live.enter_for_this_node(meter, None))
+        if live.function_of(node) is not None:
+            node.register_prehook(lambda _: live.enter_for_this_node(meter, None))
+        else:  # Under a mode, some of torch's derivatives would take other formulas.
+            self.expect_backward(3 * (nbytes + meter.largest))
 
     def stop_counting(self, tensor: torch.Tensor) -> None:
         self._step.meter.discard(tensor)
@@ -323,6 +329,7 @@ class Scope(Handler):
                     is_leaf = real.is_leaf and stream.recorder.kind(pending).requires_grad
                     fill(pending, real.requires_grad_() if is_leaf else real)
                 traced.match.capture.exits.watch([*traced.outputs.values()])
+                run.watch_outputs([*traced.outputs.values()])
                 given = {
                     t.untyped_storage() for t in traced.piece.inputs if type(t) is torch.Tensor
                 }

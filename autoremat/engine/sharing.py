@@ -105,6 +105,8 @@ class Sharing:
             plain = sum(self.plain(part.match).kept for part in step.parts if part.run())
             plain += max(self.plain(match).peak, self.plain(match).kept + later)
             step.budget = max(step.budget or 0, int(job.options.limit.amount * plain))
+        if job.options.limit.kind == "min":
+            step.shed()  # A piece's least peak may be reached with much kept for its backward.
         while True:
             held = _rounded(max(step.held_bytes(), coming), unit)
             besides = dataclasses.replace(job, besides=job.besides + held)
@@ -118,8 +120,8 @@ class Sharing:
                     raise
 
     def is_followed(self, key: Hashable) -> bool:
-        """Whether other pieces came after this one in the last step."""
-        return key in self._forecasts and self._forecasts[key].peak > 0
+        """Whether anything came between this piece and its backward in the last step."""
+        return key in self._forecasts and any(self._forecasts[key][1:])
 
     def plain(self, match: Match) -> Plain:
         capture, sizes = match.capture, match.binding.sizes
@@ -144,7 +146,7 @@ class Sharing:
         step.on_backward()
         plan, (capture, sizes) = part.plan, (part.match.capture, part.match.binding.sizes)
         job, program, solution = plan.job, plan.program(), plan.solution
-        others = step.held_bytes(run, given) if step.has_others else 0
+        others = step.held_bytes(run, given) if len(step.parts) > 1 or step.meter.at_most else 0
         if not run.has_had_a_backward:
             self._note_forecast(step, part, others)
         if step.outside is not None:

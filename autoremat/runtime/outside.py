@@ -51,10 +51,6 @@ class Outside(live.QuickMode):
             if type(tensor) is torch.Tensor and (tensor.grad_fn or is_inside) and tensor.dim():
                 _followed[tensor], tensor.__class__ = self, _Followed
 
-    def storages(self) -> list[torch.UntypedStorage]:
-        """Those that it has seen made, and that are still alive."""
-        return [*self._alive]
-
     def end(self) -> None:
         self.is_over = True
         self.let_go()

@@ -7,6 +7,8 @@ the gradients builds up.
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -85,6 +87,8 @@ class Run:
         self._replan, self._pool = replan, pool
         self._replay: Replay | None = replay
         self._symbols, self._sizes = match.capture.symbols, match.binding.sizes
+        named = zip(program.inputs, replay.piece.input_kinds, strict=False)
+        self._literals = {name for name, kind in named if kind.is_literal}
         self.has_had_a_backward = False
         self.on_gradient: Callable[[torch.Tensor], None] | None = None
         self._places = match.capture.placements.gradients
@@ -98,6 +102,12 @@ class Run:
         """The entries of the state that every backward pass needs."""
         self._passes = self._stages = 0
         self._segments: Iterator[Segment] = iter(())
+        self._seeded: set[int] = set()
+        self._freed: set[int] = set()
+        """The outputs that a backward pass without `retain_graph` has passed."""
+        self._unreached: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._is_spent = False
+        """Whether it only lives on for those."""
         self._pending: set[int] = set()
         self._ready: dict[int, torch.Tensor] = {}
 
@@ -130,7 +140,9 @@ class Run:
     def begin_backward(
         self, gradients: Sequence[Gradient], anchor: Callable[[], torch.Tensor]
     ) -> None:
-        if self._replay is None:
+        self._seeded = {n for n, gradient in enumerate(gradients) if gradient is not None}
+        self._is_spent = False
+        if self._replay is None or (self._seeded and self._seeded <= self._freed):
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors have "
                 "been freed. Specify retain_graph=True in the earlier call."
@@ -197,8 +209,26 @@ class Run:
                     break
                 self._take(segment.gradients, segment.run(self._state))
         if last and (self.owners is not None or not compat.backward_retains_graph()):
-            self._state, self._replay = {}, None
+            self._free_reached()
         return [self._ready.pop(slot, None) for slot in group]
+
+    def watch_outputs(self, outputs: Sequence[torch.Tensor]) -> None:
+        """Each that needs a gradient may start a backward pass of its own, as a GAN's losses do."""
+        wanted = [n for n, is_so in enumerate(self.match.capture.differentiable_outputs) if is_so]
+        on_gone = functools.partial(_free_if_unwanted, weakref.ref(self))
+        self._unreached = {n: weakref.ref(outputs[n], on_gone) for n in wanted if len(wanted) > 1}
+
+    def _free_reached(self) -> None:
+        """As autograd frees only the nodes that it has passed, the other outputs stay usable."""
+        exits, self._is_spent = self.match.capture.exits, True
+        reached = self._seeded | exits.passed_by(self._seeded)
+        self._freed |= reached
+        self._unreached = {n: each for n, each in self._unreached.items() if n not in reached}
+        if self.owners is None and any(each() is not None for each in self._unreached.values()):
+            self._end_copies()
+            self._state = {name: held for name, held in self._state.items() if name in self._base}
+        else:
+            self._state, self._replay = {}, None
 
     def _take(self, slots: Sequence[int], made: Sequence[torch.Tensor]) -> None:
         self._pending.difference_update(slots)
@@ -230,7 +260,7 @@ class Run:
 
     def storages(self) -> set[torch.UntypedStorage]:
         """Those that it has made and still holds."""
-        inputs = set(self.program.inputs)
+        inputs = set(self.program.inputs) - self._literals
         own = [held for name, held in self._state.items() if name not in inputs]
         return {tensor.untyped_storage() for tensor in leaves(own, torch.Tensor)}
 
@@ -258,6 +288,12 @@ class Run:
 
     def _versioned(self, name: str) -> torch.Tensor:
         return self._wrappers[name] if name in self._wrappers else self._state[name]
+
+
+def _free_if_unwanted(reference: weakref.ref[Run], _: object) -> None:
+    run = reference()
+    if run is not None and run._is_spent and not run.is_over:
+        run._free_reached()
 
 
 def _without_gaps(gradient: Gradient) -> Gradient:

@@ -58,6 +58,9 @@ class Handler:
         """Put all further calls on the tape, or raise if they cannot go there."""
         raise error
 
+    def prefer_tape(self, error: CaptureError) -> None:
+        """This step goes on as it is, and later ones should start on the tape."""
+
     def counting(self) -> contextlib.AbstractContextManager[Any]:
         """Counts the memory of calls that run outside any plan."""
         return contextlib.nullcontext()
@@ -68,8 +71,8 @@ class Handler:
     def expect_backward(self, nbytes: int) -> None:
         """Code outside any plan will take so much in the backward pass."""
 
-    def count_backward(self, node: Any) -> None:
-        """Count the memory of a custom function's backward, which runs as it is written."""
+    def count_backward(self, node: Any, nbytes: int) -> None:
+        """A call that has run by itself has made `node`, whose gradients take so much."""
 
     def stop_counting(self, tensor: Tensor) -> None:
         """A plan will count this result of such a call."""

@@ -17,7 +17,7 @@ from autoremat.ir.spec import Probe
 from autoremat.passes.capture import launches
 from autoremat.passes.capture.piece import Settings, Signature
 from autoremat.stream import checkpointing, functions, rules
-from autoremat.stream.handler import Handler
+from autoremat.stream.handler import Handler, Overwrite
 from autoremat.stream.recorder import Memory
 from autoremat.stream.stream import Stream, current
 from autoremat.values.errors import CaptureError
@@ -57,6 +57,8 @@ def recording(stream: Stream, drives_sharding: bool = False) -> Iterator[Stream]
         stream.uncompiled.enter_context(patches.uncompiled())
         stack.enter_context(stream.opened())
         yield stream
+        if stream.on_call is rules.under_other_settings:
+            stream.fall_back(Overwrite(rules.SETTINGS))
 
 
 def _in_a_stream(replacement: Replacement) -> Callable[..., Any]:
@@ -87,10 +89,27 @@ def _after_a_cut(reason: str) -> Replacement:
 
 
 def _generator(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if stream.piece.states:
+    drawn = {*map(compat.generator_id, stream.piece.states)}
+    is_own = args and isinstance(args[0], torch.Generator)
+    if compat.generator_id(args[0]) in drawn if is_own else drawn:
         stream.cut("reads or sets a generator")
     with stream.paused():
         return original(*args, **kwargs)
+
+
+def _settings(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A recomputation would run under other settings, so until they are back no call waits.
+
+    That suits a loss, as when transformers turns cuDNN off for CTC. A whole model needs the tape.
+    """
+    if stream.piece.is_light and not stream.has_cut:
+        stream.fall_back(CaptureError(rules.SETTINGS))
+    stream.cut(rules.SETTINGS)
+    with stream.paused():
+        returned = original(*args, **kwargs)
+        is_back = compat.kernel_settings() == stream.recorder.memory.settings
+    stream.on_call = stream.on_usual_call if is_back else rules.under_other_settings
+    return returned
 
 
 def _clear_casts(stream: Stream, original: Callable[[], None]) -> None:
@@ -189,7 +208,7 @@ def _table(
         **dict.fromkeys(others, _generator),
         **dict.fromkeys(streaming.DEVICE_QUERIES, _after_a_cut("waits for the device")),
         **dict.fromkeys(streaming.DATA_PARALLEL_EDGES, _after_a_cut("passes through DDP")),
-        **dict.fromkeys(streaming.SETTING_CHANGERS, _to_the_tape("changes how kernels run")),
+        **dict.fromkeys(streaming.SETTING_CHANGERS, _settings),
         **dict.fromkeys(streaming.STREAM_SWITCHES, _to_the_tape("uses more than one CUDA stream")),
         **dict.fromkeys(streaming.SCRIPT_CALLS, _to_the_tape("runs TorchScript")),
         **dict.fromkeys(streaming.transforms(), _transform),

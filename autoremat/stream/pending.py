@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import collections
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from autoremat import compat
 from autoremat.compat import dtensors, live, streaming
-from autoremat.passes.capture.piece import Kind, Piece, Ref, TorchCall
+from autoremat.passes.capture.functions import attach
+from autoremat.passes.capture.piece import Kind, Piece, Ref, TorchCall, replay
 
 _NO_INPUT = torch.empty(0, device="meta")
 _UNHELD = next(map(sys.getrefcount, [object()]))
@@ -82,6 +84,24 @@ def _no_stream() -> None:
     """For a piece that will never run."""
 
 
+class Views(NamedTuple):
+    """The calls that lead from some tensors of a piece to the views of them that Python holds."""
+
+    bases: dict[Ref, torch.Tensor]
+    calls: Sequence[TorchCall]
+    pending: dict[Ref, torch.Tensor]
+    extras: Sequence[Any]
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [call.signature.operands[0] for call in self.calls if call.operands[0] in self.bases]
+
+    def fill(self) -> None:
+        """Once the `bases` are real."""
+        adopt = {ref: functools.partial(fill, tensor) for ref, tensor in self.pending.items()}
+        replay(self.calls, self.bases, self.extras, (), adopt=adopt)
+
+
 @dataclass(eq=False)
 class OpenPiece(Piece):
     """A piece that is still being recorded, and the pending tensors that stand for its results."""
@@ -105,6 +125,8 @@ class OpenPiece(Piece):
     local_parts: dict[Ref, torch.Tensor] = field(default_factory=dict)
     """Of the results that are DTensors."""
 
+    aside: dict[Ref, torch.Tensor] = field(default_factory=dict)
+    """The views that Python holds, and that are taken again once it has run."""
     has_pending_inputs: bool = False
 
     _reads: tuple[int, int] = -1, 0
@@ -158,7 +180,7 @@ class OpenPiece(Piece):
             is_unused = count == _UNHELD + 1 and type(tensor) is Pending
             if is_unused and len(vars(tensor)) == 1 and not weakref.getweakrefcount(tensor):
                 self.spare[tensor._note[2]].append(tensor)
-        self.copied, self.literals = {}, {}
+        self.copied, self.literals, self.aside = {}, {}, {}
 
     def truncate(self, count: int) -> None:
         """Keep only the first `count` calls, and what those use."""
@@ -187,9 +209,7 @@ class OpenPiece(Piece):
 
     def written_storages(self) -> set[torch.UntypedStorage]:
         """The real ones that its calls will write to."""
-        written = [self.tensor(ref) for ref in self.written() if ref < 0]
-        written += [old for old, copy in self.copied.values() if any(copy is w for w in written)]
-        return storages_of(written)
+        return storages_of([self.tensor(ref) for ref in self.written() if ref < 0])
 
     def writes_to_an_alias(self) -> bool:
         """Whether it writes to an input whose memory another input shares."""
@@ -212,12 +232,55 @@ class OpenPiece(Piece):
             for n, ref in enumerate(call.operands)
         )
 
-    def is_read_as_leaf(self, ref: Ref) -> bool:
-        def reads(call: TorchCall) -> bool:
-            pairs = zip(call.operands, call.signature.operands, strict=True)
-            return any(r == ref and kind.requires_grad for r, kind in pairs)
+    def last_change(self, ref: Ref) -> int:
+        """The position of the last call that makes this tensor or changes its memory."""
+        owners = self.storages()
+        owner = owners.get(ref, ref)
+        return max(
+            at
+            for at, call in enumerate(self.calls)
+            if ref in call.results or owner in (owners.get(r, r) for r in call.changed)
+        )
 
-        return any(map(reads, self.calls))
+    def first_derivative(self, ref: Ref) -> int | None:
+        """The position of the first call through which a gradient would come to this leaf."""
+        for at, call in enumerate(self.calls):
+            signature = call.signature
+            pairs = zip(call.operands, signature.operands, strict=True)
+            is_read = any(r == ref and kind.requires_grad for r, kind in pairs)
+            if is_read and any(not kind.is_leaf for kind in signature.results):
+                return at
+        return None
+
+    def set_views_aside(self) -> Views | None:
+        """Where Python holds several views of one tensor, have the piece return only that tensor.
+
+        A program's outputs have no history in common, so a write to one would not reach the others.
+        """
+        held, makers = self.held(), {}
+        for call in self.calls:
+            signature = call.signature
+            if signature.views and len(call.operands) == 1 and not signature.computes:
+                is_plain = signature.func is not attach and not signature.operands[0].place
+                makers |= dict.fromkeys(call.results if is_plain else (), call)
+        groups: dict[Ref, list[Ref]] = {}
+        for ref in (ref for ref, tensor in held.items() if not tensor._note[2].is_leaf):  # type: ignore[attr-defined]
+            base = ref
+            while base in makers and not self.kinds[base].is_leaf:
+                base = makers[base].operands[0]
+            groups.setdefault(base, []).append(ref)
+        shared = {base: refs for base, refs in groups.items() if len(refs) > 1 or base < 0}
+        self.aside = {r: held[r] for base, refs in shared.items() for r in refs if r != base}
+        calls: dict[Ref, TorchCall] = {}
+        for ref in self.aside:
+            while ref not in shared:
+                calls[makers[ref].first_result], ref = makers[ref], makers[ref].operands[0]
+        steps = [call for _, call in sorted(calls.items())]
+        used = {ref for call in steps for ref in (*call.operands, *call.results)}
+        if not steps or any(not used.isdisjoint(call.reshaped) for call in self.calls):
+            self.aside = {}
+            return None
+        return Views({base: self.tensor(base) for base in shared}, steps, self.aside, self.extras)
 
     def held(self) -> dict[Ref, torch.Tensor]:
         """The pending tensors that Python still holds."""
@@ -225,7 +288,7 @@ class OpenPiece(Piece):
         refs = {ref for ref, count in counts if count > _UNHELD}
         parts = zip(self.local_parts, map(sys.getrefcount, self.local_parts.values()), strict=True)
         refs.update(ref for ref, count in parts if count > _UNHELD + 1)  # Its DTensor has it too.
-        return {ref: self.made[ref] for ref in sorted(refs)}
+        return {ref: self.made[ref] for ref in sorted(refs - self.aside.keys())}
 
     def _wrapped(self, local: torch.Tensor, ref: Ref, kind: Kind) -> torch.Tensor:
         with compat.no_torch_function():

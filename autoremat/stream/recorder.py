@@ -70,6 +70,10 @@ class RunsAtOnce(NeedsValues):
     """A call that is right only if it runs now, for a reason other than its operands' values."""
 
 
+class OnlyReads(RunsAtOnce):
+    """Such a call that writes nothing and draws nothing, and so may need no cut."""
+
+
 class Reseeded(Exception):
     """A generator has been set since the piece's earlier draws, which have to run first."""
 
@@ -87,7 +91,7 @@ class Memory:
         self.apart: set[type] = set()
         """Custom functions whose calls differ from step to step, so that each starts a piece."""
         self._spare: Spare = collections.defaultdict(list)
-        self._settings = compat.kernel_settings()
+        self.settings = compat.kernel_settings()
         self._others: dict[object, tuple[Site, dict[tuple[Any, ...], Any]]] = {}
 
     def new_piece(self) -> OpenPiece:
@@ -95,10 +99,10 @@ class Memory:
 
     def renew(self) -> None:
         """At the start of a stream. What was seen under other kernel settings is set aside."""
-        if (settings := compat.kernel_settings()) != self._settings:
-            self._others[self._settings] = self.root, self.signatures
+        if (settings := compat.kernel_settings()) != self.settings:
+            self._others[self.settings] = self.root, self.signatures
             self.root, self.signatures = self._others.pop(settings, (Site(Origin()), {}))
-            self._settings = settings
+            self.settings = settings
         if len(self._spare) > _MOST_KINDS:
             self._spare.clear()
         if len(self.signatures) > _MOST_SIGNATURES:
@@ -302,7 +306,13 @@ class Recorder:
             compat.attention_settings() if func in _ATTENTION else (),
         )
         given = [_SAMPLE if type(extra) is float else extra for extra in piece.extras[extras:]]
-        return signatures.infer(func, settings, arguments, operands, given, *self.probe())
+        found = signatures.infer(func, settings, arguments, operands, given, *self.probe())
+        if found is not None:  # The copy that calls read in place of such a tensor will not do.
+            if any(found.operands[n].is_literal for n in found.writes):
+                raise RunsAtOnce("writes to memory that NumPy shares")
+            if any(found.operands[n].is_literal for _, n in found.views):
+                raise OnlyReads("takes a view of memory that NumPy shares")
+        return found
 
     def _record_any(
         self, signature: Signature, given: Any, refs: list[Ref], inputs: int, extras: int

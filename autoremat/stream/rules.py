@@ -17,13 +17,14 @@ from autoremat.passes.capture.piece import mapped
 from autoremat.passes.capture.tracer import NeedsValues
 from autoremat.stream.handler import Overwrite
 from autoremat.stream.pending import Pending, note_of
-from autoremat.stream.recorder import RunsAtOnce
+from autoremat.stream.recorder import OnlyReads, RunsAtOnce
 from autoremat.stream.stream import Rule, Stream, current
 from autoremat.values.errors import CaptureError, LeakError
 
 MOST_CUTS = 8
 """A step with more does better on the tape, unless its pieces are long."""
 BACKWARD, WATCHES = "starts a backward pass", "watches a tensor's gradient"
+SETTINGS = "changes how kernels run"
 SHAPES = "makes a tensor whose shape depends on values"
 _READS = "reads a value"
 _DESCRIBE = (
@@ -73,7 +74,7 @@ def needs_values(
     drawn = {compat.generator_id(generator) for generator in stream.piece.states}
     draws_apart = generators and drawn.isdisjoint(map(compat.generator_id, generators))
     writes = name.endswith("_") > name.endswith("__") or "out" in kwargs or name == "__setitem__"
-    if not writes and (name in _ONLY_READ or draws_apart):
+    if not writes and (name in _ONLY_READ or draws_apart or isinstance(why, OnlyReads)):
         return _read(stream, func, args, kwargs, reason)
     if type(why) is NeedsValues and (numbers := _with_numbers(stream, args, kwargs)) is not None:
         return stream.call(func, *numbers)
@@ -96,6 +97,15 @@ def update_at_once(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[
     ):
         return None
     return [stream.run_plainly(func, args, kwargs)]
+
+
+def under_other_settings(
+    stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """In a list, the result of a call that a plan must not run again."""
+    if any(isinstance(x, torch.nn.Parameter) for x in streaming.tensors_in((args, kwargs))):
+        stream.handler.prefer_tape(CaptureError(SETTINGS, "", stream.recorder.origins.here()))
+    return [stream.run_now(func, args, kwargs, SETTINGS)]
 
 
 def _read(
@@ -204,8 +214,14 @@ def _index(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any
         parts = index if type(index) is tuple else (index,)
         if all(type(part) in (int, slice) for part in parts) and not streaming.tensors_in(index):
             return func(tensor, index)
-        if streaming.has_foreign_memory(tensor):  # A recorded call would need a copy of all of it.
-            return _read(stream, func, args, kwargs)
+    return _select(stream, func, args, kwargs)
+
+
+def _select(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Rows of a data set in NumPy's memory, all of which a recorded call would have to copy."""
+    is_data = args and type(args[0]) is Tensor and not args[0].requires_grad and "out" not in kwargs
+    if is_data and args[0].layout is torch.strided and streaming.has_foreign_memory(args[0]):
+        return _read(stream, func, args, kwargs)
     return stream.call(func, args, kwargs)
 
 
@@ -355,4 +371,5 @@ RULES: dict[Any, Rule] = {
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.storage_offset: _offset,
     Tensor.__getitem__: _index,
+    **dict.fromkeys((*_methods(("index_select", "gather")), torch.index_select), _select),
 }

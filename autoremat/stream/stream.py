@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autoremat import compat
-from autoremat.compat import live, streaming
+from autoremat.compat import streaming
 from autoremat.devices import randomness
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture.piece import Ref, TorchCall, mapped, replay
@@ -77,6 +77,9 @@ class Stream(TorchFunctionMode):
         """Whether the recorded calls still have their effects if the user's code raises."""
         self.on_call: Rule | None = None
         """Sees each call first. It gives None, or else a list with the call's result."""
+        self.on_usual_call: Rule | None = None
+        """What that is, as long as the kernel settings are those that the stream began with."""
+        self.has_cut = False
         self.uncompiled = contextlib.ExitStack()
         """Closing it lets code under `torch.compile` be compiled again."""
         self._renew()
@@ -169,8 +172,8 @@ class Stream(TorchFunctionMode):
         returned = self.run_plainly(func, args, kwargs)
         with self.paused(), compat.no_torch_function():
             for tensor in streaming.tensors_in(returned) if sizes and not self.is_on_tape else ():
-                if live.function_of(tensor.grad_fn) is not None:
-                    self.handler.count_backward(tensor.grad_fn)
+                if tensor.grad_fn is not None:
+                    self.handler.count_backward(tensor.grad_fn, sum(sizes))
         return returned
 
     def run_plainly(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -216,7 +219,8 @@ class Stream(TorchFunctionMode):
             return None
         calls = piece.needed_for(refs, if_light=True) if refs else []
         with self.paused(), compat.no_torch_function():
-            if calls is None or piece.writes_to([t for t in tensors if note_of(t) is None]):
+            read = [piece.tensor(r) for call in calls or () for r in call.operands if r < 0]
+            if calls is None or piece.writes_to([*read, *(t for t in tensors if not note_of(t))]):
                 return None
             nbytes = max((call.working_bytes for call in calls), default=0)
             self.peeks.append((len(piece.inputs), nbytes))
@@ -226,15 +230,23 @@ class Stream(TorchFunctionMode):
 
     def cut(self, reason: str, roots: Collection[Tensor] | None = None) -> None:
         """Have all recorded calls run. Without a `reason` it is the end of the stream."""
+        self._split_at_new_leaves()
         if self.is_on_tape:
             return
-        self._split_at_new_leaves()
+        views = self.piece.set_views_aside() if reason and roots is None else None
+        if views is not None:
+            with self.paused():
+                self.handler.expect_backward(2 * max(kind.spec.nbytes for kind in views.kinds))
         self._before_cut(reason)
+        self.has_cut |= self.piece.has_weights
         origin = self.recorder.origins.here() if reason and self.piece.calls else Origin()
         try:
             with self.paused(), self._as_recorded():
                 self.handler.run(self, Cut(reason, origin, roots))
+                if views is not None:
+                    views.fill()
         except CaptureError as error:
+            self.piece.aside = {}
             self.fall_back(type(error)(*error.args))
         else:
             self._renew()
@@ -242,13 +254,7 @@ class Stream(TorchFunctionMode):
     def cut_after(self, tensor: Tensor, reason: str) -> None:
         """Make `tensor` real, with the calls that have used it as later parts of its history."""
         piece, ref = self.piece, note_of(tensor)[1]  # type: ignore[index]
-        owners = piece.storages()
-        count = 1 + max(
-            at
-            for at, call in enumerate(piece.calls)
-            if ref in call.results
-            or owners.get(ref, ref) in (owners.get(r, r) for r in call.changed)
-        )
+        count = piece.last_change(ref) + 1
         if count == len(piece.calls):
             return self.cut(reason)
         rest, first, extras = piece.calls[count:], piece.calls[count].first_result, piece.extras
@@ -289,6 +295,7 @@ class Stream(TorchFunctionMode):
     def abandon(self, runs_all: bool = False) -> None:
         """The piece gets no plan. Caches may hold its tensors, so the cheap ones are computed."""
         piece = self.piece
+        piece.aside = {}
         self._before_cut(None)
         with self.paused(), contextlib.suppress(Exception):
             if runs_all and not any(call.signature.is_shared for call in piece.calls):
@@ -329,18 +336,18 @@ class Stream(TorchFunctionMode):
             after = stack.pop_all()
         with after:
             yield
-        for ref in piece.written() if piece.copied else ():
-            for original, copy in piece.copied.values():
-                if ref < 0 and copy is piece.tensor(ref):
-                    compat.unversioned(original).copy_(copy.detach())
 
     def _split_at_new_leaves(self) -> None:
         """A leaf that Python still holds must get its `grad`, so it has to be an input."""
         piece = self.piece
         for ref, tensor in piece.held().items():
             kind = self.recorder.kind(tensor)
-            if kind.requires_grad and kind.is_leaf and piece.is_read_as_leaf(ref):
-                self.cut_after(tensor, "holds a tensor that it has called requires_grad_() on")
+            first = piece.first_derivative(ref) if kind.requires_grad and kind.is_leaf else None
+            if first is not None:
+                reason = "holds a tensor that it has called requires_grad_() on"
+                if first <= piece.last_change(ref):
+                    return self.fall_back(CaptureError(f"{reason}, and changes it after its use"))
+                self.cut_after(tensor, reason)
                 return self._split_at_new_leaves()
         return None
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,10 @@ class Exits:
     def is_inner(self, index: int) -> bool:
         """Whether other outputs are computed from this one."""
         return index in self._later
+
+    def passed_by(self, seeded: Collection[int]) -> set[int]:
+        """The outputs that the `seeded` ones are computed from."""
+        return {index for index, later in self._later.items() if any(n in seeded for n in later)}
 
     def watch(self, outputs: Sequence[torch.Tensor]) -> None:
         """Have the backward from a step's real `outputs` raise, rather than differ from eager's."""

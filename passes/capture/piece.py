@@ -233,6 +233,12 @@ class TorchCall(NamedTuple):
         return self.signature.nbytes + sum(made)
 
     @property
+    def reshaped(self) -> list[Ref]:
+        """The operands whose shape or history it changes, other than by writing to them."""
+        signature = self.signature
+        return [self.operands[n] for n, _ in signature.changes if n not in signature.writes]
+
+    @property
     def changed(self) -> list[Ref]:
         """The operands whose data, shape or history it changes."""
         changes = (n for n, _ in self.signature.changes)

@@ -212,7 +212,7 @@ class Tracer(live.Unwrapped, live.Transparent):
         """`real` with symbolic sizes; None if the call depends on no symbol."""
         specs = self.symbols.specs
         ghosts = leaves((args, kwargs), Ghost)
-        if not specs or not (any(g.node in specs for g in ghosts) or is_symbolic((args, kwargs))):
+        if not (any(g.node in specs for g in ghosts) or is_symbolic((args, kwargs))):
             return None
         if collectives.is_blocking(op):
             raise CaptureError("runs a collective")

@@ -65,6 +65,15 @@ def test_a_write_in_place_after_a_cut():
     whole_steps.fits(maker(scaled_in_place), 0.5)
 
 
+def test_the_copy_of_a_batch_in_numpys_memory_counts_in_later_pieces():
+    def make():
+        model, x = Cut(clipped), torch.from_numpy(torch.randn(1024, 256).numpy())
+        model.first.insert(0, nn.Linear(256, 32))
+        return model, lambda _: model(x)
+
+    whole_steps.fits(make, 0.6, steps=4)
+
+
 def test_the_report_gives_each_cut_with_its_line_and_its_bytes():
     report = whole_steps.fits(maker(clipped), 0.5)
     line = inspect.getsourcelines(clipped)[1] + 1

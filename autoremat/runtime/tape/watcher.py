@@ -40,7 +40,7 @@ class Watcher(live.QuickMode, live.Transparent):
     def __init__(self, store: Store, recorder: Recorder | None) -> None:
         super().__init__()
         self.store, self.recorder, self.lock = store, recorder, threading.RLock()
-        self.settings = compat.kernel_settings()
+        self.settings, self._dtype = compat.kernel_settings(), torch.get_default_dtype()
         self.lends_weights = False
         """Whether FSDP frees and refills the weights, which is no change to them."""
         self.trusted = 0
@@ -94,7 +94,7 @@ class Watcher(live.QuickMode, live.Transparent):
             torch.is_grad_enabled() or (is_forward and self.trusted > 0)
         )
         node = None
-        if is_ticked and kind.is_repeatable and not (need.is_heavy and self._has_other_settings()):
+        if is_ticked and kind.is_repeatable and not self._has_other_settings(need.is_heavy):
             node = self._note(func, kind, args, kwargs, tensors, views, read, targets, need, pool)
         for tensor in tensors if kind.exposes else ():
             self.expose(tensor)
@@ -285,9 +285,10 @@ class Watcher(live.QuickMode, live.Transparent):
             node.draws = [(generator, randomness.save(generator))]
         return node
 
-    def _has_other_settings(self) -> bool:
+    def _has_other_settings(self, is_heavy: bool) -> bool:
         """A recomputation would run another kernel than this call does."""
-        return compat.kernel_settings() != self.settings
+        has_other_type = torch.get_default_dtype() is not self._dtype
+        return has_other_type or (is_heavy and compat.kernel_settings() != self.settings)
 
     def _results(
         self, returned: Any, node: Node | None, first: int, is_blank: bool
