@@ -4,7 +4,7 @@
 
 Each `training_step` of `train()` is measured, so GRPO's includes its generation and DPO's its
 reference model. The exit status is 1 if autoremat has a higher peak in any step, more FLOPs in the
-last one, or an error above 1e-4 in how the weights have moved.
+last one, an error above 1e-4 in how the weights have moved, or a step on the tape.
 """
 
 from __future__ import annotations
@@ -110,6 +110,8 @@ def train(
 
         trainer.training_step = metered
         trainer.train()
+    if budget is not None and (reasons := autoremat.report(trainer.model).opaque):
+        raise SystemExit(f"The step ran on the tape: {reasons}")
     return [reading.peak for reading in readings], readings[-1].flops, weights_of(model) - first
 
 

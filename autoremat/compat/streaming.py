@@ -182,7 +182,13 @@ def become(tensor: torch.Tensor, real: torch.Tensor) -> None:
     """Give `tensor` the class, data and history of `real`, which must not be used again."""
     with compat.no_torch_function():
         tensor.__class__ = type(real)
-    _native._swap_tensor_impl(tensor, real)
+        try:
+            _native._swap_tensor_impl(tensor, real)
+        except RuntimeError:  # A profiler refers weakly to each tensor that an operator was given.
+            with torch.enable_grad():
+                twin = real.detach() if real.is_leaf else torch.ops.aten.alias.default(real)
+            twin.__class__ = type(real)
+            _native._swap_tensor_impl(tensor, twin.requires_grad_(real.requires_grad))
     vars(tensor).update(vars(real))
 
 

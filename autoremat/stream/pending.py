@@ -173,8 +173,8 @@ class OpenPiece(Piece):
     def close(self) -> None:
         """Let go of the step's tensors, since a pending one that was never filled holds this."""
         self.fill_now, self.calls, self.inputs, self.extras = _no_stream, [], [], []
-        made: list[Any]
-        made, self.made, self.local_parts = self.made, [], {}
+        made: Any = self.made
+        self.made, self.local_parts = [], {}
         counts = [*map(sys.getrefcount, made[:_MOST_SPARE])]  # The slice holds each once more.
         for tensor, count in zip(made, counts, strict=False):
             is_unused = count == _UNHELD + 1 and type(tensor) is Pending
@@ -257,7 +257,7 @@ class OpenPiece(Piece):
 
         A program's outputs have no history in common, so a write to one would not reach the others.
         """
-        held, makers = self.held(), {}
+        held, makers = self.held(), dict[Ref, TorchCall]()
         for call in self.calls:
             signature = call.signature
             if signature.views and len(call.operands) == 1 and not signature.computes:

@@ -105,6 +105,18 @@ def test_an_error_from_values_keeps_its_type_and_names_the_line():
     assert_same(outcome(model, step), outcome(plain, step))
 
 
+def test_a_step_under_a_profiler_that_records_shapes():
+    def reads_a_small_piece(_, x):
+        total = (x[:2] * x.max().item()).sum()
+        return x * total * total.item()
+
+    def step(model):
+        with torch.profiler.profile(record_shapes=True):
+            return train_step(model, models.rows())
+
+    assert_same(*(outcome(m, step) for m in twins(models.Wrapped(reads_a_small_piece), "1MB")))
+
+
 def test_ctrl_c_in_a_finalizer_is_not_swallowed():
     class Interrupted:
         def __del__(self):
