@@ -6,6 +6,7 @@ Those for symbolic sizes are in `shapes`, and those for process groups in `proce
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -343,3 +344,14 @@ def allows_tf32(op: str) -> bool:
     """Whether CUDA may use tensor cores for an fp32 "matmul" or "conv"."""
     native: Any = torch._C
     return bool(native._get_fp32_precision_getter("cuda", op) == "tf32")
+
+
+@contextlib.contextmanager
+def quiet(logger: str) -> Iterator[None]:
+    """torch logs a long traceback for some failures that we expect and recover from."""
+    found = logging.getLogger(logger)
+    was_disabled, found.disabled = found.disabled, True
+    try:
+        yield
+    finally:
+        found.disabled = was_disabled

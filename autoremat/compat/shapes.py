@@ -58,6 +58,7 @@ class SizeEnvironment:
         with (
             compat.real_tensors(),
             torch.no_grad(),
+            compat.quiet("torch._subclasses.fake_tensor"),
             self.mode,
             torch._dispatch.python.enable_python_dispatcher(),
         ):

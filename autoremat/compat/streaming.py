@@ -223,6 +223,20 @@ def set_autocast(settings: Sequence[Any]) -> None:
             torch.set_autocast_dtype(device, dtypes[device])
 
 
+def attention_settings() -> tuple[object, ...]:
+    """For a call that is being made. torch settles its order of kernels at the first on a GPU."""
+    if torch.cuda.is_initialized():
+        _choose_attention_once()
+    return compat.attention_settings()
+
+
+@functools.cache
+def _choose_attention_once() -> None:
+    with compat.real_tensors(), compat.no_torch_function(), contextlib.suppress(RuntimeError):
+        query = torch.empty(1, 1, 4, 64, dtype=torch.float16, device="cuda")
+        torch._fused_sdp_choice(query, query, query)
+
+
 def set_attention(settings: Sequence[Any]) -> None:
     """Takes what `compat.attention_settings` gave."""
     flash, efficient, math, cudnn, reduces_in_half, order = settings
@@ -316,7 +330,7 @@ def written_by_kernel(kernel: Any, arguments: Mapping[str, Any]) -> frozenset[st
     from torch._higher_order_ops import triton_kernel_wrap
 
     analysis: Any = triton_kernel_wrap
-    with compat.real_tensors():
+    with compat.real_tensors(), compat.quiet(analysis.__name__):
         given = {
             name: torch.empty(2, dtype=value.dtype) if isinstance(value, torch.Tensor) else value
             for name, value in arguments.items()

@@ -36,7 +36,7 @@ from autoremat.planning.tracing import Tracing
 from autoremat.reports import PlanReport
 from autoremat.runtime import outside
 from autoremat.runtime.recipes.heads import lazy_heads
-from autoremat.runtime.second_order import too_late
+from autoremat.runtime.second_order import second_order_error
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.tape import is_taping
 from autoremat.stream import interception, rules, stream
@@ -286,7 +286,7 @@ class Engine:
             )
         self.fallback.note(CaptureError(why.reason, why.fix, why.origin or Origin()))
         if self.rank.is_part:
-            raise too_late("it is sharded")
+            raise second_order_error("it is sharded")
         return self.run_on_tape(Request(self.model, forward, (), {}), step)
 
     @confined

@@ -25,7 +25,7 @@ from autoremat.passes.capture.captures import Match
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
 from autoremat.planning.plan import Plan
 from autoremat.runtime.outside import Need, Outside
-from autoremat.runtime.program import Run
+from autoremat.runtime.program import ProgramRun
 from autoremat.runtime.tape.tape import Tape
 from autoremat.stream.handler import Cut
 
@@ -58,7 +58,7 @@ class Part:
     """What code that no stream sees holds throughout."""
     outside_loss: int = 0
     """What that code adds from the piece's end on."""
-    run: Callable[[], Run | None] = lambda: None
+    run: Callable[[], ProgramRun | None] = lambda: None
     resumed: Plan | None = None
     """The plan for its backward, if that has started from other outputs than expected."""
     eager_peak: int = 0
@@ -117,7 +117,7 @@ class OpenStep:
         return self._on_end is not None and not has_failed and self.count() > 0
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[ProgramRun]:
         """Those that a backward pass has yet to free."""
         found = (part.run() for part in self.parts)
         return [run for run in found if run is not None and not run.is_over]
@@ -128,7 +128,7 @@ class OpenStep:
             alive() is not None and is_large >= only_large for alive, is_large in self._calls
         )
 
-    def held_bytes(self, but: Run | None = None, given: Sequence[Any] = ()) -> int:
+    def held_bytes(self, but: ProgramRun | None = None, given: Sequence[Any] = ()) -> int:
         """What the step holds now, other than one run and the gradients that it was `given`."""
         storages = self.meter.storages().union(*(run.storages() for run in self.runs))
         if but is not None and storages:
@@ -136,7 +136,7 @@ class OpenStep:
         on_tape = 0 if self.tape is None else self.tape.store.live[0] - self._program_bytes
         return self.meter.bytes_of(storages) + max(on_tape, 0)
 
-    def add_part(self, part: Part, run: Run) -> None:
+    def add_part(self, part: Part, run: ProgramRun) -> None:
         part.run, self._since = weakref.ref(run), compat.last_sequence_number()
         self.parts.append(part)
         self._calls.append((part.run, True))

@@ -24,7 +24,7 @@ from autoremat.planning.job import Allowance, Job
 from autoremat.planning.offload import pool_of
 from autoremat.planning.plan import Plan
 from autoremat.planning.tracing import Traced
-from autoremat.runtime.program import Run, run_program
+from autoremat.runtime.program import ProgramRun, run_program
 from autoremat.runtime.recipes.heads import recipe_of
 from autoremat.runtime.second_order import Replay
 from autoremat.stream import heads
@@ -68,7 +68,9 @@ class Scope(Handler):
         self.failure: CaptureError | None = None
         self.has_run = self.has_agreed = False
         self._probe: tuple[Probe, torch.device] | None = None
-        self._cuts = self._shapes = 0
+        self._cuts = 0
+        self._shapes: list[Cut] = []
+        """The cuts at which sizes have come from activations."""
 
     def probe(self, stream: Stream) -> tuple[Probe, torch.device]:
         stream.watched_input = NO_INPUT  # A call is new, and measuring it needs the room.
@@ -195,11 +197,11 @@ class Scope(Handler):
             first = step.parts[0].cut
             raise CaptureError(first.reason or "is called more than once", "", first.origin)
         step.calls += len(stream.piece.calls)
-        self._shapes += cut.reason == SHAPES and stream.piece.has_weights
+        self._shapes += [cut] * (cut.reason == SHAPES and stream.piece.has_weights)
         self._cuts += is_inner and not step.is_block
         count = max(len(step.runs), self._cuts)
-        if self._shapes > 1:
-            raise CaptureError(f"{cut.reason}, and not for the first time", "", cut.origin)
+        if len(self._shapes) > 1:
+            raise CaptureError(f"{SHAPES}, and then another", "", self._shapes[0].origin)
         if count > MOST_CUTS and (step.calls < _LONG * count or count > _LONG * MOST_CUTS):
             reason = f"{cut.reason or 'is called'}, and is cut more than {MOST_CUTS} times"
             raise (LeakError if cut.reason == "tunes a kernel" else CaptureError)(
@@ -318,7 +320,7 @@ class Scope(Handler):
                 again = Replay(traced.piece, [*traced.outputs], program, on_tape)
                 again.versions = stream.piece.versions
                 backward = functools.partial(engine.sharing.backward, step, part)
-                run = Run(traced.match, program, backward, again, pool_of(plan.job))
+                run = ProgramRun(traced.match, program, backward, again, pool_of(plan.job))
                 is_shared = bool(step.parts) or step.is_block
                 if (early := self._early) is not None:
                     self._early = None

@@ -25,7 +25,7 @@ from autoremat.planner.simulator import simulate
 from autoremat.planning.job import Allowance, Job, Loss
 from autoremat.planning.plan import Plan, make_plan
 from autoremat.planning.programs import PerCapture, lowered_at
-from autoremat.runtime.program import Run
+from autoremat.runtime.program import ProgramRun
 from autoremat.values.budgets import BudgetError
 
 _COMPILED_AT = 3
@@ -137,7 +137,7 @@ class Sharing:
         self,
         step: OpenStep,
         part: Part,
-        run: Run,
+        run: ProgramRun,
         seeds: Seeds,
         kept: frozenset[str],
         given: Sequence[Any],

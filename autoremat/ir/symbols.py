@@ -1,7 +1,7 @@
 """Sizes that vary from call to call, traced as symbols so that one graph serves them all.
 
 The trace stays concrete underneath: every operator is measured at the sizes of the traced call.
-Beside that runs a symbolic shape for each ghost, so that whatever Python or ATen decides from a
+Beside that runs a symbolic shape for each proxy, so that whatever Python or ATen decides from a
 size becomes a guard, and whatever size they pass to an operator becomes an input of the graph.
 """
 

@@ -27,12 +27,12 @@ from autoremat.runtime.second_order import Replay
 from autoremat.values.errors import CaptureError
 
 Gradient = torch.Tensor | None
-Replan = Callable[["Run", Seeds, frozenset[str], Sequence[Gradient]], Program]
+Replan = Callable[["ProgramRun", Seeds, frozenset[str], Sequence[Gradient]], Program]
 """Gives a program whose backward starts from these seeds and needs only these storages. It is
 asked at every backward pass, since another rank may have started an unexpected one."""
 
 
-def run_program(step: Run, accumulated: Collection[int] | None = None) -> list[torch.Tensor]:
+def run_program(step: ProgramRun, accumulated: Collection[int] | None = None) -> list[torch.Tensor]:
     """Run a program's forward, and give its outputs with the backward as their history.
 
     `accumulated` is for a split backward, which asks for the inputs' gradients first and keeps the
@@ -77,7 +77,7 @@ def initial_state(
     return state | {POOL: pool, SYMBOLS: [value for _, value in sizes.values]}
 
 
-class Run:
+class ProgramRun:
     """One forward pass of a program, and the backward passes that follow from it."""
 
     def __init__(
@@ -290,7 +290,7 @@ class Run:
         return self._wrappers[name] if name in self._wrappers else self._state[name]
 
 
-def _free_if_unwanted(reference: weakref.ref[Run], _: object) -> None:
+def _free_if_unwanted(reference: weakref.ref[ProgramRun], _: object) -> None:
     run = reference()
     if run is not None and run._is_spent and not run.is_over:
         run._free_reached()
@@ -308,7 +308,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        step: Run,
+        step: ProgramRun,
         group: Sequence[int],
         last: bool,
         token: torch.Tensor,
@@ -328,7 +328,7 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        step: Run,
+        step: ProgramRun,
         inputs: list[torch.Tensor],
         differentiable: Sequence[bool],
         token: torch.Tensor,

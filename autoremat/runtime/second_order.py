@@ -26,14 +26,14 @@ Gradient = torch.Tensor | None
 OnTape = Callable[[Callable[[], Any], CaptureError], Any]
 """Runs a function on the tape, for the given reason."""
 
-_TOO_LATE = (
+_SECOND_ORDER = (
     "This step has run as a captured graph, which cannot be differentiated twice because {}. Run "
     "the step again: from now on steps run on the tape, which can."
 )
 
 
-def too_late(reason: str) -> RuntimeError:
-    return RuntimeError(_TOO_LATE.format(reason))
+def second_order_error(reason: str) -> RuntimeError:
+    return RuntimeError(_SECOND_ORDER.format(reason))
 
 
 class Replay:
@@ -140,7 +140,7 @@ class _Handed(torch.autograd.Function):
         ctx.waiting += pairs
         seeds = [seed for seed in ctx.seeds if seed.requires_grad] if pairs else []
         if seeds and torch.is_grad_enabled():
-            raise too_late("a third derivative passes through its loss")
+            raise second_order_error("a third derivative passes through its loss")
         roots, given = zip(*pairs, strict=True) if seeds else ((), ())
         found = torch.autograd.grad(roots, seeds, given, True, allow_unused=True) if seeds else ()
         by_seed = dict(zip(map(id, seeds), found, strict=True))

@@ -232,6 +232,12 @@ class OpenPiece(Piece):
             for n, ref in enumerate(call.operands)
         )
 
+    def is_constant(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether they are computed from no input, as positions are."""
+        refs = [note[1] if (note := note_of(tensor)) else -1 for tensor in tensors]
+        calls = self.needed_for(refs) or ()
+        return min([0, *refs, *(ref for call in calls for ref in call.operands)]) == 0
+
     def last_change(self, ref: Ref) -> int:
         """The position of the last call that makes this tensor or changes its memory."""
         owners = self.storages()

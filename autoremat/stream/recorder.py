@@ -182,7 +182,7 @@ class Recorder:
 
     def _prepare(self, func: Any, args: Sequence[Any], key: list[Any]) -> Sequence[Any]:
         if func in _ATTENTION:
-            key.append(compat.attention_settings())
+            key.append(streaming.attention_settings())
         elif len(args) == 2 and type(args[1]) is float:
             return args[0], _Coefficient(args[1])
         elif len(args) == 2 and type(args[0]) is float:

@@ -96,7 +96,7 @@ def update_at_once(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[
         ("_foreach", "linalg")
     ):
         return None
-    return [stream.run_plainly(func, args, kwargs)]
+    return [stream.run_unplanned(func, args, kwargs)]
 
 
 def under_other_settings(
@@ -111,12 +111,13 @@ def under_other_settings(
 def _read(
     stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str = _READS
 ) -> Any:
+    is_constant = compat.in_cuda_graph() and stream.piece.is_constant(streaming.tensors_in(args))
     found = stream.peek((tuple(args), kwargs))
     if found is None:
         return stream.run_now(func, args, kwargs, reason)
     (args, kwargs), piece = found[0], stream.piece
     if func.__name__ not in ("__bool__", "__float__", "__index__", "__int__", "item"):
-        return stream.run_plainly(func, args, kwargs)
+        return stream.run_unplanned(func, args, kwargs)
     answers = piece.site.answers = piece.site.answers or {}
     key = func, piece.reads_here()
     with stream.paused():
@@ -124,6 +125,8 @@ def _read(
             answers[key] = func(*args)
             return answers[key]
         compat.assert_on_device(args[0] == answers[key], _CHANGED)
+    if is_constant:
+        return answers[key]
     warnings.warn(
         "The model reads a tensor's value, which it cannot while a CUDA graph is being captured. "
         "The latest step's value is assumed, and a replay with another fails an assertion.",
@@ -159,7 +162,7 @@ def _with_plain_indices(
             if index.shape != args[0].shape[dim : dim + count]:
                 return None
             positions = _read(stream, torch.nonzero, (index,), {}, SHAPES)
-            plain += map(stream.as_literal, stream.run_plainly(torch.unbind, (positions, 1), {}))
+            plain += map(stream.as_literal, stream.run_unplanned(torch.unbind, (positions, 1), {}))
         else:
             plain.append(mapped(index, functools.partial(_plain_index, stream)))
         dim += args[0].dim() - sum(used) + 1 if index is ... else count
@@ -181,7 +184,7 @@ def _is_count(item: Any) -> bool:
 
 def _plain_index(stream: Stream, index: Any) -> Any:
     if isinstance(index, np.ndarray):
-        return stream.as_literal(stream.run_plainly(torch.tensor, (index,), {}))
+        return stream.as_literal(stream.run_unplanned(torch.tensor, (index,), {}))
     return _read(stream, Tensor.item, (index,), {}) if _is_count(index) else index
 
 
@@ -344,7 +347,7 @@ def _backward(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, 
         return func(*args, **kwargs)
 
 
-def _plainly(_: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _pass_through(_: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
@@ -363,7 +366,7 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys(_methods(_WATCH), _watch),
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _literal),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _backward),
-    **dict.fromkeys(streaming.unrecorded_functions(), _plainly),
+    **dict.fromkeys(streaming.unrecorded_functions(), _pass_through),
     _ATTRIBUTES["grad_fn"].__get__: _grad_fn,
     _ATTRIBUTES["is_leaf"].__get__: _is_leaf,
     _ATTRIBUTES["data"].__set__: _set_data,

@@ -13,8 +13,8 @@ from autoremat.ir import operators
 from autoremat.ir.spec import Probe, Spec, leaves
 from autoremat.passes.capture.capture import call_traced, tracing
 from autoremat.passes.capture.exits import has_users_hook
-from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.piece import TENSOR, Kind, Settings, Signature, kind_of, plain_kind
+from autoremat.passes.capture.proxy import Proxy
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError
 
@@ -80,17 +80,17 @@ def infer(
         patches.plain_composites(),
         tracing(tracer),
     ):
-        ghosts = [tracer.input(kind, real) for kind, real in operands]
-        before = [_kind(tracer, ghost) for ghost in ghosts]
-        roots = [tracer.values[dtensors.local(ghost).node].root for ghost in ghosts]  # type: ignore[attr-defined]
+        proxies = [tracer.input(kind, real) for kind, real in operands]
+        before = [_kind(tracer, proxy) for proxy in proxies]
+        roots = [tracer.values[dtensors.local(proxy).node].root for proxy in proxies]  # type: ignore[attr-defined]
         for kind in kinds:
             for buffer in dtensors.mask_buffers(kind.place):
                 dtensors.set_mask(buffer, tracer.placeholder("mask", _mask_for(kind, buffer)))
         settings.apply()
         torch.set_autocast_cache_enabled(False)
-        returned = call_traced(func, *call.bind(ghosts, iter(extras)))
+        returned = call_traced(func, *call.bind(proxies, iter(extras)))
         tensors = list(leaves(returned, torch.Tensor))
-        after, results = ([_kind(tracer, t) for t in each] for each in (ghosts, tensors))
+        after, results = ([_kind(tracer, t) for t in each] for each in (proxies, tensors))
         made = [tracer.values[dtensors.local(tensor).node].root for tensor in tensors]  # type: ignore[attr-defined]
     for kind in (*kinds, *results):
         for buffer in dtensors.mask_buffers(kind.place):
@@ -102,7 +102,7 @@ def infer(
     if not (tensors or computations or changes):
         return None
     written = {root for computation in computations.values() for root in computation.writes}
-    identities = [*map(id, ghosts)]
+    identities = [*map(id, proxies)]
     return Signature(
         func,
         settings,
@@ -139,10 +139,10 @@ def _mask_for(kind: Kind, buffer: Any) -> Spec:
 
 
 def _kind(tracer: Tracer, tensor: Any) -> Kind:
-    ghost = dtensors.local(tensor)
-    if not isinstance(ghost, Ghost):
+    proxy = dtensors.local(tensor)
+    if not isinstance(proxy, Proxy):
         raise CaptureError("calls a function that returns a tensor from its own state")
-    spec = tracer.values[ghost.node].spec._replace(offset=0)
+    spec = tracer.values[proxy.node].spec._replace(offset=0)
     place = dtensors.placed(tensor) if dtensors.is_distributed(tensor) else None
     return plain_kind(spec).but(
         requires_grad=tensor.requires_grad, is_leaf=tensor.is_leaf, place=place

@@ -169,14 +169,14 @@ class Stream(TorchFunctionMode):
             sizes = [t.numel() * t.element_size() for t in tensors if t.requires_grad]
             self.handler.expect_backward(sum(sizes) + min(sizes, default=0))
         self.cut(reason)
-        returned = self.run_plainly(func, args, kwargs)
+        returned = self.run_unplanned(func, args, kwargs)
         with self.paused(), compat.no_torch_function():
             for tensor in streaming.tensors_in(returned) if sizes and not self.is_on_tape else ():
                 if tensor.grad_fn is not None:
                     self.handler.count_backward(tensor.grad_fn, sum(sizes))
         return returned
 
-    def run_plainly(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run_unplanned(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make a call on real tensors, which does not disturb those that are pending."""
         with (
             self.paused(),

@@ -16,7 +16,7 @@ from autoremat.ir import operators
 from autoremat.ir.graph import Derivative
 from autoremat.ir.seeds import Seeds, autocast_as
 from autoremat.ir.spec import Layout, Spec
-from autoremat.passes.capture.ghost import Ghost
+from autoremat.passes.capture.proxy import Proxy
 from autoremat.passes.capture.tracer import Tracer
 
 
@@ -35,15 +35,15 @@ class Backward:
     use inside hands over its own gradient, and autograd adds them up as it would have.
     """
 
-    def __init__(self, tracer: Tracer, inputs: Sequence[Ghost], outputs: Sequence[Ghost]) -> None:
+    def __init__(self, tracer: Tracer, inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> None:
         self._tracer, self._outputs = tracer, outputs
         positions = {node: position for position, node in enumerate(tracer.inputs)}
-        self._inputs = [ghost for ghost in inputs if ghost.requires_grad]
-        uses = _uses(outputs, [ghost for ghost in self._inputs if not ghost.is_leaf])
-        self._slots: list[tuple[Ghost, _Use | None]] = [
-            (ghost, use) for ghost in self._inputs for use in uses.get(id(ghost), [None])
+        self._inputs = [proxy for proxy in inputs if proxy.requires_grad]
+        uses = _uses(outputs, [proxy for proxy in self._inputs if not proxy.is_leaf])
+        self._slots: list[tuple[Proxy, _Use | None]] = [
+            (proxy, use) for proxy in self._inputs for use in uses.get(id(proxy), [None])
         ]
-        self.slot_inputs = tuple(positions[ghost.node] for ghost, _ in self._slots)
+        self.slot_inputs = tuple(positions[proxy.node] for proxy, _ in self._slots)
         self.split = frozenset(n for n, (_, use) in enumerate(self._slots) if use is not None)
         self.derivatives: dict[fx.Node, Derivative] = {}
         """Of the latest trace."""
@@ -57,21 +57,21 @@ class Backward:
         }
         with torch.autograd.set_multithreading_enabled(False), autocast_as(seeds.autocast):
             found = self._differentiate(tangents) if tangents and self._inputs else {}
-        roots = {self._tracer.values[ghost.node].root for ghost in tangents.values()}
+        roots = {self._tracer.values[proxy.node].root for proxy in tangents.values()}
         gradients = {}
         for slot, gradient in sorted(found.items()):
             local = self._tracer.distribution.local_gradient(self.slot_inputs[slot], gradient)
             node = gradients[slot] = self._owned(slot, local, roots).node
             roots.add(self._tracer.values[node].root)
-        return {index: ghost.node for index, ghost in tangents.items()}, gradients
+        return {index: proxy.node for index, proxy in tangents.items()}, gradients
 
-    def _tangent(self, index: int, layout: Layout) -> Ghost:
+    def _tangent(self, index: int, layout: Layout) -> Proxy:
         output = self._outputs[index]
         shape = tuple(output.shape)
         spec = Spec(shape, layout.strides_for(shape), output.dtype, output.device)
         return self._tracer.placeholder(f"tangent_{index}", spec)
 
-    def _differentiate(self, tangents: Mapping[int, Ghost]) -> dict[int, torch.Tensor]:
+    def _differentiate(self, tangents: Mapping[int, Proxy]) -> dict[int, torch.Tensor]:
         found: dict[int, torch.Tensor] = {}
 
         def take(slot: int, index: int, gradients: Sequence[torch.Tensor], _: Any) -> None:
@@ -95,7 +95,7 @@ class Backward:
         derivatives = self.derivatives = {}
 
         def record(node: fx.Node, given: Sequence[Any], received: Sequence[Any]) -> None:
-            first, *rest = [g.node if type(g) is Ghost else None for g in (received[0], *given)]
+            first, *rest = [g.node if type(g) is Proxy else None for g in (received[0], *given)]
             derivatives[node] = Derivative(first, tuple(rest))
 
         for function in functions(self._outputs):
@@ -107,15 +107,15 @@ class Backward:
                 if len(handle.hooks_dict_ref()) > 1:
                     handle.remove()
 
-    def _owned(self, slot: int, gradient: Ghost, taken: set[fx.Node]) -> Ghost:
+    def _owned(self, slot: int, gradient: Proxy, taken: set[fx.Node]) -> Proxy:
         """Autograd keeps a leaf's gradient only if it is unshared and laid out like the leaf, and
         otherwise copies it. That copy is made here, where the planner can see it."""
         tracer = self._tracer
-        ghost, _ = self._slots[slot]
-        value, wanted = tracer.values[gradient.node], tracer.values[ghost.node].spec.packed()
+        proxy, _ = self._slots[slot]
+        value, wanted = tracer.values[gradient.node], tracer.values[proxy.node].spec.packed()
         is_fit = value.nbytes == wanted.nbytes and wanted.same_layout(value.spec)
         is_new = value.root in (tracer.backward_nodes or ()) and value.root not in tracer.inputs
-        if is_new and (not ghost.is_leaf or (is_fit and value.root not in taken)):
+        if is_new and (not proxy.is_leaf or (is_fit and value.root not in taken)):
             return gradient
         strides = Layout.of(wanted).strides_for(tuple(gradient.shape))
         return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)  # type: ignore[return-value]
@@ -124,7 +124,7 @@ class Backward:
 def functions(outputs: Sequence[torch.Tensor]) -> set[Any]:
     """Every node of the autograd graph."""
     with compat.no_torch_function():
-        todo: list[Any] = [ghost.grad_fn for ghost in outputs if ghost.grad_fn is not None]
+        todo: list[Any] = [proxy.grad_fn for proxy in outputs if proxy.grad_fn is not None]
     seen = set(todo)
     while todo:
         following = {node for node, _ in todo.pop().next_functions if node} - seen
@@ -141,11 +141,11 @@ def _differentiates(function: Any, node: fx.Node) -> bool:
     return bool(function.name().lower().partition("backward")[0] == name)
 
 
-def _uses(outputs: Sequence[Ghost], inputs: Sequence[Ghost]) -> dict[int, list[_Use | None]]:
+def _uses(outputs: Sequence[Proxy], inputs: Sequence[Proxy]) -> dict[int, list[_Use | None]]:
     """For each input's id, the edges that lead to it, in the order that a backward takes them."""
     with compat.no_torch_function():
-        uses: dict[int, list[_Use | None]] = {id(ghost): [] for ghost in inputs}
-        made_by = {ghost.grad_fn: id(ghost) for ghost in inputs if not ghost.is_leaf}
+        uses: dict[int, list[_Use | None]] = {id(proxy): [] for proxy in inputs}
+        made_by = {proxy.grad_fn: id(proxy) for proxy in inputs if not proxy.is_leaf}
     seen = functions(outputs) if inputs else set()
     for node in sorted(seen - made_by.keys(), key=compat.sequence_number, reverse=True):
         for index, (target, _) in enumerate(node.next_functions):

@@ -22,8 +22,8 @@ from autoremat.passes.capture import outline
 from autoremat.passes.capture.backward import Backward
 from autoremat.passes.capture.exits import Exits, modified_error
 from autoremat.passes.capture.functions import Backwards, Script, TracedUse
-from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.piece import Piece, Ref, TorchCall, replay
+from autoremat.passes.capture.proxy import Proxy
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError
 
@@ -101,7 +101,7 @@ class Capture:
             torch.clear_autocast_cache()
         self.constants = [*tracer.constants.values()]
         """The graph's inputs after the piece's own."""
-        self.differentiable_outputs = [not ghost.is_leaf for ghost in self._outputs]
+        self.differentiable_outputs = [not proxy.is_leaf for proxy in self._outputs]
         self._forward = tuple(tracer.graph.nodes)
         self._refuse_writes_to_inputs()
         self.exits = Exits(self._outputs, [tracer.values[g.node].root for g in self._outputs])
@@ -141,7 +141,7 @@ class Capture:
 
     def _trace(
         self, piece: Piece, ending: Ending, varies: Variation
-    ) -> tuple[list[Ghost], list[Ghost]]:
+    ) -> tuple[list[Proxy], list[Proxy]]:
         tracer, numbers = self._tracer, iter(self.numbers)
         self.input_specs = [_with_sizes(kind.spec, numbers) for kind in piece.input_kinds]
         inputs = [*map(tracer.input, piece.input_kinds, piece.inputs, self.input_specs)]
@@ -152,7 +152,7 @@ class Capture:
                 self.coefficients[position] = tracer.coefficients[marker].name
             elif type(extra) is not float:
                 extras[position] = TracedUse(extra.roles, self._backwards, position)
-        values = {-1 - position: ghost for position, ghost in enumerate(inputs)}
+        values = {-1 - position: proxy for position, proxy in enumerate(inputs)}
         make = functools.partial(_traced, tracer)
         found = replay(piece.calls, values, extras, ending.outputs, numbers, make)
         with torch.enable_grad():
@@ -170,7 +170,7 @@ class Capture:
             device=self.device,
             inputs=tuple(tracer.inputs),
             forward=self._forward,
-            outputs=tuple(ghost.node for ghost in self._outputs),
+            outputs=tuple(proxy.node for proxy in self._outputs),
             seeds=seeds,
             tangents=tangents,
             backward=tuple(node for node in tracer.backward_nodes if node not in tracer.inputs),
@@ -190,7 +190,7 @@ class Capture:
     def _likely_seeds(self, ending: Ending) -> Seeds:
         wanted = [n for n, is_so in enumerate(self.differentiable_outputs) if is_so]
         roots = [n for n in wanted if ending.outputs[n] in (ending.roots or ())]
-        specs = [self._tracer.values[ghost.node].spec for ghost in self._outputs]
+        specs = [self._tracer.values[proxy.node].spec for proxy in self._outputs]
         if not roots:
             roots = [n for n in wanted if not self.exits.is_inner(n)]
             largest = max((value.nbytes for value in self._tracer.values.values()), default=0)

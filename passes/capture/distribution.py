@@ -11,8 +11,8 @@ from autoremat import compat
 from autoremat.compat import OpOverload, dtensors
 from autoremat.ir import operators
 from autoremat.ir.spec import leaves
-from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.piece import Kind
+from autoremat.passes.capture.proxy import Proxy
 from autoremat.values.errors import CaptureError
 
 if TYPE_CHECKING:
@@ -25,14 +25,14 @@ class Distribution:
         self.placements = dtensors.Placements()
         self._is_passing_on = False
 
-    def wrapped_input(self, ghost: Ghost, kind: Kind) -> Any:
-        """A DTensor of this kind that holds `ghost`, whose node it carries."""
-        wrapper = dtensors.wrap(ghost, kind.place, kind.requires_grad)
+    def wrapped_input(self, proxy: Proxy, kind: Kind) -> Any:
+        """A DTensor of this kind that holds `proxy`, whose node it carries."""
+        wrapper = dtensors.wrap(proxy, kind.place, kind.requires_grad)
         if kind.grad_dtype is not None:
             wrapper.grad_dtype = kind.grad_dtype
         with torch.enable_grad():
             wrapper = wrapper if kind.is_leaf else _Intermediate.apply(wrapper)
-        wrapper.node = ghost.node
+        wrapper.node = proxy.node
         return wrapper
 
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -51,16 +51,16 @@ class Distribution:
             finally:
                 self._is_passing_on = False
 
-    def local_output(self, tensor: Any) -> Ghost:
-        """The ghost of an output. If that is a DTensor, the runtime wraps it again."""
-        ghost: Any = dtensors.local(tensor)
+    def local_output(self, tensor: Any) -> Proxy:
+        """The proxy of an output. If that is a DTensor, the runtime wraps it again."""
+        proxy: Any = dtensors.local(tensor)
         if dtensors.is_distributed(tensor):
-            ghost = tensor.to_local()
-            self.placements.outputs[ghost.node] = dtensors.placed(tensor)
-        return ghost  # type: ignore[no-any-return]
+            proxy = tensor.to_local()
+            self.placements.outputs[proxy.node] = dtensors.placed(tensor)
+        return proxy  # type: ignore[no-any-return]
 
-    def local_gradient(self, position: int, gradient: Any) -> Ghost:
-        """The ghost of a gradient for the input at `position`."""
+    def local_gradient(self, position: int, gradient: Any) -> Proxy:
+        """The proxy of a gradient for the input at `position`."""
         tracer = self._tracer
         if not dtensors.is_distributed(gradient):
             return dtensors.local(gradient)  # type: ignore[return-value]

@@ -17,8 +17,8 @@ import torch
 from autoremat import compat
 from autoremat.ir.spec import Spec
 from autoremat.ir.symbols import Sizes
-from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.piece import Kind, Piece, Ref, plain_kind, replay
+from autoremat.passes.capture.proxy import Proxy
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError
 
@@ -117,20 +117,20 @@ class Backwards:
 
     def trace(self, extra: int, given: Sequence[Gradient]) -> list[Gradient]:
         tracer, use = self._tracer, self.extras[extra]
-        ghosts: list[Any] = [tensor for tensor in given if tensor is not None]
-        if not all(isinstance(ghost, Ghost) for ghost in ghosts):
+        proxies: list[Any] = [tensor for tensor in given if tensor is not None]
+        if not all(isinstance(proxy, Proxy) for proxy in proxies):
             raise CaptureError(f"gives {_name(use)} a tensor subclass")
         specs = tuple(None if g is None else tracer.spec(g)._replace(offset=0) for g in given)
         with compat.real_tensors():
             kinds = [spec and _kind(tracer.symbols.traced.of(spec)) for spec in specs]
             piece, results = use.record(kinds, True)
-        count = len(ghosts)
+        count = len(proxies)
         if any(ref < -count for ref in piece.written()):
             raise CaptureError(f"has a backward in {_name(use)} that writes to Python state")
         pairs = zip(piece.inputs[count:], piece.input_kinds[count:], strict=True)
-        ghosts += [tracer.input(kind.but(requires_grad=False), tensor) for tensor, kind in pairs]
+        proxies += [tracer.input(kind.but(requires_grad=False), tensor) for tensor, kind in pairs]
         markers = [tracer.coefficient() for _ in piece.extras]
-        names = [g.node.name for g in ghosts[count:]] + [
+        names = [g.node.name for g in proxies[count:]] + [
             tracer.coefficients[m].name for m in markers
         ]
         own = _own_numbers(piece, specs)
@@ -138,7 +138,7 @@ class Backwards:
         self.scripts.append(
             Script(extra, specs, _outline(piece, results), numbers, own, tuple(names))
         )
-        values = {-1 - n: ghost for n, ghost in enumerate(ghosts)}
+        values = {-1 - n: proxy for n, proxy in enumerate(proxies)}
         skipped = sum(2 * len(kind.spec.shape) for kind in piece.input_kinds[count:])
         wanted = {ref for ref in results if ref is not None}
         found = replay(piece.calls, values, markers, wanted, iter(numbers[skipped:]))

@@ -11,7 +11,7 @@ import torch
 from autoremat import devices
 from autoremat.compat import streaming
 from autoremat.ir.spec import Outcome, leaves
-from autoremat.passes.capture.ghost import Ghost
+from autoremat.passes.capture.proxy import Proxy
 
 _SUPPLIED = torch.Tensor, int, float
 
@@ -34,14 +34,14 @@ class Launch:
         return f"triton {self.__name__}"
 
     def __call__(self, grid: Any, /, *values: Any) -> None:
-        ghosts = list(leaves(values, Ghost))
-        if not ghosts:
+        proxies = list(leaves(values, Proxy))
+        if not proxies:
             named = dict(zip(self.names, values, strict=True))
             self.kernel.run(grid=tuple(grid), warmup=False, **named, **dict(self.constants))
             return
         # It is not run on made-up data, where it might follow a bad index. So its time is a guess.
-        tracer = ghosts[0].tracer
-        specs = [tracer.values[ghost.node].spec for ghost in ghosts]
+        tracer = proxies[0].tracer
+        specs = [tracer.values[proxy.node].spec for proxy in proxies]
         seconds = devices.of(specs[0].device).seconds_for(0, sum(spec.nbytes for spec in specs))
         tracer.record(self, (grid, *values), Outcome(None, seconds))
 

@@ -30,8 +30,8 @@ from autoremat.ir.spec import (
 )
 from autoremat.ir.symbols import SYMBOLIC, Symbols, is_symbolic
 from autoremat.passes.capture.distribution import Distribution
-from autoremat.passes.capture.ghost import Ghost
 from autoremat.passes.capture.piece import Kind, plain_kind
+from autoremat.passes.capture.proxy import Proxy
 from autoremat.values.errors import CaptureError, Origin
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ def current_tracer() -> Tracer | None:
 
 
 class Tracer(live.Unwrapped, live.Transparent):
-    """The dispatch mode that builds a graph. Its tensors are ghosts, which have no data."""
+    """The dispatch mode that builds a graph. Its tensors are proxies, which have no data."""
 
     supports_higher_order_operators = True
     """So that it gets to refuse them."""
@@ -79,8 +79,8 @@ class Tracer(live.Unwrapped, live.Transparent):
         """A new input of the graph. Operators are measured on `real` if it is given."""
         spec = spec or kind.spec
         with compat.real_tensors():
-            ghost = self.placeholder(f"input_{len(self.inputs)}", spec)
-            node, self.inputs[ghost.node] = ghost.node, kind
+            proxy = self.placeholder(f"input_{len(self.inputs)}", spec)
+            node, self.inputs[proxy.node] = proxy.node, kind
             inner = None if real is None else dtensors.local(real)
             if inner is not None and not inner.is_meta:
                 self._data[node] = inner.detach()
@@ -88,24 +88,24 @@ class Tracer(live.Unwrapped, live.Transparent):
                 value = dataclasses.replace(self.values[node], resident=weakref.ref(inner))
                 self.values[node] = value
             if kind.place is not None:
-                return self.distribution.wrapped_input(ghost, kind)
+                return self.distribution.wrapped_input(proxy, kind)
             if kind.grad_dtype is not None:
-                ghost.grad_dtype = kind.grad_dtype
-            ghost.requires_grad_(kind.requires_grad)
+                proxy.grad_dtype = kind.grad_dtype
+            proxy.requires_grad_(kind.requires_grad)
         if kind.is_leaf or not kind.requires_grad:
-            return ghost
+            return proxy
         # Autocast caches the casts of leaves, which changes how their gradients add up.
         with torch.enable_grad():
-            return _WithHistory.apply(ghost)
+            return _WithHistory.apply(proxy)
 
-    def placeholder(self, name: str, spec: Spec) -> Ghost:
+    def placeholder(self, name: str, spec: Spec) -> Proxy:
         node = self.graph.placeholder(name)
         if is_symbolic(spec):
             self.symbols.specs[node], spec = spec, self.symbols.traced.of(spec)
         self.values[node] = Value(spec, node, spec.extent * spec.dtype.itemsize)
         if self.backward_nodes is not None:
             self.backward_nodes[node] = None
-        return self._ghost(node)
+        return self._proxy(node)
 
     def coefficient(self) -> float:
         """A marker: a number that becomes an input of the graph wherever an operator gets it."""
@@ -114,9 +114,9 @@ class Tracer(live.Unwrapped, live.Transparent):
         self.coefficients[marker] = self.graph.placeholder(f"{COEFFICIENT}_{count}")
         return marker
 
-    def spec(self, ghost: Any) -> Spec:
+    def spec(self, proxy: Any) -> Spec:
         """With symbolic sizes, where they vary."""
-        return self._spec(ghost.node)
+        return self._spec(proxy.node)
 
     def forget_data(self) -> None:
         """Let go of the traced step's tensors. Later backward passes get stand-ins for them."""
@@ -133,7 +133,7 @@ class Tracer(live.Unwrapped, live.Transparent):
         if not isinstance(func, OpOverload):
             raise CaptureError(f"calls {func}, which takes a function as an argument")
         for kind in types:
-            if kind is not Ghost and dtensors.is_distributed_type(kind):
+            if kind is not Proxy and dtensors.is_distributed_type(kind):
                 return self.distribution.dispatch(func, args, kwargs or {})
         if dtensors.is_inferring_shapes():
             return func(*args, **(kwargs or {}))
@@ -143,16 +143,16 @@ class Tracer(live.Unwrapped, live.Transparent):
             args, kwargs = substitute((tuple(args), kwargs or {}), torch.Tensor, self._own)
             return self._dispatch(op, args, kwargs)
 
-    def _own(self, tensor: torch.Tensor) -> Ghost:
-        if type(tensor) is Ghost and tensor.tracer is self:
+    def _own(self, tensor: torch.Tensor) -> Proxy:
+        if type(tensor) is Proxy and tensor.tracer is self:
             return tensor
         if tensor.requires_grad or type(tensor) is not torch.Tensor:
             raise CaptureError("calls a function that finds a tensor in its own state")
         spec = Spec.of(tensor)
         spec = spec._replace(device=self._device) if tensor.is_meta else spec
-        ghost: Ghost = self.input(plain_kind(spec), tensor)
-        self.constants[ghost.node] = tensor
-        return ghost
+        proxy: Proxy = self.input(plain_kind(spec), tensor)
+        self.constants[proxy.node] = tensor
+        return proxy
 
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
@@ -160,13 +160,13 @@ class Tracer(live.Unwrapped, live.Transparent):
                 return op(*args, **kwargs)
         if operators.is_collective(op):
             if collectives.is_wait(op):
-                return self._ghost(args[0].node)
+                return self._proxy(args[0].node)
             self.distribution.placements.has_collectives = True
             return self._compute(*collectives.blocking(op, args), {})
-        if op.is_view and not isinstance(args[0], Ghost):
+        if op.is_view and not isinstance(args[0], Proxy):
             raise CaptureError(f"applies {operators.name(op)} to a Python number", "Use a tensor.")
         if op in (aten.detach.default, aten.alias.default):
-            return self._ghost(args[0].node)
+            return self._proxy(args[0].node)
         if operators.is_view(op):
             return self._view(op, args, kwargs)
         if operators.has_tag(op, torch.Tag.inplace_view):
@@ -174,7 +174,7 @@ class Tracer(live.Unwrapped, live.Transparent):
         if op is aten.is_same_size.default:
             return args[0].shape == args[1].shape
         if operators.name(op) in operators.METADATA_QUERIES:
-            if any(ghost.node in self.symbols.specs for ghost in leaves((args, kwargs), Ghost)):
+            if any(proxy.node in self.symbols.specs for proxy in leaves((args, kwargs), Proxy)):
                 raise CaptureError(f"calls {operators.name(op)}, whose answer depends on sizes")
             return self._probe(self._call(op, args, kwargs)).returns
         if operators.name(op) in operators.UNTRACEABLE:
@@ -198,9 +198,9 @@ class Tracer(live.Unwrapped, live.Transparent):
         node = self._node(op, args, kwargs)
         symbolic = leaves(self._infer(op, args, kwargs, specs), Spec)
 
-        def wrap(spec: Spec, view: fx.Node) -> Ghost:
+        def wrap(spec: Spec, view: fx.Node) -> Proxy:
             self.values[view] = Value(spec, base.root, base.nbytes)
-            return self._ghost(view, next(symbolic, None))
+            return self._proxy(view, next(symbolic, None))
 
         if isinstance(specs, Spec):
             return wrap(specs, node)
@@ -211,8 +211,8 @@ class Tracer(live.Unwrapped, live.Transparent):
     ) -> Any:
         """`real` with symbolic sizes; None if the call depends on no symbol."""
         specs = self.symbols.specs
-        ghosts = leaves((args, kwargs), Ghost)
-        if not (any(g.node in specs for g in ghosts) or is_symbolic((args, kwargs))):
+        proxies = leaves((args, kwargs), Proxy)
+        if not (any(g.node in specs for g in proxies) or is_symbolic((args, kwargs))):
             return None
         if collectives.is_blocking(op):
             raise CaptureError("runs a collective")
@@ -226,14 +226,14 @@ class Tracer(live.Unwrapped, live.Transparent):
 
     def _reshape_in_place(
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Ghost:
-        ghost, twin = args[0], operators.out_of_place(op)
+    ) -> Proxy:
+        proxy, twin = args[0], operators.out_of_place(op)
         if twin is None or not twin.is_view:
             raise CaptureError(f"calls {operators.name(op)}", "Make a new tensor instead.")
-        ghost.node = self._view(twin, args, kwargs).node
-        spec = self._spec(ghost.node)
-        compat.set_geometry(ghost, spec.shape, spec.stride, spec.offset)
-        return ghost
+        proxy.node = self._view(twin, args, kwargs).node
+        spec = self._spec(proxy.node)
+        compat.set_geometry(proxy, spec.shape, spec.stride, spec.offset)
+        return proxy
 
     def _compute(
         self,
@@ -242,17 +242,17 @@ class Tracer(live.Unwrapped, live.Transparent):
         kwargs: dict[str, Any],
         outcome: Outcome | None = None,
     ) -> Any:
-        ghosts: list[Ghost] = list(leaves((args, kwargs), Ghost))
+        proxies: list[Proxy] = list(leaves((args, kwargs), Proxy))
         call = self._call(op, args, kwargs)
         is_probed = outcome is None and not operators.only_checks(op)
         outcome = self._probe(call) if is_probed else outcome or Outcome(None)
         node = self._node(op, args, kwargs)
         symbolic = self._infer(op, args, kwargs, outcome.returns)
         made: list[fx.Node] = []
-        returned = self._results(outcome.returns, node, call, ghosts, made, symbolic)
+        returned = self._results(outcome.returns, node, call, proxies, made, symbolic)
         results = tuple(dict.fromkeys(n for n in made if self.values[n].root is n and n >= node))
-        changed = (g for g, operand in zip(ghosts, call.operands, strict=True) if operand.written)
-        writes = tuple(dict.fromkeys(self.values[ghost.node].root for ghost in changed))
+        changed = (g for g, operand in zip(proxies, call.operands, strict=True) if operand.written)
+        writes = tuple(dict.fromkeys(self.values[proxy.node].root for proxy in changed))
         generator = randomness.generator_of(call) if outcome.random else None
         self.computations[node] = Computation(
             call.signature, outcome, results, writes, generator, call.grad_mode
@@ -266,7 +266,7 @@ class Tracer(live.Unwrapped, live.Transparent):
         returns: Any,
         node: fx.Node,
         call: Call,
-        ghosts: list[Ghost],
+        proxies: list[Proxy],
         made: list[fx.Node],
         symbolic: Any,
     ) -> Any:
@@ -277,18 +277,18 @@ class Tracer(live.Unwrapped, live.Transparent):
             for index, item in enumerate(returns):
                 part = self._item(node, index) if any(leaves(item, Result)) else node
                 varying = None if symbolic is None else symbolic[index]
-                items.append(self._results(item, part, call, ghosts, made, varying))
+                items.append(self._results(item, part, call, proxies, made, varying))
             return type(returns)(items)
         spec = returns.spec
         if returns.operand is not None:
-            ghost = ghosts[returns.operand]
+            proxy = proxies[returns.operand]
             operand = call.operands[returns.operand]
             if not operand.written or spec.shape != operand.spec.shape:
                 raise CaptureError(
                     f"calls {call.op}, which resizes or returns its own input", "Use its result."
                 )
-            made.append(ghost.node)
-            return ghost
+            made.append(proxy.node)
+            return proxy
         if returns.sibling is None:
             self.values[node] = Value(spec, node, returns.nbytes)
         else:
@@ -296,25 +296,25 @@ class Tracer(live.Unwrapped, live.Transparent):
             node = self._node(aten.as_strided.default, (root, spec.shape, spec.stride, spec.offset))
             self.values[node] = Value(spec, root, returns.nbytes)
         made.append(node)
-        return self._ghost(node, symbolic)
+        return self._proxy(node, symbolic)
 
     def _call(
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], symbolic: bool = False
     ) -> Call:
-        written = {id(ghost) for ghost in leaves(operators.written(op, args, kwargs), Ghost)}
+        written = {id(proxy) for proxy in leaves(operators.written(op, args, kwargs), Proxy)}
         roots: dict[fx.Node, int] = {}
 
-        def operand(ghost: Ghost) -> Operand:
-            value = self.values[ghost.node]
-            storage, is_written = roots.setdefault(value.root, len(roots)), id(ghost) in written
+        def operand(proxy: Proxy) -> Operand:
+            value = self.values[proxy.node]
+            storage, is_written = roots.setdefault(value.root, len(roots)), id(proxy) in written
             resident, data = self.values[value.root].resident, self._data.get(value.root)
             if symbolic:
-                return Operand(self._spec(ghost.node), storage, is_written, None, resident)
+                return Operand(self._spec(proxy.node), storage, is_written, None, resident)
             is_there = data is not None and not is_written and data.dtype == value.spec.dtype
             give = functools.partial(_view_of, data, value.spec) if is_there else None
             return Operand(value.spec, storage, is_written, give, resident)
 
-        arguments = substitute((args, kwargs), Ghost, operand)
+        arguments = substitute((args, kwargs), Proxy, operand)
         args, kwargs = arguments if symbolic else self.symbols.traced.of(arguments)
         return Call(op, args, kwargs, operators.needs_grad_mode(op) and torch.is_grad_enabled())
 
@@ -326,7 +326,7 @@ class Tracer(live.Unwrapped, live.Transparent):
                 return self.symbols.node(leaf)
             if type(leaf) is float:
                 return self.coefficients.get(leaf, leaf)
-            return leaf.node if isinstance(leaf, Ghost) else leaf
+            return leaf.node if isinstance(leaf, Proxy) else leaf
 
         args, kwargs = substitute((args, kwargs or {}), object, argument)
         node = add_node(self.graph, "call_function", op, args, kwargs, operators.name(op))
@@ -349,10 +349,10 @@ class Tracer(live.Unwrapped, live.Transparent):
     def _spec(self, node: fx.Node) -> Spec:
         return self.symbols.specs.get(node) or self.values[node].spec
 
-    def _ghost(self, node: fx.Node, symbolic: Spec | None = None) -> Ghost:
+    def _proxy(self, node: fx.Node, symbolic: Spec | None = None) -> Proxy:
         if symbolic is not None:
             self.symbols.specs[node] = symbolic
-        return Ghost.make(self._spec(node), node, self)
+        return Proxy.make(self._spec(node), node, self)
 
 
 class _WithHistory(torch.autograd.Function):

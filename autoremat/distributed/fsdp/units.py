@@ -242,9 +242,9 @@ class _Gathered(torch.autograd.Function):
         if call.trained:
             # Of no size: FSDP owns their memory, and frees and refills it under the same tensors.
             results = [Result(weight.spec, 0) for weight in unit.weights]
-            ghosts = tracer.record(weights, (unit.number,), Outcome(results))
-            call.nodes = [ghost.node for ghost in ghosts]
-            pairs = zip(ghosts, unit.weights, strict=True)
+            proxies = tracer.record(weights, (unit.number,), Outcome(results))
+            call.nodes = [proxy.node for proxy in proxies]
+            pairs = zip(proxies, unit.weights, strict=True)
             made = [g if w.place is None else dtensors.wrap(g, w.place) for g, w in pairs]
         ctx.mark_non_differentiable(*(w for w, t in zip(made, call.trained, strict=True) if not t))
         return (*inputs, *made)

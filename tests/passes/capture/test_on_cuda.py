@@ -165,6 +165,13 @@ def test_a_planned_step_can_be_captured_in_a_cuda_graph(masked, recwarn):
     assert autoremat.report(model).captures == 1
 
 
+@pytest.mark.mock_gpu
+def test_the_first_attention_of_a_process_gets_the_kernel_that_plain_pytorch_picks():
+    model = kit.optimize(kit.llama(layers=1), "1GiB", exact=True)
+    kit.text_step(model, 256)()
+    assert "cudnn_attention" in autoremat.report(model).fx_code()
+
+
 @pytest.mark.cuda
 def test_a_draw_is_not_recomputed_in_a_cuda_graph():
     from autoremat.devices import randomness

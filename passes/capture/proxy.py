@@ -20,16 +20,16 @@ if TYPE_CHECKING:
     from autoremat.passes.capture.tracer import Tracer
 
 
-class Ghost(torch.Tensor, live.Transparent):
+class Proxy(torch.Tensor, live.Transparent):
     node: fx.Node
     tracer: Tracer
 
     __torch_function__ = compat.NO_TORCH_FUNCTION
 
     @staticmethod
-    def make(spec: Spec, node: fx.Node, tracer: Tracer) -> Ghost:
-        ghost: Ghost = compat.tensor_without_data(
-            Ghost,
+    def make(spec: Spec, node: fx.Node, tracer: Tracer) -> Proxy:
+        proxy: Proxy = compat.tensor_without_data(
+            Proxy,
             spec.shape,
             shows_null=_crosses_devices(node, spec, tracer),
             strides=spec.stride,
@@ -38,9 +38,9 @@ class Ghost(torch.Tensor, live.Transparent):
             device=spec.device,
         )
         if spec.conj or spec.neg:
-            compat.set_lazy_bits(ghost, spec.conj, spec.neg)
-        ghost.node, ghost.tracer = node, tracer
-        return ghost
+            compat.set_lazy_bits(proxy, spec.conj, spec.neg)
+        proxy.node, proxy.tracer = node, tracer
+        return proxy
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
