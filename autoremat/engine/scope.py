@@ -150,6 +150,8 @@ class Scope(Handler):
         self._engine.refuse_stored_plan(error)
         self.agree(lambda _: None)
         self.on_tape = self.stack.enter_context(self._engine.taping(self._request, self._step))
+        assert self._step.tape is not None
+        self._step.tape.began_late |= bool(stream.piece.calls)
         if any(call.signature.func is attach for call in stream.piece.calls):
             # Later steps have each function as one operator and need less, so none is refused.
             self._step.size = sys.maxsize

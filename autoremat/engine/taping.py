@@ -101,7 +101,7 @@ class Taping:
             recorder.reserve(int(MARGIN * store.plain_peak), 0, None, "a margin")
             self._waiting, self._refused_size = (recorder.recording, job, store.peak), size
             self._pause, self._pauses = self._pauses, max(2 * self._pauses, 4)
-            self._records, (self._had_gradients, self._trained) = False, self._before
+            self._records, (self._had_gradients, self._trained) = tape.began_late, self._before
         else:
             self._records = (is_stale and self._pause <= 0) or guided is None
 

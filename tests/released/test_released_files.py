@@ -24,15 +24,6 @@ STEPS = ["step", "step-early"]
 CLOSE = {"rtol": 1e-4, "atol": 1e-6}
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """As when the plans were made. A kernel's workspace can grow with the threads."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def unpickled(name):
     return torch.load(FIXTURES / f"{name}.pt", weights_only=False)
 

@@ -86,7 +86,7 @@ def test_no_buffer_is_read_reused_or_freed_before_its_copy_has_ended(on_tape):
         log = Log()
         with pytest.MonkeyPatch.context() as patch, log.listening():
             for name in ("forward", "gradients"):
-                patch.setattr(ProgramRun, name, _inside(log, getattr(Run, name)))
+                patch.setattr(ProgramRun, name, _inside(log, getattr(ProgramRun, name)))
             for change in damage:
                 change(patch)
             with log if on_tape else contextlib.nullcontext():

@@ -53,6 +53,8 @@ class Tape:
         self._room = (0, 0)
         """What the code after the latest call is taken to leave, and to need for a while."""
         self._handles: list[Any] = []
+        self.began_late = False
+        """Whether a stream has handed it recorded calls, which later steps may not repeat."""
         self._hooked: set[int] = set()
         self._mark = object()
         """In the metadata of the nodes that have their hook."""

@@ -96,7 +96,7 @@ def test_the_report_names_the_module_that_cannot_be_traced(middle, reason):
 
 
 def test_the_models_own_forward_needs_the_tape():
-    model = Stack(between=lambda x: models.to_the_tape(x))
+    model = Stack(between=models.to_the_tape)
     model, plain = twins(model, sixty_percent(model))
     assert_trains_alike(model, plain, step)
     assert [name for name, _ in autoremat.report(model).opaque] == [""]
