@@ -1,6 +1,7 @@
 """Models that cannot be traced whole."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -160,11 +161,15 @@ def test_layer_drop():
 
 def test_shorter_inputs_reuse_the_plan():
     model = Stack(Clips)
-    model, plain = twins(model, sixty_percent(model), example_inputs=models.rows(512))
+    budget = sixty_percent(model)
+    model, plain = twins(model, budget, example_inputs=ROWS)
+    step(model)  # The first to start on the tape.
+    solves = autoremat.report(model).solves
     for count in (500, 300, 400):
-        batch = models.rows(count)
-        assert_trains_alike(model, plain, lambda m, x=batch: train_step(m, x), steps=1)
-    assert autoremat.report(model).solves == 1
+        shorter = functools.partial(train_step, inputs=models.rows(count))
+        assert peak(model, shorter) <= budget
+        assert_same(outcome(model, shorter), outcome(plain, shorter))
+    assert autoremat.report(model).solves == solves
 
 
 def _by_children(model):
