@@ -29,6 +29,7 @@ _ALONG_A_DIM = ("gather", "scatter", "index_")
 def of_call(call: Call, divides: bool = False) -> list[torch.Tensor]:
     """A tensor for each operand. One is valid as a divisor, and zero as almost anything else."""
     divides |= operators.has_tag(call.op, torch.Tag.pointwise) or "div" in operators.name(call.op)
+    divides |= operators.name(call.op) == "nonzero_static"  # Its workspace is largest with no zero.
     tensors = of(call.operands, integers=int(divides))
     pairs = zip(call.operands, tensors, strict=True)
     made_up = {

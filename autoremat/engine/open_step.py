@@ -58,6 +58,8 @@ class Part:
     """What code that no stream sees holds throughout."""
     outside_loss: int = 0
     """What that code adds from the piece's end on."""
+    unplanned: int = 0
+    """The step's, when the piece was planned."""
     run: Callable[[], ProgramRun | None] = lambda: None
     resumed: Plan | None = None
     """The plan for its backward, if that has started from other outputs than expected."""

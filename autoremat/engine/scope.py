@@ -98,6 +98,7 @@ class Scope(Handler):
             self.before_cut(stream, None)
             return
         if early is None:
+            self._step.unplanned = max(self._step.unplanned, part.unplanned)
             job = self._job(part.plan.job.device, None, part.cut)
             plan = self._plan(part.key, part.match, part.nbytes, job, part.cut, part.held_before)
             assert plan is not None
@@ -112,7 +113,8 @@ class Scope(Handler):
         early = self._early
         if early is None:
             return
-        fits = reason is not None and self._step.held_bytes() <= early.part.held_before
+        step, part = self._step, early.part
+        fits = step.held_bytes() <= part.held_before and step.unplanned <= part.unplanned
         if not (fits and reason is not None and early.ends_alike(stream.piece, reason)):
             self._early, self._has_lost = None, early.stages > 0
             early.undo(stream.piece)
@@ -265,7 +267,7 @@ class Scope(Handler):
             raise NothingToPlan
         match = traced.match.without_tensors()
         part = Part(key, match, plan, nbytes, Cut(cut.reason, cut.origin), held, job.besides)
-        part.outside_loss = job.loss.lasting
+        part.outside_loss, part.unplanned = job.loss.lasting, step.unplanned
         if path is not None:
             stages, small = plan.program().stages, plan.solution.budget // _MARGIN
             # A read's own tensors would come on top of the stages that have run.
