@@ -74,7 +74,7 @@ class Row:
             fitted += ", OVER BUDGET" * default.over_budget
         cells = (
             self.name,
-            "tape" if lowest.report.opaque else "whole graph",
+            "tape" if lowest.report.opaque else "graph",
             exact + ", OVER BUDGET" * lowest.over_budget,
             f"{lowest.peak / self.eager_peak:.0%}",
             fitted,

@@ -57,8 +57,7 @@ class Deferred(NamedTuple):
 def find(piece: OpenPiece, held: Mapping[Ref, Tensor]) -> dict[Ref, Chain]:
     kinds = piece.kinds
     wide = [ref for ref in held if kinds[ref].spec.numel >= _LEAST_NUMBERS and not kinds[ref].place]
-    makers = {call.first_result: call for call in piece.calls if call.results} if wide else {}
-    chains = {ref: chain for ref in wide if (chain := _chain(ref, makers)) is not None}
+    chains = {ref: chain for ref in wide if (chain := _chain(ref, piece)) is not None}
     return {ref: chain for ref, chain in chains.items() if _is_intact(piece, chain)}
 
 
@@ -98,9 +97,11 @@ def _copies(recorder: Recorder, linear: TorchCall) -> Deferred:
         return Deferred(x, weight, values, cast(bias[0], copy=True) if bias else None)
 
 
-def _chain(ref: Ref, makers: Mapping[Ref, TorchCall]) -> Chain | None:
+def _chain(ref: Ref, piece: OpenPiece) -> Chain | None:
     methods: list[TorchCall] = []
-    while (call := makers.get(ref)) is not None and call.signature.settings.grad:
+    while (
+        ref >= 0 and (call := piece.maker(ref)).first_result == ref and call.signature.settings.grad
+    ):
         signature = call.signature
         if signature.func is patches.unpatched(functional.linear):
             return Chain(call, (*methods,)) if _is_head(call) else None
@@ -123,7 +124,7 @@ def _is_head(linear: TorchCall) -> bool:
 
 def _is_intact(piece: OpenPiece, chain: Chain) -> bool:
     """Whether nothing has changed the head's operands or its results since."""
-    later = piece.calls[piece.calls.index(chain.linear) :]
+    later = piece.calls[piece.position(chain.linear.first_result) :]
     changed = {ref for call in later for ref in call.changed}
     owners = piece.storages() if changed else {}
     used = *chain.linear.operands, *(call.first_result for call in (chain.linear, *chain.methods))

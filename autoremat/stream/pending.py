@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -176,10 +177,12 @@ class OpenPiece(Piece):
         made: Any = self.made
         self.made, self.local_parts = [], {}
         counts = [*map(sys.getrefcount, made[:_MOST_SPARE])]  # The slice holds each once more.
+        spare, unused, count_weak = self.spare, _UNHELD + 1, weakref.getweakrefcount
         for tensor, count in zip(made, counts, strict=False):
-            is_unused = count == _UNHELD + 1 and type(tensor) is Pending
-            if is_unused and len(vars(tensor)) == 1 and not weakref.getweakrefcount(tensor):
-                self.spare[tensor._note[2]].append(tensor)
+            if count == unused and type(tensor) is Pending and not count_weak(tensor):
+                attributes = tensor.__dict__
+                if len(attributes) == 1:
+                    spare[attributes["_note"][2]].append(tensor)
         self.copied, self.literals, self.aside = {}, {}, {}
 
     def truncate(self, count: int) -> None:
@@ -290,8 +293,8 @@ class OpenPiece(Piece):
 
     def held(self) -> dict[Ref, torch.Tensor]:
         """The pending tensors that Python still holds."""
-        counts = enumerate([*map(sys.getrefcount, self.made)])
-        refs = {ref for ref, count in counts if count > _UNHELD}
+        are_held = map(_UNHELD.__lt__, map(sys.getrefcount, self.made))
+        refs = set(itertools.compress(itertools.count(), are_held))
         parts = zip(self.local_parts, map(sys.getrefcount, self.local_parts.values()), strict=True)
         refs.update(ref for ref, count in parts if count > _UNHELD + 1)  # Its DTensor has it too.
         return {ref: self.made[ref] for ref in sorted(refs - self.aside.keys())}

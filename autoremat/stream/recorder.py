@@ -388,6 +388,8 @@ class _Coefficient(float):
 
 
 def _constant(item: Any) -> object:
+    if type(item) is float:
+        return constant_key(item)
     if isinstance(item, torch.Generator):
         # Its state can be read and set at any time, with no call that a stream would see.
         raise RunsAtOnce("draws from a generator of its own")

@@ -213,6 +213,8 @@ def _describe(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, 
 def _index(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A part of a data set is an input of its own, wherever in the set it lies."""
     tensor, index = args
+    if type(tensor) is Pending:
+        return stream.call(func, args, kwargs)
     if type(tensor) is Tensor and not tensor.requires_grad and id(tensor) not in stream.piece.refs:
         parts = index if type(index) is tuple else (index,)
         if all(type(part) in (int, slice) for part in parts) and not streaming.tensors_in(index):

@@ -6,6 +6,7 @@ it does what the user's Python would have done.
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -280,6 +281,13 @@ class Piece:
         layouts = ((*kind.spec.shape, *kind.spec.stride) for kind in self.input_kinds)
         given = (call.signature.numbers for call in self.calls)
         return [*itertools.chain(*layouts, *given)]
+
+    def position(self, ref: Ref) -> int:
+        """Of the call that makes this result."""
+        return bisect.bisect_right(self.calls, ref, key=lambda call: call.first_result) - 1
+
+    def maker(self, ref: Ref) -> TorchCall:
+        return self.calls[self.position(ref)]
 
     def input_values(self) -> dict[Ref, torch.Tensor]:
         pairs = enumerate(zip(self.inputs, self.input_kinds, strict=True))
