@@ -16,6 +16,7 @@ from autoremat.compat import live, patches
 from autoremat.devices import Device, sampling
 from autoremat.engine.early import EarlyStart, Path
 from autoremat.engine.open_step import OpenStep, Part
+from autoremat.engine.sharing import MARGIN
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture.captures import Match
 from autoremat.passes.capture.functions import attach
@@ -43,7 +44,6 @@ _LONG = 24
 """Pieces with so many calls are worth a plan each, however many there are."""
 _SMALL = 256
 """A piece without weights that allocates one part in so many of the budget is not worth a plan."""
-_MARGIN = 256
 _TINY = 1 << 16
 
 
@@ -191,10 +191,8 @@ class Scope(Handler):
         """Raises `CaptureError` if the step does better on the tape than in pieces."""
         step, options = self._step, self._engine.options
         is_inner = bool(cut.reason) and cut.reason != BACKWARD
-        if cut.reason and self._rank.is_part:
-            raise CaptureError(cut.reason, "", cut.origin)
         is_updated = options.update is not None and options.update.early
-        if is_inner and is_updated:
+        if (cut.reason and self._rank.is_part) or (is_inner and is_updated):
             raise CaptureError(cut.reason, "", cut.origin)
         if step.parts and (options.policy is not None or options.plan is not None):
             # Both speak of one graph, which has all of the model.
@@ -217,7 +215,7 @@ class Scope(Handler):
         if self._rank.is_part:
             return bool(cut.reason) and piece.is_light
         if piece.is_differentiable:
-            is_only = not (cut.reason or step.parts) or (cut.reason == BACKWARD and not step.parts)
+            is_only = cut.reason in ("", BACKWARD) and not step.parts
             if piece.has_weights or is_only:
                 return False
         elif not (self._sees_loss or cut.reason) and heads.find(piece, piece.held()):
@@ -239,14 +237,9 @@ class Scope(Handler):
         device = tracing.device_of(piece, lambda: engine.device(self._request, step))
         job = self._job(device, room, cut)
         step.has_warned |= room is not None
-        is_first = not step.parts and device.runs_apart and not self._rank.is_part
-        path = (
-            None
-            if not is_first
-            else self._early.path
-            if self._early
-            else Path.of(piece, cut.reason)
-        )
+        path = None
+        if not step.parts and device.runs_apart and not self._rank.is_part:
+            path = self._early.path if self._early else Path.of(piece, cut.reason)
         try:
             with self._rank.failing_together(), sampling.beside(step.held_bytes, step.free_up):
                 has_recipes = not self._rank.is_part and cut.reason != WATCHES
@@ -269,7 +262,7 @@ class Scope(Handler):
         part = Part(key, match, plan, nbytes, Cut(cut.reason, cut.origin), held, job.besides)
         part.outside_loss, part.unplanned = job.loss.lasting, step.unplanned
         if path is not None:
-            stages, small = plan.program().stages, plan.solution.budget // _MARGIN
+            stages, small = plan.program().stages, plan.solution.budget // MARGIN
             # A read's own tensors would come on top of the stages that have run.
             is_clear = stages and all(
                 n <= stages[0][0] or size <= small for n, size in stream.peeks

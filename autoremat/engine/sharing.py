@@ -30,7 +30,7 @@ from autoremat.values.budgets import BudgetError
 
 _COMPILED_AT = 3
 """Compile for sizes that vary once they have been seen this many times."""
-_MARGIN = 256
+MARGIN = 256
 """One part in so many of the budget is left at a cut, for small things such as metrics."""
 _MOST_FORECASTS = 1024
 
@@ -90,7 +90,7 @@ class Sharing:
         `coming` is what the step will hold outside its plans by the time that the piece ends.
         """
         forecast = None if is_final else self._forecasts.get(key)
-        unit = 1 << max(min(step.budget or nbytes, nbytes) // _MARGIN, 1).bit_length() - 1
+        unit = 1 << max(min(step.budget or nbytes, nbytes) // MARGIN, 1).bit_length() - 1
         margin = unit * (job.is_loss_seen and not is_final)
         if forecast is not None and forecast.peak + forecast.lasting <= margin:
             forecast = None

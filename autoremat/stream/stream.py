@@ -285,12 +285,11 @@ class Stream(TorchFunctionMode):
                 self.run_eagerly()
         self._renew()
 
-    def run_eagerly(self, calls: Sequence[TorchCall] | None = None) -> None:
+    def run_eagerly(self) -> None:
         """Make the recorded calls one by one, as plain PyTorch would have."""
         piece = self.piece
         adopt = {ref: functools.partial(fill, tensor) for ref, tensor in piece.held().items()}
-        calls, values = piece.calls if calls is None else calls, piece.input_values()
-        replay(calls, values, piece.extras, (), make=_with_origin, adopt=adopt)
+        replay(piece.calls, piece.input_values(), piece.extras, (), make=_with_origin, adopt=adopt)
 
     def abandon(self, runs_all: bool = False) -> None:
         """The piece gets no plan. Caches may hold its tensors, so the cheap ones are computed."""

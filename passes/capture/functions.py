@@ -96,7 +96,7 @@ class Script:
     def check(self, use: RecordedUse, sizes: Sizes) -> dict[str, Any]:
         """Run this step's backward on pending tensors. Gives the values for `names`."""
         specs = sizes.of(list(self.given))
-        piece, results = use.record([spec and _kind(spec) for spec in specs], False)
+        piece, results = use.record([spec and plain_kind(spec) for spec in specs], False)
         numbers = _own_numbers(piece, specs)
         if _outline(piece, results) != self.outline or numbers != sizes.of(self.numbers):
             raise CaptureError(f"has a backward in {_name(use)} that differs from step to step")
@@ -122,7 +122,7 @@ class Backwards:
             raise CaptureError(f"gives {_name(use)} a tensor subclass")
         specs = tuple(None if g is None else tracer.spec(g)._replace(offset=0) for g in given)
         with compat.real_tensors():
-            kinds = [spec and _kind(tracer.symbols.traced.of(spec)) for spec in specs]
+            kinds = [spec and plain_kind(tracer.symbols.traced.of(spec)) for spec in specs]
             piece, results = use.record(kinds, True)
         count = len(proxies)
         if any(ref < -count for ref in piece.written()):
@@ -170,10 +170,6 @@ class TracedUse(NamedTuple):
 
     def backward(self, given: Sequence[Gradient]) -> Sequence[Gradient]:
         return self.backwards.trace(self.extra, given)
-
-
-def _kind(spec: Spec) -> Kind:
-    return plain_kind(spec)
 
 
 def _name(use: FunctionUse) -> str:
