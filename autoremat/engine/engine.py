@@ -24,6 +24,7 @@ from autoremat.engine import reporting, streamed, taping
 from autoremat.engine.early import Prediction
 from autoremat.engine.fallback import Fallback
 from autoremat.engine.open_step import OpenStep, Part, room_for_constants
+from autoremat.engine.recipes import Recipes
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
 from autoremat.engine.scope import Scope
 from autoremat.engine.sharing import Sharing
@@ -77,7 +78,7 @@ class Engine:
         self._parts: list[Part] = []
         """Of the latest step. Empty while steps are on the tape."""
         self._taping, self._thread = Taping(), threading.local()
-        self.fallback = Fallback()
+        self.fallback, self.recipes = Fallback(), Recipes(self._make_room)
         self._is_shared = False
         """Whether a sharded model's last step had several calls, which need the tape."""
         self.is_busy = False
@@ -275,7 +276,7 @@ class Engine:
         with contextlib.ExitStack() as stack:
             given = stack.enter_context(step.on_tape(is_large))
             if not (is_whole or self.is_sharded):
-                stack.enter_context(lazy_heads(self.model, step.tape.store.allowed))
+                stack.enter_context(lazy_heads(self.model, step.tape.store.allowed, self.recipes))
             yield given
 
     def replay_on_tape(self, step: OpenStep, forward: Callable[[], Any], why: CaptureError) -> Any:
@@ -357,6 +358,12 @@ class Engine:
                 self._thread.step = weakref.ref(step)
         return step
 
+    def _make_room(self, nbytes: int, reserved: int) -> None:
+        """Code outside the model is about to take so much."""
+        step = getattr(self._thread, "step", gone)()
+        if step is not None and step.is_open and step.tape is None:
+            step.make_room(nbytes, reserved)
+
     def _new_step(
         self, device: devices.Device, on_end: Callable[[OpenStep], None], is_block: bool = False
     ) -> OpenStep:
@@ -392,6 +399,7 @@ class Engine:
             old, lasting = self._loss or Loss(), step.outside.need.lasting
             copies = old.copies if step.copies <= old.copies else math.ceil(1.25 * step.copies)
             self._loss = Loss(copies, max(old.lasting, lasting))
+        self.prediction.note_step(step)
         self.fallback.end_step(self._history.captures > step.captures)
         planned = max((part.reported.solution.peak for part in step.parts), default=step.peak)
         self._peak = step.peak if step.peak > planned else 0

@@ -218,11 +218,11 @@ class OpenStep:
         wide, passing = loss_room(seeds)
         return roots, wide, wide + passing + sum(nbytes for nbytes, _ in seeds)
 
-    def make_room(self, need: int) -> None:
-        """An operator outside all plans is about to allocate so much."""
+    def make_room(self, need: int, reserved: int = 0) -> None:
+        """Code outside all plans is about to allocate so much. They have `reserved` a part."""
         last, need = self.parts[-1] if self.parts else None, need + loop_scalars(self.device)
         if last is not None:
-            last.eager_peak = max(last.eager_peak, need)
+            last.eager_peak = max(last.eager_peak, need - reserved)
         if self.runs or self.meter.at_most + need > self.peak:
             held = self.held_bytes()
             if self.budget is not None and held + need > self.budget and self.shed():

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from autoremat.distributed.ranks.rank import Rank
 from autoremat.engine.open_step import Part
 from autoremat.engine.sharing import Sharing
+from autoremat.passes.capture.reads import python_reads
 from autoremat.planning.options import Options
 from autoremat.reports import PlanReport
-from autoremat.stream.rules import BACKWARD
+from autoremat.stream.rules import BACKWARD, READS
 from autoremat.values.errors import CaptureError, Origin
 from autoremat.values.text import format_bytes
 
@@ -34,9 +35,9 @@ def of_parts(parts: Sequence[Part], rank: Rank, sharing: Sharing) -> PlanReport:
     largest = max(parts, key=lambda part: (part.is_trained, part.nbytes))
     report = rank.reported(largest.reported)
     reports = [report if part is largest else part.reported.report() for part in parts]
-    cuts = [
-        _cut(part, own) for part, own in zip(parts, reports, strict=True) if _is_cut(part, parts)
-    ]
+    cuts = []
+    for part, own in zip(parts, reports, strict=True):
+        cuts += _reads(own) + ([_cut(part, own)] if _is_cut(part, parts) else [])
     report = dataclasses.replace(report, notes=(*report.notes, *cuts))
     if len(parts) == 1:
         return report
@@ -73,6 +74,17 @@ def with_peak(report: PlanReport, peak: int, options: Options) -> PlanReport:
 
 def _is_cut(part: Part, parts: Sequence[Part]) -> bool:
     return part.cut.reason != BACKWARD and (bool(part.cut.reason) or part is not parts[-1])
+
+
+def _reads(report: PlanReport) -> list[str]:
+    """The cuts inside one plan."""
+    ledger, ops = report._ledger, report._problem.ops
+    runs = (run for run in ledger.simulation.runs if ops[run.op].name == python_reads.__name__)
+    return [
+        f"A cut in {Origin(ledger.module(run.op), ledger.source(run.op))}, which {READS}, has "
+        f"Python wait there while the plan keeps {format_bytes(run.before)}."
+        for run in runs
+    ]
 
 
 def _cut(part: Part, report: PlanReport) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,9 +14,8 @@ import torch
 from autoremat import compat
 from autoremat.compat import live, patches
 from autoremat.devices import Device, sampling
-from autoremat.engine.early import EarlyStart, Path
+from autoremat.engine.early import EarlyStart
 from autoremat.engine.open_step import OpenStep, Part
-from autoremat.engine.sharing import MARGIN
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture.captures import Match
 from autoremat.passes.capture.functions import attach
@@ -33,7 +32,7 @@ from autoremat.stream.handler import Cut, Handler, Overwrite
 from autoremat.stream.pending import fill
 from autoremat.stream.request import Request
 from autoremat.stream.rules import BACKWARD, MOST_CUTS, SHAPES, WATCHES
-from autoremat.stream.stream import NO_INPUT, Stream
+from autoremat.stream.stream import Stream
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, LeakError
 
@@ -60,7 +59,7 @@ class Scope(Handler):
         self._rank = engine.rank
         super().__init__(functools.partial(tracing.probe_for, engine.job(step.device)))
         self._early: EarlyStart | None = None
-        self._has_lost = False
+        """Until the step's first piece has run."""
         self.stack = contextlib.ExitStack()
         """Holds the tape, and the status line."""
         self.on_tape: list[Any] | None = None
@@ -73,8 +72,8 @@ class Scope(Handler):
         """The cuts at which sizes have come from activations."""
 
     def probe(self, stream: Stream) -> tuple[Probe, torch.device]:
-        stream.watched_input = NO_INPUT  # A call is new, and measuring it needs the room.
-        self.before_cut(stream, None)
+        if self._early is not None:
+            self._early.give_up(stream)  # A call is new, and measuring it needs the room.
         if self._probe is None:
             job = self._engine.job(self._engine.device(self._request, self._step))
             self.stack.enter_context(job.history.progress.shown())
@@ -83,41 +82,26 @@ class Scope(Handler):
         return self._probe
 
     def watch(self, stream: Stream) -> None:
-        """Have `stream` tell when it has got far enough for the last step's program to start."""
-        prediction, step = self._engine.prediction, self._step
-        is_first = not (step.parts or step.tape or self._rank.is_part or compat.in_cuda_graph())
-        if is_first and prediction.is_trusted and prediction.part is not None:
-            stream.watched_input = prediction.part.plan.program().stages[0][0]
+        """Bet that a step's first piece repeats the last step's."""
+        step = self._step
+        if not (step.parts or step.tape or self._rank.is_part or compat.in_cuda_graph()):
+            self._early = EarlyStart(self._engine.prediction, step, self._plan_again)
+            self.stack.callback(setattr, self, "_early", None)  # It refers back to this.
+            self._early.watch(stream)
 
     def run_ahead(self, stream: Stream) -> None:
-        path, part = self._engine.prediction.path, self._engine.prediction.part
-        stream.watched_input, early = NO_INPUT, self._early
-        if path is None or part is None:
-            return
-        if not (early or EarlyStart(path, part, part.plan)).follows(stream.piece):
-            self.before_cut(stream, None)
-            return
-        if early is None:
-            self._step.unplanned = max(self._step.unplanned, part.unplanned)
-            job = self._job(part.plan.job.device, None, part.cut)
-            plan = self._plan(part.key, part.match, part.nbytes, job, part.cut, part.held_before)
-            assert plan is not None
-            early = self._early = EarlyStart(path, part, plan)
-        with torch.inference_mode(False), compat.no_torch_function():
-            if not early.launch(stream.piece):
-                self.before_cut(stream, None)
-            elif early.next_input is not None:
-                stream.watched_input = early.next_input
+        if self._early is not None:
+            with torch.inference_mode(False), compat.no_torch_function():
+                self._early.launch(stream)
+
+    def read(
+        self, stream: Stream, tensors: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor] | None:
+        return self._early.read(stream, tensors, self._needs_one_graph) if self._early else None
 
     def before_cut(self, stream: Stream, reason: str | None) -> None:
-        early = self._early
-        if early is None:
-            return
-        step, part = self._step, early.part
-        fits = step.held_bytes() <= part.held_before and step.unplanned <= part.unplanned
-        if not (fits and reason is not None and early.ends_alike(stream.piece, reason)):
-            self._early, self._has_lost = None, early.stages > 0
-            early.undo(stream.piece)
+        if self._early is not None:
+            self._early.before_cut(stream, reason)
 
     def prefer_tape(self, error: CaptureError) -> None:
         self._engine.fallback.note(error)
@@ -166,10 +150,11 @@ class Scope(Handler):
             return None
         if self._step.runs and self.reads(piece.written_storages()):
             raise Overwrite("writes to a tensor that was read before a cut", "", cut.origin)
-        if self._early is None and self._is_small(stream, cut):
+        if not (self._early and self._early.plan) and self._is_small(stream, cut):
             nbytes = piece.nbytes * piece.is_differentiable
             with patches.plain_composites(), self.counting():
                 stream.run_eagerly()
+            self.watch(stream)
             return self.expect_backward(2 * nbytes)
         self._check_cut(stream, cut)
         outcome = self.agree(functools.partial(self._prepare, stream, cut))
@@ -181,6 +166,18 @@ class Scope(Handler):
         """Replicas wait for each other once in a step, where it is planned."""
         has_agreed, self.has_agreed = self.has_agreed, True
         return work(None) if has_agreed else self._rank.together(work)
+
+    @property
+    def _needs_one_graph(self) -> bool:
+        """A policy and a stored plan speak of one graph, which has all of the model."""
+        return self._engine.options.policy is not None or self._engine.options.plan is not None
+
+    def _plan_again(self, part: Part) -> Plan:
+        self._step.unplanned = max(self._step.unplanned, part.unplanned)
+        job = self._job(part.plan.job.device, None, part.cut)
+        plan = self._plan(part.key, part.match, part.nbytes, job, part.cut, part.held_before)
+        assert plan is not None
+        return plan
 
     @staticmethod
     def _measure(probe: Probe, step: OpenStep, call: Any) -> Any:
@@ -194,8 +191,7 @@ class Scope(Handler):
         is_updated = options.update is not None and options.update.early
         if (cut.reason and self._rank.is_part) or (is_inner and is_updated):
             raise CaptureError(cut.reason, "", cut.origin)
-        if step.parts and (options.policy is not None or options.plan is not None):
-            # Both speak of one graph, which has all of the model.
+        if step.parts and self._needs_one_graph:
             first = step.parts[0].cut
             raise CaptureError(first.reason or "is called more than once", "", first.origin)
         step.calls += len(stream.piece.calls)
@@ -237,9 +233,8 @@ class Scope(Handler):
         device = tracing.device_of(piece, lambda: engine.device(self._request, step))
         job = self._job(device, room, cut)
         step.has_warned |= room is not None
-        path = None
-        if not step.parts and device.runs_apart and not self._rank.is_part:
-            path = self._early.path if self._early else Path.of(piece, cut.reason)
+        early = self._early
+        path = early.path(piece, cut.reason, device) if early else None
         try:
             with self._rank.failing_together(), sampling.beside(step.held_bytes, step.free_up):
                 has_recipes = not self._rank.is_part and cut.reason != WATCHES
@@ -251,25 +246,15 @@ class Scope(Handler):
             return type(error)(*error.args)
         key, nbytes = (len(step.runs), traced.captures), piece.nbytes
         held = step.held_bytes()
-        if self._early is not None:
-            plan: Plan | None = self._early.plan
-        else:
-            with sampling.beside(step.held_bytes, step.free_up):
-                plan = self._plan(key, traced.match, nbytes, job, cut)
+        with sampling.beside(step.held_bytes, step.free_up):
+            plan = (early and early.plan) or self._plan(key, traced.match, nbytes, job, cut)
         if plan is None:
             raise NothingToPlan
         match = traced.match.without_tensors()
         part = Part(key, match, plan, nbytes, Cut(cut.reason, cut.origin), held, job.besides)
         part.outside_loss, part.unplanned = job.loss.lasting, step.unplanned
-        if path is not None:
-            stages, small = plan.program().stages, plan.solution.budget // MARGIN
-            # A read's own tensors would come on top of the stages that have run.
-            is_clear = stages and all(
-                n <= stages[0][0] or size <= small for n, size in stream.peeks
-            )
-            engine.prediction.note(
-                path, dataclasses.replace(part) if is_clear else None, self._has_lost
-            )
+        if early is not None and path is not None:
+            early.note(stream, path, dataclasses.replace(part))
         return traced, part
 
     def _job(self, device: Device, room: Allowance | None, cut: Cut) -> Job:
@@ -337,7 +322,7 @@ class Scope(Handler):
                         step.meter.add(output)
                 step.add_part(part, run)
             for pending, head in traced.recipes:
-                fill(pending, recipe_of(head))
+                fill(pending, recipe_of(head, engine.recipes))
         seeded = zip(traced.outputs.values(), program.seeds.layouts, strict=True)
         step.waiting += sum(output.nbytes for output, layout in seeded if layout is not None)
         step.peak = max(step.peak, plan.solution.peak)

@@ -66,9 +66,9 @@ def opened(engine: Engine, scope: Scope, step: OpenStep) -> Iterator[Stream]:
     engine.tracing.memory.renew()
     stream = interception.new_stream(engine.tracing.memory, engine.model, scope)
     step.streams += 1
-    scope.watch(stream)
     try:
         with scope.stack:
+            scope.watch(stream)
             yield stream
     except BaseException:
         stream.abandon()

@@ -19,6 +19,7 @@ _BATCH_NORMS = frozenset(
     {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit"}
 )
 _WITHOUT_WORKSPACE = frozenset({"addmm", "bmm", "cat", "mm", "slice_backward"})
+_CHOICES = frozenset({"argmax", "argmin", "kthvalue", "median", "mode", "sort", "topk"})
 _SCALAR_BYTES = 32
 """The workspace of an operator that only wraps its Python numbers in tensors."""
 _STATISTICS = ("running_mean", "running_var")
@@ -102,6 +103,11 @@ def is_collective(op: OpOverload) -> bool:
 def is_shared(op: object) -> bool:
     """Whether other ranks take part, so that it must run in its place and never on one alone."""
     return isinstance(op, OpOverload) and op.namespace in ("autoremat_c10d", "autoremat_fsdp")
+
+
+def chooses(op: object) -> bool:
+    """Whether it picks among values, so that the least rounding may give another answer."""
+    return isinstance(op, OpOverload) and name(op) in _CHOICES
 
 
 def runs_once(op: Callable[..., Any]) -> bool:

@@ -70,9 +70,10 @@ class Tracing:
         if piece.writes_to_an_alias():
             raise CaptureError("writes to a tensor that it also reads through another view")
         roots = None if cut.roots is None else _refs(cut.roots)
+        may_round = not (job.options.exact or job.options.policy)
         chains = heads.find(piece, held) if has_recipes and may_defer(job) else {}
         own = tuple(chain.head([*held].index(ref)) for ref, chain in chains.items())
-        captures = _captures(piece, Ending(tuple(held), roots, own))
+        captures = _captures(piece, Ending(tuple(held), roots, own, moves_rows=may_round))
         if not captures.is_deferred:
             match = self._match(captures, piece, job)
             captures.is_deferred = bool(chains) and should_defer(match, job)
@@ -85,7 +86,7 @@ class Tracing:
         held = {ref: tensor for ref, tensor in piece.held().items() if ref not in deferred}
         positions = {ref: [*held].index(*_refs([head.x])) for ref, head in deferred.items()}
         own = tuple({at: chains[ref].head(at) for ref, at in positions.items()}.values())
-        captures = _captures(piece, Ending(tuple(held), roots, own, defers=True))
+        captures = _captures(piece, Ending(tuple(held), roots, own, True, may_round))
         return Traced(piece.frozen(), self._match(captures, piece, job), captures, held, recipes)
 
     @confined

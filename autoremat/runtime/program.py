@@ -51,8 +51,10 @@ def run_program(step: ProgramRun, accumulated: Collection[int] | None = None) ->
     token = torch.empty(0, device=capture.device)
     for group in reversed(groups):
         inputs = (binding.tensors[program.slot_inputs[slot]] for slot in group)
-        token = _Link.apply(step, group, group is groups[-1], token, *inputs)
-    *outputs, _ = _Head.apply(step, list(binding.tensors), capture.differentiable_outputs, token)
+        token = _Link.apply(
+            functools.partial(step.gradients, group, group is groups[-1]), token, *inputs
+        )
+    *outputs, _ = _Head.apply(step, functools.partial(step.forward, binding.tensors), token)
     places = capture.placements.outputs
     if places:
         pairs = zip(outputs, capture.joint(program.seeds).outputs, strict=True)
@@ -306,20 +308,13 @@ class _Link(torch.autograd.Function):
     """Owns some of the inputs, and runs the backward until their gradients are ready."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        step: ProgramRun,
-        group: Sequence[int],
-        last: bool,
-        token: torch.Tensor,
-        *_: torch.Tensor,
-    ) -> torch.Tensor:
-        ctx.step, ctx.group, ctx.last = step, group, last
+    def forward(ctx: Any, gradients: Any, token: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        ctx.gradients = gradients
         return token.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, token: torch.Tensor) -> tuple[Gradient, ...]:  # type: ignore[override]
-        return (None, None, None, token, *ctx.step.gradients(ctx.group, ctx.last))
+        return None, token, *ctx.gradients()
 
 
 class _Head(torch.autograd.Function):
@@ -327,21 +322,18 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        step: ProgramRun,
-        inputs: list[torch.Tensor],
-        differentiable: Sequence[bool],
-        token: torch.Tensor,
+        ctx: Any, step: ProgramRun, run: Callable[[], Any], token: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        outputs, anchor = step.forward(inputs), token.new_empty(0)
+        """`run` is an argument since the tape never repeats a function that is given one."""
+        outputs, anchor = run(), token.new_empty(0)
         ctx.save_for_backward(anchor)
         ctx.step, ctx.device = step, token.device
         ctx.set_materialize_grads(False)
-        pairs = zip(outputs, differentiable, strict=True)
+        pairs = zip(outputs, step.match.capture.differentiable_outputs, strict=True)
         ctx.mark_non_differentiable(*(output for output, needed in pairs if not needed))
         return *outputs, anchor
 
     @staticmethod
     def backward(ctx: Any, *gradients: Gradient) -> tuple[Gradient, ...]:
         ctx.step.begin_backward(gradients[:-1], lambda: ctx.saved_tensors[0])
-        return None, None, None, torch.empty(0, device=ctx.device)
+        return None, None, torch.empty(0, device=ctx.device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -46,6 +46,10 @@ class Handler:
 
     def run_ahead(self, stream: Stream) -> None:
         """The open piece has got as far as `stream.watched_input`."""
+
+    def read(self, stream: Stream, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """The values that these pending tensors have now, if the piece can go on after that."""
+        return None
 
     def before_cut(self, stream: Stream, reason: str | None) -> None:
         """Undo what has run ahead, unless it serves a cut for this reason."""

@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from autoremat import compat
-from autoremat.compat import patches
 from autoremat.ir.graph import Head
 from autoremat.passes.capture.piece import Ref, TorchCall
+from autoremat.passes.capture.rows import LEAST_NUMBERS, is_head
 from autoremat.stream.pending import OpenPiece
 from autoremat.stream.recorder import Recorder
 
-_WIDENING = 4
-"""A linear layer that widens its rows this much may be a head."""
 _AFTERWARDS = frozenset(
     (
         *("__getitem__", "add", "contiguous", "div", "flatten", "float", "log_softmax", "mul"),
@@ -56,12 +53,9 @@ class Deferred(NamedTuple):
 
 def find(piece: OpenPiece, held: Mapping[Ref, Tensor]) -> dict[Ref, Chain]:
     kinds = piece.kinds
-    wide = [ref for ref in held if kinds[ref].spec.numel >= _LEAST_NUMBERS and not kinds[ref].place]
+    wide = [ref for ref in held if kinds[ref].spec.numel >= LEAST_NUMBERS and not kinds[ref].place]
     chains = {ref: chain for ref in wide if (chain := _chain(ref, piece)) is not None}
     return {ref: chain for ref, chain in chains.items() if _is_intact(piece, chain)}
-
-
-_LEAST_NUMBERS = 1 << 18
 
 
 def defer(recorder: Recorder, chains: Mapping[Ref, Chain]) -> dict[Ref, Deferred]:
@@ -103,8 +97,8 @@ def _chain(ref: Ref, piece: OpenPiece) -> Chain | None:
         ref >= 0 and (call := piece.maker(ref)).first_result == ref and call.signature.settings.grad
     ):
         signature = call.signature
-        if signature.func is patches.unpatched(functional.linear):
-            return Chain(call, (*methods,)) if _is_head(call) else None
+        if is_head(signature):
+            return Chain(call, (*methods,))
         name = signature.func.__name__
         is_known = signature.func in (getattr(owner, name, None) for owner in (torch, Tensor))
         if name not in _AFTERWARDS or not is_known or len(call.operands) != 1:
@@ -113,13 +107,6 @@ def _chain(ref: Ref, piece: OpenPiece) -> Chain | None:
             return None
         ref, methods = call.operands[0], [call, *methods]
     return None
-
-
-def _is_head(linear: TorchCall) -> bool:
-    x, weight, *bias = (kind.spec for kind in linear.signature.operands)
-    is_wide = len(weight.shape) == 2 and weight.shape[0] >= _WIDENING * weight.shape[1] > 0
-    is_plain = len(linear.signature.arguments[0]) > 1 and all(len(b.shape) == 1 for b in bias)
-    return is_wide and is_plain and len(x.shape) > 1 and x.dtype.is_floating_point
 
 
 def _is_intact(piece: OpenPiece, chain: Chain) -> bool:

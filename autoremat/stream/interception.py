@@ -161,10 +161,8 @@ def _launch(stream: Stream, original: Any, kernel: Any, /, *args: Any, **kwargs:
 
 def _apply(stream: Stream, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = stream.recorder
-    aside = functools.partial(
-        _aside, recorder.memory, stream.handler.new_probe, recorder.place_of_meta
-    )
-    return functions.apply(stream, aside, function, args, kwargs)
+    given = recorder.memory, stream.handler.new_probe, recorder.place_of_meta
+    return functions.apply(stream, functools.partial(aside, *given), function, args, kwargs)
 
 
 def _bound_apply() -> None:
@@ -180,9 +178,10 @@ def _module(stream: Stream, call: Any, module: nn.Module, /, *args: Any, **kwarg
 
 
 @contextlib.contextmanager
-def _aside(
+def aside(
     memory: Memory, probe: Callable[[], tuple[Probe, torch.device]], place: torch.device | None
 ) -> Iterator[Stream]:
+    """A stream that only records, and raises where it would cut."""
     stream = new_stream(memory, _NO_MODEL, Handler(probe), place)
     stream.runs_on_error = False
     try:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,6 +16,7 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import dtensors, live, streaming
+from autoremat.devices import randomness
 from autoremat.passes.capture.functions import attach
 from autoremat.passes.capture.piece import Kind, Piece, Ref, TorchCall, replay
 
@@ -26,6 +28,10 @@ _LOST = (
     "This tensor was never computed, since the step that made it ended in an error. Make it again, "
     "and clear any cache or attribute that still holds it."
 )
+
+
+class Reseeded(Exception):
+    """A generator has been set since the piece's earlier draws, which have to run first."""
 
 
 class Pending(torch.Tensor):
@@ -122,7 +128,9 @@ class OpenPiece(Piece):
     literals: dict[int, torch.Tensor] = field(default_factory=dict)
     """By their ids, the real tensors that only its calls will ever see."""
     states: dict[torch.Generator, bytes] = field(default_factory=dict)
-    """Of each generator that its calls draw from, which none of them has moved yet."""
+    """Of each generator that its calls draw from, as it should be now."""
+    first_states: dict[torch.Generator, bytes] = field(default_factory=dict)
+    """Of those that calls have moved by running ahead of the cut, as they were before that."""
     local_parts: dict[Ref, torch.Tensor] = field(default_factory=dict)
     """Of the results that are DTensors."""
 
@@ -197,7 +205,31 @@ class OpenPiece(Piece):
         self.versions = self.versions[:inputs]
         self.local_parts = {r: p for r, p in self.local_parts.items() if r < first.first_result}
         drawn = {generator for call in self.calls for generator in call.signature.generators}
+        drawn.update(self.first_states)
         self.states = {g: state for g, state in self.states.items() if g in drawn}
+
+    def note_draw(self, generator: torch.Generator) -> None:
+        state = randomness.fingerprint(generator)
+        if self.states.setdefault(generator, state) != state:
+            raise Reseeded
+
+    @contextlib.contextmanager
+    def running_ahead(self, generators: Iterable[torch.Generator]) -> Iterator[None]:
+        """Around calls that run before the cut and draw from these. `rewind` undoes the draws."""
+        for generator in set(generators):
+            self.note_draw(generator)
+            self.first_states.setdefault(generator, self.states[generator])
+        try:
+            yield
+        finally:
+            self.states |= {g: randomness.fingerprint(g) for g in self.first_states}
+
+    def rewind(self) -> None:
+        while self.first_states:
+            generator, state = self.first_states.popitem()
+            if randomness.fingerprint(generator) == self.states[generator]:
+                randomness.set_state(generator, state)
+            self.states[generator] = state
 
     def reads_here(self) -> int:
         """Counts the reads of a value since the latest call."""

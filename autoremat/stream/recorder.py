@@ -19,7 +19,6 @@ from torch.nn import Parameter
 
 from autoremat import compat
 from autoremat.compat import streaming
-from autoremat.devices import randomness
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture import sources
 from autoremat.passes.capture.piece import (
@@ -38,7 +37,7 @@ from autoremat.passes.capture.piece import (
 from autoremat.passes.capture.tracer import NeedsValues
 from autoremat.stream import signatures
 from autoremat.stream.origins import Marks, Origins
-from autoremat.stream.pending import OpenPiece, Pending, Spare, change_kind, note_of
+from autoremat.stream.pending import OpenPiece, Pending, Reseeded, Spare, change_kind, note_of
 from autoremat.values.errors import CaptureError, Origin
 
 _MOST_SIGNATURES = 1 << 15
@@ -72,10 +71,6 @@ class RunsAtOnce(NeedsValues):
 
 class OnlyReads(RunsAtOnce):
     """Such a call that writes nothing and draws nothing, and so may need no cut."""
-
-
-class Reseeded(Exception):
-    """A generator has been set since the piece's earlier draws, which have to run first."""
 
 
 class Memory:
@@ -170,10 +165,11 @@ class Recorder:
             self._take_back(inputs, extras)
             raise
 
-    def note(self, signature: Signature) -> None:
-        """Record a call that has no tensors, and matters only to the calls around it."""
+    def note(self, signature: Signature, tensors: Sequence[Tensor] = ()) -> None:
+        """Record a call that returns nothing, and matters only to the calls around it."""
         if self.piece.calls:
-            self._append(signature, [], len(self.piece.extras))
+            refs = [self.operand(tensor)[0] for tensor in tensors]
+            self._append(signature, refs, len(self.piece.extras))
 
     def kind(self, tensor: Tensor) -> Kind:
         note = note_of(tensor)
@@ -320,9 +316,7 @@ class Recorder:
         piece, tensors = self.piece, streaming.tensors_in(given)
         for generator in signature.generators if not compat.in_cuda_graph() else ():
             with compat.no_torch_function():
-                state = randomness.fingerprint(generator)
-            if piece.states.setdefault(generator, state) != state:
-                raise Reseeded
+                piece.note_draw(generator)
         if signature.writes and _is_grad_enabled():
             self._check_writes(signature, refs)
         if signature.changes:

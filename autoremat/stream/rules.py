@@ -26,7 +26,7 @@ MOST_CUTS = 8
 BACKWARD, WATCHES = "starts a backward pass", "watches a tensor's gradient"
 SETTINGS = "changes how kernels run"
 SHAPES = "makes a tensor whose shape depends on values"
-_READS = "reads a value"
+READS = "reads a value"
 _DESCRIBE = (
     *("__len__", "dim", "element_size", "get_device", "is_complex", "is_contiguous"),
     *("is_floating_point", "ndimension", "nelement", "numel", "size", "stride"),
@@ -41,6 +41,9 @@ _ONLY_READ = frozenset(
     )
 )
 """Of the functions that need values, those that are known to write nothing and to draw nothing."""
+_NUMBERS = "__bool__", "__float__", "__index__", "__int__", "item"
+_ANSWERS = frozenset({*_NUMBERS, "__format__", "__repr__", "allclose", "equal", "tolist"})
+"""Of those, the ones that return no tensor."""
 _SIZED = "argwhere", "masked_select", "nonzero", "unique", "unique_consecutive", "where"
 _EXPOSE = (
     *("__array__", "__dlpack__", "apply_", "const_data_ptr", "data_ptr", "map_", "numpy"),
@@ -70,7 +73,7 @@ def needs_values(
         stream.own_draws += 1
         if stream.own_draws > MOST_CUTS:
             return stream.run_on_tape(func, args, kwargs, CaptureError(why.reason))
-    reason = why.reason if isinstance(why, RunsAtOnce) else SHAPES if name in _SIZED else _READS
+    reason = why.reason if isinstance(why, RunsAtOnce) else SHAPES if name in _SIZED else READS
     drawn = {compat.generator_id(generator) for generator in stream.piece.states}
     draws_apart = generators and drawn.isdisjoint(map(compat.generator_id, generators))
     writes = name.endswith("_") > name.endswith("__") or "out" in kwargs or name == "__setitem__"
@@ -109,14 +112,16 @@ def under_other_settings(
 
 
 def _read(
-    stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str = _READS
+    stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str = READS
 ) -> Any:
     is_constant = compat.in_cuda_graph() and stream.piece.is_constant(streaming.tensors_in(args))
     found = stream.peek((tuple(args), kwargs))
+    if found is None and func.__name__ in _ANSWERS:
+        found = stream.read((tuple(args), kwargs))
     if found is None:
         return stream.run_now(func, args, kwargs, reason)
     (args, kwargs), piece = found[0], stream.piece
-    if func.__name__ not in ("__bool__", "__float__", "__index__", "__int__", "item"):
+    if func.__name__ not in _NUMBERS:
         return stream.run_unplanned(func, args, kwargs)
     answers = piece.site.answers = piece.site.answers or {}
     key = func, piece.reads_here()

@@ -116,6 +116,7 @@ def infer(
         writes=tuple(n for n, root in enumerate(roots) if root in written),
         generators=tuple({c.generator: None for c in computations.values() if c.generator}),
         is_shared=any(operators.is_shared(node.target) for node in computations),
+        chooses=any(operators.chooses(node.target) for node in computations),
         computes=bool(computations),
         nbytes=sum(
             c.outcome.workspace + sum(tracer.values[root].nbytes for root in c.results)

@@ -22,8 +22,8 @@ from autoremat.passes.capture.piece import Ref, TorchCall, mapped, replay
 from autoremat.passes.capture.tracer import NeedsValues
 from autoremat.stream.handler import Cut, FailedCall, Handler, Restart
 from autoremat.stream.origins import Origins
-from autoremat.stream.pending import OpenPiece, fill, note_of, storages_of
-from autoremat.stream.recorder import Memory, Recorder, Reseeded
+from autoremat.stream.pending import OpenPiece, Reseeded, fill, note_of, storages_of
+from autoremat.stream.recorder import Memory, Recorder
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, Origin
 
@@ -227,6 +227,17 @@ class Stream(TorchFunctionMode):
             self.handler.make_room(nbytes)
             values = replay(calls, piece.input_values(), piece.extras, refs, make=_with_origin)
         return [mapped(tree, lambda x: values[n[1]] if (n := _note(x)) is not None else x)]
+
+    def read(self, tree: Any) -> list[Any] | None:
+        """As `peek`, for any tensors, if the handler can give their values without a cut."""
+        pending = [tensor for tensor in streaming.tensors_in(tree) if note_of(tensor)]
+        notes = filter(None, map(note_of, pending))
+        if self.function_depth or any(n[0] is not self.piece or n[2].place for n in notes):
+            return None
+        with self.paused(), torch.inference_mode(False), compat.no_torch_function():
+            values = self.handler.read(self, pending) if pending else None
+        found = dict(zip(map(id, pending), values or (), strict=False))
+        return [mapped(tree, lambda leaf: found.get(id(leaf), leaf))] if found else None
 
     def cut(self, reason: str, roots: Collection[Tensor] | None = None) -> None:
         """Have all recorded calls run. Without a `reason` it is the end of the stream."""

@@ -24,6 +24,7 @@ from autoremat.passes.capture.exits import Exits, modified_error
 from autoremat.passes.capture.functions import Backwards, Script, TracedUse
 from autoremat.passes.capture.piece import Piece, Ref, TorchCall, replay
 from autoremat.passes.capture.proxy import Proxy
+from autoremat.passes.capture.rows import RowMover
 from autoremat.passes.capture.tracer import Tracer
 from autoremat.values.errors import CaptureError
 
@@ -42,6 +43,8 @@ class Ending:
     heads: tuple[Head, ...] = ()
     defers: bool = False
     """Whether the results of `heads` are left out, to come back as recipes."""
+    moves_rows: bool = False
+    """Whether a head may be computed for some of its rows, which rounds differently."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ class Capture:
                 extras[position] = TracedUse(extra.roles, self._backwards, position)
         values = {-1 - position: proxy for position, proxy in enumerate(inputs)}
         make = functools.partial(_traced, tracer)
+        make = RowMover(piece, ending.outputs, make).make if ending.moves_rows else make  # type: ignore[assignment]
         found = replay(piece.calls, values, extras, ending.outputs, numbers, make)
         with torch.enable_grad():
             return inputs, [*map(tracer.distribution.local_output, found.values())]

@@ -134,6 +134,8 @@ class Signature:
     """Those that it draws from."""
     is_shared: bool = False
     """Whether other ranks take part."""
+    chooses: bool = False
+    """Whether it picks among values, as `topk` does. A second run might break a tie otherwise."""
     computes: bool = False
     """Whether it runs any kernel."""
     nbytes: int = 0

@@ -11,7 +11,7 @@ import operator
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -20,6 +20,7 @@ from autoremat.compat import process_groups
 from autoremat.devices import pool, randomness
 from autoremat.ir import operators
 from autoremat.ir.seeds import Seeds
+from autoremat.passes.capture.reads import python_reads
 from autoremat.passes.emit import calls
 from autoremat.passes.emit.calls import Views, result_of
 from autoremat.passes.lowering import lower
@@ -74,6 +75,15 @@ class Segment:
             raise
 
 
+class Stage(NamedTuple):
+    """A part of the forward that can run before Python has made all of the forward's calls."""
+
+    before: int | None
+    """The position of an input that is first read after it, so that it may run once Python has
+    reached that input. None if it ends where Python reads values, which it returns."""
+    segment: Segment
+
+
 @dataclass(frozen=True)
 class Program:
     forward: Segment
@@ -95,9 +105,8 @@ class Program:
     """The storages that the forward offloads."""
     turned: frozenset[str] = frozenset()
     """The storages whose layout no other program expects."""
-    stages: tuple[tuple[int, Segment], ...] = ()
-    """The start of the forward, before `forward`. Each part comes with the position of an input
-    that is first read after it, and may run as soon as Python has reached that input."""
+    stages: tuple[Stage, ...] = ()
+    """The start of the forward, before `forward`."""
 
 
 def parcel_of(name: str) -> str:
@@ -110,10 +119,11 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
     joint, flow, runs = lowered.joint, lowered.flow, simulation.runs
     boundary, *stops = cuts = handovers(lowered, runs, fused)
     stages, start = [], 0
-    for stop, first_input in _stage_ends(lowered, runs[:boundary], fused).items():
+    for stop, before in _stage_ends(lowered, runs[:boundary], fused).items():
         writer = _Writer(lowered)
-        writer.write(runs, start, stop, fused)
-        stages.append((first_input, writer.finish([])))
+        writer.write(runs, start, stop - (before is None), fused)
+        values = writer.read(runs[stop - 1]) if before is None else []
+        stages.append(Stage(before, writer.finish(values)))
         start = stop
     writer = _Writer(lowered)
     writer.write(runs, start, boundary, fused)
@@ -155,20 +165,21 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
 
 def _stage_ends(
     lowered: Lowered, runs: Sequence[Run], fused: Mapping[int, Fused]
-) -> dict[int, int]:
-    """The position where each stage ends, and the input that is first read there."""
-    joint, ends, newest = lowered.joint, dict[int, int](), -1
-    if not lowered.device.runs_apart:
-        return ends
+) -> dict[int, int | None]:
+    """The position where each stage ends, with its `Stage.before`."""
+    joint, ends, newest = lowered.joint, dict[int, int | None](), -1
     places = {node: position for position, node in enumerate(joint.inputs)}
     inside = {at + n for at, each in fused.items() for n in range(1, each.count)}
-    marks = [int(share * len(runs)) for share in _STAGES]
+    marks = [int(share * len(runs)) for share in _STAGES if lowered.device.runs_apart]
     for position, run in enumerate(runs):
         access = lowered.accesses[run.op]
         assert access.node is not None
         read = max([-1, *map(places.__getitem__, access.inputs)])
         if marks and position >= max(marks[0], 1) and read > newest and position not in inside:
-            ends[position], marks = read, [mark for mark in marks if mark > position]
+            ends.setdefault(position, read)
+            marks = [mark for mark in marks if mark > position]
+        if access.node.target is python_reads:
+            ends[position + 1] = None
         newest = max(newest, read)
         # What it does outside the step could not be undone.
         writes = joint.computations[access.node].writes
@@ -280,6 +291,15 @@ class _Writer:
                 self._call(pool.fetch, self._look_up(parcel_of(name)))
             else:
                 self._local[name] = self._call(pool.take, self._look_up(parcel_of(name)))
+
+    def read(self, run: Run) -> list[fx.Node]:
+        """The tensors that Python reads at `run`."""
+        access = self._lowered.accesses[run.op]
+        assert access.node is not None
+        self.move(run)
+        values = [self.tensor(node, access.reads) for node in access.node.args]  # type: ignore[arg-type]
+        self.let_go(self._lowered.freed(run))
+        return values
 
     def let_go(self, names: Sequence[str]) -> None:
         for name in names:

@@ -82,6 +82,71 @@ def test_the_report_gives_each_cut_with_its_line_and_its_bytes():
     )
 
 
+@pytest.mark.parametrize("budget", ["min", "30%"])
+def test_a_step_that_repeats_has_one_plan_across_its_reads(budget):
+    """Its peak and its recomputation are those of the same model without the reads."""
+
+    def checked(x):
+        return x if x.isfinite().all() else -x
+
+    sizes = {"depth": 2, "parts": 6}
+    (model, ours, peaks), (uncut, plain, least) = (
+        whole_steps.run(maker(middle, **sizes), 4, budget)
+        for middle in (checked, lambda x: [x.isfinite().all(), x][1])
+    )
+    assert_same(ours, plain)
+    report = autoremat.report(model)
+    assert sum("reads a value" in note for note in report.notes) == 5
+    assert "pieces" not in str(report)
+    assert peaks[-1] <= 1.02 * least[-1]
+    assert report.overhead <= autoremat.report(uncut).overhead + 0.1
+
+
+def dropped_and_read(x):
+    x = nn.functional.dropout(x, 0.2)
+    return x * (1 + 0.01 * x.mean().item()) if x.max() > 0 else x
+
+
+def test_python_gets_the_values_and_the_plan_the_draws_of_a_plain_step():
+    read = []
+    model, plain = twins(
+        Cut(lambda x: read.append(f"{x[0, 0]}") or dropped_and_read(x), 2, 4), "50%"
+    )
+    step = lambda m: train_step(m, (torch.randn(1024, 32),))  # noqa: E731
+    for seed in range(5):
+        assert_same(outcome(model, step, seed), outcome(plain, step, seed))
+        assert read[:3] == read[3:] and not read.clear()
+    assert "pieces" not in str(autoremat.report(model))
+
+
+@pytest.mark.parametrize(
+    "turn", [torch.sin, hooked, lambda x: x[:512], lambda x: x * x.topk(1).values.max().item()]
+)
+def test_a_step_that_turns_elsewhere_after_a_read_is_the_same_and_fits(turn):
+    def make():
+        turns, x = [], torch.randn(1024, 32)
+        model = Cut(lambda x: turns.pop()(dropped_and_read(x)), 3, 3)
+
+        def loss(step):
+            turns[:] = turn if step in (3, 5) else torch.cos, torch.cos
+            return model(x)
+
+        return model, loss
+
+    whole_steps.fits(make, 0.5, steps=7)
+
+
+def test_a_policy_and_a_stored_plan_hold_across_reads(tmp_path):
+    policy = autoremat.Policy(recompute=["first"])
+    report = whole_steps.fits(maker(clipped), 0.8, policy=policy)
+    assert not report.opaque and report.overhead > 0
+    whole_steps.fits(maker(lambda x: x if x.any() else -x), 0.5).save(tmp_path / "plan.json")
+    stored = whole_steps.fits(
+        maker(lambda x: x if x.any() else -x), 0.5, plan=tmp_path / "plan.json"
+    )
+    assert stored.solves == 0
+
+
 def test_many_cuts_far_apart_are_planned_and_many_close_ones_go_to_the_tape():
     assert not whole_steps.fits(maker(clipped, depth=8, parts=11), 0.5).opaque
     with pytest.warns(UserWarning, match="cut more than 8 times"):

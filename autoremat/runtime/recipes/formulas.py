@@ -1,33 +1,30 @@
-"""What a recipe computes: row-wise functions of narrow tensors, run and differentiated in tiles."""
+"""The calls that a recipe waits for, and the real tensors that they start from."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from autoremat import compat
+from autoremat import compat, devices
+from autoremat.ir.graph import Head
 from autoremat.ir.seeds import Autocast, autocast_as, autocast_state
 from autoremat.ir.spec import leaves, substitute
+from autoremat.passes.capture.piece import Signature
+from autoremat.passes.lowering.lower import recipe_room
 
 
-@dataclass(frozen=True, eq=False)
 class Leaf:
-    tensor: Tensor
-    has_rows: bool
-    """Whether its leading dimensions are the recipe's. If not, every tile gets all of it."""
-    version: int
+    """A real tensor, which must still be as it was when the calls run."""
 
-    @classmethod
-    def of(cls, tensor: Tensor, has_rows: bool) -> Leaf:
-        return cls(tensor, has_rows, compat.version(tensor))
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._version = tensor, compat.version(tensor)
 
     def checked(self) -> Tensor:
-        if compat.version(self.tensor) != self.version:
+        if compat.version(self.tensor) != self._version:
             raise RuntimeError(
                 "This wide output is computed when it is read, and a frozen weight or a large "
                 "tensor that it comes from has been changed in place since. Read it before that "
@@ -38,12 +35,15 @@ class Leaf:
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A call on one tile, whose arguments may be formulas and leaves."""
+    """A call that has not run. Its arguments may be formulas and leaves."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     autocast: Autocast = field(default_factory=autocast_state)
+    has_grad: bool = field(default_factory=torch.is_grad_enabled)
+    head: Head | None = None
+    """Given for the linear layer that it all starts from."""
 
     def parts(self) -> Iterator[Formula | Leaf]:
         return leaves((self.args, self.kwargs), Formula | Leaf)
@@ -51,122 +51,54 @@ class Formula:
     def order(self) -> list[Formula | Leaf]:
         """All that it is made of, each once and after its own parts."""
         found: dict[Formula | Leaf, None] = {}
-
-        def visit(part: Formula | Leaf) -> None:
-            if part not in found:
-                for inner in part.parts() if isinstance(part, Formula) else ():
-                    visit(inner)
-                found[part] = None
-
-        visit(self)
+        _visit(self, found)
         return list(found)
 
-    def leaves(self) -> list[Leaf]:
-        return [part for part in self.order() if isinstance(part, Leaf)]
-
-    def mapped(self, change: Callable[[Leaf], Leaf]) -> Formula:
-        new: dict[Formula | Leaf, Any] = {}
-        for part in self.order():
-            if isinstance(part, Leaf):
-                new[part] = change(part)
-            else:
-                args, kwargs = substitute((part.args, part.kwargs), Formula | Leaf, new.__getitem__)
-                new[part] = replace(part, args=args, kwargs=kwargs)
-        return new[self]
-
-    def on_rows(self, select: Callable[[Tensor], Tensor]) -> Formula:
-        return self.mapped(lambda x: Leaf.of(select(x.checked()), True) if x.has_rows else x)
-
-    def detached(self) -> Formula:
-        return self.mapped(lambda leaf: replace(leaf, tensor=leaf.tensor.detach()))
-
-
-class Tiling:
-    """Runs a formula for leaves that are given as tensors, `size` rows at a time."""
-
-    def __init__(self, formula: Formula, size: int) -> None:
-        order = formula.order()
-        self._leaves = [part for part in order if isinstance(part, Leaf)]
-        self._calls = [part for part in order if isinstance(part, Formula)]
-        self._last = {part: call for call in self._calls for part in call.parts()}
-        self._size, first = size, next(leaf for leaf in self._leaves if leaf.has_rows)
-        self._rows = math.prod(first.tensor.shape[:-1])
-
     def tensors(self) -> list[Tensor]:
-        return [leaf.checked() for leaf in self._leaves]
+        return [part.checked() for part in self.order() if isinstance(part, Leaf)]
 
-    def sample(self) -> Tensor:
-        """The result for no rows, which has its type and whether it needs a gradient."""
-        pairs = zip(self._leaves, self.tensors(), strict=True)
-        return self._run([x[:0].flatten(0, -2) if leaf.has_rows else x for leaf, x in pairs])
-
-    def values(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        with torch.no_grad():
-            matrices = self._matrices()
-            result = matrices[0].new_empty(shape, dtype=dtype)
-            for rows in self._tiles():
-                part = result.view(self._rows, -1)[rows]
-                part.copy_(self._run(self._cut(matrices, rows)).reshape(part.shape))
-        return result
-
-    def gradients(self, seed: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        """For each leaf. Those without rows are added up in fp32."""
-        if torch.is_grad_enabled():
-            return self._differentiable_gradients(seed, wanted)
-        matrices, seed = self._matrices(), seed.reshape(self._rows, -1)
-        totals: dict[int, Tensor] = {}
-        for rows in self._tiles():
-            pairs = zip(self._cut(matrices, rows), wanted, strict=True)
-            given = [x.detach().requires_grad_(is_wanted) for x, is_wanted in pairs]
-            for index, part in self._pull_back(given, seed[rows], wanted).items():
-                if self._leaves[index].has_rows:
-                    if index not in totals:
-                        totals[index] = part.new_zeros(self._leaves[index].tensor.shape)
-                    totals[index].view(self._rows, -1)[rows].copy_(part)
-                elif index in totals:
-                    totals[index].add_(part)
-                else:
-                    # Never the part itself, which may be a view of the seed.
-                    wide = torch.promote_types(part.dtype, torch.float32)
-                    totals[index] = part.to(wide, copy=True)
-                del part
-        return [totals.get(index) for index in range(len(wanted))]
-
-    def _differentiable_gradients(
-        self, seed: Tensor, wanted: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """A graph of the backward pass keeps every tile anyway, so this is one."""
-        given = [x.view_as(x) for x in self._matrices()]
-        found = self._pull_back(given, seed, wanted)
-        shapes = (leaf.tensor.shape for leaf in self._leaves)
-        return [found[n].reshape(shape) if n in found else None for n, shape in enumerate(shapes)]
-
-    def _pull_back(
-        self, given: Sequence[Tensor], seed: Tensor, wanted: Sequence[bool]
-    ) -> dict[int, Tensor]:
-        nests, indices = torch.is_grad_enabled(), [n for n, is_so in enumerate(wanted) if is_so]
-        with torch.enable_grad():
-            result = self._run(given)
-        inputs, seed = [given[index] for index in indices], seed.reshape(result.shape)
-        found = torch.autograd.grad(result, inputs, seed, create_graph=nests, allow_unused=True)
-        return {n: part for n, part in zip(indices, found, strict=True) if part is not None}
-
-    def _matrices(self) -> list[Tensor]:
-        pairs = zip(self._leaves, self.tensors(), strict=True)
-        return [x.reshape(self._rows, -1) if leaf.has_rows else x for leaf, x in pairs]
-
-    def _tiles(self) -> Iterator[slice]:
-        return (slice(start, start + self._size) for start in range(0, self._rows, self._size))
-
-    def _cut(self, matrices: Sequence[Tensor], rows: slice) -> list[Tensor]:
-        pairs = zip(self._leaves, matrices, strict=True)
-        return [x[rows] if leaf.has_rows else x for leaf, x in pairs]
-
-    def _run(self, given: Sequence[Tensor]) -> Tensor:
-        known: dict[Formula | Leaf, Tensor] = dict(zip(self._leaves, given, strict=True))
-        for call in self._calls:
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        """Make the calls, on these in the place of its own `tensors`."""
+        order, has_grad = self.order(), torch.is_grad_enabled()
+        calls = [part for part in order if isinstance(part, Formula)]
+        known = dict(zip((part for part in order if part not in calls), tensors, strict=True))
+        last = {part: call for call in calls for part in call.parts()}
+        for call in calls:
             args, kwargs = substitute((call.args, call.kwargs), Formula | Leaf, known.__getitem__)
-            with autocast_as(call.autocast):
+            with autocast_as(call.autocast), torch.set_grad_enabled(has_grad and call.has_grad):
                 known[call] = call.function(*args, **kwargs)
-            known = {k: x for k, x in known.items() if self._last.get(k) is not call}
-        return known[self._calls[-1]]
+            known = {part: x for part, x in known.items() if last.get(part) is not call}
+        return known[self]
+
+    def room(self, is_seeded: bool) -> tuple[int, int, int]:
+        """The lasting and the passing bytes of its heads in tiles, and their inputs' in fp32."""
+        lasting = passing = narrow = 0
+        for part in self.order():
+            if isinstance(part, Formula) and (head := part.head) is not None:
+                x = part.args[0].tensor
+                device, has_grad = devices.of(x.device), is_seeded and x.requires_grad
+                is_trained = has_grad or (is_seeded and head.trained_bytes > 0)
+                own = recipe_room(head, x.numel() // head.inner, is_trained, device)
+                lasting, passing = lasting + own[0], passing + own[1]
+                narrow += device.footprint(4 * x.numel()) * has_grad
+        return lasting, passing, narrow
+
+
+def _visit(part: Formula | Leaf, found: dict[Formula | Leaf, None]) -> None:
+    if part not in found:
+        for inner in part.parts() if isinstance(part, Formula) else ():
+            _visit(inner, found)
+        found[part] = None
+
+
+class Runner(Protocol):
+    """Records and plans the calls on recipes, as the stream does those of a model."""
+
+    def describe(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature | None:
+        """None if the call cannot wait."""
+
+    def run(self, formula: Formula, tensors: Sequence[Tensor]) -> Any:
+        """As `Formula.run`, under a plan that has tiles."""
+
+    def make_room(self, nbytes: int) -> None:
+        """A recipe is about to be made whole."""

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autoremat import compat, devices
+from autoremat import compat
 from autoremat.compat import live, patches
 from autoremat.ir.graph import Head
+from autoremat.ir.spec import Spec
 from autoremat.passes.capture import sources
-from autoremat.passes.lowering.lower import loss_room, recipe_room
-from autoremat.runtime.recipes import shortcuts as _  # noqa: F401
-from autoremat.runtime.recipes.formulas import Formula, Leaf
+from autoremat.passes.lowering.lower import loss_room
+from autoremat.passes.variants.tile.rows import contiguous
+from autoremat.runtime.recipes.formulas import Formula, Leaf, Runner
 from autoremat.runtime.recipes.recipe import Recipe, later
 from autoremat.stream.heads import Deferred
 
@@ -25,7 +26,9 @@ _WIDENING = 8
 """Python gives no sight of what follows a layer, so only its shape tells a head from an MLP."""
 
 
-def lazy_heads(model: nn.Module, budget: int) -> contextlib.AbstractContextManager[None]:
+def lazy_heads(
+    model: nn.Module, budget: int, runner: Runner
+) -> contextlib.AbstractContextManager[None]:
     """Within it, each head whose result would crowd `budget` gives a recipe."""
     widest = max((len(p) for p in model.parameters() if p.dim() == 2), default=0)
 
@@ -37,7 +40,8 @@ def lazy_heads(model: nn.Module, budget: int) -> contextlib.AbstractContextManag
         with compat.no_autocast():
             x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
             values = weight.detach().to(dtype, copy=weight.requires_grad)
-            return _linear(x, weight, values, None if bias is None else bias.to(dtype, copy=True))
+            bias = None if bias is None else bias.to(dtype, copy=True)
+            return recipe_of(Deferred(x, weight, values, bias), runner)
 
     return patches.patched(functional, "linear", linear)
 
@@ -62,43 +66,35 @@ def _is_head(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) -> boo
     return is_wide and Head.is_in_the_way(rows, inner, width, budget, is_seeded=True)
 
 
-def room_for(tensors: Sequence[Tensor], device: devices.Device) -> tuple[int, int]:
+def room_for(tensors: Sequence[Tensor], device: object) -> tuple[int, int]:
     """The lasting and the passing bytes of a loss on the recipes among `tensors`."""
     lasting = passing = 0
     for recipe in tensors:
         if isinstance(recipe, Recipe) and recipe.formula is not None:
-            parts = [leaf.tensor for leaf in recipe.formula.leaves() if leaf.tensor.requires_grad]
-            inner, width = recipe.formula.leaves()[0].tensor.shape[-1], recipe.shape[-1]
-            trained = 4 * inner * width * any(x.shape == (width, inner) for x in parts)
-            rows = recipe.numel() // width
-            own = recipe_room(Head(0, inner, width, 0, trained), rows, True, device)
-            seeds = loss_room([(device.footprint(4 * rows * inner), torch.float32)])
+            own = recipe.formula.room(True)
+            seeds = loss_room([(own[2], torch.float32)])
             lasting, passing = lasting + own[0] + seeds[0], passing + own[1] + seeds[1]
     return lasting, passing
 
 
-def recipe_of(head: Deferred) -> Tensor:
+def recipe_of(head: Deferred, runner: Runner) -> Tensor:
+    """Only the head's `values` may be shared with other code."""
+    x, weight, values, bias = head[:4]
+    if weight.requires_grad:
+        values = _Snapshot.apply(weight, [values])
+    linear, (width, inner) = patches.unpatched(functional.linear), values.shape
+    sizes = Head(0, inner, width, x.element_size(), weight.nbytes * weight.requires_grad)
+    parts = Leaf(x), Leaf(values), None if bias is None else Leaf(bias)
+    formula = Formula(linear, parts, autocast=(), head=sizes)
+    requires_grad = any(tensor.requires_grad for tensor in formula.tensors())
     with compat.no_autocast():
-        result = _linear(head.x, head.weight, head.values, head.bias)
+        spec = contiguous(Spec.of(x), (*x.shape[:-1], width))
+        result = later(formula, spec, requires_grad and torch.is_grad_enabled(), runner)
         for name, args, kwargs in head.methods:
             result = getattr(result, name)(*args, **kwargs)
     if isinstance(result, Recipe):
         result.store.is_bypassed = head.has_readers
     return result
-
-
-def _linear(x: Tensor, weight: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    """Only `values` may be shared with other code."""
-    if weight.requires_grad:
-        values = _Snapshot.apply(weight, [values])
-    shape: Sequence[int] = (*x.shape[:-1], len(values))
-    linear = patches.unpatched(functional.linear)
-    if not x.numel():
-        return linear(x, values, bias)
-    parts = Leaf.of(x, True), Leaf.of(values, False), None if bias is None else Leaf.of(bias, False)
-    rows = math.prod(x.shape[:-1])
-    size = Head(0, x.shape[-1], len(values), 0, 0).tile_rows(rows, devices.of(x.device).is_host)
-    return later(Formula(linear, parts, autocast=()), shape, size)
 
 
 class _Snapshot(torch.autograd.Function):

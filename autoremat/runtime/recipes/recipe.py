@@ -1,25 +1,38 @@
-"""A tensor that is made when something first needs all of it.
+"""A wide tensor that is still pending when the call that returns it is over.
 
 Below autograd it is a plain tensor that is filled late, with a history of its own, so every use
-is right by default. Above autograd, a few functions take a shortcut that never fills it.
+is right by default. Above autograd, a call with a wide result waits too, and one with a narrow
+result is planned together with those that it has waited for.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoremat import compat
+from autoremat.compat import live
 from autoremat.ir import operators
 from autoremat.ir.spec import Spec, leaves, substitute, view_specs
-from autoremat.passes.variants.tile.rows import contiguous
-from autoremat.runtime.recipes.formulas import Formula, Tiling
+from autoremat.passes.capture.rows import ROW_WISE
+from autoremat.runtime.recipes.formulas import Formula, Leaf, Runner
 
+_NARROW = 4
+"""A tensor with no more than this share of a recipe's elements is narrow."""
+_MOST_PARTS = 256
+"""A longer formula, such as a running average's, is made whole and so starts again."""
+_WAITING = ROW_WISE | {
+    *("amax", "amin", "argmax", "argmin", "gather", "logsumexp", "max", "mean", "min", "sum"),
+    *("cross_entropy", "huber_loss", "kl_div", "mse_loss", "nll_loss", "smooth_l1_loss", "topk"),
+}
+"""The functions that tiles can follow."""
 _RAW = frozenset(
     (
         *("__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__"),
@@ -40,13 +53,13 @@ _BYPASSED = (
 class Store:
     """What a recipe and its views share."""
 
-    tiling: Tiling | None
+    formula: Formula | None
+    """Until it is `whole`."""
     spec: Spec
-    size: int
-    """The rows in a tile."""
+    runner: Runner
     whole: Tensor | None = None
     is_watched: bool = False
-    """Whether someone wants to see its gradient, which a shortcut would go around."""
+    """Whether someone wants to see its gradient, which tiles would go around."""
     is_bypassed: bool = False
     hooks: list[dict[int, Any]] = field(default_factory=list)
     """Those of each of its autograd nodes that someone has asked for."""
@@ -55,22 +68,21 @@ class Store:
 
     def filled(self) -> Tensor:
         if self.whole is None:
-            assert self.tiling is not None
-            with compat.no_torch_function(), torch.inference_mode(False):
-                self.whole, self.tiling = self.tiling.values(self.spec.shape, self.spec.dtype), None
+            assert self.formula is not None
+            self.runner.make_room(self.spec.nbytes * (1 + (self.formula.head is None)))
+            with compat.no_torch_function(), torch.inference_mode(False), torch.no_grad():
+                self.whole, self.formula = self.formula.run(self.formula.tensors()), None
         return self.whole
 
 
 class Recipe(Tensor):
+    """The wide result of a head, or of calls on one. `later` makes it."""
+
     runs_at_once = True
     """A stream does not record the calls on it."""
     store: Store
     formula: Formula | None
-    """None for a view whose rows are not rows of its base."""
-    classes_last: Recipe | None = None
-    """For a view that has the last dimension of a recipe in second place, that recipe."""
-    shortcuts: ClassVar[dict[Any, Callable[..., Any]]] = {}
-    """By function. Each takes that function and its arguments, and may give `NotImplemented`."""
+    """None once something has changed it, or for a view that has been taken unseen."""
 
     @staticmethod
     def over(store: Store, spec: Spec) -> Recipe:
@@ -81,14 +93,16 @@ class Recipe(Tensor):
         recipe.store, recipe.formula = store, None
         return recipe
 
-    def usable(self) -> Formula | None:
-        """Its formula, if running that is the same as reading it, for gradients too."""
+    @property
+    def can_wait(self) -> bool:
+        """Whether running its formula is the same as reading it, for gradients too."""
         if self.formula is None or self.store.whole is not None:
-            return None
+            return False
         if not (torch.is_grad_enabled() and self.requires_grad):
-            return self.formula.detached()
-        is_watched = self.store.is_watched or any(self.store.hooks)
-        return None if is_watched or self.grad_fn is None else self.formula
+            return True
+        # A custom function that returns it has given it another backward.
+        is_own = self.grad_fn is not None and live.function_of(self.grad_fn) in (None, _Later)
+        return is_own and not (self.store.is_watched or any(self.store.hooks))
 
     @classmethod
     def __torch_function__(
@@ -115,10 +129,8 @@ class Recipe(Tensor):
                 _watch(kwargs.get("inputs"))
             elif name in ("__set__", "detach_", "requires_grad_") and isinstance(args[0], Recipe):
                 return _changed(func, args, kwargs)
-            elif func in cls.shortcuts and "out" not in kwargs:
-                result = cls.shortcuts[func](func, *args, **kwargs)
-                if result is not NotImplemented:
-                    return result
+            elif name.strip("_") in _WAITING and (found := _without_filling(func, args, kwargs)):
+                return found[0]
             return func(*args, **kwargs)
 
     @classmethod
@@ -179,12 +191,51 @@ def _changed(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     spec = _spec(recipe)
     if not (spec.same_layout(Spec.of(whole)) and spec.offset == whole.storage_offset()):
         whole = spec.view_of(whole.new_empty(spec.extent)).copy_(whole)
-    recipe.store = Store(None, spec, recipe.store.size, whole)
+    recipe.store = Store(None, spec, recipe.store.runner, whole)
     return None
 
 
-def bypass(store: Store, result: Tensor) -> None:
-    """`result` has been computed from the recipe in tiles, so no gradient passes its nodes."""
+def _without_filling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
+    """In a list, the call's result, if its recipes need not be made whole for it."""
+    recipes = [*leaves((args, kwargs), Recipe)]
+    if not (recipes and all(recipe.can_wait and recipe.numel() for recipe in recipes)):
+        return None
+    wide, runner = max(recipes, key=Tensor.numel), recipes[0].store.runner
+    signature = runner.describe(func, args, kwargs)
+    if signature is None or {kind.spec.device for kind in signature.results} != {wide.device}:
+        return None
+
+    def part(tensor: Tensor) -> Formula | Leaf | None:
+        if isinstance(tensor, Recipe):
+            return tensor.formula
+        return Leaf(tensor.clone() if _NARROW * tensor.numel() <= wide.numel() else tensor)
+
+    formula = Formula(func, *substitute((tuple(args), kwargs), Tensor, part))
+    if len(formula.order()) > _MOST_PARTS:
+        return None
+    if any(alias is not None for alias in signature.aliases):
+        # A real view, so that writes and gradients reach its base.
+        result = func(*args, **kwargs)
+        for n, view in enumerate(leaves(result, Recipe)):
+            if not any(view is recipe for recipe in recipes):
+                view.formula = (
+                    formula if view is result else Formula(operator.getitem, (formula, n))
+                )
+        return [result]
+    first, *others = (kind.spec for kind in signature.results)
+    is_wide = _NARROW * first.numel > wide.numel() or first.shape[-1:] == wide.shape[-1:]
+    if is_wide and len(first.shape) > 1 and first.numel and not others:
+        result = later(formula, first, signature.results[0].requires_grad, runner)
+    else:
+        result = runner.run(formula, formula.tensors())
+    for recipe in (recipe for recipe in recipes if recipe.requires_grad):
+        for tensor in (x for x in leaves(result, Tensor) if x.requires_grad):
+            _bypass(recipe.store, tensor)
+    return [result]
+
+
+def _bypass(store: Store, result: Tensor) -> None:
+    """`result` has been computed from the recipe's formula, so no gradient passes its nodes."""
 
     def check(_: object) -> None:
         if any(map(any, (hooks, *earlier))):
@@ -197,40 +248,43 @@ def bypass(store: Store, result: Tensor) -> None:
         result.store.earlier += (hooks, *store.earlier)
 
 
-def later(formula: Formula, shape: Sequence[int], size: int) -> Recipe:
+def later(formula: Formula, spec: Spec, requires_grad: bool, runner: Runner) -> Recipe:
     """The formula's result, not yet computed."""
-    tiling = Tiling(formula, size)
-    with torch.no_grad():
-        sample = tiling.sample()
-    store = Store(tiling, contiguous(Spec.of(sample), shape), size)
-    recipe: Recipe = _Tiled.apply(
-        (tiling, lambda: Recipe.over(store, store.spec)), *tiling.tensors()
-    )
+    make = functools.partial(Recipe.over, Store(formula, spec, runner), spec)
+    with torch.set_grad_enabled(requires_grad):
+        recipe: Recipe = _Later.apply((formula, runner, make), *formula.tensors())
     recipe.formula = formula
     return recipe
 
 
-def now(formula: Formula, shape: Sequence[int], size: int) -> Tensor:
-    """The formula's result, which is narrow."""
-    tiling = Tiling(formula, size)
-    with torch.no_grad():
-        dtype = tiling.sample().dtype
-    return _Tiled.apply((tiling, lambda: tiling.values(shape, dtype)), *tiling.tensors())
+class _Later(torch.autograd.Function):
+    """The history of a recipe, which a gradient passes only if the recipe was used whole."""
 
-
-class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, how: tuple[Tiling, Callable[[], Tensor]], *_: Tensor) -> Tensor:
-        ctx.tiling, make = how
-        return make()
+    def forward(ctx: Any, how: tuple[Formula, Runner, Any], *_: Tensor) -> Tensor:
+        ctx.formula, ctx.runner, make = how
+        return make()  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        tiling = ctx.tiling
-        if tiling is None:
+        formula, nests = ctx.formula, torch.is_grad_enabled()
+        if formula is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors have "
                 "been freed. Specify retain_graph=True in the earlier call."
             )
-        ctx.tiling = tiling if compat.backward_retains_graph() else None
-        return None, *tiling.gradients(seed, ctx.needs_input_grad[1:])
+        ctx.formula = formula if compat.backward_retains_graph() else None
+        pairs = zip(formula.tensors(), ctx.needs_input_grad[1:], strict=True)
+        with torch.enable_grad():
+            given = [x.view_as(x) if nests else x.detach().requires_grad_(n) for x, n in pairs]
+            product = Formula(_product, (formula, Leaf(seed)), autocast=())
+            # A graph of the backward pass would keep every tile anyway.
+            total = (Formula.run if nests else ctx.runner.run)(product, [*given, seed])
+        wanted = [x for x in given if x.requires_grad]
+        found = iter(torch.autograd.grad(total, wanted, create_graph=nests, allow_unused=True))
+        return None, *(next(found) if x.requires_grad else None for x in given)
+
+
+def _product(wide: Tensor, seed: Tensor) -> Tensor:
+    """Its gradient for `wide` is `seed`."""
+    return (wide * seed).sum()

@@ -42,7 +42,7 @@ _ALONG_A_ROW = frozenset(
 )
 """They treat each row alone when their `dim` is the last one."""
 _FILLS = {"new_ones": 1, "new_zeros": 0, "ones": 1, "ones_like": 1, "zeros": 0, "zeros_like": 0}
-_NO_REDUCTION, _MEAN = 0, 1
+_NO_REDUCTION, _MEAN, _SUM = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -298,7 +298,30 @@ def _nll_loss_backward(call: _Call) -> Iterator[Rule]:
         yield Rule(shape[0], call.results, steps.loss_gradient, args)
 
 
+def _elementwise_loss(call: _Call) -> Iterator[Rule]:
+    """Or its backward, whose first argument is the gradient. A mean is a share of each sum."""
+    reduction, spec = call.given()["reduction"], _spec(call.given()["self"])
+    is_backward = operators.name(call.op).endswith("backward")
+    scale, pair, rest = (
+        call.args[:is_backward],
+        call.args[is_backward:][:2],
+        call.args[3 + is_backward :],
+    )
+    if reduction == _NO_REDUCTION:
+        yield from _pointwise(call)
+    elif len(spec.shape) > 1 and _spec(pair[1]).shape == spec.shape:
+        share = 1 / spec.numel if reduction == _MEAN else 1
+        args = call.op, share, *scale, *map(_plain, pair), _SUM, *rest
+        step = steps.scaled if is_backward else steps.add_scaled
+        yield Rule(rows.count(spec.shape), call.results, step, args, adds_up=not is_backward)  # type: ignore[arg-type]
+
+
 _SPECIAL: dict[str, Callable[[_Call], Iterator[Rule]]] = {
+    **{
+        f"{name}_loss{ending}": _elementwise_loss
+        for name in ("huber", "mse", "smooth_l1")
+        for ending in ("", "_backward")
+    },
     "addmm": _product,
     "mm": _product,
     "nll_loss_backward": _nll_loss_backward,

@@ -123,6 +123,10 @@ class Finder:
         if a product leads from one to another, as in the residual stream."""
         wide: dict[fx.Node, Rule] = {}
         todo, is_bounded = [first], True
+        # Its gradient may be made from narrow tensors alone, as that of `gather` is.
+        derivative = self._joint.derivatives.get(first)
+        if derivative and derivative.received and derivative.received in self._joint.values:
+            todo.insert(0, self.uses.root(derivative.received))
         while todo:
             node = todo.pop()
             if node in wide or node not in self.live or node not in self._joint.values:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,17 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, is_host: bool) -> No
         torch.addmm(total, left.to(total.dtype).t(), right.to(total.dtype), out=total)
     else:
         total.add_(torch.mm(left.t(), right))
+
+
+def scaled(op: Any, share: float, *args: Any) -> Tensor:
+    return op(*args).mul_(share)  # type: ignore[no-any-return]
+
+
+def add_scaled(
+    total: Tensor, op: Any, share: float, left: Tensor, right: Tensor, *rest: Any
+) -> None:
+    """A tile's sum might overflow in 16 bits."""
+    total.add_(op(left.to(total.dtype), right.to(total.dtype), *rest), alpha=share)
 
 
 def filled(rows: int, width: int, value: int, dtype: torch.dtype, place: torch.device) -> Tensor:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from autoremat.engine.recipes import Recipes
 from autoremat.runtime.recipes import heads
 from autoremat.stream.heads import Deferred
 
@@ -23,9 +24,17 @@ def operands():
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
 
+class Step:
+    def make_room(self, nbytes, reserved):
+        pass
+
+
+RUNNER = Recipes(Step().make_room)
+
+
 def recipe_of(x, weight, bias):
     head = Deferred(x.clone(), weight, weight.detach().clone(), bias.clone(), (), False)
-    return heads.recipe_of(head)
+    return heads.recipe_of(head, RUNNER)
 
 
 def compare(use):
@@ -60,7 +69,7 @@ def changed_afterwards(z):
     return later.logsumexp(-1)
 
 
-IN_TILES = [
+WAITING = [
     lambda z: entropy(z[:, :-1], SOME[:, 1:], label_smoothing=0.1),
     lambda z: entropy(z, weight=OTHER[0, 0], label_smoothing=0.2),
     lambda z: entropy(z, reduction="none") + entropy(z, reduction="sum"),
@@ -79,11 +88,15 @@ IN_TILES = [
     lambda z: functional.cross_entropy(z.transpose(1, 2), SOME, reduction="none"),
     with_a_metric,
     changed_afterwards,
+    lambda z: z.softmax(1).sum(0),
+    lambda z: z[..., 3] + z[:, :, 1:4].sum(-1),
+    lambda z: z[torch.arange(4), 0, LABELS[:, 0]],
+    lambda z: (z[:1] * z).topk(3).values,
 ]
 
 
-@pytest.mark.parametrize("use", IN_TILES)
-def test_these_never_make_it_whole(use):
+@pytest.mark.parametrize("use", WAITING)
+def test_these_leave_it_pending(use):
     assert not compare(use)
 
 
@@ -95,6 +108,13 @@ class Reversed(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
+
+
+class Doubled(Reversed):
+    @staticmethod
+    def forward(ctx, z):
+        with torch.enable_grad():
+            return z * 2
 
 
 def written_through_a_view(z):
@@ -122,14 +142,8 @@ def with_new_data(z):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda z: z.softmax(1),
-        lambda z: z.sum(0),
-        lambda z: z[..., 3] + z[:, :, 1:4].sum(-1),
-        lambda z: z[torch.arange(4), 0, LABELS[:, 0]],
-        lambda z: z.view(-1, 2 * WIDTH).softmax(-1),
-        lambda z: z.topk(3).values,
+        lambda z: z.cumsum(1),
         lambda z: z.unsqueeze_(0).logsumexp(-1),
-        lambda z: z[:1] * z,
         lambda z: entropy(Reversed.apply(z)),
         written_through_a_view,
         hooked,
@@ -139,6 +153,10 @@ def with_new_data(z):
 )
 def test_any_other_use_makes_it_whole_and_is_right(use):
     assert compare(use)
+
+
+def test_one_that_a_custom_function_returns_has_that_functions_backward():
+    compare(lambda z: entropy(Doubled.apply(z)))
 
 
 def test_a_tiled_loss_can_be_differentiated_twice():
