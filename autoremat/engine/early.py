@@ -80,7 +80,7 @@ class Prediction:
     def note_step(self, step: OpenStep) -> None:
         trained = [part for part in step.parts if part.is_trained]
         self.is_split = len(trained) > 1 and step.parts[0].cut.reason == READS
-        self.peak = step.peak
+        self.peak = step.ledger.peak
 
 
 class EarlyStart:
@@ -151,7 +151,7 @@ class EarlyStart:
         piece, path, part = stream.piece, self._prediction.path, self._prediction.part
         if self.plan is not None and path is not None and part is not None:
             step = self._step
-            fits = step.held_bytes() <= part.held_before and step.unplanned <= part.unplanned
+            fits = step.ledger.held_bytes() <= part.held_before and step.unplanned <= part.unplanned
             is_whole = len(piece.calls) == len(path.sites) and reason == path.reason
             if fits and is_whole and self._follows(piece) and [*piece.held()] == path.held:
                 return
@@ -226,18 +226,18 @@ class EarlyStart:
         if prediction.previews > _MOST_PREVIEWS or self._reads >= _MOST_READS:
             return False
         need = (self._preview or Preview()).need(piece, step.device)
-        room = step.budget or (None if is_forced else prediction.peak)
-        return need is not None and (room is None or step.held_bytes() + need <= room)
+        room = step.ledger.budget or (None if is_forced else prediction.peak)
+        return need is not None and (room is None or step.ledger.held_bytes() + need <= room)
 
     def _previewed(
         self, piece: OpenPiece, tensors: Sequence[torch.Tensor]
     ) -> Sequence[torch.Tensor] | None:
         preview = self._preview = self._preview or Preview()
-        self._step.make_room(preview.need(piece, self._step.device) or 0)
+        self._step.ledger.make_room(preview.need(piece, self._step.device) or 0)
         with contextlib.suppress(Exception):  # If the fault is real, it comes again at the cut.
             preview.run(piece)
             for value in preview.values.values():
-                self._step.meter.add(value)
+                self._step.ledger.add(value)
             return [preview.values[note[1]] for note in map(note_of, tensors) if note]
         return None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
 import threading
 import warnings
 import weakref
@@ -20,9 +19,10 @@ from autoremat.compat import dtensors, live, streaming
 from autoremat.compat.patches import confined
 from autoremat.devices.placement import in_use, places_of
 from autoremat.distributed.ranks.rank import Rank
-from autoremat.engine import reporting, streamed, taping
+from autoremat.engine import following, reporting, streamed, taping
 from autoremat.engine.early import Prediction
 from autoremat.engine.fallback import Fallback
+from autoremat.engine.ledger import Ledger
 from autoremat.engine.open_step import OpenStep, Part, room_for_constants
 from autoremat.engine.recipes import Recipes
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
@@ -31,11 +31,10 @@ from autoremat.engine.sharing import Sharing
 from autoremat.engine.taping import Taping
 from autoremat.ir.spec import leaves
 from autoremat.planning.allowance import without_graph
-from autoremat.planning.job import Allowance, History, Job, Loss
+from autoremat.planning.job import Allowance, History, Job
 from autoremat.planning.options import Options
 from autoremat.planning.tracing import Tracing
 from autoremat.reports import PlanReport
-from autoremat.runtime import outside
 from autoremat.runtime.recipes.heads import lazy_heads
 from autoremat.runtime.second_order import second_order_error
 from autoremat.runtime.tape.notes import gone
@@ -78,7 +77,7 @@ class Engine:
         self._parts: list[Part] = []
         """Of the latest step. Empty while steps are on the tape."""
         self._taping, self._thread = Taping(), threading.local()
-        self.fallback, self.recipes = Fallback(), Recipes(self._make_room)
+        self.fallback, self.recipes = Fallback(), Recipes(self._open_ledger)
         self._is_shared = False
         """Whether a sharded model's last step had several calls, which need the tape."""
         self.is_busy = False
@@ -86,8 +85,6 @@ class Engine:
         self._peak = 0
         """The latest step's, if what ran outside its plans has raised it."""
         self._device: devices.Device | None = None
-        self._loss: Loss | None = None
-        """None until a step has been followed. Later ones are, if its loss was a large one."""
         self.others = 0
         """Bytes that code outside the model holds throughout the step."""
         self._stages: dict[nn.Module, Engine] = {}
@@ -146,7 +143,7 @@ class Engine:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call of the model."""
         request = self._request(args, kwargs)
-        outside.let_go((args, kwargs))
+        following.let_go((args, kwargs))
         if is_under_a_budget():
             return request.selected()
         self.rank.refresh()
@@ -155,15 +152,15 @@ class Engine:
     def note_plain_call(self) -> None:
         """A call without gradients still moves running statistics on, and leaves their versions."""
         step = getattr(self._thread, "step", gone)()
-        if step is not None and step.runs and not stream.is_open():
+        if step is not None and step.ledger.runs and not stream.is_open():
             moving = (m for m in self.model.modules() if m.training and hasattr(m, "running_var"))
             changed = storages_of([b for module in moving for b in module.buffers(recurse=False)])
-            for run in step.runs:
+            for run in step.ledger.runs:
                 run.note_changed(changed)
 
     def run_part(self, request: Request) -> Any:
         """A call of one of the model's modules, from outside the model."""
-        outside.let_go((request.args, request.kwargs))
+        following.let_go((request.args, request.kwargs))
         if stream.is_open():
             return request.run()
         self.rank.refresh()
@@ -186,8 +183,11 @@ class Engine:
         returned = self._run(request, is_loss=is_loss, step=step)
         if step.tape is not None:
             step.tape.expect(0, room_for_constants(returned))
-        elif step.budget and step.held_bytes() + room_for_constants(returned) > step.budget:
-            step.shed()
+        elif (
+            step.ledger.budget
+            and step.ledger.held_bytes() + room_for_constants(returned) > step.ledger.budget
+        ):
+            step.ledger.shed()
         return returned
 
     @contextlib.contextmanager
@@ -232,7 +232,6 @@ class Engine:
             self.job(device),
             allowance=room,
             besides=self._outside_bytes,
-            loss=Loss() if is_loss_seen else self._loss or Loss(),
             is_loss_seen=is_loss_seen,
         )
 
@@ -263,10 +262,12 @@ class Engine:
             lender = self.rank.lender(several[0])
             is_alone = not step.parts and (is_large or not self._parts)
             besides = lender.nbytes + self._outside_bytes
-            step.tape = self._taping.begin(self.job(several[0]), several, besides, is_alone)
-            step.tape.lender = lender
+            tape = self._taping.begin(self.job(several[0]), several, besides, is_alone)
+            step.ledger.tape, tape.lender = tape, lender
+        assert step.tape is not None
         if self._is_in_bytes:
-            step.share_with_programs(is_large)
+            largest = max((part.plan.solution.peak for part in step.parts), default=0)
+            step.ledger.share_with_tape(sheds=is_large and 2 * largest > step.tape.store.allowed)
         if step.is_block:
             with step.tape.watching():
                 yield []
@@ -300,8 +301,7 @@ class Engine:
     ) -> Any:
         """`is_own` is for the model's own forward, the only call in which it may be sharded."""
         step, rank = step or self._step(request), self.rank
-        if step.outside is not None:
-            step.outside.let_go()
+        following.stop(step.ledger)
         is_taken = rank.is_part and (not is_own or self._is_shared or step.count(True) > 0)
         reason = None if rank.has_fixed_shapes else self.fallback.reason
         with self._busy():
@@ -314,10 +314,8 @@ class Engine:
             else:
                 returned = streamed.run(self, request, step, is_own, is_loss)
         if not is_loss:
-            step.expect_loss(returned)
-        is_alone = not (rank.is_part or compat.in_cuda_graph())
-        if self._loss != Loss() and self._is_in_bytes and is_alone:
-            step.follow(returned)
+            is_alone = not (rank.is_part or compat.in_cuda_graph())
+            step.expect_loss(returned, follows=self._is_in_bytes and is_alone)
         return returned
 
     def run_on_tape(self, request: Request, step: OpenStep) -> Any:
@@ -358,19 +356,17 @@ class Engine:
                 self._thread.step = weakref.ref(step)
         return step
 
-    def _make_room(self, nbytes: int, reserved: int) -> None:
-        """Code outside the model is about to take so much."""
+    def _open_ledger(self) -> Ledger | None:
         step = getattr(self._thread, "step", gone)()
-        if step is not None and step.is_open and step.tape is None:
-            step.make_room(nbytes, reserved)
+        return step.ledger if step is not None and step.is_open else None
 
     def _new_step(
         self, device: devices.Device, on_end: Callable[[OpenStep], None], is_block: bool = False
     ) -> OpenStep:
         is_planned = not (self.rank.is_part or self.fallback.reason)
         budget = without_graph(self.job(device), [device]) if is_planned else None
-        step = OpenStep(device, on_end, is_block)
-        step.captures, step.budget = self._history.captures, budget
+        step = OpenStep(Ledger(device, budget), on_end, is_block)
+        step.captures = self._history.captures
         return step
 
     @contextlib.contextmanager
@@ -392,20 +388,18 @@ class Engine:
 
     def _end(self, step: OpenStep) -> None:
         tape, measured = step.tape, step.measured_peak()
-        is_shared = self._is_shared or step.is_crowded or step.count(only_large=True) > 1
+        is_shared = self._is_shared or step.ledger.is_crowded or step.count(only_large=True) > 1
         self._is_shared = (is_shared and step.count() > 1) or step.has_guests
         self._measured = max(filter(None, (measured, self._measured)), default=None)
-        if step.outside is not None:
-            old, lasting = self._loss or Loss(), step.outside.need.lasting
-            copies = old.copies if step.copies <= old.copies else math.ceil(1.25 * step.copies)
-            self._loss = Loss(copies, max(old.lasting, lasting))
         self.prediction.note_step(step)
         self.fallback.end_step(self._history.captures > step.captures)
-        planned = max((part.reported.solution.peak for part in step.parts), default=step.peak)
-        self._peak = step.peak if step.peak > planned else 0
-        peak, budget, cause = measured or step.peak, step.budget, _OUTSIDE
+        planned = max(
+            (part.reported.solution.peak for part in step.parts), default=step.ledger.peak
+        )
+        self._peak = step.ledger.peak if step.ledger.peak > planned else 0
+        peak, budget, cause = measured or step.ledger.peak, step.ledger.budget, _OUTSIDE
         if tape is not None:
-            peak, budget = measured or max(tape.store.peak, step.peak), tape.store.allowed
+            peak, budget = measured or max(tape.store.peak, step.ledger.peak), tape.store.allowed
             cause = taping.NOTHING_TO_DROP if tape.store.peak > budget else cause
             self._taping.end(tape, self.job(tape.store.devices[0]), step.size)
             if not step.parts:

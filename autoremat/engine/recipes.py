@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from autoremat import compat, devices
 from autoremat.compat import streaming
 from autoremat.compat.patches import confined
+from autoremat.engine import following
+from autoremat.engine.ledger import Ledger
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Spec, substitute
 from autoremat.passes.capture.captures import Match
@@ -48,14 +50,19 @@ _SECONDS = 0.5
 class Recipes:
     """The `Runner` of one engine's recipes, which may outlive that engine."""
 
-    def __init__(self, make_room: Callable[[int, int], None]) -> None:
-        self._make_room = weakref.WeakMethod(make_room)
+    def __init__(self, open_ledger: Callable[[], Ledger | None]) -> None:
+        self._open_ledger = weakref.WeakMethod(open_ledger)
         self._tracing, self._history, self._plans = Tracing(), History(), PerCapture(1 << 10)
         self._runs: weakref.WeakSet[ProgramRun] = weakref.WeakSet()
 
-    def make_room(self, nbytes: int, reserved: int = 0) -> None:
-        if (make_room := self._make_room()) is not None:
-            make_room(nbytes + sum(run.held_bytes() for run in self._runs), reserved)
+    @property
+    def _ledger(self) -> Ledger | None:
+        open_ledger = self._open_ledger()
+        return open_ledger() if open_ledger else None
+
+    def counted(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        ledger = self._ledger
+        return following.counted(ledger, func, args, kwargs) if ledger else func(*args, **kwargs)
 
     @confined
     def describe(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature | None:
@@ -88,8 +95,7 @@ class Recipes:
                 returned = formula.run(tensors)
             stream.cut("", streaming.tensors_in(returned))
         except CaptureError:
-            self.make_room(stream.piece.nbytes)
-            return formula.run(tensors)
+            return self.counted(formula.run, (tensors,), {})
         finally:
             stream.piece.close()
         return returned
@@ -106,7 +112,9 @@ class Recipes:
             traced = self._tracing.traced(stream, cut, job, has_recipes=False)
             match = traced.match.without_tensors()
             plan = self._plan(match, match.capture.seeds, job)
-        self.make_room(plan.solution.peak, int(job.options.limit.amount))
+        if (ledger := self._ledger) is not None and ledger.tape is None:
+            kept = sum(run.held_bytes() for run in self._runs)
+            ledger.make_room(kept + plan.solution.peak, reserved=int(job.options.limit.amount))
         again = Replay(traced.piece, [*traced.outputs], plan.program(), lambda run, _: run())
         again.versions = stream.piece.versions
         backward = functools.partial(self._backward, match, plan)

@@ -20,7 +20,7 @@ from autoremat.ir.spec import Probe
 from autoremat.passes.capture.captures import Match
 from autoremat.passes.capture.functions import attach
 from autoremat.planning import tracing
-from autoremat.planning.job import Allowance, Job
+from autoremat.planning.job import Allowance, Job, Loss
 from autoremat.planning.offload import pool_of
 from autoremat.planning.plan import Plan
 from autoremat.planning.tracing import Traced
@@ -107,27 +107,27 @@ class Scope(Handler):
         self._engine.fallback.note(error)
 
     def counting(self) -> contextlib.AbstractContextManager[Any]:
-        return self._step.meter
+        return self._step.ledger
 
     def make_room(self, nbytes: int) -> None:
-        self._step.make_room(nbytes)
+        self._step.ledger.make_room(nbytes)
 
     def expect_backward(self, nbytes: int) -> None:
         self._step.unplanned = max(self._step.unplanned, nbytes)
-        self._step.make_room(nbytes)
+        self._step.ledger.make_room(nbytes)
 
     def count_backward(self, node: Any, nbytes: int) -> None:
-        meter = self._step.meter
+        ledger = self._step.ledger
         if live.function_of(node) is not None:
-            node.register_prehook(lambda _: live.enter_for_this_node(meter, None))
+            node.register_prehook(lambda _: live.enter_for_this_node(ledger, None))
         else:  # Under a mode, some of torch's derivatives would take other formulas.
-            self.expect_backward(3 * (nbytes + meter.largest))
+            self.expect_backward(3 * (nbytes + ledger.largest))
 
     def stop_counting(self, tensor: torch.Tensor) -> None:
-        self._step.meter.discard(tensor)
+        self._step.ledger.discard(tensor)
 
     def reads(self, storages: Collection[torch.UntypedStorage]) -> bool:
-        return bool(storages) and any(run.reads(storages) for run in self._step.runs)
+        return bool(storages) and any(run.reads(storages) for run in self._step.ledger.runs)
 
     def start_tape(self, stream: Stream, error: CaptureError) -> None:
         self.failure = self.failure or type(error)(*error.args)
@@ -141,14 +141,14 @@ class Scope(Handler):
         if any(call.signature.func is attach for call in stream.piece.calls):
             # Later steps have each function as one operator and need less, so none is refused.
             self._step.size = sys.maxsize
-        for run in self._step.runs if isinstance(error, Overwrite) else ():
+        for run in self._step.ledger.runs if isinstance(error, Overwrite) else ():
             run.move_to_tape(error)
 
     def run(self, stream: Stream, cut: Cut) -> None:
         piece = stream.piece
         if not piece.calls:
             return None
-        if self._step.runs and self.reads(piece.written_storages()):
+        if self._step.ledger.runs and self.reads(piece.written_storages()):
             raise Overwrite("writes to a tensor that was read before a cut", "", cut.origin)
         if not (self._early and self._early.plan) and self._is_small(stream, cut):
             nbytes = piece.nbytes * piece.is_differentiable
@@ -181,7 +181,7 @@ class Scope(Handler):
 
     @staticmethod
     def _measure(probe: Probe, step: OpenStep, call: Any) -> Any:
-        with sampling.beside(step.held_bytes, step.free_up):
+        with sampling.beside(step.ledger.held_bytes, step.ledger.free_up):
             return probe(call)
 
     def _check_cut(self, stream: Stream, cut: Cut) -> None:
@@ -197,7 +197,7 @@ class Scope(Handler):
         step.calls += len(stream.piece.calls)
         self._shapes += [cut] * (cut.reason == SHAPES and stream.piece.has_weights)
         self._cuts += is_inner and not step.is_block
-        count = max(len(step.runs), self._cuts)
+        count = max(len(step.ledger.runs), self._cuts)
         if len(self._shapes) > 1:
             raise CaptureError(f"{SHAPES}, and then another", "", self._shapes[0].origin)
         if count > MOST_CUTS and (step.calls < _LONG * count or count > _LONG * MOST_CUTS):
@@ -216,12 +216,12 @@ class Scope(Handler):
                 return False
         elif not (self._sees_loss or cut.reason) and heads.find(piece, piece.held()):
             return False  # A teacher's logits may have to be a recipe, as the student's are.
-        elif step.budget is None:
-            return not step.runs or not piece.has_weights
-        elif piece.nbytes + step.held_bytes() <= step.budget:
+        elif step.ledger.budget is None:
+            return not step.ledger.runs or not piece.has_weights
+        elif piece.nbytes + step.ledger.held_bytes() <= step.ledger.budget:
             return True
         largest = max((part.nbytes for part in step.parts), default=0)
-        return piece.nbytes <= max(min(step.budget or largest, largest) // _SMALL, _TINY)
+        return piece.nbytes <= max(min(step.ledger.budget or largest, largest) // _SMALL, _TINY)
 
     def _prepare(
         self, stream: Stream, cut: Cut, room: Allowance | None
@@ -229,14 +229,17 @@ class Scope(Handler):
         """Do all that can fail for want of a plan."""
         engine, step, piece = self._engine, self._step, stream.piece
         passed_on = sum(kind.spec.nbytes for kind in piece.input_kinds if not kind.is_leaf)
-        step.waiting = max(step.waiting - passed_on, 0) if step.runs else 0
+        step.waiting = max(step.waiting - passed_on, 0) if step.ledger.runs else 0
         device = tracing.device_of(piece, lambda: engine.device(self._request, step))
         job = self._job(device, room, cut)
         step.has_warned |= room is not None
         early = self._early
         path = early.path(piece, cut.reason, device) if early else None
         try:
-            with self._rank.failing_together(), sampling.beside(step.held_bytes, step.free_up):
+            with (
+                self._rank.failing_together(),
+                sampling.beside(step.ledger.held_bytes, step.ledger.free_up),
+            ):
                 has_recipes = not self._rank.is_part and cut.reason != WATCHES
                 traced = engine.tracing.traced(stream, cut, job, has_recipes)
         except CaptureError as error:
@@ -244,25 +247,23 @@ class Scope(Handler):
                 self.failure = error
                 raise
             return type(error)(*error.args)
-        key, nbytes = (len(step.runs), traced.captures), piece.nbytes
-        held = step.held_bytes()
-        with sampling.beside(step.held_bytes, step.free_up):
+        key, nbytes = (len(step.ledger.runs), traced.captures), piece.nbytes
+        held = step.ledger.held_bytes()
+        with sampling.beside(step.ledger.held_bytes, step.ledger.free_up):
             plan = (early and early.plan) or self._plan(key, traced.match, nbytes, job, cut)
         if plan is None:
             raise NothingToPlan
         match = traced.match.without_tensors()
         part = Part(key, match, plan, nbytes, Cut(cut.reason, cut.origin), held, job.besides)
-        part.outside_loss, part.unplanned = job.loss.lasting, step.unplanned
+        part.reserved, part.unplanned = job.loss.lasting, step.unplanned
         if early is not None and path is not None:
             early.note(stream, path, dataclasses.replace(part))
         return traced, part
 
     def _job(self, device: Device, room: Allowance | None, cut: Cut) -> Job:
         job = self._engine.job_for_piece(device, room, self._sees_loss or bool(cut.reason))
-        loss = job.loss._replace(
-            lasting=job.loss.lasting + self._step.waiting + self._step.unplanned
-        )
-        is_one_of_several = bool(self._step.runs) or self._request.model is not job.model
+        loss = Loss(lasting=self._step.waiting + self._step.unplanned)
+        is_one_of_several = bool(self._step.ledger.runs) or self._request.model is not job.model
         return dataclasses.replace(job, loss=loss, is_one_of_several=is_one_of_several)
 
     def _plan(
@@ -276,18 +277,18 @@ class Scope(Handler):
         except BudgetError as error:
             if self._refuses(error, key, match, job, cut):
                 raise
-            if step.budget is None and not step.parts:
-                step.budget = int(job.options.limit.amount * sharing.plain(match).peak)
+            if step.ledger.budget is None and not step.parts:
+                step.ledger.budget = int(job.options.limit.amount * sharing.plain(match).peak)
         least = dataclasses.replace(job, allowance=Allowance(None))
         return sharing.plan(key, match, nbytes, least, step, is_final, coming)
 
     def _refuses(self, error: BudgetError, key: Any, match: Match, job: Job, cut: Cut) -> bool:
         """Whether it is the piece alone that does not fit, before anything of the step has run."""
         step, is_whole = self._step, self._request.model is job.model
-        if step.is_block or step.runs or step.tape or not is_whole:
+        if step.is_block or step.ledger.runs or step.tape or not is_whole:
             return False
-        others = step.held_bytes() + job.besides + job.loss.lasting + job.loss.passing
-        if job.loss.copies or (others and error.minimum - others <= 1.1 * (step.budget or 0)):
+        others = step.ledger.held_bytes() + job.besides + job.loss.lasting + job.loss.passing
+        if others and error.minimum - others <= 1.1 * (step.ledger.budget or 0):
             return False
         if self._engine.sharing.is_followed(key) or not any(match.capture.differentiable_outputs):
             return False
@@ -307,7 +308,7 @@ class Scope(Handler):
                 if (early := self._early) is not None:
                     self._early = None
                     run.take_over(early.state, early.stages)
-                run.on_gradient = step.meter.add
+                run.on_gradient = step.ledger.add
                 made = run_program(run, self._rank.accumulated())
                 for pending, real in zip(traced.outputs.values(), made, strict=True):
                     is_leaf = real.is_leaf and stream.recorder.kind(pending).requires_grad
@@ -319,13 +320,12 @@ class Scope(Handler):
                 }
                 for output in traced.outputs.values() if is_shared or cut.reason else ():
                     if type(output) is torch.Tensor and output.untyped_storage() not in given:
-                        step.meter.add(output)
+                        step.ledger.add(output)
                 step.add_part(part, run)
             for pending, head in traced.recipes:
                 fill(pending, recipe_of(head, engine.recipes))
         seeded = zip(traced.outputs.values(), program.seeds.layouts, strict=True)
         step.waiting += sum(output.nbytes for output, layout in seeded if layout is not None)
-        step.peak = max(step.peak, plan.solution.peak)
-        if cut.reason and step.budget is None and plan.job.options.limit.kind == "share":
-            step.budget = plan.solution.budget
+        if cut.reason and step.ledger.budget is None and plan.job.options.limit.kind == "share":
+            step.ledger.budget = plan.solution.budget
         engine.note_part(step, part)

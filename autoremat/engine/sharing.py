@@ -90,13 +90,13 @@ class Sharing:
         `coming` is what the step will hold outside its plans by the time that the piece ends.
         """
         forecast = None if is_final else self._forecasts.get(key)
-        unit = 1 << max(min(step.budget or nbytes, nbytes) // MARGIN, 1).bit_length() - 1
+        unit = 1 << max(min(step.ledger.budget or nbytes, nbytes) // MARGIN, 1).bit_length() - 1
         margin = unit * (job.is_loss_seen and not is_final)
         if forecast is not None and forecast.peak + forecast.lasting <= margin:
             forecast = None
         if not (step.parts or forecast or step.tape):
             if _is_in_bytes(job):
-                held = _rounded(max(step.held_bytes(), coming), unit)
+                held = _rounded(max(step.ledger.held_bytes(), coming), unit)
                 loss = job.loss._replace(lasting=job.loss.lasting + margin)
                 job = dataclasses.replace(job, besides=job.besides + held, loss=loss)
             return self.plan_alone(match, job)
@@ -104,11 +104,11 @@ class Sharing:
             later = forecast.peak * nbytes // forecast.nbytes if forecast else 0
             plain = sum(self.plain(part.match).kept for part in step.parts if part.run())
             plain += max(self.plain(match).peak, self.plain(match).kept + later)
-            step.budget = max(step.budget or 0, int(job.options.limit.amount * plain))
+            step.ledger.budget = max(step.ledger.budget or 0, int(job.options.limit.amount * plain))
         if job.options.limit.kind == "min":
-            step.shed()  # A piece's least peak may be reached with much kept for its backward.
+            step.ledger.shed()  # A piece may reach its least peak with much kept.
         while True:
-            held = _rounded(max(step.held_bytes(), coming), unit)
+            held = _rounded(max(step.ledger.held_bytes(), coming), unit)
             besides = dataclasses.replace(job, besides=job.besides + held)
             shared = self._shared_job(besides, match, nbytes, step, forecast, margin, unit)
             try:
@@ -116,7 +116,7 @@ class Sharing:
             except BudgetError as error:
                 own = error.minimum - shared.besides - shared.loss.passing
                 self._least[key] = max(own / max(nbytes, 1), self._least.get(key, 0))
-                if not step.shed():
+                if not step.ledger.shed():
                     raise
 
     def is_followed(self, key: Hashable) -> bool:
@@ -146,18 +146,17 @@ class Sharing:
         step.on_backward()
         plan, (capture, sizes) = part.plan, (part.match.capture, part.match.binding.sizes)
         job, program, solution = plan.job, plan.program(), plan.solution
-        others = step.held_bytes(run, given) if len(step.parts) > 1 or step.meter.at_most else 0
+        others = step.ledger.held_bytes(run, given)
         if not run.has_had_a_backward:
             self._note_forecast(step, part, others)
-        if step.outside is not None:
-            others += max(step.outside.need.lasting - part.outside_loss, 0)
+        others -= 0 if job.is_loss_seen else min(part.guessed[0], max(others - part.held_before, 0))
         unplanned = others + part.outside - job.besides - job.loss.lasting
-        is_limited = step.budget is not None or job.options.limit.kind == "share"
+        is_limited = step.ledger.budget is not None or job.options.limit.kind == "share"
         is_tight = is_limited and plan.can_resume and unplanned > solution.budget - solution.peak
         is_expected = (seeds, kept) == (program.seeds, program.kept) and not is_tight
         votes = job.setting.votes(None if is_expected else (seeds, (*sorted(kept),)))
         if votes is None:
-            step.peak = max(step.peak, solution.peak + unplanned)
+            step.ledger.peak = max(step.ledger.peak, solution.peak + unplanned)
             return program
         job = dataclasses.replace(
             job,
@@ -169,14 +168,14 @@ class Sharing:
             parked=program.parked,
             earlier_budget=solution.budget,
             allowance=job.allowance
-            if step.budget is None or job.allowance is None
-            else Allowance(step.budget),
+            if step.ledger.budget is None or job.allowance is None
+            else Allowance(step.ledger.budget),
             besides=part.outside + _rounded(others, 1) * is_limited,
-            loss=job.loss._replace(passing=0, lasting=part.outside_loss),
+            loss=job.loss._replace(passing=0, lasting=part.reserved),
         )
         resume = functools.partial(_lenient_plan, capture, seeds, sizes, job)
         resumed = self._plans.get(capture, (plan, votes, job.besides, job.allowance), resume)
-        step.peak = max(step.peak, resumed.solution.peak)
+        step.ledger.peak = max(step.ledger.peak, resumed.solution.peak)
         if seeds != program.seeds and kept == program.kept:
             self._seeds[capture], part.resumed = seeds, resumed
         return resumed.program()
@@ -203,32 +202,34 @@ class Sharing:
         passing, lasting = 0, margin
         if forecast is not None:
             peak, least, lasting = (n * nbytes // forecast.nbytes for n in forecast[1:])
-            room = max((step.budget or 0) - job.besides, 0)
+            room = max((step.ledger.budget or 0) - job.besides, 0)
             passing = min(max(peak * room // (self.plain(match).kept + peak or 1), least), peak)
             lasting = _rounded(lasting + margin, unit)
             passing = _rounded(max(passing - lasting, 0), unit)
         return dataclasses.replace(
             job,
-            allowance=job.allowance or (Allowance(step.budget) if step.budget else None),
-            loss=Loss(job.loss.copies, job.loss.lasting + lasting, passing),
+            allowance=job.allowance
+            or (Allowance(step.ledger.budget) if step.ledger.budget else None),
+            loss=Loss(job.loss.lasting + lasting, passing),
             is_one_of_several=True,
             is_loss_seen=job.is_loss_seen or bool(forecast and forecast.peak > lasting),
         )
 
     def _note_forecast(self, step: OpenStep, part: Part, others: int) -> None:
-        at = step.parts.index(part)
-        kept = least = 0
-        peak = part.eager_peak
+        step.note_passing()
+        at, lasting = step.parts.index(part), max(others - part.held_before, 0)
+        kept, peak = 0, part.passing
+        if part is step.parts[-1] and lasting <= part.guessed[0] and peak <= part.guessed[1]:
+            lasting = peak = 0  # The room that every plan leaves for a loss has been enough.
+        least = peak
         for later in step.parts[at + 1 :]:
             plain = self.plain(later.match)
-            own = max(plain.peak + later.outside_loss, plain.kept + later.eager_peak)
+            own = max(plain.peak + later.reserved, plain.kept + later.passing)
             peak = max(peak, kept + own)
             least = max(least, int(self._least.get(later.key, 0) * later.nbytes))
             kept += plain.kept * later.is_trained
-        lasting = max(others - part.held_before, 0)
         if len(self._forecasts) > _MOST_FORECASTS:
             self._forecasts.clear()
-        least = max(least, part.eager_peak)
         self._forecasts[part.key] = Forecast(max(part.nbytes, 1), peak, least, lasting)
 
 

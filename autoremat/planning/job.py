@@ -70,8 +70,6 @@ class History:
 class Loss(NamedTuple):
     """What the step takes between a piece's forward and its backward, beyond the usual room."""
 
-    copies: float = 0.0
-    """Of the outputs, until their gradients are there."""
     lasting: int = 0
     passing: int = 0
 

@@ -183,14 +183,11 @@ def lower(joint: JointGraph, device: Device | None = None) -> Lowered:
     return Lowered(joint, device, flow, problem, flow.accesses, tuple(roots))
 
 
-def larger_outside_loss(
-    problem: Problem, copies: float, lasting: int, passing: int
-) -> list[Reserve]:
-    """Room at the turn for `copies` more of the outputs and `passing` bytes, then for `lasting`."""
+def larger_outside_loss(problem: Problem, lasting: int, passing: int) -> list[Reserve]:
+    """Room at the turn for `passing` bytes, and from then on for `lasting`."""
     turn = problem.boundary
-    wide = sum(r.size for r in problem.reserves if r.cause == _OUTSIDE_LOSS and r.stop is None)
     reserves = (
-        Reserve(int(copies * wide) + passing, turn, turn, _OUTSIDE_LOSS),
+        Reserve(passing, turn, turn, _OUTSIDE_LOSS),
         Reserve(lasting, turn, None, _OUTSIDE_LOSS),
     )
     return [reserve for reserve in reserves if reserve.size]

@@ -100,5 +100,5 @@ class Runner(Protocol):
     def run(self, formula: Formula, tensors: Sequence[Tensor]) -> Any:
         """As `Formula.run`, under a plan that has tiles."""
 
-    def make_room(self, nbytes: int) -> None:
-        """A recipe is about to be made whole."""
+    def counted(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make a call that may need a recipe whole, and have the step count what it takes."""

@@ -69,7 +69,6 @@ class Store:
     def filled(self) -> Tensor:
         if self.whole is None:
             assert self.formula is not None
-            self.runner.make_room(self.spec.nbytes * (1 + (self.formula.head is None)))
             with compat.no_torch_function(), torch.inference_mode(False), torch.no_grad():
                 self.whole, self.formula = self.formula.run(self.formula.tensors()), None
         return self.whole
@@ -131,7 +130,8 @@ class Recipe(Tensor):
                 return _changed(func, args, kwargs)
             elif name.strip("_") in _WAITING and (found := _without_filling(func, args, kwargs)):
                 return found[0]
-            return func(*args, **kwargs)
+            first = next(leaves((args, kwargs), Recipe), None)
+            return (first.store.runner.counted if first is not None else _call)(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -160,6 +160,10 @@ class Recipe(Tensor):
 
         args, kwargs = substitute((tuple(args), kwargs), Recipe, real)
         return substitute(func(*args, **kwargs), Tensor, lambda x: recipes.get(id(x), x))
+
+
+def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
 
 
 def _spec(recipe: Recipe) -> Spec:

@@ -25,11 +25,11 @@ def operands():
 
 
 class Step:
-    def make_room(self, nbytes, reserved):
-        pass
+    def ledger(self):
+        return None
 
 
-RUNNER = Recipes(Step().make_room)
+RUNNER = Recipes(Step().ledger)
 
 
 def recipe_of(x, weight, bias):

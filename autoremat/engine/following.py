@@ -1,0 +1,94 @@
+"""Follows a model's outputs through the code that makes a loss of them, for the ledger to count.
+
+No mode may stay on once the model has returned. So until the backward pass each output is of a
+subclass, which hears of every function that is applied to it, and passes on to the results.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autoremat import compat
+from autoremat.compat import live, patches
+from autoremat.engine.ledger import Ledger
+from autoremat.ir.spec import leaves
+
+_followed: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def follow(ledger: Ledger, tree: Any) -> None:
+    is_inside = not torch.is_grad_enabled()  # A custom function's forward, or a metric.
+    for tensor in leaves(tree, torch.Tensor) if ledger.is_outside else ():
+        if type(tensor) is torch.Tensor and (tensor.grad_fn or is_inside) and tensor.dim():
+            _followed[tensor], tensor.__class__ = ledger, _Followed
+
+
+def let_go(tree: Any) -> list[tuple[torch.Tensor, Ledger]]:
+    """Make these plain tensors again, and say who followed each."""
+    found = [*leaves(tree, _Followed)] if _followed else []
+    for tensor in found:
+        tensor.__class__ = torch.Tensor
+    return [(tensor, ledger) for tensor in found if (ledger := _followed.pop(tensor, None))]
+
+
+def stop(ledger: Ledger) -> None:
+    """The model is called again, or its backward pass begins."""
+    if ledger.is_outside:
+        ledger.is_outside = False
+        let_go([tensor for tensor, owner in list(_followed.items()) if owner is ledger])
+
+
+def counted(ledger: Ledger, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Make the call under `ledger`, and have its backward and its results counted too."""
+    is_apart = getattr(func, "__name__", "") in ("__get__", "backward", "grad")
+    if is_apart or not ledger.is_outside or ledger in compat.dispatch_modes():
+        return func(*args, **kwargs)
+    if live.backward_number() >= 0:  # A custom function has saved it.
+        live.enter_for_this_node(ledger, None)
+        return func(*args, **kwargs)
+    since = compat.last_sequence_number()
+    with patches.plain_composites(), ledger:
+        returned = func(*args, **kwargs)
+    with live.no_function():
+        todo = [tensor.grad_fn for tensor in leaves(returned, torch.Tensor)]
+    seen = set()
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            if compat.sequence_number(node) > since:
+                node.register_prehook(functools.partial(_enter, ledger))
+                todo += (following for following, _ in node.next_functions)
+    follow(ledger, returned)
+    return returned
+
+
+def _enter(ledger: Ledger, gradients: Sequence[torch.Tensor | None]) -> None:
+    if live.running_node().name().startswith(live.MODE_SENSITIVE_NODES):
+        # Under a mode it would take another formula.
+        ledger.make_room(2 * sum(gradient.nbytes for gradient in leaves(gradients, torch.Tensor)))
+    elif ledger.is_outside:
+        live.enter_for_this_node(ledger, None)
+
+
+class _Followed(torch.Tensor):
+    """A plain tensor whose class has been changed for a while."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        found = [] if torch.compiler.is_compiling() else let_go((args, kwargs))
+        if not found:
+            with live.no_subclass():
+                return func(*args, **(kwargs or {}))
+        try:
+            return counted(found[0][1], func, args, kwargs or {})
+        finally:
+            for tensor, ledger in found:
+                follow(ledger, tensor)
