@@ -187,7 +187,7 @@ def _targets(
     bad = (safe != labels).logical_and_(live)
     if labels.device.type != "cpu":
         # As in eager: a device-side assertion, which does not make the host wait.
-        compat.assert_async(bad.any().logical_not_(), "Target is out of bounds.")
+        compat.assert_on_device(bad.any().logical_not_(), "Target is out of bounds.")
     elif bad.any():
         raise IndexError(f"Target {int(labels[bad][0])} is out of bounds.")
     return safe, live

@@ -64,6 +64,8 @@ def gradient_kernel(logits, labels, scales, lse, CLASSES: tl.constexpr, BLOCK: t
 
 
 class _Rows(loss.Rows):
+    """The work on one chunk, by the kernels above."""
+
     def softmax(
         self, logits: Tensor, labels: Tensor, scales: Tensor | None, losses: Tensor, lse: Tensor
     ) -> None:

@@ -15,29 +15,10 @@ import torch
 from torch import Tensor
 
 from autoremat.kernels import gates, loss, masks, norms, rope
-from autoremat.kernels.dispatch import is_accelerated, kernel_for, run, unavailable
+from autoremat.kernels.dispatch import is_accelerated as is_accelerated
+from autoremat.kernels.dispatch import kernel_for, run
+from autoremat.kernels.dispatch import unavailable as unavailable
 from autoremat.kernels.layout import wide
-
-__all__ = [
-    "DIRECT",
-    "OPERATORS",
-    "gated",
-    "gated_backward",
-    "is_accelerated",
-    "layer_norm",
-    "layer_norm_backward",
-    "linear_cross_entropy",
-    "linear_cross_entropy_and_gradients",
-    "linear_cross_entropy_backward",
-    "pack_mask",
-    "pack_positive",
-    "rms_norm",
-    "rms_norm_backward",
-    "rotary",
-    "unavailable",
-    "unpack_mask",
-    "uses_triton",
-]
 
 Function = Callable[..., Any]
 _LIBRARY = torch.library.Library("autoremat", "FRAGMENT")
@@ -64,23 +45,21 @@ def _define(schema: str, reference: Function, fake: Function, adapt: Function | 
     # Masks are packed in memory order. Inductor's default rule for custom operators holds them
     # to their layout only in graphs that it traced itself.
     name = _LIBRARY.define(schema, tags=(torch.Tag.needs_fixed_stride_order,))
+    direct = functools.partial(run, reference)
+    if adapt is not None:
+        direct, fake = functools.partial(adapt, direct), functools.partial(adapt, fake)
+    vars(direct).update(__name__=name, __module__=__name__)
 
     def real(*args: Any) -> Any:
         if not torch.is_grad_enabled():
-            return run(reference, *args)
+            return direct(*args)
         with torch.no_grad():
-            return run(reference, *args)
+            return direct(*args)
 
-    def fit(function: Function) -> Function:
-        return function if adapt is None else lambda *args: adapt(function, *args)
-
-    _LIBRARY.impl(name, fit(real), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"autoremat::{name}", fit(fake), lib=_LIBRARY)
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"autoremat::{name}", fake, lib=_LIBRARY)
     operator = getattr(torch.ops.autoremat, name).default
-    _REFERENCES[operator] = reference
-    direct = functools.partial(run, reference)
-    DIRECT[operator] = direct = functools.partial(adapt, direct) if adapt else direct
-    vars(direct).update(__name__=name, __module__=__name__)
+    _REFERENCES[operator], DIRECT[operator] = reference, direct
     return operator
 
 

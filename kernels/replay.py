@@ -92,6 +92,8 @@ def _pointer(tensor: Tensor) -> tuple[int, torch.dtype]:
 
 
 class _Recorder(compat.TorchDispatchMode):
+    """Writes a launcher's allocations, views and launches into a graph."""
+
     def __init__(self, args: Sequence[Any]) -> None:
         super().__init__()
         self._graph, self._constants = fx.Graph(), torch.nn.Module()

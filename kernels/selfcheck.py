@@ -47,7 +47,40 @@ def calls(reference: Function, device: torch.device, dtype: torch.dtype) -> Call
         values = torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
         return (values if dtype.is_floating_point else values > 0).to(device, dtype)
 
-    return _CALLS[reference](draw)
+    match reference:
+        case loss.linear_cross_entropy:
+            yield *_head(draw), -100, 4
+        case loss.linear_cross_entropy_and_gradients:
+            yield *_head(draw), -100, 4, [True] * 3
+        case loss.linear_cross_entropy_backward:
+            head = _head(draw)
+            _, count, lse = loss.linear_cross_entropy(*head, -100, 4)
+            yield 1 / count, *head, lse, -100, 4, [True] * 3
+        case masks.pack_mask | masks.pack_positive:
+            values = draw(67, 71)
+            values[::3] = 0
+            yield (values.T,)
+        case masks.unpack_mask:
+            values = draw(67, 71).T
+            for kind in (torch.float32, torch.bfloat16, torch.bool):  # Only the width matters.
+                yield masks.pack_positive(values), values.shape, values.stride(), kind, 1 / 0.9
+        case norms.norm:
+            yield from _norms(draw)
+        case norms.norm_backward:
+            for x, residual, weight, bias, eps, offset, centered in _norms(draw):
+                _, _, mean, rstd = norms.norm(x, None, weight, bias, eps, offset, centered)
+                given = residual, x, weight, mean if centered else None, rstd
+                yield draw(*x.shape), *given, offset, True, centered
+        case gates.gated | gates.gated_backward:
+            for activation in gates.ACTIVATIONS:
+                gate, up = (3 * draw(3, 2 * 1031)).chunk(2, -1)
+                gradient = [draw(*gate.shape)] if reference is gates.gated_backward else []
+                yield *gradient, gate, up, activation
+        case rope.rotary:
+            for inverse in (False, True):
+                yield draw(2, 7, 3, 12).transpose(1, 2), draw(2, 1, 7, 12), draw(7, 12), inverse
+        case _:
+            raise NotImplementedError(f"{reference.__name__} has no calls to be checked on")
 
 
 def _listed(results: Any) -> list[Tensor]:
@@ -70,70 +103,7 @@ def _head(draw: Function) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return x, draw(classes, 8), draw(classes), labels
 
 
-def _loss(draw: Function) -> Calls:
-    yield *_head(draw), -100, 4
-
-
-def _loss_backward(draw: Function) -> Calls:
-    head = _head(draw)
-    _, count, lse = loss.linear_cross_entropy(*head, -100, 4)
-    yield 1 / count, *head, lse, -100, 4, [True] * 3
-
-
-def _loss_and_gradients(draw: Function) -> Calls:
-    yield *_head(draw), -100, 4, [True] * 3
-
-
-def _pack(draw: Function) -> Calls:
-    values = draw(67, 71)
-    values[::3] = 0
-    yield (values.T,)
-
-
-def _unpack(draw: Function) -> Calls:
-    values = draw(67, 71).T
-    for dtype in (torch.float32, torch.bfloat16, torch.bool):  # The kernel sees only the width.
-        yield masks.pack_positive(values), values.shape, values.stride(), dtype, 1 / 0.9
-
-
-def _norm(draw: Function) -> Calls:
+def _norms(draw: Function) -> Calls:
     x = draw(37, 150)
     yield x, draw(37, 300)[:, ::2], draw(150), draw(150), 1e-2, 0.0, True
     yield x, None, draw(150), None, 1e-2, 1.0, False
-
-
-def _norm_backward(draw: Function) -> Calls:
-    for x, residual, weight, bias, eps, offset, centered in _norm(draw):
-        _, _, mean, rstd = norms.norm(x, None, weight, bias, eps, offset, centered)
-        mean_or_none = mean if centered else None
-        yield draw(*x.shape), residual, x, weight, mean_or_none, rstd, offset, True, centered
-
-
-def _gated(draw: Function) -> Calls:
-    for activation in gates.ACTIVATIONS:
-        yield *(3 * draw(3, 2 * 1031)).chunk(2, -1), activation
-
-
-def _gated_backward(draw: Function) -> Calls:
-    for gate, up, activation in _gated(draw):
-        yield draw(*gate.shape), gate, up, activation
-
-
-def _rotary(draw: Function) -> Calls:
-    for inverse in (False, True):
-        yield draw(2, 7, 3, 12).transpose(1, 2), draw(2, 1, 7, 12), draw(7, 12), inverse
-
-
-_CALLS: dict[Function, Callable[[Function], Calls]] = {
-    loss.linear_cross_entropy: _loss,
-    loss.linear_cross_entropy_backward: _loss_backward,
-    loss.linear_cross_entropy_and_gradients: _loss_and_gradients,
-    masks.pack_mask: _pack,
-    masks.pack_positive: _pack,
-    masks.unpack_mask: _unpack,
-    norms.norm: _norm,
-    norms.norm_backward: _norm_backward,
-    gates.gated: _gated,
-    gates.gated_backward: _gated_backward,
-    rope.rotary: _rotary,
-}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -33,19 +31,9 @@ class _Muon(torch.optim.Optimizer):
         ends += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
         outer = {weight for module in ends for weight in module.parameters()}
         hidden = {weight for weight in weights if weight.dim() > 1 and weight not in outer}
+        # Muon's state is momentum's, which takes the stacked matrices of experts too.
         groups = (
-            {"params": [w for w in weights if (w in hidden) == is_hidden], "is_hidden": is_hidden}
-            for is_hidden in (True, False)
+            {"params": [weight for weight in weights if weight in hidden], "momentum": 0.95},
+            {"params": [weight for weight in weights if weight not in hidden]},
         )
         super().__init__([group for group in groups if group["params"]], {})
-
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            # Muon's state is momentum's, which takes the stacked matrices of experts too.
-            weights = group["params"]
-            is_hidden = group["is_hidden"]
-            own = (
-                torch.optim.SGD(weights, momentum=0.9) if is_hidden else torch.optim.AdamW(weights)
-            )
-            own.state = self.state
-            own.step()

@@ -15,11 +15,7 @@ import torch.utils.checkpoint
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode_stack,
-)
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoremat.compat import memory
 
@@ -34,6 +30,8 @@ OPERATOR_TYPES = (
     torch._ops.OpOverloadPacket,
     torch.library.CustomOpDef,
 )
+
+_native: Any = torch._C
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -52,6 +50,19 @@ CHECKPOINT_STEPS = (
     torch.utils.checkpoint,
     f"{_STEPS}_impl" if hasattr(torch.utils.checkpoint, f"{_STEPS}_impl") else _STEPS,
 )
+
+Block = Callable[[], contextlib.AbstractContextManager[Any]]
+no_torch_function: Block = torch._C.DisableTorchFunction
+no_subclass_functions: Block = torch._C.DisableTorchFunctionSubclass
+no_autocast: Block = torch._C._DisableAutocast
+without_modes: Block = _python_dispatch._disable_current_modes
+dispatch_keys_kept: Block = torch._C._PreserveDispatchKeyGuard
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+in_functorch_transform = torch._C._are_functorch_transforms_active
+in_fx_tracer: Callable[[], bool] = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+assert_on_device = torch.ops.aten._assert_async.msg
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -90,10 +101,6 @@ def grad_dtype(tensor: torch.Tensor) -> torch.dtype | None:
 def unversioned(tensor: torch.Tensor) -> torch.Tensor:
     """An alias that can be written to without autograd noticing."""
     return tensor.data
-
-
-def assert_async(condition: torch.Tensor, message: str) -> None:
-    torch._assert_async(condition, message)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -141,10 +148,6 @@ def in_cuda_graph(tensor: torch.Tensor | None = None) -> bool:
     return is_used and torch.cuda.graphs.is_current_stream_capturing()
 
 
-def assert_on_device(condition: torch.Tensor, message: str) -> None:
-    torch.ops.aten._assert_async.msg(condition, message)
-
-
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
     torch._C._set_conj(tensor, conj)
     torch._C._set_neg(tensor, neg)
@@ -161,31 +164,18 @@ def set_geometry(
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Run operators for real from inside a mode's handler."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), no_autocast():
+    with without_modes(), no_torch_function(), no_autocast():
         yield
-
-
-def without_modes() -> contextlib.AbstractContextManager[Any]:
-    return _disable_current_modes()
-
-
-def dispatch_modes() -> list[TorchDispatchMode]:
-    return _get_current_dispatch_mode_stack()
-
-
-def function_modes() -> list[torch.overrides.TorchFunctionMode]:
-    return list(torch.overrides._get_current_function_mode_stack())
 
 
 def thread_state() -> Callable[[], None]:
     """A function that puts this thread's modes, hooks and switches back as they are now."""
-    native: Any = torch._C
     functions, dispatchers, packer = function_modes(), dispatch_modes(), saved_tensor_packer()
     flags = {name: on for name, on in vars(_python_dispatch).items() if name.startswith("_is_in_")}
     switches: list[Any] = [
-        (native._set_torch_function_state, native._get_torch_function_state()),
-        (native._set_grad_enabled, torch.is_grad_enabled()),
-        (native._set_multithreading_enabled, native._is_multithreading_enabled()),
+        (_native._set_torch_function_state, _native._get_torch_function_state()),
+        (_native._set_grad_enabled, torch.is_grad_enabled()),
+        (_native._set_multithreading_enabled, _native._is_multithreading_enabled()),
         (
             torch.set_anomaly_enabled,
             torch.is_anomaly_enabled(),
@@ -195,13 +185,13 @@ def thread_state() -> Callable[[], None]:
 
     def restore() -> None:
         for _ in function_modes():
-            native._pop_torch_function_stack()
+            _native._pop_torch_function_stack()
         for _ in dispatch_modes():
             _python_dispatch._pop_mode()
         while saved_tensor_packer() not in (packer, None):
-            native._autograd._pop_saved_tensors_default_hooks()
+            _native._autograd._pop_saved_tensors_default_hooks()
         for function in functions:
-            native._push_on_torch_function_stack(function)
+            _native._push_on_torch_function_stack(function)
         for dispatcher in dispatchers:
             _python_dispatch._push_mode(dispatcher)
         vars(_python_dispatch).update(flags)
@@ -209,10 +199,6 @@ def thread_state() -> Callable[[], None]:
             switch(*setting)
 
     return restore
-
-
-def dispatch_keys_kept() -> contextlib.AbstractContextManager[None]:
-    return torch._C._PreserveDispatchKeyGuard()
 
 
 def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
@@ -233,18 +219,6 @@ def without_tensor_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
         yield
 
 
-def no_torch_function() -> contextlib.AbstractContextManager[None]:
-    return torch._C.DisableTorchFunction()
-
-
-def no_subclass_functions() -> contextlib.AbstractContextManager[None]:
-    return torch._C.DisableTorchFunctionSubclass()
-
-
-def no_autocast() -> contextlib.AbstractContextManager[None]:
-    return torch._C._DisableAutocast()
-
-
 def last_sequence_number() -> int:
     """The number of the autograd node that this thread made last."""
     return torch._C._autograd._get_sequence_nr() - 1
@@ -257,18 +231,6 @@ def sequence_number(node: Any) -> int:
 def running_sequence_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else sequence_number(node)
-
-
-def backward_retains_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def in_functorch_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
-def in_fx_tracer() -> bool:
-    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
 
 
 def in_forward_mode() -> bool:
@@ -284,27 +246,25 @@ def saved_tensor_packer() -> Callable[..., Any] | None:
 @contextlib.contextmanager
 def hidden_from_profiler() -> Iterator[None]:
     """A profile would list a trace's operators as if they had run."""
-    native: Any = torch._C._autograd
     try:
-        native._enable_record_function(False)
+        _native._autograd._enable_record_function(False)
         yield
     finally:
-        native._enable_record_function(True)
+        _native._autograd._enable_record_function(True)
 
 
 def kernel_settings() -> tuple[object, ...]:
     """The process-wide switches that decide which kernel an operator runs, and its bytes."""
-    native: Any = torch._C
     precisions = [
-        native._get_fp32_precision_getter(backend, op)
+        _native._get_fp32_precision_getter(backend, op)
         for backend, op in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
     ]
     return (
         *precisions,
-        native._get_cudnn_enabled(),
-        native._get_cudnn_benchmark(),
-        native._get_cudnn_deterministic(),
-        native._get_mkldnn_enabled(),
+        _native._get_cudnn_enabled(),
+        _native._get_cudnn_benchmark(),
+        _native._get_cudnn_deterministic(),
+        _native._get_mkldnn_enabled(),
         torch.are_deterministic_algorithms_enabled(),
         memory.configured(),
         torch.get_num_threads(),
@@ -313,14 +273,13 @@ def kernel_settings() -> tuple[object, ...]:
 
 
 def attention_settings() -> tuple[object, ...]:
-    native: Any = torch._C
     return (
-        native._get_flash_sdp_enabled(),
-        native._get_mem_efficient_sdp_enabled(),
-        native._get_math_sdp_enabled(),
-        native._get_cudnn_sdp_enabled(),
-        native._get_math_sdp_allow_fp16_bf16_reduction(),
-        tuple(native._get_sdp_priority_order()),
+        _native._get_flash_sdp_enabled(),
+        _native._get_mem_efficient_sdp_enabled(),
+        _native._get_math_sdp_enabled(),
+        _native._get_cudnn_sdp_enabled(),
+        _native._get_math_sdp_allow_fp16_bf16_reduction(),
+        tuple(_native._get_sdp_priority_order()),
     )
 
 
@@ -342,8 +301,7 @@ SETTING_CHANGERS = frozenset(
 
 def allows_tf32(op: str) -> bool:
     """Whether CUDA may use tensor cores for an fp32 "matmul" or "conv"."""
-    native: Any = torch._C
-    return bool(native._get_fp32_precision_getter("cuda", op) == "tf32")
+    return bool(_native._get_fp32_precision_getter("cuda", op) == "tf32")
 
 
 @contextlib.contextmanager

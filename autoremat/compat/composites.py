@@ -27,8 +27,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
         (isinstance(tensor, live.Transparent) or live.is_dense(tensor))
         and bool(modes)
         and all(isinstance(mode, live.Transparent) for mode in modes)
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and not compat.in_functorch_transform()
+        and not compat.in_forward_mode()
     )
 
 

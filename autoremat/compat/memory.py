@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,39 +21,39 @@ def profiler_is_running() -> bool:
     return torch._C._autograd._profiler_enabled()
 
 
-@contextlib.contextmanager
-def allocations(place: torch.device) -> Iterator[list[int | None]]:
-    """Fill the list, on exit, with the allocator's events: bytes charged, or minus bytes freed.
+def allocations(place: torch.device, works: Sequence[Callable[[], object]]) -> list[list[int]]:
+    """Run `works` in turn, and give the allocator's events for each: bytes charged, or minus bytes
+    freed. What each returns is held until the last has ended.
 
-    None stands where `mark` was called. The legacy profiler belongs to one thread and to the
-    backward passes that it starts, starts in microseconds, prints nothing and waits for no device.
-    The public one has none of these properties.
+    The legacy profiler belongs to one thread and to the backward passes that it starts, starts in
+    microseconds, prints nothing and waits for no device. The public one has none of these
+    properties.
     """
-    changes: list[int | None] = []
     native = _native._profiler
     config = native.ProfilerConfig(
         native.ProfilerState.CPU, False, True, False, False, False, native._ExperimentalConfig()
     )
     torch._C._autograd._enable_profiler_legacy(config)
     try:
-        yield changes
+        results = []
+        for work in works:
+            results.append(work())
+            with torch.autograd.profiler.record_function(_MARK):
+                pass
+        del results
     finally:
         threads = torch._C._autograd._disable_profiler_legacy()
     events = [event for thread in threads for event in thread]
     if len(threads) > 1 and events:
         events.sort(key=functools.partial(type(events[0]).cpu_elapsed_us, events[0]))
+    changes: list[list[int]] = [[]]
     for event in events:
         if event.kind() == "memory_alloc":
-            changes.append(
-                event.cuda_memory_usage() if place.type == "cuda" else event.cpu_memory_usage()
-            )
+            nbytes = event.cuda_memory_usage() if place.type == "cuda" else event.cpu_memory_usage()
+            changes[-1].append(nbytes)
         elif event.kind() == "push" and event.name() == _MARK:
-            changes.append(None)
-
-
-def mark() -> None:
-    with torch.autograd.profiler.record_function(_MARK):
-        pass
+            changes.append([])
+    return changes[: len(works)]
 
 
 def is_autograd_thread() -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from autoremat.devices import cuda, links, pinned
 from autoremat.devices.as_cuda import cuda_operators
 from autoremat.devices.cuda_allocator import Rounding
-from autoremat.devices.device import HOST, Device, Reading, Work
+from autoremat.devices.device import HOST, Device, Work
 from autoremat.devices.estimate import estimate
 from autoremat.devices.pool import Pool
 from autoremat.ir import collectives
@@ -24,11 +24,12 @@ _DRIVER_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Absent(Device):
+    """Its probe estimates each call, and runs none."""
+
     hardware: Hardware
 
     speeds = cuda.Cuda.speeds
     is_estimate = True
-    runs_kernels = True
 
     @property
     def name(self) -> str:
@@ -53,12 +54,8 @@ class Absent(Device):
         """Its host is not known, so without a size there is no limit."""
         return Pool(offload.nbytes or 1 << 50, self.hardware.link, pinned.LATENCY)
 
-    def readings(self, work: Work, worst_case: bool = True) -> list[Reading]:
+    def seconds(self, call: Call | None, run: Work) -> float:
         raise RuntimeError(f"Nothing can be measured on {self.name}, which is only estimated for.")
-
-    def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
-        assert call is not None
-        return self.probe()(call).seconds
 
     def probe(self, tick: Callable[[], None] = lambda: None, *, is_resized: bool = False) -> Probe:
         known: dict[str, Outcome] = {}

@@ -33,15 +33,19 @@ _AUTOCAST_TO_FP32 = frozenset(
 def cuda_operators(capability: float = 8.0) -> Iterator[None]:
     # The mode does not see the calls inside torch's own Python functions, so replace the name too.
     name, attention = "scaled_dot_product_attention", functools.partial(_attention, capability)
-    substitutions = _Substitutions({_PLAIN_ATTENTION: attention, functional.dropout: _dropout})
-    with patched(functional, name, lambda _, *a, **k: attention(*a, **k)), substitutions:
+    with patched(functional, name, lambda _, *a, **k: attention(*a, **k)), _AsCuda(attention):
         yield
 
 
-class _Substitutions(TorchFunctionMode):
-    def __init__(self, substitutes: dict[Callable[..., Any], Callable[..., Any]]) -> None:
+class _AsCuda(TorchFunctionMode):
+    """Swaps attention and dropout for CUDA's, and widens what CUDA's autocast does."""
+
+    def __init__(self, attention: Callable[..., Any]) -> None:
         super().__init__()
-        self._substitutes = substitutes
+        self._substitutes: dict[Any, Any] = {
+            _PLAIN_ATTENTION: attention,
+            functional.dropout: _dropout,
+        }
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None

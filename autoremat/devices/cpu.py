@@ -9,7 +9,6 @@ import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -17,7 +16,7 @@ import torch
 
 from autoremat import cache
 from autoremat.devices import costs, heap
-from autoremat.devices.device import Device, Speeds
+from autoremat.devices.device import Device, Speeds, Work
 from autoremat.devices.folder import Folder
 from autoremat.devices.pool import Pool, capacity
 from autoremat.ir.spec import Call
@@ -32,6 +31,8 @@ _OF_ONE_THREAD = range(17, 2049)
 
 
 class Cpu(Device):
+    """All the cores of the host, with its memory."""
+
     speeds = Speeds(latency=2e-4, bandwidth=1e9, copying=1e10)  # Loopback TCP.
     flops_a_byte = 10
     is_host = True
@@ -57,20 +58,21 @@ class Cpu(Device):
             free, what = self.free_bytes(), "free memory"
         return Folder(folder, capacity(offload.nbytes, free, what))
 
-    def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
+    def seconds(self, call: Call | None, run: Work) -> float:
         return heap.seconds(run)
 
     def mapping_seconds(self, nbytes: int) -> float:
         return nbytes * _fresh_byte(costs.machine(self)) if nbytes >= heap.ALWAYS_MAPPED else 0.0
 
-    def _changes(self, work: Callable[[], object]) -> list[int | None]:
+    def _changes(self, *works: Work) -> list[list[int]]:
         """The profiler sees only the first of a kernel's threads. So a small block that it takes
         and frees at once, as attention's backward does, is counted for each of them."""
-        changes, threads = super()._changes(work), torch.get_num_threads()
-        for at, (taken, freed) in enumerate(itertools.pairwise(list(changes))):
-            if taken and taken in _OF_ONE_THREAD and freed == -taken:
-                changes[at : at + 2] = threads * taken, -threads * taken
-        return changes
+        found, threads = super()._changes(*works), torch.get_num_threads()
+        for changes in found:
+            for at, (taken, freed) in enumerate(itertools.pairwise(list(changes))):
+                if taken in _OF_ONE_THREAD and freed == -taken:
+                    changes[at : at + 2] = threads * taken, -threads * taken
+        return found
 
 
 @functools.cache

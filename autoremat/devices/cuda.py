@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import platform
 import threading
 import time
@@ -18,7 +17,7 @@ from autoremat import compat
 from autoremat.compat import memory
 from autoremat.devices import cuda_allocator
 from autoremat.devices.cpu import Cpu
-from autoremat.devices.device import HOST, Device, Reading, Speeds, Work, in_new_thread, read_after
+from autoremat.devices.device import HOST, Device, Speeds, Work
 from autoremat.devices.pinned import Pinned
 from autoremat.devices.pool import Pool, capacity
 from autoremat.ir import operators
@@ -35,8 +34,9 @@ _unsettled: collections.Counter[torch.device] = collections.Counter()
 
 
 class Cuda(Device):
+    """One card. Its work is timed on the current CUDA stream."""
+
     speeds = Speeds(latency=2e-5, bandwidth=2e11, copying=2e12)  # NVLink.
-    runs_kernels = True
 
     @classmethod
     def in_use(cls) -> list[torch.device]:
@@ -84,15 +84,12 @@ class Cuda(Device):
 
     def prepare(self) -> int:
         """cuBLAS and cuBLASLt keep a workspace for each thread and stream."""
-        seen, stream = (
-            vars(_thread).setdefault("streams", set()),
-            torch.cuda.current_stream(self.place),
-        )
+        seen = vars(_thread).setdefault("streams", set())
+        stream = torch.cuda.current_stream(self.place)
         if stream not in seen and not torch.cuda.is_current_stream_capturing():
             before = self.allocated_bytes()
             with compat.real_tensors():
-                self._multiply()
-                self.in_backward_thread(self._multiply)
+                self.on_both_threads(self._multiply)
             _unsettled[self.place] += max(self.allocated_bytes() - before, 0)
             seen.add(stream)
         return _unsettled[self.place]
@@ -101,32 +98,7 @@ class Cuda(Device):
         self.prepare()
         return _unsettled.pop(self.place, 0)
 
-    def readings(self, work: Work, worst_case: bool = True) -> list[Reading]:
-        if cuda_allocator.is_native():
-            return super().readings(work, worst_case)
-
-        # cudaMallocAsync tells the profiler nothing. Only its peak is known, which must be reset.
-        def sample() -> tuple[int, int, float]:
-            self.synchronize()
-            [now] = self._statistics("allocated_bytes")
-            torch.cuda.reset_peak_memory_stats(self.place)
-            return now["current"], now["peak"], time.perf_counter()
-
-        samples = [sample()]
-        work(lambda: samples.append(sample()))
-        base = samples[0][0]
-        return [
-            Reading(held - base, peak - base, now - before)
-            for (_, _, before), (held, peak, now) in itertools.pairwise(samples)
-        ]
-
-    def scratch(self, work: Callable[[], object]) -> int:
-        if cuda_allocator.is_native():
-            return super().scratch(work)
-        [reading] = self.readings(functools.partial(read_after, work))
-        return reading.peak - reading.held
-
-    def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
+    def seconds(self, call: Call | None, run: Work) -> float:
         self.synchronize()
         start = time.perf_counter()
         for _ in range(_REPEATS):
@@ -137,8 +109,8 @@ class Cuda(Device):
     def is_tuned(self, call: Call) -> bool:
         return bool(torch.backends.cudnn.benchmark) and "convolution" in operators.name(call.op)
 
-    def in_backward_thread(self, work: Callable[[], T]) -> T:
-        return work() if memory.is_autograd_thread() else self.aside(work)
+    def on_both_threads(self, work: Callable[[], T]) -> list[T]:
+        return [work()] if memory.is_autograd_thread() else [work(), self.aside(work)]
 
     def aside(self, work: Callable[[], T]) -> T:
         """On autograd's thread if that is free: any other would need a cuBLAS workspace too."""
@@ -155,11 +127,26 @@ class Cuda(Device):
                 carrier.backward(carrier.detach())
 
         # From this thread, the engine would take up the nodes of a backward that is being traced.
-        in_new_thread(start)
+        super().aside(start)
         return results[0]
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.place).synchronize()
+
+    def _changes(self, *works: Work) -> list[list[int]]:
+        """cudaMallocAsync tells the profiler nothing. It has only a peak, which must be reset."""
+        if cuda_allocator.is_native():
+            return super()._changes(*works)
+        changes, results = [], []
+        for work in works:
+            self.synchronize()
+            torch.cuda.reset_peak_memory_stats(self.place)
+            before = self.allocated_bytes()
+            results.append(work())
+            self.synchronize()
+            [now] = self._statistics("allocated_bytes")
+            changes.append([now["peak"] - before, before - now["peak"], now["current"] - before])
+        return changes
 
     def _statistics(self, *names: str) -> list[dict[str, int]]:
         torch.cuda.init()

@@ -22,6 +22,8 @@ _WHOLE_FROM_MIB = 32
 
 @dataclass(frozen=True)
 class Rounding:
+    """The allocator's settings that decide what a request is charged."""
+
     splits_exactly: bool = False
     """With expandable segments a block is always cut down to its request, whatever its age."""
     divisions: tuple[int, ...] = (0,)

@@ -6,9 +6,7 @@ import abc
 import collections
 import contextlib
 import dataclasses
-import functools
 import itertools
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,16 +22,9 @@ from autoremat.ir.spec import Call, Outcome, Probe
 from autoremat.values.offload import Offload
 
 T = TypeVar("T")
+Work = Callable[[], object]
 
 HOST = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class Reading:
-    held: int
-    peak: int
-    """The most that was held since the previous reading."""
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -47,12 +38,10 @@ class Speeds:
     """Bytes per second within one device."""
 
 
-Work = Callable[[Callable[[], None]], object]
-"""Takes a function that it calls wherever it wants a reading."""
-
-
 @dataclass(frozen=True)
 class Device(abc.ABC):
+    """One processor with its memory. `devices.of` makes them."""
+
     place: torch.device
     """Where the traced tensors are, or claim to be."""
 
@@ -63,8 +52,6 @@ class Device(abc.ABC):
     """Whether its figures are worked out rather than measured."""
     is_host: ClassVar[bool] = False
     """Whether its memory is the process's own, in which collectives work on copies."""
-    runs_kernels: ClassVar[bool] = False
-    """Whether the fused operators have kernels for it, and not only their references."""
     replay_bytes: ClassVar[int] = 0
     """What setting its generator's state takes for a moment."""
 
@@ -92,10 +79,6 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def pool(self, offload: Offload) -> Pool:
         """A new one, for this device's storages."""
-
-    def allocated_bytes(self) -> int | None:
-        """What this process holds now. None if the device keeps no count."""
-        return None
 
     @property
     def runs_apart(self) -> bool:
@@ -125,38 +108,12 @@ class Device(abc.ABC):
         """As `prepare`, for the caller that takes the charge."""
         return 0
 
-    def readings(self, work: Work, worst_case: bool = True) -> list[Reading]:
-        """Bytes above those held when `work` began. It must free nothing older than itself.
-
-        The `worst_case` is true whichever cached blocks the allocator hands out next time.
-        """
-        self.synchronize()
-        times = [time.perf_counter()]
-
-        def read() -> None:
-            self.synchronize()
-            times.append(time.perf_counter())
-            memory.mark()
-
-        found: list[Reading] = []
-        held = peak = 0
-        for change in self._changes(lambda: work(read)):
-            if change is None:
-                found.append(Reading(held, peak, times[len(found) + 1] - times[len(found)]))
-                peak = held
-                continue
-            slack = self.slack(abs(change)) if worst_case else 0
-            held += change + (slack if change > 0 else -slack)
-            peak = max(peak, held)
-        return found
-
-    def scratch(self, work: Callable[[], object]) -> int:
+    def scratch(self, work: Work) -> int:
         """The most bytes that `work` can need beyond those that it leaves. It waits for nothing."""
-        changes = self._changes(functools.partial(read_after, work, memory.mark))
-        events = list(filter(None, changes[: changes.index(None)]))
-        steps = [max(change, 0) for change in events]
+        [changes] = self._changes(work)
+        steps = [max(change, 0) for change in changes]
         live: dict[int, list[int]] = collections.defaultdict(list)
-        for position, change in enumerate(events):
+        for position, change in enumerate(changes):
             if change > 0:
                 live[change].append(position)
             elif live[-change]:  # Or it is older, and the garbage collector's doing.
@@ -164,12 +121,18 @@ class Device(abc.ABC):
                 steps[live[-change].pop()], steps[position] = worst, -worst
         return max(itertools.accumulate(steps, initial=0)) - sum(steps)
 
-    def peak(self, work: Callable[[], object], worst_case: bool = True) -> int:
-        """The most bytes that `work` holds at once."""
-        return self.readings(functools.partial(read_after, work), worst_case)[0].peak
+    def peak(self, work: Work, worst_case: bool = True, setup: Work = lambda: None) -> int:
+        """The most bytes that `work` holds at once. It may free only what it or `setup` has made.
+
+        The `worst_case` is true whichever cached blocks the allocator hands out next time.
+        """
+        _, changes = self._changes(setup, work)
+        if worst_case:
+            changes = [n + self.slack(n) if n > 0 else n - self.slack(-n) for n in changes]
+        return max(itertools.accumulate(changes, initial=0))
 
     @abc.abstractmethod
-    def seconds(self, call: Call | None, run: Callable[[], object]) -> float:
+    def seconds(self, call: Call | None, run: Work) -> float:
         """The time of `run`, which has been run before. It makes `call`, if that is given."""
 
     def mapping_seconds(self, nbytes: int) -> float:
@@ -208,13 +171,14 @@ class Device(abc.ABC):
         """Whether each thread picks its kernel for `call` by trying several at the first use."""
         return False
 
-    def in_backward_thread(self, work: Callable[[], T]) -> T:
-        """Run `work` on the thread that runs this device's backward passes."""
-        return work()
+    def on_both_threads(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` here, and on the thread of its backward passes if that is another."""
+        return [work()]
 
     def aside(self, work: Callable[[], T]) -> T:
         """Run `work` on another thread, and wait for it."""
-        return in_new_thread(work)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(work).result()
 
     def generator(self) -> torch.Generator:
         return randomness.default_generator(self.place)
@@ -227,31 +191,16 @@ class Device(abc.ABC):
         """Within it, a trace picks the operators that this device would."""
         return contextlib.nullcontext()
 
-    def _changes(self, work: Callable[[], object]) -> list[int | None]:
-        def watched() -> list[int | None]:
-            with memory.allocations(self.place) as changes:
-                work()
-            return changes
-
+    def _changes(self, *works: Work) -> list[list[int]]:
+        """As `memory.allocations`."""
         if not memory.profiler_is_running():
-            return watched()
+            return memory.allocations(self.place, works)
         grad, autocast = torch.is_grad_enabled(), autocast_state()
 
-        def carried() -> list[int | None]:
+        def carried() -> list[list[int]]:
             # Not a disabled `torch.autocast`: leaving one takes a lock that the caller may hold.
             with torch.set_grad_enabled(grad), autocast_as(autocast):
-                return watched()
+                return memory.allocations(self.place, works)
 
         # A thread can have only one profiler, and this thread's belongs to the user.
         return self.aside(carried)
-
-
-def read_after(work: Callable[[], object], read: Callable[[], None]) -> None:
-    result = work()
-    read()
-    del result
-
-
-def in_new_thread(work: Callable[[], T]) -> T:
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()

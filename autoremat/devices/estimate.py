@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -59,19 +60,20 @@ def estimate(call: Call, hardware: Hardware, device: torch.device) -> Outcome:
             Result,
             lambda result: dataclasses.replace(result, spec=result.spec._replace(device=device)),
         )
-    arguments = named_arguments(call.op, args, kwargs)
-    seconds = max(
-        _matrix_seconds(call.op, args, kwargs, returned, hardware),
-        _traffic(call, returns) / (hardware.bandwidth * _BANDWIDTH_EFFICIENCY),
-    )
+    name, arguments = operators.name(call.op), named_arguments(call.op, args, kwargs)
+    if name.startswith("linear_cross_entropy"):
+        seconds = _loss_head_seconds(arguments, hardware)
+    else:
+        flops = _flops(call.op, args, kwargs, returned)
+        dtype = call.operands[0].spec.dtype if flops else torch.float32
+        seconds = _roofline(name, flops, dtype, _traffic(call, returns), hardware)
     reusable = [
         index
         for index in operators.overwritable(call, returns)
         if operators.overwriting(call.op, args, kwargs, tensors[index])
     ]
-    workspace = workspaces.workspace(operators.name(call.op), arguments)
-    random = operators.may_draw(call)
-    return Outcome(returns, _LAUNCH_SECONDS + seconds, workspace, random, tuple(reusable))
+    workspace = workspaces.workspace(name, arguments)
+    return Outcome(returns, seconds, workspace, operators.may_draw(call), tuple(reusable))
 
 
 def _grouped_product(
@@ -84,30 +86,47 @@ def _grouped_product(
     return left.new_empty_strided((*padded.shape[:-1], columns), padded.stride())
 
 
-def _matrix_seconds(
-    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any, hardware: Hardware
-) -> float:
-    formula, arguments = flop_registry.get(op.overloadpacket), named_arguments(op, args, kwargs)
-    if operators.name(op) in _QUANTIZED_PRODUCTS:
-        flops = 2 * returned.numel() * arguments["A"].shape[-1]
-    elif operators.name(op) == "_grouped_mm":
-        left, right = args[:2]
-        flops = 2 * left.numel() * right.shape[-1]
-    elif formula is None:
+def _flops(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any) -> float:
+    """Of its matrix products."""
+    name, given = operators.name(op), named_arguments(op, args, kwargs)
+    if name in _QUANTIZED_PRODUCTS:
+        return float(2 * returned.numel() * given["A"].shape[-1])
+    if name == "_grouped_mm":
+        return float(2 * args[0].numel() * args[1].shape[-1])
+    if op.overloadpacket not in flop_registry:
         return 0.0
-    elif "query" in arguments:
-        query, key = arguments["query"], arguments["key"]
-        flops = 4 * query.numel() * key.shape[-2] * (2.5 if "backward" in operators.name(op) else 1)
-        flops /= 2 if arguments.get("is_causal") else 1
-    else:
-        flops = formula(*args, **kwargs, out_val=returned)
-    peak, dtype = hardware.flops, next(leaves(args, torch.Tensor)).dtype
+    if "query" in given:
+        flops = 4 * given["query"].numel() * given["key"].shape[-2]
+        return float(
+            flops * (2.5 if "backward" in name else 1) / (1 + bool(given.get("is_causal")))
+        )
+    return float(flop_registry[op.overloadpacket](*args, **kwargs, out_val=returned))
+
+
+def _roofline(
+    name: str, flops: float, dtype: torch.dtype, nbytes: int, hardware: Hardware
+) -> float:
+    peak, fp32 = hardware.flops, hardware.fp32_flops or hardware.flops / 16
     if hardware.capability < 8 and (dtype.itemsize > 2 or dtype == torch.bfloat16):
-        peak = hardware.fp32_flops or peak / 16
+        peak = fp32
     elif dtype.itemsize > 2:
-        uses_tf32 = compat.allows_tf32("conv" if "convolution" in operators.name(op) else "matmul")
-        peak = peak / 2 if uses_tf32 else hardware.fp32_flops or peak / 16
-    return float(flops / (peak * _MATRIX_EFFICIENCY))
+        uses_tf32 = compat.allows_tf32("conv" if "convolution" in name else "matmul")
+        peak = peak / 2 if uses_tf32 else fp32
+    moving = nbytes / (hardware.bandwidth * _BANDWIDTH_EFFICIENCY)
+    return _LAUNCH_SECONDS + max(flops / (peak * _MATRIX_EFFICIENCY), moving)
+
+
+def _loss_head_seconds(given: dict[str, Any], hardware: Hardware) -> float:
+    """Each chunk has a product for its logits, and one for each gradient."""
+    x, weight, chunk = given["x"], given["weight"], given["chunk"]
+    of_x, of_weight, _ = given.get("wanted", [False] * 3)
+    rows, logits = chunk * x.shape[1] * x.itemsize, chunk * len(weight) * x.itemsize
+    flops = 2 * chunk * weight.numel()
+    product = _roofline("mm", flops, x.dtype, rows + weight.nbytes + logits, hardware)
+    total = workspaces.weight_total(x, weight, chunk, of_weight)
+    traffic = 3 * logits + 2 * of_weight * max(total, weight.nbytes)
+    each = (1 + of_x + of_weight) * product + traffic / hardware.bandwidth
+    return float(math.ceil(len(x) / chunk) * each)
 
 
 def _traffic(call: Call, returns: Any) -> int:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from autoremat import cache
-from autoremat.devices.pool import Piece, Pool, Wait
+from autoremat.devices.pool import Extent, Pool, Wait
 
 _LATENCY = 1e-4
 """Assumed, for handing a copy to a thread and hearing back."""
@@ -21,6 +21,8 @@ _SAMPLE, _REPEATS = 1 << 22, 5
 
 
 class Folder(Pool):
+    """Its blocks are offsets in the file, and a thread copies each way."""
+
     def __init__(self, folder: str, capacity: int) -> None:
         self._folder, self._size = folder, 0
         try:
@@ -38,13 +40,13 @@ class Folder(Pool):
             ThreadPoolExecutor(1, "autoremat-out"),
         )
 
-    def copy(self, storage: torch.UntypedStorage, pieces: list[Piece], is_out: bool) -> Wait:
+    def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
         # Emptied by whoever waits, so that the storage is freed there, and never mid-copy.
         held = [storage]
 
         def work() -> None:
             address = held[0].data_ptr()
-            for offset, start, size in pieces:
+            for offset, start, size in extents:
                 self._move(
                     memoryview((ctypes.c_char * size).from_address(address)), offset + start, is_out
                 )

@@ -52,7 +52,7 @@ def measure(call: Call, device: Device) -> Outcome:
             index: _in_place(call, device, tensors, index)
             for index in operators.overwritable(call, outcome.returns)
         }
-    # Some variants only compute the result as usual and then copy it.
+    # A variant that needs as much as the result saves nothing.
     made = sum(device.footprint(result.nbytes) for result in leaves(outcome.returns, Result))
     reusable = {index: need for index, (need, _) in in_place.items() if need < made}
     workspace = int(max([outcome.workspace, *reusable.values()]))
@@ -69,12 +69,16 @@ def measure(call: Call, device: Device) -> Outcome:
 @contextlib.contextmanager
 def _alone(call: Call, device: Device) -> Iterator[None]:
     generator = randomness.generator_of(call)
-    with compat.real_tensors(), torch.set_grad_enabled(call.grad_mode), randomness.kept(generator):
+    with compat.real_tensors(), torch.set_grad_enabled(call.grad_mode):
+        saved = randomness.save(generator)
         try:
             yield
         except torch.OutOfMemoryError as error:
             traceback.clear_frames(error.__traceback__)  # They hold the stand-ins.
             raise _full(call, device, error) from error
+        finally:
+            if randomness.has_moved(generator, saved):
+                generator.set_state(saved.get_state())
 
 
 def _full(call: Call, device: Device, error: Exception) -> DeviceFullError:
@@ -109,7 +113,7 @@ def _started(
 
 def _first_run(call: Call, device: Device, tensors: Sequence[torch.Tensor]) -> Outcome:
     generator, run = randomness.generator_of(call), _bound(call, tensors)
-    state, shapes = randomness.fingerprint(generator), [tensor.shape for tensor in tensors]
+    saved, shapes = randomness.save(generator), [tensor.shape for tensor in tensors]
     returns = []
 
     def described() -> object:
@@ -123,12 +127,12 @@ def _first_run(call: Call, device: Device, tensors: Sequence[torch.Tensor]) -> O
 
     if device.is_tuned(call):
         # A rerun happens on the backward's thread, which must not search in the middle of a step.
-        workspace = max(after_tuning(), device.in_backward_thread(after_tuning))
+        workspace = max(device.on_both_threads(after_tuning))
     else:
         workspace = device.scratch(described)
     if shapes != [tensor.shape for tensor in tensors]:
         raise CaptureError(f"calls {call.op}, which resizes one of its inputs")
-    random = operators.may_draw(call) or state != randomness.fingerprint(generator)
+    random = operators.may_draw(call) or randomness.has_moved(generator, saved)
     return Outcome(returns[0], workspace=workspace, random=random)
 
 
@@ -137,12 +141,15 @@ def _in_place(
 ) -> tuple[float, float]:
     """The bytes and seconds of writing the result over an operand; infinite if the bits differ."""
     assert isinstance(call.op, OpOverload)
+    variant = operators.overwriting(call.op, *call.bind(tensors), tensors[index])
+    # One that torch has generated computes the result as usual, and then copies it.
+    if variant is None or operators.has_tag(variant[0], torch.Tag.generated):
+        return math.inf, math.inf
     if call.operands[index].value is not None or call.operands[index].resident is not None:
         tensors[index] = tensors[index].clone()
     args, kwargs = call.bind(tensors)
     variant = operators.overwriting(call.op, args, kwargs, tensors[index])
-    if variant is None:
-        return math.inf, math.inf
+    assert variant is not None
     in_place = functools.partial(variant[0], *args, **variant[1])
     if not torch.equal(call.op(*args, **kwargs), in_place()):
         return math.inf, math.inf

@@ -15,7 +15,7 @@ import torch
 
 from autoremat import cache, compat
 from autoremat.compat import memory
-from autoremat.devices.pool import Piece, Pool, Wait
+from autoremat.devices.pool import Extent, Pool, Wait
 
 LATENCY = 1e-5
 """Assumed, for a copy's launch and its event."""
@@ -23,6 +23,8 @@ _SAMPLE, _REPEATS = 1 << 22, 16
 
 
 class Pinned(Pool):
+    """Its blocks are host tensors, which stay registered until the pool goes."""
+
     def __init__(self, place: torch.device, capacity: int, card: str) -> None:
         self._place, self._streams, self._can_pin = place, _streams(place), True
         self._registered: list[torch.Tensor] = []
@@ -34,13 +36,13 @@ class Pinned(Pool):
                 cache.store("links", card, speed)
         super().__init__(capacity, speed, LATENCY)
 
-    def copy(self, storage: torch.UntypedStorage, pieces: list[Piece], is_out: bool) -> Wait:
+    def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
         main, side = torch.cuda.current_stream(self._place), self._streams[is_out]
         rest = torch.empty(0, dtype=torch.uint8, device=self._place).set_(storage)
         # Going out, for the kernel that writes it. Coming in, for those that had this memory.
         side.wait_stream(main)
         with torch.cuda.stream(side):
-            for block, start, size in pieces:
+            for block, start, size in extents:
                 here, there, rest = rest[:size], block[start : start + size], rest[size:]
                 (there if is_out else here).copy_(here if is_out else there, non_blocking=True)
         done = side.record_event()
@@ -69,11 +71,11 @@ class Pinned(Pool):
         """Of the slower direction."""
         with compat.real_tensors():
             storage, seconds = torch.UntypedStorage(_SAMPLE, device=self._place), []
-            pieces = [Piece(self._allocate(_SAMPLE), 0, _SAMPLE)]
+            extents = [Extent(self._allocate(_SAMPLE), 0, _SAMPLE)]
             for is_out in (True, True, False):  # The first round warms up.
                 start = time.perf_counter()
                 for _ in range(_REPEATS):
-                    self.copy(storage, pieces, is_out)
+                    self.copy(storage, extents, is_out)
                 self._streams[is_out].synchronize()
                 seconds.append(time.perf_counter() - start)
         _unpin(self._registered, self._streams)

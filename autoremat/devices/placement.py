@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parameter import is_lazy
 
 from autoremat import devices
 from autoremat.ir.spec import leaves
@@ -31,7 +30,7 @@ def places_of(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], meta_ok: bool = False
 ) -> list[torch.device]:
     for name, module in model.named_modules():
-        if isinstance(module, LazyModuleMixin) and any(map(is_lazy, _own_tensors(module))):
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
             raise ValueError(
                 f"The lazy module {name!r} has no weights yet, so its memory cannot be planned. "
                 "Call the model once under torch.no_grad() first."
@@ -52,7 +51,3 @@ def places_of(
             f"{', '.join(map(str, accelerators))}. Move the model and its inputs."
         )
     return accelerators
-
-
-def _own_tensors(module: Any) -> list[torch.Tensor]:
-    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]

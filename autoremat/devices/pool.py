@@ -1,6 +1,6 @@
 """Room outside a device's memory, and the storages that are parked there.
 
-A pool grows to what its plans use and no further. A storage may lie in several pieces, so sizes
+A pool grows to what its plans use and no further. A storage may lie in several extents, so sizes
 that change from step to step leave no gaps.
 """
 
@@ -26,7 +26,9 @@ _LARGEST_BLOCK = 1 << 30
 _USABLE = 0.8
 
 
-class Piece(NamedTuple):
+class Extent(NamedTuple):
+    """A range of bytes in one of a pool's blocks."""
+
     block: Any
     start: int
     size: int
@@ -37,12 +39,12 @@ class Pool:
 
     def __init__(self, capacity: int, speed: float, latency: float) -> None:
         self.capacity, self.speed, self.latency = capacity, speed, latency
-        self._blocks: list[Piece] = []
-        self._free: list[Piece] = []
-        self.used = self.peak = 0
+        self._blocks: list[Extent] = []
+        self._free: list[Extent] = []
+        self.used = 0
         self._lock = threading.RLock()
 
-    def take(self, nbytes: int) -> list[Piece]:
+    def take(self, nbytes: int) -> list[Extent]:
         with self._lock:
             if self.used <= self.capacity < self.used + nbytes:
                 warnings.warn(
@@ -51,27 +53,26 @@ class Pool:
                     BudgetWarning,
                     stacklevel=1,
                 )
-            while (missing := nbytes - sum(piece.size for piece in self._free)) > 0:
+            while (missing := nbytes - sum(extent.size for extent in self._free)) > 0:
                 size = min(missing, _LARGEST_BLOCK)
-                self._blocks.append(Piece(self._allocate(size), 0, size))
+                self._blocks.append(Extent(self._allocate(size), 0, size))
                 self._free.append(self._blocks[-1])
             self.used += nbytes
-            self.peak = max(self.peak, self.used)
-            pieces = []
+            extents = []
             while nbytes:
                 block, start, size = self._free.pop(0)
-                pieces.append(Piece(block, start, min(size, nbytes)))
+                extents.append(Extent(block, start, min(size, nbytes)))
                 if size > nbytes:
-                    self._free.insert(0, Piece(block, start + nbytes, size - nbytes))
-                nbytes -= pieces[-1].size
-            return pieces
+                    self._free.insert(0, Extent(block, start + nbytes, size - nbytes))
+                nbytes -= extents[-1].size
+            return extents
 
-    def give_back(self, pieces: list[Piece]) -> None:
+    def give_back(self, extents: list[Extent]) -> None:
         with self._lock:
-            self.used -= sum(piece.size for piece in pieces)
-            self._free = [*self._free, *pieces] if self.used else [*self._blocks]
+            self.used -= sum(extent.size for extent in extents)
+            self._free = [*self._free, *extents] if self.used else [*self._blocks]
 
-    def copy(self, storage: torch.UntypedStorage, pieces: list[Piece], is_out: bool) -> Wait:
+    def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
         """Start a copy, behind all that the device has been given so far."""
         raise RuntimeError("Nothing can be offloaded from a device that is only estimated for.")
 
@@ -87,10 +88,10 @@ class Parcel:
         self._nbytes, self._place = storage.nbytes(), storage.device
         self._failure: OSError | None = None
         self._held: torch.UntypedStorage | None = None
-        self._pieces: list[Piece] = []
+        self._extents: list[Extent] = []
         self._wait: Wait | None = None
         self._incoming: torch.UntypedStorage | None = None
-        self._pieces = pool.take(self._nbytes)
+        self._extents = pool.take(self._nbytes)
         self._start(storage, is_out=True)
 
     @property
@@ -126,7 +127,7 @@ class Parcel:
     def __del__(self) -> None:
         """A step that was abandoned may have left a copy under way."""
         self.drop()
-        self._pool.give_back(self._pieces)
+        self._pool.give_back(self._extents)
 
     def _finish(self) -> None:
         self.drop()
@@ -135,7 +136,7 @@ class Parcel:
 
     def _start(self, storage: torch.UntypedStorage, is_out: bool) -> None:
         self._held = storage
-        self._wait = self._pool.copy(storage, self._pieces, is_out=is_out)
+        self._wait = self._pool.copy(storage, self._extents, is_out=is_out)
 
 
 def send(pool: Pool, tensor: torch.Tensor) -> Parcel:
@@ -145,10 +146,6 @@ def send(pool: Pool, tensor: torch.Tensor) -> Parcel:
 def drop(parcel: Parcel, _: torch.Tensor) -> None:
     """Generated code lets go of a tensor after its last use, which this is."""
     parcel.drop()
-
-
-def fetch(parcel: Parcel) -> None:
-    parcel.fetch()
 
 
 def take(parcel: Parcel) -> torch.Tensor:

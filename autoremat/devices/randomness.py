@@ -50,6 +50,21 @@ def save(generator: torch.Generator) -> torch.Generator:
     return generator if is_recorded else generator.clone_state()
 
 
+def has_moved(generator: torch.Generator, saved: torch.Generator) -> bool:
+    """Whether it has drawn since `saved`. Reading the CPU's state would allocate 5 KB of the
+    budget, so the next numbers of each are compared, with the normal ones that it holds back."""
+    if generator.device.type != "cpu":
+        return fingerprint(generator) != fingerprint(saved)
+
+    def next_numbers(copy: torch.Generator) -> list[float]:
+        single, double = (
+            torch.empty(3, dtype=t, device="cpu") for t in (torch.float, torch.double)
+        )
+        return single.normal_(generator=copy).tolist() + double.normal_(generator=copy).tolist()
+
+    return next_numbers(generator.clone_state()) != next_numbers(saved.clone_state())
+
+
 @contextlib.contextmanager
 def kept(generator: torch.Generator) -> Iterator[None]:
     """Put the generator back as it was on exit."""

@@ -59,12 +59,14 @@ _FILL = 0.75
 """The share of the room for a sample's tensors. The rest is for workspace and rounding."""
 
 
-class _Step(NamedTuple):
+class _Beside(NamedTuple):
+    """The arguments of the innermost `beside`."""
+
     held: Callable[[], int]
     free_up: Callable[[int], None]
 
 
-_step = contextvars.ContextVar("step", default=_Step(int, lambda _: None))  # noqa: B039
+_step = contextvars.ContextVar("step", default=_Beside(int, lambda _: None))  # noqa: B039
 
 
 @contextlib.contextmanager
@@ -75,7 +77,7 @@ def beside(
 
     `free_up` hears what an operator that has to be measured whole is about to take.
     """
-    token = _step.set(_Step(held, free_up))
+    token = _step.set(_Beside(held, free_up))
     try:
         yield
     finally:
@@ -83,8 +85,8 @@ def beside(
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """How a call can be cut."""
+class _RowAxis:
+    """How a call can be cut into rows."""
 
     count: int
     dims: list[int | None]
@@ -109,6 +111,8 @@ class Sampler:
         self._floor = _LEAST_ROOM
         self._classes: set[int] = set()
         self._known: dict[str, Outcome] = {}
+        self._whole: set[str] = set()
+        """The calls that have been measured whole, for which no room has to be made again."""
 
     def __call__(self, call: Call) -> Outcome:
         if call.signature in self._known:
@@ -117,14 +121,16 @@ class Sampler:
         if rows is not None:
             outcome = self._known[call.signature] = self._sampled(call, rows)
             return outcome
-        specs = (o.spec for o in call.operands if o.resident is None)
-        _step.get().free_up(3 * sum(spec.nbytes for spec in specs))  # With results and workspace.
+        if call.signature not in self._whole:
+            self._whole.add(call.signature)
+            operands = sum(o.spec.nbytes for o in call.operands if o.resident is None)
+            _step.get().free_up(3 * operands)  # With results and workspace.
         outcome = self._probe(call)
         needed = stand_ins.allocated_bytes(call) + sum(_made(outcome.returns))
         self._floor = max(self._floor, needed)
         return outcome
 
-    def note(self, call: Call) -> _Rows | None:
+    def note(self, call: Call) -> _RowAxis | None:
         """Learn from a call, measured or not, what any plan needs."""
         rows, least = _rows(call), stand_ins.allocated_bytes(call)
         rows = rows if rows and _keeps_gaps(call, rows) else None
@@ -146,7 +152,7 @@ class Sampler:
         self._floor = max(self._floor, least)
         return rows
 
-    def _sampled(self, call: Call, rows: _Rows) -> Outcome:
+    def _sampled(self, call: Call, rows: _RowAxis) -> Outcome:
         room = (self._floor if self._room is None else self._room) - _step.get().held()
 
         def needed(sample: Call, count: int) -> int:
@@ -193,7 +199,7 @@ def _shapes(call: Call) -> list[Any]:
     return [*(operand.spec.shape for operand in call.operands), *made]
 
 
-def _rows(call: Call) -> _Rows | None:
+def _rows(call: Call) -> _RowAxis | None:
     specs, name = [operand.spec for operand in call.operands], operators.name(call.op)
     if not specs or not all(spec.numel for spec in specs):
         return None
@@ -204,22 +210,22 @@ def _rows(call: Call) -> _Rows | None:
         result = left.shape[0] * right.shape[1] * left.dtype.itemsize
         # The weight's gradient has the logits' rows as its inner dimension.
         if max(left.nbytes, right.nbytes) > result and left.stride[0] == 1:
-            return _Rows(left.shape[1], [*(None for _ in bias), 1, 0], 0, result)
-        return _Rows(left.shape[0], [*(None for _ in bias), 0, None], result)
+            return _RowAxis(left.shape[1], [*(None for _ in bias), 1, 0], 0, result)
+        return _RowAxis(left.shape[0], [*(None for _ in bias), 0, None], result)
     largest = max(specs, key=lambda spec: spec.nbytes)
     shape = largest.shape
     if name == "sum" and len(shape) == 2 and call.args[1:2] == ([0],):
-        return _Rows(shape[0], [0], 0)
+        return _RowAxis(shape[0], [0], 0)
     if name in _SIZED and len(made := call.args[1]) > 1:
         nbytes = math.prod(made) * (call.kwargs.get("dtype") or largest.dtype).itemsize
         if name == "new_zeros":
-            return _Rows(made[-1], [None], nbytes)
+            return _RowAxis(made[-1], [None], nbytes)
         if call.args[2] % len(made) != len(made) - 1:
-            return _Rows(shape[-1], [len(shape) - 1], nbytes)
+            return _RowAxis(shape[-1], [len(shape) - 1], nbytes)
     if name in _ON_ROWS and len(shape) > 1 and _is_along_rows(call, len(shape)):
         dim = max(range(len(shape) - 1), key=shape.__getitem__)
         if all(spec.shape[:-1] == shape[:-1] for spec in specs):
-            return _Rows(shape[dim], [dim] * len(specs), largest.nbytes * (2 - largest.is_dense))
+            return _RowAxis(shape[dim], [dim] * len(specs), largest.nbytes * (2 - largest.is_dense))
     if name in _ON_LOGITS and len(shape) > 1:
         axes = {argument % len(shape) for argument in call.args if type(argument) is int}
         if "softmax" in name and axes != {len(shape) - 1}:
@@ -229,7 +235,7 @@ def _rows(call: Call) -> _Rows | None:
         wider = 4 if any(a is True for a in call.args) else 0  # Softmax's `half_to_float`.
         itemsize = max((call.kwargs.get("dtype") or largest.dtype).itemsize, wider)
         copies = (name != "nll_loss_forward") + (not largest.is_dense)
-        return _Rows(shape[dim], dims, copies * largest.numel * itemsize)
+        return _RowAxis(shape[dim], dims, copies * largest.numel * itemsize)
     is_elementwise = operators.has_tag(call.op, torch.Tag.pointwise) and largest.numel > 1
     return _elementwise_rows(call) if is_elementwise else None
 
@@ -239,7 +245,7 @@ def _is_along_rows(call: Call, rank: int) -> bool:
     return "other" not in given and set(leaves(given.get("dim"), int)) <= {-1, rank - 1}
 
 
-def _elementwise_rows(call: Call) -> _Rows:
+def _elementwise_rows(call: Call) -> _RowAxis:
     specs = [operand.spec for operand in call.operands]
     shape = tuple(torch.broadcast_shapes(*(spec.shape for spec in specs)))
     back = len(shape) - max(range(len(shape)), key=shape.__getitem__)
@@ -259,10 +265,10 @@ def _elementwise_rows(call: Call) -> _Rows:
     )
     copies += len({spec.dtype for spec in specs if spec.shape}) - 1  # The CPU promotes in one.
     itemsize = max(spec.dtype.itemsize for spec in specs if spec.shape)
-    return _Rows(count, dims, math.prod(shape) * (copies * itemsize + 1))
+    return _RowAxis(count, dims, math.prod(shape) * (copies * itemsize + 1))
 
 
-def _keeps_gaps(call: Call, rows: _Rows) -> bool:
+def _keeps_gaps(call: Call, rows: _RowAxis) -> bool:
     """A kernel may copy an operand that has gaps, so the sample must have them too."""
     pairs = [(o.spec, dim) for o, dim in zip(call.operands, rows.dims, strict=True)]
     place = pairs[0][0].device
@@ -288,7 +294,7 @@ def _is_shortened(spec: Spec, dim: int) -> bool:
     return bool(step and outer) and spec._replace(shape=whole).is_dense
 
 
-def _with_rows(call: Call, rows: _Rows, count: int) -> Call:
+def _with_rows(call: Call, rows: _RowAxis, count: int) -> Call:
     supply = iter(rows.dims)
 
     def shrunk(operand: Operand) -> Operand:

@@ -20,12 +20,27 @@ _FEWEST_STAGED = 1024
 """A sum of so many rows is spread over thread blocks, which meet in a staging buffer."""
 _STAGING_BYTES = 136 << 20
 """When that buffer has a place for every block that the card can run at once."""
+_PER_ROW_BYTES = 48
+"""The loss head's labels, masks, scales and losses."""
 
 
 def workspace(name: str, arguments: Arguments) -> int:
     is_attention = "query" in arguments and "backward" in name
     buffers = _attention_backward if is_attention else _BUFFERS.get(name)
+    buffers = _loss_head if name.startswith("linear_cross_entropy") else buffers
     return sum(Rounding().footprint(int(size)) for size in buffers(arguments)) if buffers else 0
+
+
+def weight_total(x: Any, weight: Any, chunk: int, is_wanted: bool) -> int:
+    """The bytes in which a loss head adds up a 16-bit weight's gradient over its chunks."""
+    is_summed = is_wanted and chunk < x.shape[0] and x.dtype.itemsize < 4
+    return 4 * int(math.prod(weight.shape)) if is_summed else 0
+
+
+def _loss_head(given: Arguments) -> list[int]:
+    x, weight, chunk = given["x"], given["weight"], given["chunk"]
+    total = weight_total(x, weight, chunk, given.get("wanted", [False] * 3)[1])
+    return [chunk * len(weight) * x.itemsize, total, _PER_ROW_BYTES * len(x)]
 
 
 def _attention_backward(given: Arguments) -> list[int]:

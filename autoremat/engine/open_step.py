@@ -191,8 +191,10 @@ class OpenStep:
         self.is_crowded |= freed > 0
         return freed
 
-    def free_up(self, nbytes: int) -> None:
-        if self.runs and self.budget is not None and self.held_bytes() + nbytes > self.budget:
+    def free_up(self, nbytes: int, planned: int | None = None) -> None:
+        """`planned` is a plan's own budget, for a step that has none in bytes."""
+        budget = planned if self.budget is None else self.budget
+        if self.runs and budget is not None and self.held_bytes() + nbytes > budget:
             self.shed()
 
     def on_backward(self) -> None:

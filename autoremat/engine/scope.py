@@ -323,6 +323,7 @@ class Scope(Handler):
                     self._early = None
                     run.take_over(early.state, early.stages)
                 run.on_gradient = step.meter.add
+                run.free_up = functools.partial(step.free_up, planned=plan.solution.budget)
                 made = run_program(run, self._rank.accumulated())
                 for pending, real in zip(traced.outputs.values(), made, strict=True):
                     is_leaf = real.is_leaf and stream.recorder.kind(pending).requires_grad

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from autoremat import devices
+from autoremat.planning import optimizers
 from autoremat.values.update import Update
 
 _SAMPLE = (256, 256)
@@ -30,7 +31,7 @@ def needs(optimizer: Optimizer, early: bool) -> Update:
             continue
         device = devices.of(parameters[0].device)
         scalars = _SCALARS_EACH * device.footprint(8) * (len(parameters) + 4)
-        if not _is_plain(optimizer):
+        if not optimizers.is_from_torch(optimizer):
             copies, extra = _UNKNOWN_COPIES, extra + scalars
             continue
         used = functools.partial(_copies_used, type(optimizer), group, parameters[0])
@@ -42,19 +43,10 @@ def needs(optimizer: Optimizer, early: bool) -> Update:
     return Update(copies, extra, early)
 
 
-def _is_plain(optimizer: Optimizer) -> bool:
-    is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-    return type(optimizer).__module__.startswith("torch.optim.") and not is_sparse
-
-
 def _copies_used(kind: Any, group: dict[str, Any], like: torch.Tensor, count: int) -> float:
     samples = [torch.ones(_SAMPLE, dtype=like.dtype, device=like.device) for _ in range(count)]
-    for sample in samples:
-        sample.grad = sample.clone()
-    settings = {name: value for name, value in group.items() if name != "param_names"}
-    optimizer = kind([settings | {"params": samples}])
-    optimizer.step()  # The first step makes the state, which stays.
-    peak = devices.of(like.device).peak(optimizer.step, worst_case=False)
+    step = optimizers.stepped(kind, group, samples).step
+    peak = devices.of(like.device).peak(step, worst_case=False)
     return math.ceil(4 * peak / samples[0].nbytes - 0.5) / 4
 
 

@@ -22,8 +22,8 @@ def situation(job: Job) -> Hashable:
     if kind == "auto":
         return device.identity(), *(on_device(job, each) for each in history.free or [device])
     history.libraries += libraries if kind in ("bytes", "total", "share") else 0
-    gradients = resident.gradient_bytes(job.model, device) if kind == "total" else 0
-    return device.identity(), history.libraries, gradients
+    held = resident.total_bytes(job.model, job.options.optimizer, device) if kind == "total" else 0
+    return device.identity(), history.libraries, held
 
 
 def allowance(traced: Candidate[Source], job: Job) -> Allowance:

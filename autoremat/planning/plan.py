@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from autoremat import reports
@@ -16,14 +17,14 @@ from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
 from autoremat.passes.emit import layouts
-from autoremat.passes.emit.inductor import Cuts, Fuser, Fusion, seconds_saved
+from autoremat.passes.emit.inductor import Fuser, Fusion, seconds_saved
 from autoremat.passes.emit.rewrite import Program, rewrite
 from autoremat.passes.emit.segments import Shapes
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants.changes import Variant
 from autoremat.passes.variants.fuse.costs import for_variants
 from autoremat.planner.problem import Schedule
-from autoremat.planner.simulator import Run, simulate
+from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import Solution
 from autoremat.planning.allowance import check_fits
 from autoremat.planning.choices import choose
@@ -81,15 +82,15 @@ def _compile(solved: Solved, capture: Capture, graph: JointGraph, sizes: Sizes) 
     def may_compile(is_large: bool) -> bool:
         return is_first or (job.compiles and (is_large or solved.levels is None))
 
-    def cut(schedule: Schedule) -> tuple[Cuts, Sequence[Run]]:
+    def fuser(schedule: Schedule, budget: float) -> Fuser:
+        cuts = programs.cuts(capture, lowered, schedule, shapes)
         runs = simulate(lowered.problem, schedule).runs
-        return programs.cuts(capture, lowered, schedule, shapes), runs
+        return Fuser(lowered, shapes, cuts, runs, budget, programs.kernels, tick, may_compile)
 
-    fuser = Fuser(lowered, shapes, programs.kernels, tick, may_compile)
     for schedule in solved.levels.even(lowered) if solved.levels and is_first else ():
-        fuser.prepare(*cut(schedule), channels_last)
+        fuser(schedule, math.inf).prepare(channels_last)
     # Ranks that share a graph must round alike, or what they each hold a copy of would drift.
-    return fuser.fuse(*cut(solution.schedule), solution.budget, job.setting.common, channels_last)
+    return fuser(solution.schedule, solution.budget).fuse(job.setting.common, channels_last)
 
 
 def _emit(solved: Solved, capture: Capture, fusion: Fusion | None) -> Callable[[], Program]:

@@ -91,6 +91,8 @@ class ProgramRun:
         self._literals = {name for name, kind in named if kind.is_literal}
         self.has_had_a_backward = False
         self.on_gradient: Callable[[torch.Tensor], None] | None = None
+        self.free_up: Callable[[int], None] = lambda _: None
+        """Hears what measuring an operator of an unexpected backward pass is about to take."""
         self._places = match.capture.placements.gradients
         self.owners: dict[int, torch.Tensor] | None = None
         """In a split backward, the parameter that each slot's gradient is added to."""
@@ -153,13 +155,15 @@ class ProgramRun:
         given = [None if g is None else dtensors.local(g) for g in gradients]
         if self._symbols.specs:
             given = [_without_gaps(gradient) for gradient in given]
-        kept, seeds = self.program.lasting if self._passes else self.program.kept, Seeds.of(given)
-        with sampling.beside(lambda: self.held_bytes(given)):
+        seeds, kept = Seeds.of(given), None
+        with sampling.beside(lambda: self.held_bytes(given), self.free_up):
             try:
                 found = self._run_functions(seeds, self._replay.piece.extras)
             except CaptureError as error:
                 return self._begin_replayed(self._replay, gradients, anchor, error)
-            program = self._replan(self, seeds, kept, given)
+            # Planning may measure too, and so let go of what that plan starts from.
+            while kept != (left := self.program.lasting if self._passes else self.program.kept):
+                program, kept = self._replan(self, seeds, left, given), left
         if self._passes or program is not self.program:
             self._end_copies()
             wanted = self._base | program.kept

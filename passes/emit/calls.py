@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from autoremat.ir.collectives import contiguous
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Spec
 from autoremat.kernels import ops
@@ -59,7 +60,7 @@ def result_of(graph: fx.Graph, made: fx.Node, node: fx.Node, root: fx.Node) -> f
     return graph.call_function(root.target, (parent, root.args[1]))  # type: ignore[arg-type]
 
 
-class _Step(NamedTuple):
+class _View(NamedTuple):
     """One view in a chain."""
 
     node: fx.Node
@@ -106,7 +107,7 @@ class Views:
             root = self._taken[key]
         return root
 
-    def _steps(self, node: fx.Node) -> list[_Step]:
+    def _steps(self, node: fx.Node) -> list[_View]:
         values = self._joint.values
         if node in values and values[node].root is node:
             return []
@@ -124,8 +125,8 @@ class Views:
         elif (order := _order(node, values[node].spec) if node in values else None) is not None:
             if last is not None and last.order is not None:
                 order, source = tuple(last.order[dim] for dim in order), steps.pop().source
-            return steps if [*order] == sorted(order) else [*steps, _Step(node, source, order)]
-        return [*steps, _Step(node, source)]
+            return steps if [*order] == sorted(order) else [*steps, _View(node, source, order)]
+        return [*steps, _View(node, source)]
 
 
 def _order(node: fx.Node, spec: Spec) -> tuple[int, ...] | None:
@@ -145,13 +146,5 @@ def _order(node: fx.Node, spec: Spec) -> tuple[int, ...] | None:
 def _is_settled(source: Spec, result: Spec) -> bool:
     """Whether one reshape gives the strides that two gave. Those of a dimension of size one depend
     on the way there, and kernels are picked by them."""
-    return min(result.shape, default=2) > 1 or (_is_plain(source) and _is_plain(result))
-
-
-def _is_plain(spec: Spec) -> bool:
-    filled = 1
-    for size, step in zip(reversed(spec.shape), reversed(spec.stride), strict=True):
-        if step != filled:
-            return False
-        filled *= size
-    return True
+    is_plain = all(contiguous(spec).stride == spec.stride for spec in (source, result))
+    return is_plain or min(result.shape, default=2) > 1

@@ -40,6 +40,8 @@ _LEAST_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Fusion:
+    """The compiled segments that a `Fuser` has picked for one schedule."""
+
     fused: dict[int, Fused]
     peak: int
     segments: int
@@ -50,6 +52,8 @@ class Fusion:
 
 @dataclass(eq=False)
 class _Kernel:
+    """One segment's compiled code."""
+
     code: Compiled
     share: float | None = None
     """Its time over that of its operators, at the sizes that it was compiled at."""
@@ -95,63 +99,71 @@ class Cuts:
         )
 
 
+class _Alike(NamedTuple):
+    """The places in a schedule that have the same segment, and the runs of the first."""
+
+    segment: Segment
+    spans: list[Span]
+    runs: Sequence[Run]
+    is_large: bool
+
+
 class _Use(NamedTuple):
+    """A compiled segment at one place, and the step's peak while it runs there."""
+
     segment: Segment
     kernel: _Kernel
     peak: int
 
 
+@dataclass
 class Fuser:
-    """Picks the compiled segments of one plan."""
+    """Picks the compiled segments of one schedule."""
 
-    def __init__(
-        self,
-        lowered: Lowered,
-        shapes: Shapes,
-        kernels: Kernels,
-        tick: Callable[[], None],
-        may_compile: Callable[[bool], bool],
-    ) -> None:
-        """`may_compile` is told whether a segment is a large one."""
-        self._lowered, self._shapes, self._kernels = lowered, shapes, kernels
-        self._tick, self._may_compile = tick, may_compile
-        self._sizes = dict(shapes.sizes.values)
+    lowered: Lowered
+    shapes: Shapes
+    cuts: Cuts
+    runs: Sequence[Run]
+    budget: float
+    kernels: Kernels
+    tick: Callable[[], None]
+    may_compile: Callable[[bool], bool]
+    """Is told whether a segment is a large one."""
+
+    def __post_init__(self) -> None:
+        joint = self.lowered.joint
+        self._trial = Trial(
+            self.shapes.sizes, {n.name: joint.values[n].resident for n in joint.inputs}
+        )
         self._peaks: dict[tuple[_Kernel, tuple[bool, ...]], int | None] = {}
-        self._resident = {n.name: lowered.joint.values[n].resident for n in lowered.joint.inputs}
-        self._trial = Trial(shapes.sizes, self._resident)
         self._tried: set[Span] = set()
 
-    def prepare(self, cuts: Cuts, runs: Sequence[Run], channels_last: bool) -> None:
+    def prepare(self, channels_last: bool) -> None:
         """Compile the large segments of a schedule that other sizes will use."""
-        spans = self._worth_trying(cuts, cuts.spans, runs, math.inf)
-        turned = layouts.turnable(self._lowered, runs, spans) if channels_last else None
-        for segment, _ in _alike(cuts, spans, turned):
-            self._kernel(segment, may_compile=True, is_large=True)
+        spans = self._worth_trying(self.cuts.spans)
+        turned = layouts.turnable(self.lowered, self.runs, spans) if channels_last else None
+        for alike in self._alike(spans, turned):
+            self._kernel(alike.segment, may_compile=True, is_large=True)
 
     def fuse(
-        self,
-        cuts: Cuts,
-        runs: Sequence[Run],
-        budget: int,
-        common: Callable[[frozenset[int]], frozenset[int]],
-        channels_last: bool,
+        self, common: Callable[[frozenset[int]], frozenset[int]], channels_last: bool
     ) -> Fusion:
         """`common` may leave out some of the segments to use, unless `channels_last`."""
 
-        def agreed(found: dict[Span, _Use]) -> dict[Span, _Use]:
+        def agreed(spans: Iterable[Span]) -> dict[Span, _Use]:
+            found = self._useful(self._worth_trying(spans))
             starts = common(frozenset(start for start, _ in found))
             return {span: use for span, use in found.items() if span[0] in starts}
 
-        spans = self._worth_trying(cuts, cuts.spans, runs, budget)
+        large = self.cuts.spans
         if channels_last:
-            used, turned = self._turned(cuts, spans, runs, budget)
+            used, turned = self._turned(self._worth_trying(large))
         else:
-            used, turned = agreed(self._useful(cuts, spans, runs, budget)), frozenset()
-        left = [small for big in cuts.spans if big not in used for small in cuts.spans[big]]
-        spans = self._worth_trying(cuts, (s for s in left if s not in cuts.spans), runs, budget)
-        used |= agreed(self._useful(cuts, spans, runs, budget))
+            used, turned = agreed(large), frozenset()
+        left = [small for big in large if big not in used for small in large[big]]
+        used |= agreed(small for small in left if small not in large)
 
-        during, fused = [run.during for run in runs], {}
+        during, fused = [run.during for run in self.runs], {}
         shares: dict[int, float] = {}
         for (start, stop), (segment, kernel, peak) in sorted(used.items()):
             during[start:stop] = [peak] * (stop - start)
@@ -161,94 +173,90 @@ class Fuser:
             shares |= dict.fromkeys(range(start, stop), kernel.share or 1.0)
         return Fusion(fused, max(during), len(self._tried), shares)
 
-    def _turned(
-        self, cuts: Cuts, spans: Sequence[Span], runs: Sequence[Run], budget: int
-    ) -> tuple[dict[Span, _Use], frozenset[str]]:
-        """A segment that is not used leaves its neighbours with other layouts to take and give."""
-        turned = layouts.turnable(self._lowered, runs, spans)
-        used = self._useful(cuts, spans, runs, budget, turned)
-        if layouts.turnable(self._lowered, runs, used) == turned:
-            return used, turned
-        return self._turned(cuts, list(used), runs, budget)
+    def _alike(self, spans: Iterable[Span], turned: frozenset[str] | None) -> list[_Alike]:
+        groups: dict[object, _Alike] = {}
+        for span in spans:
+            segment, runs = self.cuts.segment(span, turned), self.runs[slice(*span)]
+            if (key := (segment.key, segment.freed)) not in groups:
+                groups[key] = _Alike(segment, [], runs, not all(map(self._is_light, runs)))
+            groups[key].spans.append(span)
+        return [*groups.values()]
 
-    def _worth_trying(
-        self, cuts: Cuts, spans: Iterable[Span], runs: Sequence[Run], budget: float
-    ) -> list[Span]:
-        found, alike = [], _alike(cuts, spans, None)
-        least = _WORTH_COMPILING * self._lowered.problem.step_cost
-        counts = collections.Counter(segment.key for segment, group in alike for _ in group)
-        for segment, group in alike:
-            first = runs[slice(*group[0])]
-            light = self._seconds(r for r in first if self._is_light(r))
-            is_worth = counts[segment.key] * light >= least
-            is_large = not all(map(self._is_light, first))
+    def _turned(self, spans: Sequence[Span]) -> tuple[dict[Span, _Use], frozenset[str]]:
+        """A segment that is not used leaves its neighbours with other layouts to take and give."""
+        turned = layouts.turnable(self.lowered, self.runs, spans)
+        used = self._useful(spans, turned)
+        is_settled = layouts.turnable(self.lowered, self.runs, used) == turned
+        return (used, turned) if is_settled else self._turned(list(used))
+
+    def _worth_trying(self, spans: Iterable[Span]) -> list[Span]:
+        found, groups = [], self._alike(spans, None)
+        least = _WORTH_COMPILING * self.lowered.problem.step_cost
+        counts = collections.Counter(alike.segment.key for alike in groups for _ in alike.spans)
+        for segment, group, runs, is_large in groups:
+            is_worth = counts[segment.key] * self._seconds(filter(self._is_light, runs)) >= least
             # Measuring it must not break the budget either.
-            has_room = not is_large or self._most_bytes(segment, first) <= budget
+            has_room = not is_large or self._most_bytes(segment, runs) <= self.budget
             if has_room and (is_worth or self._kernel(segment, False, is_large)):
                 found += group
         return found
 
     def _useful(
-        self,
-        cuts: Cuts,
-        spans: Sequence[Span],
-        runs: Sequence[Run],
-        budget: int,
-        turned: frozenset[str] | None = None,
+        self, spans: Sequence[Span], turned: frozenset[str] | None = None
     ) -> dict[Span, _Use]:
-        lowered, useful = self._lowered, {}
-        for segment, group in _alike(cuts, spans, turned):
-            first = runs[slice(*group[0])]
-            is_large = not all(map(self._is_light, first))
-            kernel = self._kernel(segment, self._may_compile(is_large), is_large)
+        lowered, useful = self.lowered, {}
+        for segment, group, runs, is_large in self._alike(spans, turned):
+            kernel = self._kernel(segment, self.may_compile(is_large), is_large)
             if kernel is None:
                 continue
             if kernel.share is None:
-                plain = cuts.segment(group[0], None)
-                kernel.share = self._share(kernel, segment, plain, first, budget)
-            more = self._peak(kernel, segment)
+                kernel.share = self._share(kernel, segment, self.cuts.segment(group[0], None), runs)
+            if (kernel, segment.freed) not in self._peaks:
+                self._peaks[kernel, segment.freed] = self._trial.peak(segment, kernel.code)
+            more = self._peaks[kernel, segment.freed]
             self._tried.update(group)
             if more is None or kernel.share == math.inf or not _is_faster(kernel, is_large):
                 continue
             for span in group:
-                own = runs[slice(*span)]
+                own = self.runs[slice(*span)]
                 peak = own[0].before + more + max(run.reserved for run in own)
                 if lowered.early:
                     peak += lowered.problem.ops[own[-1].op].workspace
                 if lowered.problem.pools:
                     peak = max(peak, *(run.during for run in own))
-                if peak <= budget:
-                    useful[span] = _Use(cuts.segment(span, turned), kernel, peak)
+                if peak <= self.budget:
+                    useful[span] = _Use(self.cuts.segment(span, turned), kernel, peak)
         return useful
 
     def _kernel(self, segment: Segment, may_compile: bool, is_large: bool) -> _Kernel | None:
-        key = f"{segment.key}{[*self._sizes]}{compat.kernel_settings()}"
-        known = self._kernels.known.setdefault(key, [])
-        found = next((kernel for kernel in known if kernel.code.holds_at(self._sizes)), None)
-        if found is not None or not may_compile or key in self._kernels.refused:
+        sizes = dict(self.shapes.sizes.values)
+        key = f"{segment.key}{[*sizes]}{compat.kernel_settings()}"
+        known = self.kernels.known.setdefault(key, [])
+        found = next((kernel for kernel in known if kernel.code.holds_at(sizes)), None)
+        if found is not None or not may_compile or key in self.kernels.refused:
             return found
-        self._tick()
+        self.tick()
         takes, gives = [*segment.takes.values()], [*segment.gives.values()]
         try:
             module = fx.GraphModule({}, segment.graph)
-            code = Compiled(module, takes, gives, segment.sizes, self._sizes, segment.channels_last)
+            code = Compiled(module, takes, gives, segment.sizes, sizes, segment.channels_last)
         except Exception:
             if not is_large:  # Such as a missing compiler, which the user has to hear of.
                 raise
             _log.debug("a large segment did not compile, so its small ones are", exc_info=True)
-            self._kernels.refused.add(key)
+            self.kernels.refused.add(key)
             return None
         known.append(_Kernel(code))
         return known[-1]
 
     def _share(
-        self, kernel: _Kernel, segment: Segment, plain: Segment, runs: Sequence[Run], budget: int
+        self, kernel: _Kernel, segment: Segment, plain: Segment, runs: Sequence[Run]
     ) -> float:
         """`plain` is timed beside it if there is room, as a machine's speed drifts."""
-        trial, storages = self._trial, self._lowered.problem.storages
+        trial, storages = self._trial, self.lowered.problem.storages
         # It writes nothing in place.
         more = max((storages[r.reused].size for r in runs if r.reused is not None), default=0)
-        has_room = self._most_bytes(plain, runs) + more <= budget
+        has_room = self._most_bytes(plain, runs) + more <= self.budget
         taken = seconds = math.inf
         for _ in range(2):
             seconds = min(seconds, trial.plain_seconds(plain) if has_room else self._seconds(runs))
@@ -257,26 +265,20 @@ class Fuser:
                 break
         return taken / seconds if seconds else max(taken, 1.0)
 
-    def _peak(self, kernel: _Kernel, segment: Segment) -> int | None:
-        key = kernel, segment.freed
-        if key not in self._peaks:
-            self._peaks[key] = self._trial.peak(segment, kernel.code)
-        return self._peaks[key]
-
     def _most_bytes(self, segment: Segment, runs: Sequence[Run]) -> int:
         """While it is timed, nothing that it takes is freed."""
-        sizes = {name: self._shapes.sizes.of(spec).nbytes for name, spec in segment.takes.items()}
-        takes = sum(nbytes for name, nbytes in sizes.items() if not self._resident.get(name))
+        sizes = {name: self.shapes.sizes.of(spec).nbytes for name, spec in segment.takes.items()}
+        takes = sum(nbytes for name, nbytes in sizes.items() if not self._trial.resident.get(name))
         growth = max(run.during - run.reserved for run in runs) - runs[0].before
         return takes + growth + sum(sizes[name] for name in segment.dying)
 
     def _is_light(self, run: Run) -> bool:
-        return segments.kind(self._lowered, run.op, run.again) == "light"
+        return segments.kind(self.lowered, run.op, run.again) == "light"
 
     def _seconds(self, runs: Iterable[Run]) -> float:
         """On PyTorch's own kernels."""
-        nodes = (self._lowered.accesses[run.op].node for run in runs)
-        return sum(self._lowered.joint.computations[n].outcome.seconds for n in nodes if n)
+        nodes = (self.lowered.accesses[run.op].node for run in runs)
+        return sum(self.lowered.joint.computations[n].outcome.seconds for n in nodes if n)
 
 
 def seconds_saved(lowered: Lowered, runs: Sequence[Run], fusion: Fusion | None) -> float:
@@ -296,16 +298,6 @@ def seconds_saved(lowered: Lowered, runs: Sequence[Run], fusion: Fusion | None) 
         if run.reused is not None and not unplanned[run.op].reuses:
             saved += outcome.seconds * outcome.saved_in_place
     return saved
-
-
-def _alike(
-    cuts: Cuts, spans: Iterable[Span], turned: frozenset[str] | None
-) -> list[tuple[Segment, list[Span]]]:
-    groups = collections.defaultdict(list)
-    for span in spans:
-        segment = cuts.segment(span, turned)
-        groups[segment.key, segment.freed].append(span)
-    return [(cuts.segment(group[0], turned), group) for group in groups.values()]
 
 
 def _is_faster(kernel: _Kernel, is_large: bool) -> bool:

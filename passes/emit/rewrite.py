@@ -7,6 +7,7 @@ out of it when they use it, so that nothing outlives its last use.
 
 from __future__ import annotations
 
+import itertools
 import operator
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -58,6 +59,8 @@ class Fused:
 
 @dataclass(frozen=True)
 class Segment:
+    """The generated code for one part of a schedule."""
+
     module: fx.GraphModule
     """Takes the dict. The forward returns the outputs, and the others these gradients."""
     gradients: tuple[int, ...] = ()
@@ -76,6 +79,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Program:
+    """A schedule as segments, with what the runtime has to know of the state between them."""
+
     forward: Segment
     backward: tuple[Segment, ...]
     inputs: tuple[str, ...]
@@ -121,15 +126,13 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
     forward = writer.finish([writer.tensor(node, flow.outputs) for node in joint.outputs])
 
     backward = []
-    start = boundary + 1
-    for stop in stops:
+    for start, stop in itertools.pairwise([boundary + 1, *stops]):
         writer = _Writer(lowered)
         writer.write(runs, start, stop, fused)
         nodes = [joint.gradients[position] for position in cuts[stop]]
         gradients = [writer.tensor(node, flow.gradients) for node in nodes]
         writer.let_go([flow.gradients[joint.values[node].root] for node in nodes])
         backward.append(writer.finish(gradients, tuple(cuts[stop])))
-        start = stop
 
     later = [lowered.accesses[run.op] for run in runs[boundary:]]
     read = {name for access in later for name in access.reads.values()}
@@ -256,7 +259,9 @@ class _Writer:
             else:
                 # In a list that the kernel empties, so that it can free what dies in it.
                 given = self._call(boxed, self._look_up(SYMBOLS), *map(self._load, group.takes))
-                call = self._call(run_fused, self._constant(group), given)
+                kernel = f"kernel_{position}"
+                setattr(self._constants, kernel, group.kernel)
+                call = self._call(run_fused, self._graph.get_attr(kernel), given)
                 for name in group.changes:
                     self._call(torch.autograd.graph.increment_version, self._load(name))
                 gives = {
@@ -277,7 +282,7 @@ class _Writer:
                 self._call(pool.drop, self._look_up(parcel_of(name)), self._load(name))
                 self.let_go([name])
             elif kind == "fetch":
-                self._call(pool.fetch, self._look_up(parcel_of(name)))
+                self._graph.call_method("fetch", (self._look_up(parcel_of(name)),))
             else:
                 self._local[name] = self._call(pool.take, self._look_up(parcel_of(name)))
 
@@ -356,11 +361,6 @@ class _Writer:
         if name not in self._shared:
             self._shared[name] = self._call(operator.getitem, self._state, name)
         return self._shared[name]
-
-    def _constant(self, group: Fused) -> fx.Node:
-        name = f"kernel_{len(vars(self._constants))}"
-        setattr(self._constants, name, group.kernel)
-        return self._graph.get_attr(name)
 
     def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
         return self._graph.call_function(function, args)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,8 @@ def _for_real() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Trial:
+    """What the stand-ins of one step's segments are made from."""
+
     sizes: Sizes
     resident: Mapping[str, Resident | None]
     """By name, how to borrow each of the step's inputs that is there anyway."""
@@ -51,20 +53,22 @@ class Trial:
     @_for_real()
     def peak(self, segment: Segment, code: Compiled) -> int | None:
         """Above what is held as it starts. None unless its results are as traced."""
-        gives = self.sizes.of([*segment.gives.values()])
+        given: list[Any] = []
         is_sound: list[bool] = []
 
-        def work(read: Callable[[], None]) -> None:
-            given = self._given(segment)
-            lasting = [t for name, t in zip(segment.takes, given) if name not in segment.dying]  # noqa: B905
-            read()
-            results = code(given)
-            read()
-            is_sound.extend(map(_is_as_traced, results, gives))
-            lasting.clear()
+        def setup() -> object:
+            """Returns what is to outlast the segment, which frees the rest as it goes."""
+            given.extend(self._given(segment))
+            named = zip(segment.takes, given, strict=False)
+            return [tensor for name, tensor in named if name not in segment.dying]
 
-        before, after = self._device(segment).readings(work)
-        return max(after.peak - before.held, 0) if all(is_sound) else None
+        def work() -> object:
+            made = code(given)
+            is_sound.extend(map(_is_as_traced, made, self.sizes.of([*segment.gives.values()])))
+            return made
+
+        peak = self._device(segment).peak(work, setup=setup)
+        return peak if all(is_sound) else None
 
     def _given(self, segment: Segment) -> list[Any]:
         return [*self._stand_ins(segment), *(value for _, value in self.sizes.values)]

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import autoremat
 from autoremat import devices
-from autoremat.devices import cpu, heap, sampling, stand_ins
+from autoremat.devices import cpu, heap, randomness, sampling, stand_ins
 from autoremat.devices.measure import least_seconds
 from autoremat.ir.spec import Call, Operand, Outcome, Spec, substitute
 from autoremat.passes.variants.fuse import costs as fused_costs
@@ -162,7 +162,7 @@ def test_a_loss_head_that_is_measured_in_smaller_chunks_is_priced_for_its_own():
     chunks, labels = [], torch.zeros(1024, dtype=torch.long)
     op = torch.ops.autoremat.linear_cross_entropy.default
     call = call_of(op, floats(1024, 8), floats(4096, 8), None, labels, -100, 256)
-    seconds = fused_costs._in_smaller_chunks(probe, 1 << 20)(call).seconds
+    seconds = fused_costs._in_smaller_chunks(probe, 1 << 20, call).seconds
     assert max(chunks) == 32
     assert seconds == pytest.approx(probe(call).seconds)
 
@@ -214,6 +214,51 @@ def test_the_step_that_plans_again_is_within_the_budget(empty_cache):
         assert meter.peak(lambda loss=loss: loss(model(x)).backward()) <= 1 << 20
         loss(plain(x)).backward()
     assert torch.equal(model[0].weight.grad, plain[0].weight.grad)
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_a_backward_that_was_not_expected_is_measured_within_the_budget(share, empty_cache):
+    """A loss on the first output alone gives an LSTM's backward other operands, and one of those is
+    as large as all that a layer keeps."""
+    plain, batches = nn.LSTM(32, 32, 4), [torch.randn(12, rows, 32) for rows in (64, 48)]
+    model = copy.deepcopy(plain)
+
+    def step(model, x):
+        model.zero_grad()
+        return meter.peak(lambda: model(x)[0].square().mean().backward())
+
+    budget = 0.6 if share else int(0.6 * step(plain, batches[0]))
+    autoremat.optimize(model, budget, exact=True, time_limit=QUICK)
+    with pytest.warns(UserWarning, match="each new shape"):
+        for x in batches:
+            assert step(model, x) <= autoremat.report(model).budget < step(plain, x)
+            assert torch.equal(model.weight_ih_l0.grad, plain.weight_ih_l0.grad)
+
+
+def test_a_copy_of_a_weight_is_measured_in_the_room_of_that_copy(empty_cache):
+    weight = torch.randn(256, 256)
+    operand = Operand(Spec.of(weight), 0, False, resident=lambda: weight)
+    assert (
+        meter.peak(lambda: CPU.probe()(Call(aten.clone.default, (operand,), {})))
+        <= weight.nbytes + 64
+    )
+
+
+def test_measuring_does_not_copy_the_state_of_a_generator_that_it_leaves_alone(empty_cache):
+    call = call_of(aten.native_batch_norm.default, floats(4, 10), *[None] * 4, True, 0.5, 1e-5)
+    assert meter.peak(lambda: CPU.probe()(call)) <= 1024 < CPU.replay_bytes
+
+
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_draw_is_seen_to_move_a_generator(draw, dtype):
+    """Every other normal number was held back from an earlier draw."""
+    generator = torch.Generator()
+    for _ in range(4):
+        saved = randomness.save(generator)
+        assert not randomness.has_moved(generator, saved)
+        draw(1, dtype=dtype, generator=generator)
+        assert randomness.has_moved(generator, saved)
 
 
 def test_planning_under_the_profiler_and_autocast_ends(empty_cache):

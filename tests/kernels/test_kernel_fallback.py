@@ -98,7 +98,9 @@ def test_a_kernel_outlives_what_is_not_its_fault(install, error):
     assert ops.uses_triton(ops.gated, CPU, torch.float32)
 
 
-@pytest.mark.parametrize("reference", selfcheck._CALLS, ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "reference", dict.fromkeys(ops._REFERENCES.values()), ids=lambda f: f.__name__
+)
 def test_every_self_check_is_small_and_can_fail(reference):
     def shifted(*args):
         results = reference(*args)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from kernel_kit import INTERPRETING, ROOT, python
 
-from autoremat.kernels import dispatch, selfcheck
+from autoremat.kernels import dispatch, ops, selfcheck
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(INTERPRETING, reason="TRITON_INTERPRET=1 switches the compiler off")
@@ -67,7 +67,7 @@ def every_kernel():
     ("capability", "dtype"), [*zip((80, 90, 80), dispatch.FLOATS, strict=True)]
 )
 def test_kernels_compile_with_64_bit_offsets(compiled, dtype):
-    for reference in selfcheck._CALLS:
+    for reference in dict.fromkeys(ops._REFERENCES.values()):
         # Each dtype takes another of a kernel's variants, so that all are compiled at some point.
         calls = itertools.cycle(selfcheck.calls(reference, torch.device("cpu"), dtype))
         args = next(itertools.islice(calls, dispatch.FLOATS.index(dtype), None))

@@ -23,11 +23,10 @@ def install():
 def data_sheet_seconds(call, place):
     """The project's estimate of what `call` takes on an H100."""
     from autoremat.devices.absent import Absent
-    from autoremat.passes.variants.fuse import costs
     from autoremat.values import hardware
 
     card = hardware.find("H100")
-    probe = costs.probe(Absent(place, card), lambda: None)
+    probe = Absent(place, card).probe()
     try:
         return probe(call).seconds
     except Exception:  # Whatever a meta kernel raises: the real call has just succeeded.

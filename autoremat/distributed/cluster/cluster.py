@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Callable, Mapping
 
-import torch
 from torch import nn
 
 from autoremat import devices
@@ -19,6 +17,7 @@ from autoremat.distributed.pipelines.pipeline import Pipeline
 from autoremat.distributed.pipelines.schedules import course_of
 from autoremat.distributed.ranks.setting import RankSetting, Stage
 from autoremat.passes.lowering.lower import lower
+from autoremat.planning import optimizers
 from autoremat.planning.options import Inputs, Options, check_model, split_inputs
 from autoremat.reports import PlanReport
 from autoremat.values.budgets import BudgetError
@@ -102,10 +101,11 @@ def _part(
 ) -> tuple[Part, Callable[[Inputs], alone.Example]]:
     place = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
     part = Part(model, degrees, index, devices.of(place, options.hardware))
+    held = {part.origins[p]: p for p in part.model.parameters() if p in part.origins}
     options = dataclasses.replace(
         options,
         outputs=options.outputs if index == degrees.pp - 1 else None,
-        optimizer=options.optimizer and _for_part(options.optimizer, part),
+        optimizer=options.optimizer and optimizers.on_rank(options.optimizer, held),
     )
     forward = part.forward(part.model.forward)
 
@@ -147,16 +147,3 @@ def _stage(
     report = alone.reported(example.plan(setting=dataclasses.replace(setting, stage=shared)))
     line.plans[index] = lambda: report
     return line.reported(report, is_compiled=False)
-
-
-def _for_part(optimizer: torch.optim.Optimizer, part: Part) -> torch.optim.Optimizer:
-    """A stand-in, never stepped, whose state is the size of the rank's."""
-    held = {part.origins[p]: p for p in part.model.parameters() if p in part.origins}
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer))  # A copy would have only what is pickled.
-    twin.state = collections.defaultdict(dict)
-    twin.param_groups = [
-        {**group, "params": [held[p] for p in group["params"] if p in held]}
-        for group in optimizer.param_groups
-    ]
-    return twin
