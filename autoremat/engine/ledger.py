@@ -88,12 +88,13 @@ class Ledger(live.QuickMode, live.Transparent):
         self.free_up(need + loop_scalars(self.device))
         self._note(need, need - reserved)
 
-    def free_up(self, nbytes: int) -> None:
-        """As `make_room`, for a guess."""
+    def free_up(self, nbytes: int, planned: int | None = None) -> None:
+        """As `make_room`, for a guess. `planned` is a plan's budget, for a step that has none."""
+        budget = planned if self.budget is None else self.budget
         if self.tape is not None and self.is_outside:
             self._loose_storages()
             self.tape.expect(sum(self._weights.values()), self._loose - self._loose_before + nbytes)
-        elif self.runs and self.budget is not None and self.held_bytes() + nbytes > self.budget:
+        elif self.runs and budget is not None and self.held_bytes() + nbytes > budget:
             self.shed()
 
     def shed(self) -> int:
