@@ -50,6 +50,13 @@ _ON_ROWS = frozenset(
 """Other losses' operators. They can be cut when they work along the last dimension, or on all."""
 _SIZED = ("new_zeros", "select_backward", "slice_backward")
 """Their second argument is their result's shape."""
+_BY_CLASSES = frozenset(
+    (
+        *("_log_softmax", "clone", "huber_loss", "index", "mse_loss", "nll_loss2d"),
+        "smooth_l1_loss",
+    )
+)
+"""On logits that have no plain rows, these and their backwards are measured on fewer classes."""
 _WIDENING = 1.5
 """A matrix product that widens its rows more than this may start a span that runs in tiles."""
 _SCALAR_BYTES = 512
@@ -95,6 +102,8 @@ class _RowAxis:
     """The bytes that measuring adds to the operands' and that shrink with the rows."""
     fixed: int = 0
     """Those that do not shrink."""
+    has_labels: bool = False
+    """Whether its other operands may point into the axis, so that their real values will not do."""
 
 
 class Sampler:
@@ -109,7 +118,8 @@ class Sampler:
     ) -> None:
         self._probe, self._device, self._room, self._may_fuse = probe, device, room, may_fuse
         self._floor = _LEAST_ROOM
-        self._classes: set[int] = set()
+        self.classes: set[int] = set()
+        """The widths of the products that tiles may start from. Samplers may share the set."""
         self._known: dict[str, Outcome] = {}
         self._whole: set[str] = set()
         """The calls that have been measured whole, for which no room has to be made again."""
@@ -133,7 +143,7 @@ class Sampler:
     def note(self, call: Call) -> _RowAxis | None:
         """Learn from a call, measured or not, what any plan needs."""
         rows, least = _rows(call), stand_ins.allocated_bytes(call)
-        rows = rows if rows and _keeps_gaps(call, rows) else None
+        rows = rows if rows and _keeps_gaps(call, rows) else _by_classes(call, self.classes)
         name, specs = operators.name(call.op), [operand.spec for operand in call.operands]
         if rows is None:
             pass
@@ -141,9 +151,9 @@ class Sampler:
             narrow, wide = sorted((specs[-2].shape[1 - (rows.dims[-2] or 0)], specs[-1].shape[1]))
             least += rows.result + rows.fixed
             if self._may_fuse and wide > _WIDENING * narrow:
-                self._classes.add(wide)
+                self.classes.add(wide)
                 least -= int(wide - _WIDENING * narrow) * rows.count * specs[-1].dtype.itemsize
-        elif any(shape and shape[-1] in self._classes for shape in _shapes(call)):
+        elif rows.count in self.classes or any(s and s[-1] in self.classes for s in _shapes(call)):
             least = 0
         elif name in (*_ON_LOGITS, *_ON_ROWS, *_SIZED):
             least += rows.result * (name not in _ON_ROWS)
@@ -240,6 +250,19 @@ def _rows(call: Call) -> _RowAxis | None:
     return _elementwise_rows(call) if is_elementwise else None
 
 
+def _by_classes(call: Call, classes: set[int]) -> _RowAxis | None:
+    name = operators.name(call.op).removesuffix("_forward").removesuffix("_data")
+    specs = [operand.spec for operand in call.operands]
+    widths = classes.intersection(size for spec in specs for size in spec.shape)
+    if name.removesuffix("_backward") not in _BY_CLASSES or len(widths) != 1:
+        return None
+    [width] = widths
+    if any(spec.shape.count(width) > 1 for spec in specs):
+        return None
+    dims = [spec.shape.index(width) if width in spec.shape else None for spec in specs]
+    return _RowAxis(width, dims, 2 * max(spec.nbytes for spec in specs), has_labels=True)
+
+
 def _is_along_rows(call: Call, rank: int) -> bool:
     given = named_arguments(call.op, call.args, call.kwargs)  # type: ignore[arg-type]
     return "other" not in given and set(leaves(given.get("dim"), int)) <= {-1, rank - 1}
@@ -300,7 +323,7 @@ def _with_rows(call: Call, rows: _RowAxis, count: int) -> Call:
     def shrunk(operand: Operand) -> Operand:
         dim, spec = next(supply), operand.spec
         if dim is None:
-            return operand
+            return Operand(spec, operand.storage, operand.written) if rows.has_labels else operand
         shape = (*spec.shape[:dim], count, *spec.shape[dim + 1 :])
         has_gaps = Layout.of(spec).strides is not None
         if not (has_gaps and _is_outermost(spec, dim)):
@@ -317,7 +340,9 @@ def _with_rows(call: Call, rows: _RowAxis, count: int) -> Call:
 
 def _grown(result: Result, few: int, rows: int) -> Result:
     spec = _resized(result.spec, tuple(rows if size == few else size for size in result.spec.shape))
-    return dataclasses.replace(result, spec=spec, nbytes=spec.nbytes)
+    is_view = result.nbytes > result.spec.nbytes  # As a mean of elementwise losses is.
+    nbytes = max(result.nbytes * rows // few * is_view, spec.nbytes)
+    return dataclasses.replace(result, spec=spec, nbytes=nbytes)
 
 
 def _resized(spec: Spec, shape: tuple[int, ...]) -> Spec:

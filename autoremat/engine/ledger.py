@@ -10,6 +10,7 @@ import torch
 
 from autoremat.compat import dtensors, live
 from autoremat.devices import Device
+from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.lowering.lower import loop_scalars
 from autoremat.runtime.program import ProgramRun
@@ -17,6 +18,8 @@ from autoremat.runtime.tape import demands
 from autoremat.runtime.tape.tape import Tape
 
 Storage = torch.UntypedStorage
+_SELECTIONS = frozenset({"index", "masked_select", "nonzero", "_unique2"})
+"""Their sizes depend on data, but are at most about their operands'."""
 
 
 class Ledger(live.QuickMode, live.Transparent):
@@ -158,7 +161,10 @@ class Ledger(live.QuickMode, live.Transparent):
             return demands.on_paper(op, call, device)[0] or 0, 0
         key = op, device, repr(substitute(call, torch.Tensor, _layout))
         if (found := demands.known.get(key)) is None:
+            # A plan leaves a loss little more than its results need, and some cannot be foreseen.
             made = demands.on_paper(op, call, device)[0] if self.is_outside else None
+            if self.is_outside and made is None and operators.name(op) not in _SELECTIONS:
+                made = (self.budget or 0) // (1 if self.tape is None else 2)
             make_room = self.free_up if made is None else lambda _: self.free_up(made)
             found = demands.demand(op, call, key, given, device, make_room)
             self._note(found.made + found.workspace, 0)

@@ -102,6 +102,7 @@ class Recipes:
 
     def _job(self, formula: Formula, place: torch.device) -> Job:
         lasting, passing, narrow = formula.room(torch.is_grad_enabled())
+        self._history.classes.update(head.width for head, _ in formula.heads())
         room = lasting + passing + _NARROW_COPIES * narrow
         options = Options(limit=Limit("bytes", Fraction(room)), time_limit=_SECONDS)
         job = Job(_NO_MODEL, options, devices.of(place), self._history, allowance=Allowance(room))

@@ -89,7 +89,7 @@ class Head:
     def is_in_the_way(rows: int, inner: int, width: int, budget: int, is_seeded: bool) -> bool:
         """Whether a recipe pays. It holds a copy of the weight, so it needs many more rows than
         that. A loss on the result takes about six copies, and a recipe that is unread is free."""
-        least = max(budget // (12 if is_seeded else 32), 1 << 20)
+        least = max(budget // (12 if is_seeded else 32), 1 << 19)
         return rows >= 2 * inner and 4 * rows * width >= least
 
     def tile_rows(self, rows: int, is_host: bool) -> int:

@@ -51,6 +51,8 @@ class History:
     """By a traced problem's outline."""
     deferrals: PerCapture = field(default_factory=lambda: PerCapture(1 << 14))
     """By sizes, whether recipes would help."""
+    classes: set[int] = field(default_factory=set)
+    """The widths of the heads that have been measured."""
     captures: int = 0
     solves: int = 0
     declared: int | None = None

@@ -14,6 +14,7 @@ import torch
 from autoremat import devices
 from autoremat.compat.patches import confined
 from autoremat.devices import Device
+from autoremat.devices.sampling import Sampler
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture import outputs
 from autoremat.passes.capture.capture import Ending
@@ -48,6 +49,8 @@ class Traced:
 def probe_for(job: Job, is_timed: bool = False) -> tuple[Probe, torch.device]:
     tick = job.history.progress.stage("tracing and measuring")
     probe = resident.tracing_probe(job.model, job.options, job.device, tick, is_timed)
+    if isinstance(probe, Sampler):  # A later step may have new calls on logits that are not new.
+        probe.classes = job.history.classes
     return probe, job.device.place
 
 

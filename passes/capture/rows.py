@@ -23,7 +23,7 @@ Select = Callable[[Tensor], Tensor]
 Rows = Callable[[Select], Tensor]
 """Computes those rows of one wide tensor."""
 
-LEAST_NUMBERS = 1 << 18
+LEAST_NUMBERS = 1 << 17
 """A head with a smaller result is left as it is."""
 _WIDENING = 4
 _ELEMENTWISE = frozenset(

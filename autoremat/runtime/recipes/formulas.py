@@ -70,17 +70,20 @@ class Formula:
             known = {part: x for part, x in known.items() if last.get(part) is not call}
         return known[self]
 
+    def heads(self) -> list[tuple[Head, Tensor]]:
+        """Each with its input."""
+        calls = (part for part in self.order() if isinstance(part, Formula))
+        return [(call.head, call.args[0].tensor) for call in calls if call.head is not None]
+
     def room(self, is_seeded: bool) -> tuple[int, int, int]:
         """The lasting and the passing bytes of its heads in tiles, and their inputs' in fp32."""
         lasting = passing = narrow = 0
-        for part in self.order():
-            if isinstance(part, Formula) and (head := part.head) is not None:
-                x = part.args[0].tensor
-                device, has_grad = devices.of(x.device), is_seeded and x.requires_grad
-                is_trained = has_grad or (is_seeded and head.trained_bytes > 0)
-                own = recipe_room(head, x.numel() // head.inner, is_trained, device)
-                lasting, passing = lasting + own[0], passing + own[1]
-                narrow += device.footprint(4 * x.numel()) * has_grad
+        for head, x in self.heads():
+            device, has_grad = devices.of(x.device), is_seeded and x.requires_grad
+            is_trained = has_grad or (is_seeded and head.trained_bytes > 0)
+            own = recipe_room(head, x.numel() // head.inner, is_trained, device)
+            lasting, passing = lasting + own[0], passing + own[1]
+            narrow += device.footprint(4 * x.numel()) * has_grad
         return lasting, passing, narrow
 
 

@@ -1,5 +1,7 @@
 """A loss is tiled alike inside the model and on its recipe, however it picks its rows."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -63,9 +65,10 @@ def test_the_logits_are_never_whole(name, is_inside):
     budget, loss = TARGET.nbytes // 2, LOSSES[name] if is_inside else None
     model, plain = autoremat.optimize(Model(loss), budget, time_limit=QUICK), Model(loss)
     assert peak(model, step) <= budget
-    for ids in (IDS, IDS[:, :150].contiguous()):
-        ours, theirs = (outcome(m, lambda m, ids=ids: step(m, ids)) for m in (model, plain))
-        assert_same(ours, theirs, rtol=1e-4, atol=1e-6)
+    for ids in (IDS, IDS // 2, IDS[:, :150].contiguous()):
+        other = functools.partial(step, ids=ids)
+        assert peak(model, other) <= budget
+        assert_same(outcome(model, other), outcome(plain, other), rtol=1e-4, atol=1e-6)
     assert not autoremat.report(model).opaque
 
 
