@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from autoremat.distributed.ranks.resharding import reshard
     from autoremat.engine.step import compile_step
     from autoremat.policies.policy import Policy
-    from autoremat.reports import PlanReport
-    from autoremat.reports.loading import load_plan
+    from autoremat.reports import PlanReport, load_plan
     from autoremat.runtime.marked import no_recompute, recompute
     from autoremat.values.budgets import Budget, BudgetError, BudgetWarning
     from autoremat.values.errors import CaptureError

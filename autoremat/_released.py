@@ -1,19 +1,24 @@
-"""Where each name lives that programs import or that pickles hold. Imports nothing of autoremat.
+"""How pickles find autoremat's classes. Imports nothing of autoremat.
 
-A pickle names a class by the module that defined it when the pickle was made. To move such a class
-or a public function, give it its new home in `_HOMES`, and list it under the module that it left.
+A pickle of an optimized model names only `unpickle`, which looks each class up in `_HOMES`. After
+moving a class, give it its new home there. After renaming one, add it to `_RENAMED` as well.
 """
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import importlib
+import pickle
 import sys
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
+
+VERSION = 1
+"""Of pickles. Raise it when older releases could not use what a class now stores."""
 _HOMES = {
     "api.comparison": ("compare", "Comparison", "Row"),
     "api.estimates": ("frontier", "max_batch_size", "plan"),
@@ -28,68 +33,64 @@ _HOMES = {
     "engine.step": ("compile_step", "Step", "_Loop", "_loss"),
     "planning.options": ("Options", "refuse_data_parallel"),
     "policies.policy": ("Policy",),
-    "reports": ("PlanReport",),
-    "reports.loading": ("load_plan",),
+    "reports.accounts": ("Accounts", "LayerReport", "Tensor"),
+    "reports.report": ("PlanReport", "load_plan"),
     "runtime.marked": ("no_recompute", "recompute"),
     "values.budgets": ("Budget", "BudgetError", "BudgetWarning", "Limit"),
     "values.costed": ("CostedGraph", "Label", "Pick"),
-    "values.errors": ("CaptureError", "LeakError", "Origin"),
+    "values.errors": ("CaptureError", "Origin"),
     "values.hardware": ("Hardware",),
     "values.layout": ("PipelineLayout",),
     "values.offload": ("Offload",),
     "values.update": ("Update",),
 }
-
-_GONE = {
-    "budgets": ("Budget", "BudgetError", "Limit"),
-    "comparison": ("compare", "Comparison", "Row"),
-    "distributed.errors": ("CheckpointError",),
-    "distributed.layout": ("PipelineLayout",),
-    "distributed.load": ("load_checkpoint",),
-    "distributed.resharding": ("reshard",),
-    "distributed.save": ("save_checkpoint",),
-    "marked": ("no_recompute", "recompute"),
-    "options": ("Options", "refuse_data_parallel"),
-    "passes.costed": ("CostedGraph", "Label", "Pick"),
-    "passes.errors": ("CaptureError", "LeakError", "Origin"),
-    "passes.hardware": ("Hardware",),
-    "passes.update": ("Update",),
-    "patch": ("PartForward", "PlannedForward", "_Unbound"),
-    "policy": ("Policy",),
-    "step": ("compile_step", "Step", "_Loop", "_loss"),
-    "stored": ("load_plan",),
-    "verification": ("verify", "Verification"),
-}
-"""Modules that no longer exist, and what they had. No new module may take one of their names."""
-
-_LEFT = {
-    "api": ("optimize", "report", "restore"),
-    # Without `plan`, which is the name of a module there.
-    "planning": ("frontier", "max_batch_size"),
-}
-"""The same for modules that still exist. Each sets `__getattr__ = forwarding(__name__)`."""
+_RENAMED = {"Ledger": "Accounts", "Choice": "Tensor", "Peak": "Tensor"}
+"""The last two are gone. They were only in caches, which `Accounts` discards as it is unpickled."""
+_GONE = (
+    *("budgets", "comparison", "options", "patch", "policy", "step", "verification"),
+    *("distributed.errors", "distributed.layout", "reports.ledger"),
+    *("passes.costed", "passes.errors", "passes.hardware", "passes.update"),
+)
+"""Modules that older pickles name. No new module may take one of these names."""
 
 
 def load(name: str) -> Any:
-    home = next(module for module, names in _HOMES.items() if name in names)
+    """The class or function that has, or once had, this name."""
+    name = _RENAMED.get(name, name)
+    home = next((module for module, names in _HOMES.items() if name in names), None)
+    if home is None:
+        raise AttributeError(f"module 'autoremat' has no attribute {name!r}")
     return getattr(importlib.import_module(f"autoremat.{home}"), name)
 
 
-def forwarding(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for `module` that finds what it once defined."""
-    return functools.partial(_forward, module, (_GONE | _LEFT)[module.removeprefix("autoremat.")])
+def unpickle(version: int, name: str, *arguments: Any) -> Any:
+    """An empty instance of the class `name`, or a `Function`. It must keep its name and place."""
+    if version > VERSION:
+        raise pickle.UnpicklingError("A newer autoremat made this pickle. Upgrade autoremat.")
+    found = load(name)
+    return object.__new__(found) if isinstance(found, type) else Function(found, *arguments)
+
+
+def reduce(instance: object, state: object = None) -> tuple[Any, ...]:
+    """For `__reduce__`. By default the `state` is all of the instance's attributes."""
+    return unpickle, (VERSION, type(instance).__name__), state or vars(instance)
+
+
+def pickled(kind: type[T]) -> type[T]:
+    """Decorates a class whose instances, but not those of subclasses, pickle by `reduce`."""
+    copyreg.pickle(kind, reduce)
+    return kind
+
+
+class Function(functools.partial[Any]):
+    """One of the functions in `_HOMES`, and its first arguments."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle, (VERSION, self.func.__name__, *self.args)
 
 
 def install_aliases() -> None:
     for old in _GONE:
         alias = module_from_spec(ModuleSpec(f"autoremat.{old}", None))
-        vars(alias)["__getattr__"] = forwarding(alias.__name__)
+        vars(alias)["__getattr__"] = load
         sys.modules[alias.__name__] = alias
-        if "." not in old:
-            setattr(sys.modules["autoremat"], old, alias)
-
-
-def _forward(module: str, names: tuple[str, ...], name: str) -> Any:
-    if name not in names:
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return load(name)

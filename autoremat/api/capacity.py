@@ -6,24 +6,29 @@ where the first operator will reach the budget, and few sizes have to be traced.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
+from autoremat.compat import fsdp
+from autoremat.distributed.cluster import alone, cluster
 from autoremat.distributed.cluster.alone import Example
 from autoremat.passes.variants.changes import Variant, with_change
 from autoremat.planner.search.timeline import Tables
-from autoremat.planner.simulator import Simulation, simulate
+from autoremat.planner.simulator import Simulation
 from autoremat.planner.solver import solve
 from autoremat.planning import choices
 from autoremat.planning.depth import LEFT_OUT, Stack, host_bytes
 from autoremat.planning.menu import Menu
+from autoremat.planning.options import Inputs, Options, check_model
 from autoremat.planning.programs import joint_at
 from autoremat.reports import blockwise
 from autoremat.values.budgets import BudgetError
@@ -63,12 +68,24 @@ class Sizes:
 
 
 class Capacity:
-    """Each answer is 0 if no size fits. With a `stack`, only its first blocks are traced."""
+    """Searches for the largest size of one model's step. Each answer is 0 if no size fits."""
 
     def __init__(
-        self, example_at: Callable[[int], Example], sizes: Sizes, stack: Stack | None
+        self,
+        model: nn.Module,
+        options: Options,
+        inputs_of: Callable[[int], Inputs],
+        sizes: Sizes,
+        mesh: Mapping[str, int] | None = None,
     ) -> None:
-        self._example_at, self._sizes, self.stack = example_at, sizes, stack
+        check_model(model)
+        example: Callable[[Inputs], Example] = functools.partial(alone.example, model, options)
+        if mesh is not None:
+            model, example = cluster.rank(model, options, inputs_of(sizes.first), mesh)
+        self._example_at, self._sizes = lambda size: example(inputs_of(size)), sizes
+        # A policy names its blocks, and a sharded model's units have to be there.
+        self.stack = stack = None if options.policy or fsdp.states_in(model) else Stack.of(model)
+        """If there is one, only its first blocks are traced."""
         self._traced: dict[int, tuple[Example, Menu]] = {}
         if stack is not None and not self._stands_for_all(stack):
             self.stack, self._traced = None, {}
@@ -106,14 +123,14 @@ class Capacity:
 
     def checkpointed(self) -> int | None:
         """With every block checkpointed. None if the model has no blocks."""
-        if _checkpointed(self._graph(self._sizes.first)) is None:
+        if blockwise.simulated(self._graph(self._sizes.first)) is None:
             return None
-        return self._largest(functools.partial(self._levels, _checkpointed), self._room)
+        return self._largest(functools.partial(self._levels, blockwise.simulated), self._room)
 
     def with_inputs_kept(self) -> int | None:
         """Roughly where the blocks' inputs stop fitting beside the least peak, or on the host."""
         size, stack = self.estimate, self.stack
-        run = _checkpointed(self._graph(size)) if stack and size else None
+        run = blockwise.simulated(self._graph(size)) if stack and size else None
         if stack is None or run is None or size == self._sizes.most:
             return None
         inputs = stack.saved_bytes(self._graph(size), run) / len(stack.likes) * len(stack.blocks)
@@ -156,13 +173,9 @@ class Capacity:
 
     def _example(self, size: int) -> tuple[Example, Menu]:
         if size not in self._traced:
-            if self.stack is None:
+            with self.stack.shortened() if self.stack else contextlib.nullcontext():
                 example = self._example_at(size)
-                job = example.job
-            else:
-                with self.stack.shortened():
-                    example = self._example_at(size)
-                job = self.stack.job_for(example.job)
+            job = self.stack.job_for(example.job) if self.stack else example.job
             capture = example.match.capture
             graph = joint_at(capture, capture.seeds, example.match.binding.sizes)
             self._traced[size] = example, Menu(graph, job)
@@ -230,8 +243,3 @@ def _frugal(menu: Menu) -> Variant:
     """Every tile at its smallest and every fusion, which is near the least peak's variant."""
     offers = menu.tiles(None)
     return with_change((), *(offers[-1].sizes[-1] if offers else ()), *menu.fusions())
-
-
-def _checkpointed(graph: CostedGraph) -> Simulation | None:
-    schedule = blockwise.schedule(graph.eager, [origin.module for origin in graph.origins])
-    return None if schedule is None else simulate(graph.eager, schedule)

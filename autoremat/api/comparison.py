@@ -5,42 +5,40 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 from torch import nn
 
+from autoremat.api.estimates import options_of
 from autoremat.distributed.cluster import alone
 from autoremat.planning.job import Allowance
-from autoremat.planning.options import (
-    DEFAULT_TIME_LIMIT,
-    Inputs,
-    Options,
-    Outputs,
-    check_model,
-    output_names,
-)
-from autoremat.policies.policy import Policy, settings
+from autoremat.planning.options import DEFAULT_TIME_LIMIT, Inputs, Outputs, check_model
+from autoremat.policies.policy import Policy, items, settings
 from autoremat.policies.targets import check_modules
 from autoremat.reports import PlanReport
-from autoremat.values import hardware as gpus
+from autoremat.reports.listing import Listing, Table
 from autoremat.values.budgets import Limit
 from autoremat.values.hardware import Hardware
-from autoremat.values.text import format_bytes, printable
+from autoremat.values.text import format_bytes
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, repr=False)
 class Row:
-    """Peaks are bytes, and overheads are shares of the unplanned step's time."""
+    """One policy's plans. Peaks are bytes, and overheads shares of the unplanned step's time."""
 
     name: str
     policy: Policy
-    peak: int
-    overhead: float
-    solver_peak: int
-    solver_overhead: float
-    plan: PlanReport = dataclasses.field(repr=False)
+    plan: PlanReport
     """The policy as written."""
-    solver_plan: PlanReport = dataclasses.field(repr=False)
+    solver_plan: PlanReport
     """The solver's plan with `peak` as its budget."""
+    peak = property(attrgetter("plan.predicted_peak"))
+    overhead = property(attrgetter("plan.overhead"))
+    solver_peak = property(attrgetter("solver_plan.predicted_peak"))
+    solver_overhead = property(attrgetter("solver_plan.overhead"))
+
+    def __repr__(self) -> str:
+        return repr(Comparison([self]))
 
 
 class Comparison(tuple[Row, ...]):
@@ -48,25 +46,15 @@ class Comparison(tuple[Row, ...]):
 
     def __repr__(self) -> str:
         plan = self[0].plan
-        table = [("policy", "peak", "added time", "solver's peak", "solver's added time")]
-        table += [
-            (
-                printable(row.name),
-                format_bytes(row.peak),
-                f"{row.overhead:.1%}",
-                format_bytes(row.solver_peak),
-                f"{row.solver_overhead:.1%}",
-            )
-            for row in self
-        ]
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = (
-            "  ".join(["", name.ljust(first), *map(str.rjust, figures, widths)])
-            for name, *figures in table
-        )
         basis = "estimated" if plan.estimated else "predicted from measured operators"
-        title = f"policies on {plan.device} ({basis}); unplanned peak "
-        return "\n".join([printable(title) + format_bytes(plan.unplanned_peak), *lines])
+        rows = [("policy", "peak", "added time", "solver's peak", "solver's added time")]
+        for row in self:
+            own = format_bytes(row.peak), f"{row.overhead:.1%}"
+            solver = format_bytes(row.solver_peak), f"{row.solver_overhead:.1%}"
+            rows.append((row.name, *own, *solver))
+        peak = format_bytes(plan.unplanned_peak)
+        title = f"policies on {plan.device} ({basis}); unplanned peak {peak}"
+        return str(Listing.of([title, Table("<>>>>", None, rows)]))
 
 
 def compare(
@@ -85,38 +73,18 @@ def compare(
     other arguments are those of `plan`.
     """
     named = _named(policies)
-    options = Options(
-        limit=Limit("min"),
-        exact=True,
-        outputs=output_names(outputs),
-        time_limit=time_limit,
-        hardware=None if hardware is None else gpus.find(hardware),
-    )
+    options = options_of(Limit("min"), hardware, True, outputs, time_limit)
     check_model(model)
     for _, policy in named:
         check_modules(model, policy)
     rows, example = [], alone.example(model, options, example_inputs)
     with example.job.history.progress.shown():
-        written = [
-            example.plan(options=dataclasses.replace(options, limit=Limit("policy"), policy=policy))
-            for _, policy in named
-        ]
-        for (name, policy), own in zip(named, written, strict=True):
+        for name, policy in named:
+            written = dataclasses.replace(options, limit=Limit("policy"), policy=policy)
+            own = example.plan(options=written)
             room, start = Allowance(own.solution.peak), ((), own.solution.schedule)
             best = example.plan(allowance=room, variant=(), start=start)
-            plan, solver_plan = alone.reported(own), alone.reported(best)
-            rows.append(
-                Row(
-                    name=name,
-                    policy=policy,
-                    peak=plan.predicted_peak,
-                    overhead=plan.overhead,
-                    solver_peak=solver_plan.predicted_peak,
-                    solver_overhead=solver_plan.overhead,
-                    plan=plan,
-                    solver_plan=solver_plan,
-                )
-            )
+            rows.append(Row(name, policy, alone.reported(own), alone.reported(best)))
     return Comparison(rows)
 
 
@@ -124,8 +92,7 @@ def _named(policies: object) -> list[tuple[str, Policy]]:
     if isinstance(policies, Mapping):
         pairs = [(str(name), policy) for name, policy in policies.items()]
     else:
-        several = isinstance(policies, Iterable) and not isinstance(policies, str)
-        pairs = [("", policy) for policy in (policies if several else [policies])]  # type: ignore[attr-defined]
+        pairs = [("", policy) for policy in items(policies)]
     if not pairs:
         raise ValueError("compare needs at least one policy.")
     for _, policy in pairs:

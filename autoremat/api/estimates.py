@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
 from autoremat.api.capacity import Capacity, Sizes
-from autoremat.compat import fsdp
 from autoremat.distributed.cluster import alone, cluster
 from autoremat.ir.spec import leaves, substitute
-from autoremat.planning.depth import Stack
 from autoremat.planning.job import Allowance
 from autoremat.planning.options import (
     DEFAULT_TIME_LIMIT,
     Inputs,
     Options,
     Outputs,
-    check_model,
     limit_of,
     output_names,
     split_inputs,
@@ -59,7 +54,7 @@ def plan(
     budget is a rank's, and `example_inputs` is one of its micro-batches.
     """
     limit = limit_of(memory_budget, policy)
-    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit, offload)
+    options = options_of(limit, hardware, exact, outputs, time_limit, offload, policy, optimizer)
     if mesh is not None or stage is not None:
         return cluster.plan(model, options, example_inputs, mesh, stage)
     return alone.reported(alone.example(model, options, example_inputs).plan())
@@ -83,7 +78,7 @@ def frontier(
     """
     if type(points) is not int or points < 2:
         raise ValueError(f"points must be a whole number of at least 2, not {points!r}")
-    options = _options(Limit("min"), hardware, exact, outputs, policy, None, time_limit, offload)
+    options = options_of(Limit("min"), hardware, exact, outputs, time_limit, offload, policy)
     example = alone.example(model, options, example_inputs)
     with example.job.history.progress.shown():
         plans = [example.plan()]
@@ -121,54 +116,23 @@ def max_batch_size(
             f"max_batch_size needs a fixed amount of memory, but {memory_budget!r} grows with the "
             'batch. Give bytes, "auto" or Budget(total=...).'
         )
-    options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit, offload)
+    options = options_of(limit, hardware, exact, outputs, time_limit, offload, policy, optimizer)
     batch_of = example_inputs if callable(example_inputs) else resizer(example_inputs)
-    size = _capacity(model, options, batch_of, Sizes(), None).confirmed()
+    size = Capacity(model, options, batch_of, Sizes()).confirmed()
     if size == Sizes.most:
         raise ValueError("The step's memory does not grow with the batch size that is given.")
     return size
 
 
-def capacity_of(
-    model: nn.Module,
-    memory_budget: BudgetLike,
-    inputs_of: Callable[[int], Inputs],
-    sizes: Sizes,
-    *,
-    mesh: Mapping[str, int] | None = None,
-    offload: OffloadLike = False,
-    **settings: Any,
-) -> Capacity:
-    """For the command line. `settings` are the other keywords of `max_batch_size`."""
-    options = _options(budgets.parse(memory_budget), policy=None, offload=offload, **settings)
-    return _capacity(model, options, inputs_of, sizes, mesh)
-
-
-def _capacity(
-    model: nn.Module,
-    options: Options,
-    inputs_of: Callable[[int], Inputs],
-    sizes: Sizes,
-    mesh: Mapping[str, int] | None,
-) -> Capacity:
-    check_model(model)
-    example: Callable[[Inputs], alone.Example] = functools.partial(alone.example, model, options)
-    if mesh is not None:
-        model, example = cluster.rank(model, options, inputs_of(sizes.first), mesh)
-    # A policy names its blocks, and a sharded model's units have to be there.
-    stack = None if options.policy or fsdp.states_in(model) else Stack.of(model)
-    return Capacity(lambda size: example(inputs_of(size)), sizes, stack)
-
-
-def _options(
+def options_of(
     limit: Limit,
     hardware: str | Hardware | None,
     exact: bool,
     outputs: Outputs,
-    policy: Policy | None,
-    optimizer: torch.optim.Optimizer | None,
     time_limit: float,
-    offload: OffloadLike,
+    offload: OffloadLike = False,
+    policy: Policy | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> Options:
     return Options(
         limit=limit,
@@ -191,13 +155,10 @@ def resizer(inputs: Inputs) -> Callable[[int], Inputs]:
             f"{sorted(sizes)}. Pass a function from a batch size to inputs."
         )
 
-    def resize(size: int) -> Inputs:
-        def repeat(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.dim():
-                return tensor
-            rows = torch.arange(size, device=tensor.device) % len(tensor)
-            return tensor.detach()[rows].requires_grad_(tensor.requires_grad)
+    def repeat(size: int, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.dim():
+            return tensor
+        rows = torch.arange(size, device=tensor.device) % len(tensor)
+        return tensor.detach()[rows].requires_grad_(tensor.requires_grad)
 
-        return substitute(args or kwargs, torch.Tensor, repeat)
-
-    return resize
+    return lambda size: substitute(args or kwargs, torch.Tensor, lambda t: repeat(size, t))

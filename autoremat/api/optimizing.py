@@ -27,8 +27,7 @@ from autoremat.planning.options import (
 )
 from autoremat.policies.policy import Policy
 from autoremat.policies.targets import check_modules
-from autoremat.reports import PlanReport
-from autoremat.reports.loading import load_plan
+from autoremat.reports import PlanReport, load_plan
 from autoremat.values.budgets import BudgetLike
 from autoremat.values.offload import OffloadLike, offload_of
 

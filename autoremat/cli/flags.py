@@ -66,7 +66,7 @@ model = together(
     click.option(
         "--hardware",
         metavar="GPU",
-        help=f"{', '.join(hardware.NAMES)}.  [default: h100; this machine for real weights]",
+        help=f"{', '.join(hardware.KNOWN)}.  [default: h100; this machine for real weights]",
     ),
     click.option("--gpu-memory", metavar="SIZE", help="In place of the GPU's usual memory."),
     click.option("--offload", metavar="SIZE", help="Host memory in which to park tensors."),

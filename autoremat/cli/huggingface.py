@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 import tempfile
@@ -16,8 +15,11 @@ import torch
 from torch import nn
 
 from autoremat.cli.console import require
+from autoremat.values.text import format_bytes, suggestion
 
 DEFAULT_LENGTH = 1024
+_MOST_BYTES = 64 << 20
+"""No configuration is larger."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _LEFT_OUT = (
     *("auto_map", "attn_implementation", "_attn_implementation", "configuration_files"),
@@ -36,8 +38,7 @@ def build(name: str, dtype: str | None) -> tuple[Any, dict[str, Any]]:
     hf.logging.set_verbosity_error()
     kind = settings["model_type"]
     if kind not in hf.CONFIG_MAPPING:
-        near = difflib.get_close_matches(kind.lower(), list(hf.CONFIG_MAPPING.keys()), 1)
-        hint = f" Did you mean {near[0]!r}?" if near else ""
+        hint = suggestion(kind.lower(), hf.CONFIG_MAPPING.keys())
         hint = " It asks for remote code, which is never run." if "auto_map" in settings else hint
         raise ValueError(
             f"transformers {hf.__version__} has no model type {kind!r}, which {name!r} is.{hint} "
@@ -81,8 +82,8 @@ def positions(model: Any) -> tuple[int | None, bool]:
     return most, False
 
 
-def batches(model: Any, seq: int | None) -> tuple[Callable[..., dict[str, Any]], str]:
-    """What makes inputs with labels from a batch size and a length, and what one sample is."""
+def batches(model: Any, batch: int, seq: int | None) -> tuple[Callable[..., dict[str, Any]], str]:
+    """What makes inputs with labels and may be given other sizes, and what one sample is."""
     config, kind = model.config.get_text_config(), type(model).__name__
     weight = next(model.parameters())
     # Ids stay real, since models read them.
@@ -100,9 +101,9 @@ def batches(model: Any, seq: int | None) -> tuple[Callable[..., dict[str, Any]],
         side = getattr(config, "image_size", 224)
         height, width = (side, side) if isinstance(side, int) else side
         image = getattr(config, "num_channels", 3), height, width
-        return lambda size: {
-            "pixel_values": weight.new_zeros(size, *image),
-            "labels": classes(size),
+        return lambda batch=batch: {
+            "pixel_values": weight.new_zeros(batch, *image),
+            "labels": classes(batch),
         }, f"{height} x {width} pixels"
     if model.main_input_name != "input_ids":
         raise ValueError(f"Cannot make up inputs for {kind}. Give module:function instead.")
@@ -111,9 +112,10 @@ def batches(model: Any, seq: int | None) -> tuple[Callable[..., dict[str, Any]],
     if most and length > most:
         warnings.warn(f"--seq {length} is more than the model's {most} positions.", stacklevel=1)
 
-    def tokens(size: int, length: int = length) -> dict[str, Any]:
-        labels = classes(size) if "SequenceClassification" in kind else integers(size, length)
-        return {"input_ids": _unpadded(integers(size, length), config), "labels": labels}
+    def tokens(batch: int = batch, seq: int = length) -> dict[str, Any]:
+        labels = classes(batch) if "SequenceClassification" in kind else integers(batch, seq)
+        is_padding = getattr(config, "pad_token_id", None) == 1
+        return {"input_ids": integers(batch, seq) + is_padding, "labels": labels}
 
     if hasattr(model.config, "vision_config"):
         warnings.warn(
@@ -137,16 +139,10 @@ def add_lora(model: nn.Module, rank: int) -> None:
             weight.data = weight.data.float()  # As `get_peft_model` does.
 
 
-def _unpadded(ids: torch.Tensor, config: Any) -> torch.Tensor:
-    return ids + 1 if getattr(config, "pad_token_id", None) == 1 else ids
-
-
 def _config_file(name: str) -> Path:
-    path = Path(name)
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise FileNotFoundError(f"The folder {name!r} has no config.json.")
-        return path / "config.json"
+    path = Path(name, "config.json") if Path(name).is_dir() else Path(name)
+    if Path(name).is_dir() and not path.is_file():
+        raise FileNotFoundError(f"The folder {name!r} has no config.json.")
     if path.exists():
         return path
     if name.endswith((".json", ".py")) or not _HUB_NAME.fullmatch(name):
@@ -169,6 +165,8 @@ def _config_file(name: str) -> Path:
 
 def _read_config(path: Path) -> dict[str, Any]:
     name = repr(str(path))
+    if (size := path.stat().st_size) > _MOST_BYTES:
+        raise ValueError(f"{name} has {format_bytes(size)}. Give a model's config.json.")
     try:
         settings = json.loads(path.read_bytes())
     except json.JSONDecodeError as error:
@@ -186,18 +184,15 @@ def _read_config(path: Path) -> dict[str, Any]:
 def _task(hf: Any, config: Any) -> Any:
     """The auto class of the head that the configuration names, or else of its usual one."""
     named = [name for name in config.architectures or () if _TRAINABLE.search(name)]
-    heads = {}
-    for task in (*_TASKS, "SequenceClassification", "TokenClassification"):
-        auto = getattr(hf, f"AutoModelFor{task}")
-        if type(config) in auto._model_mapping:
-            heads[task] = auto, auto._model_mapping[type(config)]
-    for auto, head in heads.values():
-        if getattr(head, "__name__", None) in named:
+    tasks = *_TASKS, "SequenceClassification", "TokenClassification"
+    autos = {task: getattr(hf, f"AutoModelFor{task}") for task in tasks}
+    autos = {task: auto for task, auto in autos.items() if type(config) in auto._model_mapping}
+    for auto in autos.values():
+        if getattr(auto._model_mapping[type(config)], "__name__", None) in named:
             return auto
-    usual = ("Seq2SeqLM",) if config.is_encoder_decoder else ("MaskedLM",)
-    for task in (*usual, *_TASKS):
-        if task in heads:
-            return heads[task][0]
+    for task in ("Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM", *_TASKS):
+        if task in autos:
+            return autos[task]
     raise ValueError("it is neither a language model nor an image classifier. Give module:function")
 
 

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-from torch import nn
+from torch import nn, optim
 
 from autoremat.cli.console import require
 
 
-def of(model: nn.Module, name: str) -> torch.optim.Optimizer:
+def of(model: nn.Module, name: str) -> optim.Optimizer:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not weights:
         raise ValueError("The model has no parameter that needs a gradient. Unfreeze some.")
-    if name == "adamw":
-        return torch.optim.AdamW(weights)
     if name == "adamw8bit":
         return require("bitsandbytes", "--optimizer adamw8bit").optim.AdamW8bit(weights)
-    if name == "adafactor":
-        return torch.optim.Adafactor(weights)
     if name == "muon":
         return _Muon(model, weights)
-    return torch.optim.SGD(weights, momentum=0.9 if name == "momentum" else 0.0)
+    kind = {"adamw": optim.AdamW, "adafactor": optim.Adafactor}.get(name, optim.SGD)
+    return optim.SGD(weights, momentum=0.9) if name == "momentum" else kind(weights)
 
 
-class _Muon(torch.optim.Optimizer):
+class _Muon(optim.Optimizer):
     """As Muon is used: on the hidden matrices, with AdamW for embeddings, the head and vectors."""
 
     def __init__(self, model: nn.Module, weights: list[nn.Parameter]) -> None:
@@ -42,10 +38,7 @@ class _Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             # Muon's state is momentum's, which takes the stacked matrices of experts too.
-            weights = group["params"]
-            is_hidden = group["is_hidden"]
-            own = (
-                torch.optim.SGD(weights, momentum=0.9) if is_hidden else torch.optim.AdamW(weights)
-            )
+            weights, is_hidden = group["params"], group["is_hidden"]
+            own = optim.SGD(weights, momentum=0.9) if is_hidden else optim.AdamW(weights)
             own.state = self.state
             own.step()

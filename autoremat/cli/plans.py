@@ -12,9 +12,10 @@ import click
 import autoremat
 from autoremat.cli import flags
 from autoremat.cli.console import answering, echo_json
-from autoremat.cli.questions import UNTRACEABLE, Question, asking, limit_of
+from autoremat.cli.questions import UNTRACEABLE, asking, limit_of
 
 if TYPE_CHECKING:
+    from autoremat.cli.subjects import Subject
     from autoremat.reports import PlanReport
 
 _PATH = click.Path(path_type=Path)
@@ -27,94 +28,78 @@ _views = flags.together(
 
 @click.command(epilog=flags.MODEL_NOTE)
 @flags.together(flags.budget, flags.batch, flags.seq, flags.model, _views)
+@answering()
 def plan(
-    budget: str,
-    total: bool,
-    explain: str | None,
-    html: Path | None,
-    as_json: bool,
-    **request: Any,
+    budget: str, total: bool, explain: str | None, html: Path | None, as_json: bool, **request: Any
 ) -> None:
     """Plan MODEL's training step within a budget."""
-    with answering():
-        limit = limit_of(budget, total)
-        _check_views(html, [request["model"]], explain=explain is not None, json=as_json)
-        with asking(**request) as asked:
-            _warn_if_untraceable(asked)
-            report = autoremat.plan(asked.model, limit, asked.subject.inputs, **asked.settings)
-        notes = *report.notes, asked.assumed, f"To train so: {asked.line(limit)}"
-        report = dataclasses.replace(report, notes=notes)
-        _show(report, explain, html, as_json)
+    limit = limit_of(budget, total)
+    _check_views(html, [request["model"]], explain=explain, json=as_json)
+    with asking(**request) as asked:
+        subject = _warn_if_untraceable(asked.subject)
+        report = autoremat.plan(subject.model, limit, subject.inputs, **asked.settings)
+    notes = *report.notes, asked.assumed, f"To train so: {asked.line(limit)}"
+    _show(dataclasses.replace(report, notes=notes), None, explain, html, as_json)
 
 
 @click.command(epilog=flags.MODEL_NOTE)
 @flags.together(flags.batch, flags.seq, flags.model)
 @click.option("--points", type=click.IntRange(min=2), default=8, show_default=True, metavar="N")
 @flags.as_json
+@answering()
 def frontier(points: int, as_json: bool, **request: Any) -> None:
     """List added time against peak, from the minimum up."""
-    with answering():
-        with asking(**request) as asked:
-            _warn_if_untraceable(asked)
-            inputs = asked.subject.inputs
-            reports = autoremat.frontier(asked.model, inputs, points=points, **asked.settings)
-        from autoremat.reports import listing, summary
+    with asking(**request) as asked:
+        subject = _warn_if_untraceable(asked.subject)
+        reports = autoremat.frontier(subject.model, subject.inputs, points=points, **asked.settings)
+    from autoremat.reports import listing, summary
 
-        if as_json:
-            sizes = "budget", "predicted_peak", "unplanned_peak"
-            fields = *sizes, "overhead", "lower_bound", "saving"
-            found = [{name: getattr(report, name) for name in fields} for report in reports]
-            echo_json(
-                "frontier", device=reports[0].device, estimated=reports[0].estimated, points=found
-            )
-        else:
-            click.echo(listing.Listing.of([*summary.frontier(reports), asked.assumed]))
+    if as_json:
+        keys = "budget", "predicted_peak", "unplanned_peak", "overhead", "lower_bound", "saving"
+        found = [{key: getattr(report, key) for key in keys} for report in reports]
+        echo_json(
+            "frontier", device=reports[0].device, estimated=reports[0].estimated, points=found
+        )
+    else:
+        click.echo(listing.Listing.of([*summary.frontier(reports), asked.assumed]))
 
 
 @click.command()
 @click.argument("path", type=_PATH, metavar="PLAN.json")
 @click.option("--diff", type=_PATH, metavar="OTHER.json", help="Print how another plan differs.")
 @_views
+@answering()
 def show(
     path: Path, diff: Path | None, explain: str | None, html: Path | None, as_json: bool
 ) -> None:
     """Print a plan that was saved, or written by --json."""
-    with answering():
-        _check_views(
-            html,
-            [path, diff or path],
-            diff=diff is not None,
-            explain=explain is not None,
-            json=as_json,
-        )
-        report = autoremat.load_plan(path)
-        _show(report, explain, html, as_json, autoremat.load_plan(diff) if diff else None)
+    _check_views(html, [path, diff or path], diff=diff, explain=explain, json=as_json)
+    _show(autoremat.load_plan(path), diff, explain, html, as_json)
 
 
-def _warn_if_untraceable(asked: Question) -> None:
-    if not asked.subject.is_traceable:
+def _warn_if_untraceable(subject: Subject) -> Subject:
+    if not subject.is_traceable:
         warnings.warn(f"Only the unplanned peak will hold in training: {UNTRACEABLE}", stacklevel=1)
+    return subject
 
 
-def _check_views(html: Path | None, inputs: list[Any], **asked: bool) -> None:
+def _check_views(html: Path | None, inputs: list[Any], **views: object) -> None:
     from autoremat.reports.report import destination
 
-    if sum(asked.values()) > 1:
-        flags = " and ".join(f"--{name}" for name, is_asked in asked.items() if is_asked)
-        raise click.UsageError(f"{flags} each choose what is printed. Give one of them.")
+    asked = [f"--{name}" for name, given in views.items() if given not in (None, False)]
+    if len(asked) > 1:
+        raise click.UsageError(
+            f"{' and '.join(asked)} each choose what is printed. Give one of them."
+        )
     if html is not None and destination(html) in (Path(name).resolve() for name in inputs):
         raise click.UsageError("--html would overwrite the file that is being read.")
 
 
 def _show(
-    report: PlanReport,
-    explain: str | None,
-    html: Path | None,
-    as_json: bool,
-    other: PlanReport | None = None,
+    report: PlanReport, diff: Path | None, explain: str | None, html: Path | None, as_json: bool
 ) -> None:
-    if other is not None:
-        click.echo(report.diff(other))
+    if diff is not None:
+        click.echo(report.diff(autoremat.load_plan(diff)))
     elif explain is not None:
         click.echo(report.explain(explain))
     else:

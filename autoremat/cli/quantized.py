@@ -16,9 +16,9 @@ def named_in(settings: dict[str, Any]) -> str | None:
     """The kind that a `quantization_config` asks for, if it is one of bitsandbytes'."""
     if settings.get("quant_method", "bitsandbytes") != "bitsandbytes":
         return None
-    return (
-        "nf4" if settings.get("load_in_4bit") else "int8" if settings.get("load_in_8bit") else None
-    )
+    if settings.get("load_in_4bit"):
+        return "nf4"
+    return "int8" if settings.get("load_in_8bit") else None
 
 
 def quantize(model: Any, kind: str) -> None:

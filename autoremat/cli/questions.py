@@ -18,8 +18,6 @@ from autoremat.values.hardware import Hardware, find
 from autoremat.values.text import format_bytes
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from autoremat.cli.subjects import Subject
 
 _DEFAULT_HARDWARE = "h100"
@@ -32,29 +30,25 @@ UNTRACEABLE = (
 
 @dataclass(frozen=True)
 class Question:
+    """A command's model, and how it is to be planned."""
+
     subject: Subject
     settings: dict[str, Any]
     """Keywords of `autoremat.plan`."""
     assumed: str
     """A sentence."""
 
-    @property
-    def model(self) -> nn.Module:
-        return self.subject.model
-
     def line(self, limit: budgets.BudgetLike) -> str:
         """The call that trains as was planned."""
         is_total = isinstance(limit, budgets.Budget)
-        budget = f'autoremat.Budget(total="{limit.total}")' if is_total else f'"{limit}"'  # type: ignore[union-attr]
-        keywords = (
+        arguments = (
+            f'autoremat.Budget(total="{limit.total}")' if is_total else f'"{limit}"',  # type: ignore[union-attr]
             budgets.parse(limit).kind in ("auto", "total") and "optimizer=optimizer",
             self.settings["exact"] and "exact=True",
             self.settings["outputs"] and 'outputs=["loss"]',
-            self.settings.get("offload") and f'offload="{self.settings["offload"]}"',
+            self.settings["offload"] and f'offload="{self.settings["offload"]}"',
         )
-        return (
-            f"autoremat.optimize({', '.join(['model', budget, *(str(k) for k in keywords if k)])})"
-        )
+        return f"autoremat.optimize(model, {_listed(*arguments)})"
 
 
 def limit_of(budget: str, total: bool) -> budgets.BudgetLike:
@@ -82,9 +76,7 @@ def asking(
 ) -> Iterator[Question]:
     """Planning belongs inside the block."""
     card, autocast = _card(hardware, gpu_memory), _SPELLED.get(autocast or "", autocast)
-    if offload is not None:
-        _bytes("--offload", offload)
-        settings["offload"] = offload
+    settings["offload"] = offload is not None and _bytes("--offload", offload) and offload
     if quantize and not lora:
         raise click.UsageError("Quantized weights cannot be trained: give --lora with --quantize.")
     mesh = settings.get("mesh") or {}
@@ -93,16 +85,25 @@ def asking(
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler that measures is talkative.
     # Whatever the model's code prints must stay out of the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        with _uncollected():
+        # Importing torch and transformers makes a million lasting objects. Searching them for
+        # garbage over and over would take seconds.
+        gc.disable()
+        try:
+            import torch
+
             from autoremat.cli import optimizers, subjects
+            from autoremat.devices.placement import device_of
 
             subject = subjects.load(model, batch, seq, lora, dtype, quantize)
+        finally:
+            gc.enable()
         if card is None and any(weight.is_meta for weight in subject.model.parameters()):
             card = find(_DEFAULT_HARDWARE)
-        settings |= {"hardware": card, "outputs": None if all_outputs else subject.outputs}
+        outputs = ("loss",) if subject.is_made_up and not all_outputs else None
+        settings |= {"hardware": card, "outputs": outputs}
         if optimizer is not None:
             settings["optimizer"] = optimizers.of(subject.model, optimizer)
-        assumed = (
+        assumed = _listed(
             batch and f"batch {batch}",
             not is_length_open and subject.sample,
             subject.weights,
@@ -111,11 +112,18 @@ def asking(
             optimizer,
             *(f"{name}={size}" for name, size in mesh.items()),
             offload and f"offload to {offload}",
-            settings["outputs"] and 'outputs=["loss"]',
+            outputs and 'outputs=["loss"]',
         )
-        listed = ", ".join(str(part) for part in assumed if part)
-        with _autocast(subject, autocast):
-            yield Question(subject, settings, f"Planned for {model}{listed and ': '}{listed}.")
+        casting: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if autocast is not None:
+            place = device_of(subject.model, (), {}, meta_ok=True)
+            casting = torch.autocast(place.type, getattr(torch, autocast))
+        with casting:
+            yield Question(subject, settings, f"Planned for {model}{assumed and ': '}{assumed}.")
+
+
+def _listed(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part)
 
 
 def _card(name: str | None, memory: str | None) -> Hardware | None:
@@ -126,30 +134,6 @@ def _card(name: str | None, memory: str | None) -> Hardware | None:
 
 
 def _bytes(flag: str, text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if (limit := budgets.parse(text)).kind == "bytes":
-            return int(limit.amount)
-    raise click.UsageError(f"{flag} takes a size with its unit, such as 64GiB, not {text!r}.")
-
-
-def _autocast(subject: Subject, dtype: str | None) -> contextlib.AbstractContextManager[Any]:
-    import torch
-
-    from autoremat.devices.placement import device_of
-
-    if dtype is None:
-        return contextlib.nullcontext()
-    return torch.autocast(
-        device_of(subject.model, (), {}, meta_ok=True).type, getattr(torch, dtype)
-    )
-
-
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Importing torch and transformers makes a million lasting objects. Searching them for garbage
-    over and over would take seconds."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+    if (nbytes := budgets.bytes_in(text)) is None:
+        raise click.UsageError(f"{flag} takes a size with its unit, such as 64GiB, not {text!r}.")
+    return nbytes

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,6 +24,8 @@ _FEW_BLOCKS = 12
 """So many are quick to plan whole."""
 _CHECKPOINTING = 'model.gradient_checkpointing_enable({"use_reentrant": True})'
 """The other kind cannot free the inputs that 8-bit layers hold on to."""
+_WORDS = {"batch": ("batch", "samples", "a batch of one"), "seq": ("length", "tokens", "one token")}
+"""For each size: its name, its unit and the smallest."""
 
 _whole = click.option(
     "--whole", is_flag=True, help="Confirm with plans of the whole model, however deep. Slower."
@@ -34,144 +34,116 @@ _whole = click.option(
 
 @click.command("max-batch", epilog=flags.MODEL_NOTE)
 @flags.together(flags.budget, flags.seq, flags.model, _whole, flags.as_json)
-def max_batch(budget: str, total: bool, whole: bool, as_json: bool, **request: Any) -> None:
+def max_batch(**request: Any) -> None:
     """Print the largest batch that fits a budget."""
-    with answering():
-        limit = _fixed(budget, total, "batch")
-        with asking(**request) as asked:
-            from autoremat.api import estimates
-            from autoremat.api.capacity import Sizes
-
-            batch_of = asked.subject.batch_of or estimates.resizer(asked.subject.inputs)
-            capacity = estimates.capacity_of(
-                asked.model, limit, batch_of, Sizes(), **asked.settings
-            )
-            found = _Answer.of(asked, capacity, whole, "a batch of one")
-            if found.size == Sizes.most:
-                raise ValueError("The step's memory does not grow with the batch size.")
-        found.show("batch", "samples", asked, limit, as_json, [])
+    _answer("batch", **request)
 
 
 @click.command("max-seq", epilog=flags.MODEL_NOTE)
 @flags.together(flags.budget, flags.batch, flags.model, _whole, flags.as_json)
-def max_seq(budget: str, total: bool, whole: bool, as_json: bool, **request: Any) -> None:
+def max_seq(**request: Any) -> None:
     """Print the longest sequence that fits a budget."""
-    with answering():
-        limit = _fixed(budget, total, "length")
-        with asking(is_length_open=True, **request) as asked:
-            from autoremat.api.capacity import Sizes
-
-            if asked.subject.length_of is None:
-                raise click.UsageError(
-                    f"{request['model']} has no length to vary. Give a language model, or a "
-                    "function with the parameter seq."
-                )
-            capacity, notes = _lengths(asked, asked.subject.length_of, limit)
-            found = _Answer.of(asked, capacity, whole, "one token")
-            if found.size == Sizes.most:
-                raise ValueError("The step's memory does not grow with the length.")
-        positions, is_firm = asked.subject.positions
-        if is_firm and found.size == positions:
-            notes += [f"The model has {positions:,} learned positions, and can take no more."]
-        elif positions and found.size > positions:
-            notes += [f"The model is configured for {positions:,} positions."]
-        found.show("seq", "tokens", asked, limit, as_json, notes)
+    _answer("seq", **request)
 
 
-def _lengths(
-    asked: Question, length_of: Callable[[int], Any], limit: budgets.BudgetLike
-) -> tuple[Capacity, list[str]]:
-    from autoremat.api.capacity import Sizes
-    from autoremat.api.estimates import capacity_of
-
-    (positions, is_firm), cut = asked.subject.positions, asked.subject.cut
-    most = positions if positions and is_firm else Sizes.most
-    sizes = Sizes(min(_PIECE, most), most, _LENGTH_BITS)
-    capacity = capacity_of(asked.model, limit, length_of, sizes, **asked.settings)
-    if cut is None or not capacity.is_unrolled():
-        return capacity, []
-
-    def pieces(length: int) -> Any:
-        return cut(-(-length // _PIECE), min(length, _PIECE))
-
-    sizes = dataclasses.replace(sizes, unit=_PIECE)
-    return capacity_of(asked.model, limit, pieces, sizes, **asked.settings), [
-        f"The model loops over its tokens in Python, so a long sample was traced as pieces of "
-        f"{_PIECE}. That leaves out whatever grows with the square of the length."
-    ]
-
-
-def _fixed(budget: str, total: bool, what: str) -> budgets.BudgetLike:
+@answering()
+def _answer(key: str, budget: str, total: bool, whole: bool, as_json: bool, **request: Any) -> None:
     limit = limit_of(budget, total)
     if budgets.parse(limit).kind in ("share", "min"):
-        raise click.UsageError(f"--budget {budget} grows with the {what}. Give a size or auto.")
-    return limit
+        raise click.UsageError(
+            f"--budget {budget} grows with the {_WORDS[key][0]}. Give a size or auto."
+        )
+    with asking(is_length_open=key == "seq", **request) as asked:
+        if key == "seq" and "seq" not in asked.subject.sizes:
+            raise click.UsageError(
+                f"{request['model']} has no length to vary. Give a language model, or a function "
+                "with the parameter seq."
+            )
+        size, found, notes = _search(key, asked, limit, whole, request.get("batch") or 1)
+    card, line = asked.settings["hardware"], asked.line(limit)
+    rows = {"plain PyTorch": found["plain"], "full checkpointing": found["checkpointing"]}
+    if asked.subject.is_traceable:
+        rows["autoremat"] = size
+    else:
+        line, notes = _CHECKPOINTING, [*notes, f"The answer is checkpointing's: {UNTRACEABLE}"]
+    if as_json:
+        answer = {key: size, "estimated": card is not None, **found}
+        echo_json(f"max-{key}", **answer, line=line, notes=[asked.assumed, *notes])
+        return
+    click.echo(size)
+    unit = _WORDS[key][1]
+    lines = [f"An estimate for {card.name}. {asked.assumed}" if card else asked.assumed]
+    for name, fits in rows.items():
+        figure = f"{fits:>11,} {unit}" if fits else "does not fit".rjust(18)
+        lines += [] if fits is None else [f"  {name:<20}{figure}"]
+    if found["steep_from"] is not None:
+        lines += [
+            f"Above about {found['steep_from']:,} {unit} the blocks' inputs no longer all fit, and "
+            "the added time climbs. More host memory for them, by --offload, puts that off."
+        ]
+    if found["traced_blocks"] is not None:
+        traced, blocks = found["traced_blocks"]
+        lines += [f"Worked out from {traced} of the {blocks} blocks. --whole plans them all."]
+    click.echo("\n".join([*lines, *notes, f"To train so: {line}"]), err=True)
 
 
-@dataclass(frozen=True)
-class _Answer:
-    size: int
-    plain: int
-    checkpointing: int | None
-    steep_from: int | None
-    """About where the blocks' inputs stop fitting, if that is well below the answer."""
-    traced_blocks: tuple[int, int] | None
-    """How many of how many, if the whole model has not been planned."""
+def _search(
+    key: str, asked: Question, limit: budgets.BudgetLike, whole: bool, batch: int
+) -> tuple[int, dict[str, Any], list[str]]:
+    """The largest size, the JSON's other figures, and notes."""
+    from autoremat.api.capacity import Capacity, Sizes
+    from autoremat.api.estimates import options_of, resizer
+    from autoremat.cli import huggingface
 
-    @classmethod
-    def of(cls, asked: Question, capacity: Capacity, whole: bool, smallest: str) -> _Answer:
-        if not asked.subject.is_traceable:
-            plain, checkpointed = capacity.plain(), capacity.checkpointed()
-            if not (size := checkpointed or plain):
-                raise ValueError(f"Not even {smallest} fits with checkpointing. {UNTRACEABLE}")
-            return cls(size, plain, checkpointed, None, None)
-        stack = capacity.stack
-        stack = None if whole or (stack and len(stack.blocks) <= _FEW_BLOCKS) else stack
-        size = capacity.estimate if stack else capacity.confirmed()
-        if not size:
+    subject, settings, notes = asked.subject, dict(asked.settings), []
+    mesh, options = settings.pop("mesh"), options_of(budgets.parse(limit), **settings)
+    has_tokens = key == "seq" and subject.is_made_up
+    positions, is_firm = huggingface.positions(subject.model) if has_tokens else (None, False)
+    most = positions if positions and is_firm else Sizes.most
+    sizes = Sizes(min(_PIECE, most), most, _LENGTH_BITS) if key == "seq" else Sizes()
+
+    def whole_samples(size: int) -> Any:
+        return subject.inputs_at(**{key: size})
+
+    def pieces(length: int) -> Any:
+        return subject.inputs_at(batch=batch * -(-length // _PIECE), seq=min(length, _PIECE))
+
+    inputs_of = whole_samples if key in subject.sizes else resizer(subject.inputs)
+    capacity = Capacity(subject.model, options, inputs_of, sizes, mesh)
+    if has_tokens and capacity.is_unrolled():
+        sizes = dataclasses.replace(sizes, unit=_PIECE)
+        capacity = Capacity(subject.model, options, pieces, sizes, mesh)
+        notes += [
+            f"The model loops over its tokens in Python, so a long sample was traced as pieces of "
+            f"{_PIECE}. That leaves out whatever grows with the square of the length."
+        ]
+    size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2])
+    if size == Sizes.most:
+        what = "length" if key == "seq" else "batch size"
+        raise ValueError(f"The step's memory does not grow with the {what}.")
+    if is_firm and size == positions:
+        notes += [f"The model has {positions:,} learned positions, and can take no more."]
+    elif positions and size > positions:
+        notes += [f"The model is configured for {positions:,} positions."]
+    return size, found, notes
+
+
+def _figures(
+    capacity: Capacity, is_traceable: bool, whole: bool, smallest: str
+) -> tuple[int, dict[str, Any]]:
+    stack, steep = capacity.stack, None
+    if whole or not is_traceable or (stack and len(stack.blocks) <= _FEW_BLOCKS):
+        stack = None
+    if is_traceable:
+        if not (size := capacity.estimate if stack else capacity.confirmed()):
             raise capacity.shortfall(smallest)
         steep = capacity.with_inputs_kept()
-        return cls(
-            size,
-            capacity.plain(),
-            capacity.checkpointed(),
-            steep if steep is not None and steep < _STEEP * size else None,
-            (stack.kept, len(stack.blocks)) if stack else None,
-        )
-
-    def show(
-        self,
-        key: str,
-        unit: str,
-        asked: Question,
-        limit: budgets.BudgetLike,
-        as_json: bool,
-        notes: list[str],
-    ) -> None:
-        card, line = asked.settings["hardware"], asked.line(limit)
-        rows = {"plain PyTorch": self.plain, "full checkpointing": self.checkpointing}
-        if asked.subject.is_traceable:
-            rows["autoremat"] = self.size
-        else:
-            line, notes = _CHECKPOINTING, [*notes, f"The answer is checkpointing's: {UNTRACEABLE}"]
-        if as_json:
-            body = dataclasses.asdict(self)
-            answer = {key: body.pop("size"), "estimated": card is not None}
-            echo_json(f"max-{key}", **answer, **body, line=line, notes=[asked.assumed, *notes])
-            return
-        click.echo(self.size)
-        lines = [f"An estimate for {card.name}. {asked.assumed}" if card else asked.assumed]
-        lines += [
-            f"  {name:<20}" + (f"{size:>11,} {unit}" if size else "does not fit".rjust(18))
-            for name, size in rows.items()
-            if size is not None
-        ]
-        if self.steep_from is not None:
-            lines += [
-                f"Above about {self.steep_from:,} {unit} the blocks' inputs no longer all fit, and "
-                "the added time climbs. More host memory for them, by --offload, puts that off."
-            ]
-        if self.traced_blocks is not None:
-            traced, blocks = self.traced_blocks
-            lines += [f"Worked out from {traced} of the {blocks} blocks. --whole plans them all."]
-        click.echo("\n".join([*lines, *notes, f"To train so: {line}"]), err=True)
+    plain, checkpointing = capacity.plain(), capacity.checkpointed()
+    if not is_traceable and not (size := checkpointing or plain):
+        raise ValueError(f"Not even {smallest} fits with checkpointing. {UNTRACEABLE}")
+    return size, {
+        "plain": plain,
+        "checkpointing": checkpointing,
+        "steep_from": steep if steep is not None and steep < _STEEP * size else None,
+        "traced_blocks": (stack.kept, len(stack.blocks)) if stack else None,
+    }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import importlib
 import inspect
 import re
@@ -27,21 +26,21 @@ _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
 @dataclass(frozen=True)
 class Subject:
+    """The model that a command is asked about, and its inputs."""
+
     model: nn.Module
     inputs: Inputs
-    """At the batch size that was asked for."""
-    batch_of: Callable[[int], Inputs] | None
-    length_of: Callable[[int], Inputs] | None
-    outputs: tuple[str, ...] | None
-    """Those that training needs, if that is known."""
+    """At the sizes that were asked for."""
+    inputs_at: Callable[..., Inputs]
+    """With others in their place, given as `batch=` or `seq=`."""
+    sizes: set[str]
+    """Those of the two that it takes."""
     sample: str
     """Such as "1024 tokens"."""
     weights: str = ""
     """How they are stored."""
-    positions: tuple[int | None, bool] = (None, False)
-    """The length that it is made for, and whether it can take no more."""
-    cut: Callable[[int, int], Inputs] | None = None
-    """Gives the batch with each sample as so many pieces of such a length."""
+    is_made_up: bool = False
+    """Whether the inputs were made up here, for a transformers model that returns its loss."""
     is_traceable: bool = True
     """False where layers that can be traced stand in for some that cannot."""
 
@@ -69,7 +68,7 @@ def load(
         if not hasattr(subject.model, "main_input_name"):
             raise click.UsageError(f"--quantize is for Hugging Face models. Quantize in {name}.")
         quantized.quantize(subject.model, quantize)
-        weights = f"{subject.weights} and {quantize}"
+        weights = " and ".join(filter(None, (subject.weights, quantize)))
         subject = dataclasses.replace(subject, weights=weights, is_traceable=quantize != "int8")
     if lora is not None:
         huggingface.add_lora(subject.model, lora)
@@ -77,19 +76,10 @@ def load(
 
 
 def _from_transformers(model: Any, batch: int | None, seq: int | None) -> Subject:
-    batch_of, sample = huggingface.batches(model, seq)
-    has_length = model.main_input_name == "input_ids"
-    return Subject(
-        model,
-        batch_of(batch or 1),
-        batch_of,
-        functools.partial(batch_of, batch or 1) if has_length else None,
-        ("loss",),
-        sample,
-        str(model.dtype).removeprefix("torch."),
-        huggingface.positions(model),
-        lambda pieces, length: batch_of((batch or 1) * pieces, length),
-    )
+    inputs_at, sample = huggingface.batches(model, batch or 1, seq)
+    sizes = {"batch", "seq"} if model.main_input_name == "input_ids" else {"batch"}
+    weights = str(model.dtype).removeprefix("torch.")
+    return Subject(model, inputs_at(), inputs_at, sizes, sample, weights, is_made_up=True)
 
 
 def _find(place: str, name: str) -> Callable[..., Any]:
@@ -109,16 +99,16 @@ def _from_function(
 ) -> Subject:
     takes = inspect.signature(function).parameters
     given = {key: size for key, size in (("batch", batch), ("seq", seq)) if size is not None}
+    needed = {key for key, taken in takes.items() if taken.default is inspect.Parameter.empty}
+    sizes = {key: size for key, size in _DEFAULTS.items() if key in needed} | given
 
-    def call(sizes: dict[str, int]) -> Any:
+    def call(**others: int) -> Any:
         try:
-            return function(**{key: size for key, size in sizes.items() if key in takes})
+            return function(**{key: n for key, n in (sizes | others).items() if key in takes})
         except Exception as error:
             raise ValueError(f"{name} failed with {type(error).__name__}: {error}") from error
 
-    needed = {key for key, taken in takes.items() if taken.default is inspect.Parameter.empty}
-    sizes = {key: size for key, size in _DEFAULTS.items() if key in needed} | given
-    made = call(sizes)
+    made = call()
     if isinstance(made, nn.Module) and hasattr(made, "main_input_name"):
         return _from_transformers(made, batch, seq)
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
@@ -128,9 +118,5 @@ def _from_function(
         )
     for key in sorted(given.keys() - takes.keys()):
         raise click.UsageError(f"--{key} would have no effect: {name} has no parameter {key!r}.")
-
-    def remade(key: str) -> Callable[[int], Inputs] | None:
-        return (lambda size: call(sizes | {key: size})[1]) if key in takes else None
-
     sample = f"{sizes['seq']} tokens" if "seq" in sizes else ""
-    return Subject(made[0], made[1], remade("batch"), remade("seq"), None, sample)
+    return Subject(made[0], made[1], lambda **others: call(**others)[1], set(takes), sample)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat import compat
+from autoremat import _released, compat
 from autoremat.compat import wrappers
 from autoremat.engine.engine import Engine
 from autoremat.passes.capture import sources
@@ -66,7 +66,7 @@ class _Forward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {k: v for k, v in vars(self).items() if k not in self._TRANSIENT}
-        return object.__new__, (type(self),), state
+        return _released.reduce(self, state)
 
 
 class PartForward(_Forward):
@@ -186,6 +186,7 @@ class PlannedForward(_Forward):
             child.owner = self
 
 
+@_released.pickled
 class _Unbound:
     """A patch as a plain function, which runs whichever model it is given: copies share it."""
 
@@ -241,7 +242,8 @@ def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
         patch.children = [PartForward(module, name, patch) for name, module in inside]
         for forward in (patch, *patch.children):
             forward.put_in()
-        vars(model).update({_ATTRIBUTE: patch, compat.DATA_PARALLEL_HOOK: refuse_data_parallel})
+        refusal = _released.Function(refuse_data_parallel)
+        vars(model).update({_ATTRIBUTE: patch, compat.DATA_PARALLEL_HOOK: refusal})
     try:
         yield patch
     except BaseException:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoremat import _released
 from autoremat.compat import process_groups
 from autoremat.devices.placement import device_of
 from autoremat.engine import patch, updating
@@ -88,7 +89,7 @@ def compile_step(
         offload=offload_of(offload),
     )
     check_modules(model, policy)
-    forward = functools.partial(_loss, model, loss_fn)
+    forward = _released.Function(_loss, model, loss_fn)
     resident.prepare(model)
     step = Step(patch.PlannedForward(model, options, forward), loop, wrapper)
     if example_inputs is not None:
@@ -98,6 +99,7 @@ def compile_step(
     return step
 
 
+@_released.pickled
 @dataclass(frozen=True)
 class _Loop:
     optimizer: torch.optim.Optimizer | None
@@ -130,6 +132,7 @@ class _Loop:
             )
 
 
+@_released.pickled
 class Step:
     """Call it with the model's arguments. `autoremat.report(step)` gives its plan."""
 

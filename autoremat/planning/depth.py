@@ -27,6 +27,7 @@ from autoremat.planner.simulator import Simulation
 from autoremat.planning.job import Job, Setting
 from autoremat.planning.offload import pool_of
 from autoremat.values.costed import CostedGraph
+from autoremat.values.layers import largest_stack, parent
 
 LEFT_OUT = "the blocks that are left out"
 _NUMBER = re.compile("idx|index|_id$|number")
@@ -36,8 +37,11 @@ _LEAST_SAVING = 2
 
 @dataclass(frozen=True)
 class Stack:
-    name: str
+    """A model's list of blocks, of which the first `kept` are traced."""
+
     blocks: nn.ModuleList
+    block_of: dict[str, int]
+    """By module name."""
     kept: int
     likes: tuple[int, ...]
     """For each block that is left out, the one like it that is kept."""
@@ -45,13 +49,14 @@ class Stack:
     @classmethod
     def of(cls, model: nn.Module) -> Stack | None:
         """The largest list of blocks, if a few of them have every kind of block among them."""
-        lists = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.ModuleList)]
-        if not lists:
+        modules = dict(model.named_modules())
+        sizes = {n: sum(p.numel() for p in m.parameters(recurse=False)) for n, m in modules.items()}
+        name, block_of = largest_stack(sizes)
+        if not isinstance(blocks := modules[name], nn.ModuleList):
             return None
-        name, blocks = max(lists, key=lambda pair: sum(p.numel() for p in pair[1].parameters()))
         owned = [id(weight) for block in blocks for weight in block.parameters()]
         # A configuration may tell blocks apart that look the same, by the mask that each is given.
-        config = getattr(model.get_submodule(name.rpartition(".")[0]), "config", None)
+        config = getattr(modules[parent(name)], "config", None)
         named = getattr(config, "layer_types", None) or ()
         kinds = [(_kind(block, n), *named[n : n + 1]) for n, block in enumerate(blocks)]
         # The first block has no block before it, and so stands for no other.
@@ -59,7 +64,7 @@ class Stack:
         kept = max(likes, default=0) + 2
         if len(blocks) <= _LEAST_SAVING * kept or len(set(owned)) < len(owned):
             return None
-        return cls(name, blocks, kept, tuple(likes[kept - 1 :]))
+        return cls(blocks, block_of, kept, tuple(likes[kept - 1 :]))
 
     @contextlib.contextmanager
     def shortened(self) -> Iterator[None]:
@@ -83,9 +88,7 @@ class Stack:
 
     def numbers(self, graph: CostedGraph) -> list[int | None]:
         """The block of each operator. A block also has what follows it, such as a residual sum."""
-        block = re.compile(rf"{re.escape(self.name)}\.(\d+)(\.|$)")
-        found = (block.match(origin.module) for origin in graph.origins)
-        numbers = [int(match[1]) if match else None for match in found]
+        numbers = [self.block_of.get(origin.module) for origin in graph.origins]
         turn, between = graph.problem.boundary, 0
         inside = [op for op in range(turn) if numbers[op] is not None]
         for op, following in itertools.pairwise(inside):
@@ -107,9 +110,7 @@ class Stack:
         return forward == sorted(forward) and backward >= set(range(self.kept))
 
     def gradient_bytes(self, device: Device) -> int:
-        weights = (
-            weight for block in list(self.blocks)[self.kept :] for weight in block.parameters()
-        )
+        weights = self.blocks[self.kept :].parameters()
         return sum(device.footprint(weight.nbytes) for weight in weights if weight.requires_grad)
 
     def saved_bytes(self, graph: CostedGraph, run: Simulation) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoremat import _released
 from autoremat.policies.policy import Policy
 from autoremat.reports import PlanReport
 from autoremat.values.budgets import Limit, parse
@@ -24,6 +25,7 @@ Inputs = tuple[Any, ...] | Mapping[str, Any] | torch.Tensor
 Outputs = Iterable[str | int] | None
 
 
+@_released.pickled
 @dataclass(frozen=True, kw_only=True)
 class Options:
     limit: Limit

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from autoremat.values.costed import CostedGraph
+from autoremat.values.layers import lineage
 
 Ops = frozenset[int]
 Edges = Sequence[Sequence[int]]
@@ -18,6 +18,8 @@ _SIGNS_OF_A_PRODUCT = ("_mm", "matmul", "gemm", "linear_", "_linear")
 
 
 class Forward:
+    """Each operator's name, module and neighbours, by the operator's number."""
+
     def __init__(self, graph: CostedGraph) -> None:
         problem = graph.problem
         self.graph, self.count = graph, problem.boundary
@@ -27,25 +29,20 @@ class Forward:
         self.sources = [sorted({problem.producer[s] for s in op.reads}) for op in ops]
         """For each operator, those whose results it reads."""
         self.readers: list[list[int]] = [[] for _ in ops]
+        self.inside: dict[str, list[int]] = collections.defaultdict(list)
+        """For each module's name, the operators of it and of the modules in it, in order."""
         for number, sources in enumerate(self.sources):
             for source in sources:
                 self.readers[source].append(number)
-        self.products = frozenset(
-            number
-            for number, name in enumerate(self.names)
-            if name in _PRODUCTS or any(sign in name for sign in _SIGNS_OF_A_PRODUCT)
+            for module in lineage(self.modules[number]):
+                self.inside[module].append(number)
+        self.products = self.named(
+            lambda name: name in _PRODUCTS or any(sign in name for sign in _SIGNS_OF_A_PRODUCT)
         )
         """The matrix products."""
 
-    @cached_property
-    def inside(self) -> dict[str, list[int]]:
-        """For each module's name, the operators of it and of the modules in it, in order."""
-        chains = {module: list(lineage(module)) for module in set(self.modules)}
-        inside = collections.defaultdict(list)
-        for number, module in enumerate(self.modules):
-            for ancestor in chains[module]:
-                inside[ancestor].append(number)
-        return dict(inside)
+    def named(self, is_wanted: Callable[[str], bool]) -> Ops:
+        return frozenset(op for op, name in enumerate(self.names) if is_wanted(name))
 
     def is_floating(self, op: int) -> bool:
         labels = (self.graph.tensors[storage] for storage in self.graph.problem.ops[op].makes)
@@ -55,7 +52,7 @@ class Forward:
         """The operators of each call of `module`. A shared module begins each in the same way."""
         ops, origins = self.inside.get(module, []), self.graph.origins
         places = [(self.names[op], origins[op].module, origins[op].source) for op in ops]
-        heavy = [index for index, op in enumerate(ops) if op in self.products] or range(len(ops))
+        heavy = [index for index, op in enumerate(ops) if op in self.products]
         for first in (0, *heavy[:1]) if ops else ():
             starts = [index - first for index, place in enumerate(places) if place == places[first]]
             cuts = itertools.pairwise((*starts, len(ops)))
@@ -66,7 +63,7 @@ class Forward:
             }
             if len(pieces) > 1 and len(shapes) == 1:
                 return pieces
-        return [frozenset(ops)] if ops else []
+        return [frozenset(ops)]
 
     def between(self, first: Collection[int], last: Collection[int]) -> Ops:
         """The operators on the paths from `first` to `last`, with both ends and their masks."""
@@ -113,9 +110,5 @@ def nearest(
     return frozenset(op for near in (*start, *passed) for op in edges[near] if op in wanted)
 
 
-def lineage(module: str) -> Iterator[str]:
-    """`module`, its parent, and so on up to the model itself."""
-    while module:
-        yield module
-        module = module.rpartition(".")[0]
-    yield ""
+def union(sets: Iterable[Iterable[int]]) -> Ops:
+    return frozenset(itertools.chain.from_iterable(sets))

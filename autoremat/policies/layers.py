@@ -1,7 +1,8 @@
-"""Finds a model's layers: the modules that each hold an attention and an MLP.
+"""The operators of each layer that a policy counts.
 
-Where no module does, as when one `forward` loops over several lists, the layers are cut out of the
-residual stream. A model with no attention has the longest run of like modules as its layers.
+They are those of the layers that `values/layers.py` finds, if each attention shares its layer with
+an MLP. Otherwise, as when a block is shared or one `forward` loops over several lists, they are cut
+out of the residual stream.
 """
 
 from __future__ import annotations
@@ -12,76 +13,68 @@ import functools
 import itertools
 from collections.abc import Mapping
 
-from autoremat.policies.forward import Forward, Ops, lineage, nearest
-from autoremat.policies.roles import Attention, Roles
+from torch import nn
 
-_OPERATORS_OF_A_BLOCK = 6
+from autoremat.policies.forward import Ops, nearest, union
+from autoremat.policies.roles import ADDS, Attention, Roles
+from autoremat.values.layers import layers_of, numbered, parent
+
 _MOST_ATTENTIONS = 2
 """In one layer: a decoder's has self-attention and cross-attention."""
 
 
-def find(forward: Forward, roles: Roles, classes: Mapping[str, type]) -> list[Ops]:
-    """The operators of each layer, in the order that they run. `classes` is by module name."""
+def operators_by_layer(roles: Roles, modules: Mapping[str, nn.Module]) -> list[Ops]:
+    """In the order that the layers run."""
+    layer_of = layers_of(roles.modules)
+    # Layers of one kind have the same depth and class. A stem or a lone linear is not among them.
+    parents = set(map(parent, roles.inside))
+    names = [n for n in dict.fromkeys(map(layer_of.get, roles.modules)) if n and numbered(n)]
+    kinds = {name: (name.count("."), type(modules.get(name))) for name in names if name in parents}
     if not roles.attentions:
-        return _repeated(forward, classes)
-    projections = {a: roles.projections(a, _around(a, roles, forward)) for a in roles.attentions}
-    others = roles.linears.difference(*itertools.chain(*projections.values()))
-    others |= {op for op, name in enumerate(forward.names) if name == "opaque"}
-    blocks = [_block(forward, roles, attention, others) for attention in roles.attentions]
-    if not all(blocks):
-        return _from_the_stream(forward, roles, projections, sorted(others))
-    # A layer without attention, or with one that was not traced, still has its number.
-    families = {(name.rpartition(".")[0], classes.get(name)) for name in blocks}
-    names = [
-        name
-        for name in forward.inside
-        if name in blocks
-        or (name[-1:].isdigit() and (name.rpartition(".")[0], classes.get(name)) in families)
-    ]
-    return _extents(forward, names)
+        sizes = collections.Counter(kinds.get(layer_of[module]) for module in roles.modules)
+        largest = max(kinds.values(), key=sizes.__getitem__, default=None)
+        names = [name for name in kinds if kinds[name] == largest]
+        return _extents(roles, names) if len(names) > 1 else []
+
+    # From the attention before to the one after, to keep each search short.
+    starts = [0, *(max(attention.call) + 1 for attention in roles.attentions)]
+    stops = [*(min(attention.call) for attention in roles.attentions[1:]), roles.count]
+    around = zip(roles.attentions, map(range, starts, stops), strict=True)
+    projections = {attention: roles.projections(attention, ops) for attention, ops in around}
+    others = roles.linears - union(itertools.chain(*projections.values()))
+    homes = {layer_of[roles.modules[max(attention.call)]] for attention in roles.attentions}
+    if not all(home in kinds and _is_one_layer(roles, home, others) for home in homes):
+        return _from_the_stream(roles, projections, sorted(others))
+    # A layer without attention still has its number.
+    wanted = {kinds[home] for home in homes}
+    return _extents(roles, [name for name in kinds if kinds[name] in wanted])
 
 
-def _around(attention: Attention, roles: Roles, forward: Forward) -> range:
-    """From the attention before to the one after, to keep each search short."""
-    index = bisect.bisect_left(roles.attentions, min(attention.call), key=lambda a: min(a.call))
-    before, after = roles.attentions[:index][-1:], roles.attentions[index + 1 : index + 2]
-    start = max(before[0].call) + 1 if before else 0
-    return range(start, min(after[0].call) if after else forward.count)
+def _is_one_layer(roles: Roles, module: str, others: Ops) -> bool:
+    """Whether the module has linears besides its attentions', but none between two of those."""
+    ops = frozenset(roles.inside[module])
+    starts = [min(attention.call) for attention in roles.attentions_in(ops)]
+    is_parted = any(starts[0] < op < starts[-1] for op in others & ops if starts)
+    return bool(others & ops) and not is_parted and len(starts) <= _MOST_ATTENTIONS
 
 
-def _block(forward: Forward, roles: Roles, attention: Attention, others: Ops) -> str:
-    """The smallest module with `attention` and an MLP, if that is one layer. Else ""."""
-    for name in lineage(forward.modules[max(attention.call)]):
-        ops = frozenset(forward.inside[name])
-        if name and not others.isdisjoint(ops):
-            starts = [min(a.call) for a in roles.attentions_in(ops)]
-            parted = any(starts[0] < op < starts[-1] for op in others & ops)
-            return "" if parted or len(starts) > _MOST_ATTENTIONS else name
-    return ""
-
-
-def _extents(forward: Forward, names: list[str]) -> list[Ops]:
+def _extents(roles: Roles, names: list[str]) -> list[Ops]:
     """Each module's operators, and those among them that belong to a module shared with others."""
-    starts = {name: forward.inside[name][0] for name in names}
-    names = sorted(names, key=starts.__getitem__)
-    stops = [*map(starts.__getitem__, names), forward.count][1:]
-    layers = []
-    for name, stop in zip(names, stops, strict=True):
-        last = max(op for op in forward.inside[name] if op < stop or op == starts[name])
-        layers.append(frozenset(range(starts[name], last + 1)))
-    return layers
+    names = sorted(names, key=roles.inside.__getitem__)
+    edges = itertools.pairwise([*(roles.inside[name][0] for name in names), roles.count])
+    return [
+        frozenset(
+            range(start, max(op for op in roles.inside[name] if op < stop or op == start) + 1)
+        )
+        for name, (start, stop) in zip(names, edges, strict=True)
+    ]
 
 
 def _from_the_stream(
-    forward: Forward,
-    roles: Roles,
-    projections: Mapping[Attention, tuple[Ops, Ops]],
-    others: list[int],
+    roles: Roles, projections: Mapping[Attention, tuple[Ops, Ops]], others: list[int]
 ) -> list[Ops]:
     """A layer starts after the value that its attention's result is added to."""
-    adds = frozenset(op for op, name in enumerate(forward.names) if name in ("add", "add_"))
-    starts: list[int] = []
-    previous = -1
+    adds, starts, previous = roles.named(ADDS.__contains__), list[int](), -1
     # How many other linears have run tells whether an MLP lies between two attentions.
     passed = functools.partial(bisect.bisect, others)
     has_mlps = passed(min(roles.attentions[0].call)) < passed(min(roles.attentions[-1].call))
@@ -91,47 +84,20 @@ def _from_the_stream(
         previous = max(attention.call)
         if is_cross:
             continue
-        ends = roles.attention_row_ln(frozenset(range(first, max(rows | attention.call) + 9)))
-        sums = nearest(ends or attention.call, forward.readers, adds - ends, lambda op: True)
-        stream = [s for s in forward.sources[min(sums)] if s < first] if sums else []
-        starts.append(max(stream) + 1 if stream else _first_use(forward, first, sums))
+        near = range(first, min(max(rows | attention.call) + 9, roles.count))
+        ends = roles.attention_row_ln(frozenset(near))
+        sums = nearest(ends or attention.call, roles.readers, adds - ends, lambda op: True)
+        stream = [s for s in roles.sources[min(sums)] if s < first] if sums else []
+        # With no operator that makes the stream, it is the model's input, or there is none.
+        is_input = sums and roles.graph.inputs[min(sums)]
+        starts.append(max(stream) + 1 if stream else 0 if is_input else first)
+    # In a model that is not a stack of layers, they may repeat or be out of order.
+    starts = sorted(set(starts))
     if len(starts) > 1:
-        stop = _matching_end(forward, starts[-2], starts[-1])
+        # The last is as long as the one before. A shared weight is cast only for its first use.
+        steps = [op for op in range(starts[-2], roles.count) if roles.names[op] != "_to_copy"]
+        last = max(steps[: 2 * bisect.bisect_left(steps, starts[-1])], default=previous)
     else:
-        rest = frozenset(range(starts[0], forward.count))
-        mlp = roles.mlp_row_ln(rest)
-        stop = (
-            min((op for op in adds - mlp if op > min(mlp, default=previous)), default=previous) + 1
-        )
-    return [frozenset(range(*edges)) for edges in itertools.pairwise((*starts, stop))]
-
-
-def _first_use(forward: Forward, first: int, sums: Ops) -> int:
-    """With no operator that makes the stream, it is the model's input, or there is none."""
-    return 0 if sums and forward.graph.inputs[min(sums)] else first
-
-
-def _matching_end(forward: Forward, before: int, start: int) -> int:
-    """Where the layer from `start` stops doing what the one from `before` did."""
-    # Casts are left out, as a shared weight is cast only for its first use.
-    steps = [op for op in range(before, forward.count) if forward.names[op] != "_to_copy"]
-    length = bisect.bisect_left(steps, start)
-    return steps[: 2 * length][-1] + 1
-
-
-def _repeated(forward: Forward, classes: Mapping[str, type]) -> list[Ops]:
-    parents = {name.rpartition(".")[0] for name in forward.inside if name}
-    families = collections.defaultdict(list)
-    for name in parents:
-        if name.rpartition(".")[2].isdigit():
-            families[name.count("."), classes.get(name)].append(name)
-
-    def size(names: list[str]) -> int:
-        return sum(len(forward.inside[name]) for name in names)
-
-    repeated = [names for names in families.values() if len(names) > 1]
-    most = max(map(size, repeated), default=0)
-    large = sorted(sorted(names) for names in repeated if 2 * size(names) > most)
-    # A network's blocks: its stages are fewer, and the units within a block are smaller.
-    blocks = [names for names in large if size(names) >= _OPERATORS_OF_A_BLOCK * len(names)]
-    return _extents(forward, max(blocks, key=len) if blocks else min(large, key=len, default=[]))
+        mlp = roles.mlp_row_ln(frozenset(range(starts[0], roles.count)))
+        last = min((op for op in adds - mlp if op > min(mlp, default=previous)), default=previous)
+    return [frozenset(range(*edges)) for edges in itertools.pairwise((*starts, last + 1))]

@@ -10,16 +10,16 @@ import collections
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
 
 from autoremat.planner.problem import Problem
-from autoremat.policies.forward import Ops
+from autoremat.policies.forward import Ops, union
 from autoremat.policies.layering import Layering
 from autoremat.policies.policy import Policy, items, refined, region_kinds, settings, spelled
-from autoremat.policies.targets import Anatomy, Span, missing
+from autoremat.policies.targets import Pin, Targets
 from autoremat.values.costed import CostedGraph
 from autoremat.values.errors import Origin
 from autoremat.values.text import printable
@@ -29,6 +29,8 @@ _METHOD = ("recompute_method", "recompute_num_layers")
 
 @dataclass(frozen=True)
 class Pins:
+    """All the constraints that a policy and the marked regions put on one graph."""
+
     kept: Mapping[int, str]
     """For each operator that must not rerun, the setting that says so."""
     dropped: Mapping[int, str]
@@ -47,50 +49,14 @@ class Pins:
         return dataclasses.replace(problem, ops=ops, storages=storages)
 
 
-@dataclass(frozen=True)
-class _Pin:
-    cause: str
-    span: Span
-
-
 def are_needed(graph: CostedGraph, policy: Policy | None) -> bool:
     return policy is not None or any(origin.marks for origin in graph.origins)
 
 
 def resolve(model: nn.Module, graph: CostedGraph, policy: Policy | None) -> Pins:
     """Raises `ValueError` for a setting that matches nothing or contradicts another."""
-    return resolve_in(Anatomy(model, graph), policy or Policy())
-
-
-def resolve_in(anatomy: Anatomy, policy: Policy, *, quiet: bool = False) -> Pins:
-    graph = anatomy.forward.graph
-    keeps, recomputes = (
-        [
-            _Pin(spelled(option, target), span)
-            for target in items(getattr(policy, option))
-            for span in anatomy.spans(option, target)
-        ]
-        for option in ("keep", "recompute")
-    )
-    regions: list[_Pin] = []
-    refinements: list[_Pin] = []
-    if policy.recompute_granularity is not None:
-        layering = _layering(anatomy, policy)
-        regions += _regions(anatomy, policy, layering)
-        keeps += _whole_layers(anatomy, policy, layering)
-        refinements += _refinements(anatomy, policy, layering)
-    marked_keeps, marked_regions = _marked(graph, "keep"), _marked(graph, "recompute")
-    # A refinement may cover all of a layer's region, and a marked call all of a marked one.
-    _refuse_contradictions(graph, [*keeps, *refinements, *marked_keeps], recomputes)
-    _refuse_contradictions(graph, [*keeps, *marked_keeps], regions)
-    _refuse_contradictions(graph, keeps, marked_regions)
-    recomputes += [*regions, *marked_regions]
-
-    kept = {op: pin.cause for pin in (*keeps, *refinements, *marked_keeps) for op in pin.span.ops}
-    if any(storage.dropped for storage in graph.problem.storages):
-        return _resumed(graph.problem, kept)
-    dropped, idle = _dropped(graph, recomputes, kept)
-    for cause in () if quiet else idle:
+    found, idle = resolve_in(Targets(model, graph), policy or Policy())
+    for cause in idle:
         warnings.warn(
             printable(
                 f"{cause} has no effect: the backward pass needs nothing that it could drop. What "
@@ -98,62 +64,60 @@ def resolve_in(anatomy: Anatomy, policy: Policy, *, quiet: bool = False) -> Pins
             ),
             stacklevel=1,
         )
-    return Pins(kept, dropped)
+    return found
 
 
-def _layering(anatomy: Anatomy, policy: Policy) -> Layering:
-    if not anatomy.layers:
+def resolve_in(targets: Targets, policy: Policy) -> tuple[Pins, list[str]]:
+    """The pins, and the settings that make nothing run again."""
+    graph, problem = targets.roles.graph, targets.roles.graph.problem
+    keeps, recomputes = (
+        [pin for target in items(getattr(policy, option)) for pin in targets.pins(option, target)]
+        for option in ("keep", "recompute")
+    )
+    regions, whole_layers, refinements = _by_layer(targets, policy)
+    keeps += whole_layers
+    marked_keeps, marked_regions = _marked(graph, "keep"), _marked(graph, "recompute")
+    # A refinement may cover all of a layer's region, and a marked call all of a marked one.
+    _refuse_contradictions(graph, [*keeps, *refinements, *marked_keeps], recomputes)
+    _refuse_contradictions(graph, [*keeps, *marked_keeps], regions)
+    _refuse_contradictions(graph, keeps, marked_regions)
+    kept = {op: pin.cause for pin in (*keeps, *refinements, *marked_keeps) for op in pin.ops}
+    # If the forward pass has run, what it dropped is settled, and has to be made again.
+    if gone := {problem.producer[s] for s, each in enumerate(problem.storages) if each.dropped}:
+        return Pins({op: cause for op, cause in kept.items() if op not in gone}, {}), []
+    dropped, idle = _dropped(graph, [*recomputes, *regions, *marked_regions], kept)
+    return Pins(kept, dropped), idle
+
+
+def _by_layer(targets: Targets, policy: Policy) -> tuple[list[Pin], list[Pin], list[Pin]]:
+    """The regions, the layers that keep everything, and the operators kept inside regions."""
+    if policy.recompute_granularity is None:
+        return [], [], []
+    written, layers = settings(policy), targets.layers
+    if not layers:
         raise ValueError(
-            f"{settings(policy)['recompute_granularity']} matches nothing: the model has no "
-            "attention and no repeated blocks, so it has no layers. Name modules in recompute= "
-            "instead."
+            f"{written['recompute_granularity']} matches nothing: the model has no attention and "
+            "no repeated blocks, so it has no layers. Name modules in recompute= instead."
         )
-    return Layering(policy, len(anatomy.layers))
-
-
-def _role(anatomy: Anatomy, role: str, cause: str) -> list[Span]:
-    """By layer."""
-    spans = [anatomy.role(role, layer) for layer in anatomy.layers]
-    if not any(span.ops for span in spans):
-        raise ValueError(f"{cause} matches nothing. {missing(role)}")
-    return spans
-
-
-def _regions(anatomy: Anatomy, policy: Policy, layering: Layering) -> Iterator[_Pin]:
+    layering, regions, whole, refinements = Layering(policy, len(layers)), [], [], []
     option = "recompute_modules" if policy.recompute_modules else "recompute_granularity"
     for kind in region_kinds(policy):
-        cause = spelled(option, kind)
-        spans = _role(anatomy, kind, cause)
-        for layers in layering.regions():
-            ops = frozenset().union(*(spans[layer].ops for layer in layers))
-            if ops:
-                ops |= _joints(anatomy, ops) if len(layers) > 1 else frozenset()
-                yield _Pin(cause, Span(ops, spans[layers[0]].is_region))
-
-
-def _joints(anatomy: Anatomy, layers: Ops) -> Ops:
-    """What runs between the layers of one region and carries the data from one to the next."""
-    return anatomy.forward.between(layers, layers)
-
-
-def _whole_layers(anatomy: Anatomy, policy: Policy, layering: Layering) -> Iterator[_Pin]:
-    """The layers that keep everything."""
-    written = settings(policy)
-    covered = {layer for region in layering.regions() for layer in region}
-    for layer, ops in enumerate(anatomy.layers):
-        if layer not in covered:
-            options = ("no_recompute_layers",) if layer in layering.skipped else _METHOD
-            yield _Pin(" with ".join(written[option] for option in options), Span(ops))
-
-
-def _refinements(anatomy: Anatomy, policy: Policy, layering: Layering) -> Iterator[_Pin]:
+        pins = targets.role(kind, spelled(option, kind))
+        for region in layering.regions():
+            if ops := union(pins[layer].ops for layer in region):
+                # What carries the data from one layer of a region to the next is part of it.
+                ops = targets.roles.between(ops, ops) if len(region) > 1 else ops
+                regions.append(pins[0]._replace(ops=ops))
+    for layer in sorted(set(range(len(layers))) - union(layering.regions())):
+        options = ("no_recompute_layers",) if layer in layering.skipped else _METHOD
+        whole.append(Pin(" with ".join(written[option] for option in options), layers[layer]))
     for op, count in refined(policy).items():
-        cause = spelled("refined_recompute", f"{op}:{count}")
-        spans = _role(anatomy, op, cause)
-        yield from (_Pin(cause, spans[layer]) for layer in layering.refined(count))
+        pins = targets.role(op, spelled("refined_recompute", f"{op}:{count}"))
+        refinements += [pins[layer] for layer in layering.refined(count)]
+    return regions, whole, refinements
 
 
-def _marked(graph: CostedGraph, kind: str) -> list[_Pin]:
+def _marked(graph: CostedGraph, kind: str) -> list[Pin]:
     """Marks of one kind straight inside each other count as the outer one. A region includes the
     kept calls in it, since their arguments are still its own to drop."""
     groups = collections.defaultdict(list)
@@ -165,17 +129,17 @@ def _marked(graph: CostedGraph, kind: str) -> list[_Pin]:
     name = "autoremat.no_recompute()" if kind == "keep" else "autoremat.recompute()"
     sources = (graph.origins[ops[0]].source for ops in groups.values())
     return [
-        _Pin(f"{name} around {source}" if source else name, Span(frozenset(ops)))
+        Pin(f"{name} around {source}" if source else name, frozenset(ops))
         for source, ops in zip(sources, groups.values(), strict=True)
     ]
 
 
-def _refuse_contradictions(graph: CostedGraph, keeps: list[_Pin], recomputes: list[_Pin]) -> None:
+def _refuse_contradictions(graph: CostedGraph, keeps: list[Pin], recomputes: list[Pin]) -> None:
     """Keeping part of a region is an exception to it. Any other overlap has no meaning."""
-    keepers = {op: pin for pin in keeps for op in pin.span.ops}
+    keepers = {op: pin for pin in keeps for op in pin.ops}
     for pin in recomputes:
-        shared = sorted(op for op in pin.span.ops if op in keepers)
-        if shared and (not pin.span.is_region or len(shared) == len(pin.span.ops)):
+        shared = sorted(op for op in pin.ops if op in keepers)
+        if shared and (not pin.is_region or len(shared) == len(pin.ops)):
             op = shared[0]
             raise ValueError(
                 printable(
@@ -186,7 +150,7 @@ def _refuse_contradictions(graph: CostedGraph, keeps: list[_Pin], recomputes: li
 
 
 def _dropped(
-    graph: CostedGraph, pins: list[_Pin], kept: Mapping[int, str]
+    graph: CostedGraph, pins: list[Pin], kept: Mapping[int, str]
 ) -> tuple[dict[int, str], list[str]]:
     """The storages to drop, and the settings that make nothing run again."""
     problem, boundary = graph.problem, graph.problem.boundary
@@ -194,7 +158,7 @@ def _dropped(
     for number, op in enumerate(problem.ops):
         for storage in op.reads:
             readers[storage].append(number)
-    rerun = {op for pin in pins for op in pin.span.ops if op not in kept}
+    rerun = {op for pin in pins for op in pin.ops if op not in kept}
 
     def is_wanted_outside(storage: int, region: Ops, origins: set[Origin]) -> bool:
         others = [op for op in readers[storage] if op < boundary and op not in region]
@@ -207,11 +171,11 @@ def _dropped(
 
     dropped: dict[int, str] = {}
     for pin in pins:
-        ops = pin.span.ops
+        ops = pin.ops
         origins = {graph.origins[op] for op in ops}
         free = (op for op in sorted(ops) if op not in kept and problem.ops[op].recomputable)
         for storage in (storage for op in free for storage in problem.ops[op].makes):
-            stays = pin.span.is_region and is_wanted_outside(storage, ops, origins)
+            stays = pin.is_region and is_wanted_outside(storage, ops, origins)
             if not stays and not problem.storages[storage].held:
                 dropped.setdefault(storage, pin.cause)
 
@@ -222,18 +186,7 @@ def _dropped(
     active = {
         pin.cause
         for pin in pins
-        if any(s in dropped and s in needed for op in pin.span.ops for s in problem.ops[op].makes)
-        or all(op in kept for op in pin.span.ops)
+        if any(s in dropped and s in needed for op in pin.ops for s in problem.ops[op].makes)
+        or all(op in kept for op in pin.ops)
     }
     return dropped, [cause for cause in dict.fromkeys(p.cause for p in pins) if cause not in active]
-
-
-def _resumed(problem: Problem, kept: Mapping[int, str]) -> Pins:
-    """The forward pass has run, so what it dropped is settled, and has to be made again."""
-    storages = problem.storages
-    kept = {
-        op: cause
-        for op, cause in kept.items()
-        if not any(storages[storage].dropped for storage in problem.ops[op].makes)
-    }
-    return Pins(kept, {})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -12,7 +11,9 @@ from typing import Any
 
 from torch import nn
 
+from autoremat import _released
 from autoremat.values.layout import PipelineLayout
+from autoremat.values.text import suggestion
 
 Target = str | type[nn.Module] | Callable[..., Any]
 """A glob of module names, a module class, or an operator."""
@@ -32,6 +33,7 @@ _WITHIN = {
 """The refined operators that each kind of region contains."""
 
 
+@_released.pickled
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Policy:
     """Constraints on a plan. With no budget they are the plan; with one the solver adds the rest.
@@ -73,32 +75,28 @@ class Policy:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        def put(name: str, value: object) -> None:
-            object.__setattr__(self, name, value)
-
+        """Each option is stored in one spelling, so that equal policies compare equal."""
+        own = vars(self)
         for name in ("keep", "recompute"):
-            put(name, tuple(dict.fromkeys(_target(name, t) for t in items(getattr(self, name)))))
-        for name, known in (("granularity", GRANULARITIES), ("method", METHODS)):
-            value = getattr(self, f"recompute_{name}")
-            if value is not None:
-                put(f"recompute_{name}", _word(f"recompute_{name}", value, known))
+            own[name] = tuple(dict.fromkeys(_target(name, target) for target in items(own[name])))
+        for name, known in ("recompute_granularity", GRANULARITIES), ("recompute_method", METHODS):
+            own[name] = None if own[name] is None else _word(name, own[name], known)
         parts = {
             _word("part in recompute_modules", p, PARTS) for p in items(self.recompute_modules)
         }
         layers = {_count("no_recompute_layers", n, 0) for n in items(self.no_recompute_layers)}
-        put("no_recompute_layers", tuple(sorted(layers)))
-        put("refined_recompute", ",".join(f"{op}:{n}" for op, n in refined(self).items()))
-        for name, least in (("recompute_num_layers", 1), ("pipeline_chunk", 0)):
-            if getattr(self, name) is not None:
-                put(name, _count(name, getattr(self, name), least))
+        own["no_recompute_layers"] = tuple(sorted(layers))
+        own["refined_recompute"] = ",".join(f"{op}:{n}" for op, n in refined(self).items())
+        for name, least in ("recompute_num_layers", 1), ("pipeline_chunk", 0):
+            own[name] = None if own[name] is None else _count(name, own[name], least)
 
         about_layers = self.recompute_method or layers or self.refined_recompute
         implied = "selective" if parts else "full" if about_layers else None
-        put("recompute_granularity", self.recompute_granularity or implied)
+        own["recompute_granularity"] = self.recompute_granularity or implied
         if self.recompute_granularity == "selective":
             parts = parts or {"core_attn"}
-        put("recompute_modules", tuple(part for part in PARTS if part in parts))
-        for check in (_check_pins, _check_method, _check_regions, _check_pipeline):
+        own["recompute_modules"] = tuple(part for part in PARTS if part in parts)
+        for check in (_check_method, _check_regions, _check_pipeline):
             check(self)
 
     def __repr__(self) -> str:
@@ -107,8 +105,7 @@ class Policy:
 
 def settings(policy: Policy) -> dict[str, str]:
     """The options that are set, each as it would be typed."""
-    values = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
-    return {name: spelled(name, v) for name, v in values.items() if v not in (None, (), "")}
+    return {name: spelled(name, v) for name, v in vars(policy).items() if v not in (None, (), "")}
 
 
 def spelled(option: str, value: object) -> str:
@@ -157,11 +154,6 @@ def region_kinds(policy: Policy) -> tuple[str, ...]:
     return items(policy.recompute_modules or policy.recompute_granularity)
 
 
-def suggestion(word: str, known: Collection[str]) -> str:
-    near = difflib.get_close_matches(word, known, 1, cutoff=0.5)
-    return f" Did you mean {near[0]!r}?" if near else ""
-
-
 def _choices(word: str, known: Collection[str]) -> str:
     return f"{suggestion(word, known)} The choices are {', '.join(known)}."
 
@@ -199,15 +191,6 @@ def _target(option: str, target: object) -> str | type[nn.Module]:
     )
 
 
-def _check_pins(policy: Policy) -> None:
-    for target in items(policy.keep):
-        if target in items(policy.recompute):
-            raise ValueError(
-                f"{spelled('keep', target)} and {spelled('recompute', target)} contradict each "
-                "other. Remove one of them."
-            )
-
-
 def _check_method(policy: Policy) -> None:
     method, count = policy.recompute_method, policy.recompute_num_layers
     granularity = policy.recompute_granularity
@@ -232,6 +215,11 @@ def _check_method(policy: Policy) -> None:
 
 def _check_regions(policy: Policy) -> None:
     granularity, kinds = policy.recompute_granularity, region_kinds(policy)
+    for target in filter(items(policy.recompute).__contains__, items(policy.keep)):
+        raise ValueError(
+            f"{spelled('keep', target)} and {spelled('recompute', target)} contradict each "
+            "other. Remove one of them."
+        )
     if policy.recompute_modules and granularity != "selective":
         raise ValueError(
             'recompute_modules has no effect unless recompute_granularity is "selective", and it '
@@ -253,13 +241,12 @@ def _check_regions(policy: Policy) -> None:
 
 def _check_pipeline(policy: Policy) -> None:
     layout, chunk = policy.pipeline, policy.pipeline_chunk
-    if layout is not None and not isinstance(layout, PipelineLayout):
+    if layout is None:
+        if chunk is not None:
+            raise ValueError("pipeline_chunk needs the layout that it is a chunk of, as pipeline=.")
+    elif not isinstance(layout, PipelineLayout):
         raise TypeError(f"pipeline= takes an autoremat.distributed.PipelineLayout, not {layout!r}.")
-    if layout is not None and policy.recompute_granularity is None:
+    elif policy.recompute_granularity is None:
         raise ValueError("pipeline= has no effect without recompute_granularity.")
-    if chunk is not None and layout is None:
-        raise ValueError("pipeline_chunk needs the layout that it is a chunk of, as pipeline=.")
-    if chunk is not None and layout is not None and chunk >= layout.pp * layout.vpp:
-        raise ValueError(
-            f"pipeline_chunk must be from 0 to {layout.pp * layout.vpp - 1}, not {chunk}."
-        )
+    elif chunk is not None and chunk >= (chunks := layout.pp * layout.vpp):
+        raise ValueError(f"pipeline_chunk must be from 0 to {chunks - 1}, not {chunk}.")

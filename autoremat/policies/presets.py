@@ -11,7 +11,7 @@ from autoremat.planner.problem import Schedule
 from autoremat.planner.solver import required
 from autoremat.policies import pins
 from autoremat.policies.policy import REFINED, Policy
-from autoremat.policies.targets import Anatomy
+from autoremat.policies.targets import Targets
 from autoremat.values.costed import CostedGraph
 
 _PRESETS = (
@@ -25,7 +25,7 @@ _PRESETS = (
 
 def schedules(model: nn.Module, graph: CostedGraph) -> Iterator[Schedule]:
     """One for each preset that applies to the model."""
-    anatomy = Anatomy(model, graph)
+    targets = Targets(model, graph)
     for preset in _PRESETS:
         with contextlib.suppress(ValueError):
-            yield required(pins.resolve_in(anatomy, preset, quiet=True).on(graph.problem))
+            yield required(pins.resolve_in(targets, preset)[0].on(graph.problem))

@@ -6,14 +6,22 @@ import itertools
 from collections.abc import Sequence
 
 from autoremat.planner.problem import Problem, Runs
-from autoremat.reports import names
+from autoremat.planner.simulator import Simulation, simulate
+from autoremat.values.costed import CostedGraph
+from autoremat.values.layers import layers_of, numbered
+
+
+def simulated(graph: CostedGraph) -> Simulation | None:
+    """On the graph as plain PyTorch runs it."""
+    runs = schedule(graph.eager, [origin.module for origin in graph.origins])
+    return None if runs is None else simulate(graph.eager, runs)
 
 
 def schedule(problem: Problem, modules: Sequence[str]) -> Runs | None:
     """`modules` is by operator. None if there is no such layer."""
-    layers = names.layers_of(modules)
+    layers = layers_of(modules)
     calls = itertools.groupby(range(problem.boundary), lambda op: layers[modules[op]])
-    blocks = [list(ops) for layer, ops in calls if names.numbered(layer)]
+    blocks = [list(ops) for layer, ops in calls if numbered(layer)]
     if not blocks:
         return None
     block_of = {op: number for number, ops in enumerate(blocks) for op in ops}

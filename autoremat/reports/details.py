@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from autoremat.reports import names
-from autoremat.reports.ledger import Ledger, Tensor
+from autoremat.reports.accounts import Accounts, Tensor
 from autoremat.reports.listing import Block, Table, counted, duration, percent
-from autoremat.reports.summary import typed_shape
+from autoremat.values.layers import lineage, pattern
 from autoremat.values.text import format_bytes
 
 if TYPE_CHECKING:
@@ -21,46 +21,43 @@ _CHANGES_SHOWN = 16
 
 
 def explanation(report: PlanReport, name: str) -> list[Block]:
-    ledger = report._ledger
-    modules = _modules_named(name, ledger)
-    tensors = [tensor for tensor in ledger.tensors if tensor.module in modules]
+    accounts = report._ledger
+    modules = _modules_named(name, accounts)
+    tensors = [tensor for tensor in accounts.tensors if tensor.module in modules]
     sums = (
         f"{format_bytes(sum(t.bytes for t in tensors if t.decision == decision))} {decision}"
-        for decision in ("kept", "recomputed", *["offloaded"] * bool(ledger.offloaded))
+        for decision in ("kept", "recomputed", *["offloaded"] * bool(accounts.offloaded))
     )
     heading = f"{names.shown(name)}: {counted(len(tensors), 'tensor')}, {', '.join(sums)}"
-    rows = []
-    for tensor in tensors:
-        inside = "" if tensor.module == name else tensor.module.removeprefix(f"{name}.")
-        pick = ledger.record.picks.get(ledger.problem.producer[tensor.storage])
-        rows.append(
-            (
-                f"{inside} {tensor.name}".strip(),
-                typed_shape(tensor.shape, tensor.dtype),
-                format_bytes(tensor.bytes),
-                file_and_line(tensor.source),
-                tensor.decision + (f", {pick.kind}" if pick else ""),
-                other_choice(tensor, ledger),
-            )
+    rows = [
+        (
+            f"{'' if t.module == name else t.module.removeprefix(f'{name}.')} {t.name}".strip(),
+            names.typed_shape(t.shape, t.dtype),
+            format_bytes(t.bytes),
+            file_and_line(t.source),
+            ", ".join(filter(None, (t.decision, accounts.pick(t)))),
+            other_choice(t, accounts),
         )
+        for t in tensors
+    ]
     header = "tensor", "shape", "size", "source", "decision", "the other choice"
     return [heading, Table("<<><<<", header, rows)] if rows else [heading]
 
 
-def other_choice(tensor: Tensor, ledger: Ledger) -> str:
+def other_choice(tensor: Tensor, accounts: Accounts) -> str:
     seconds = tensor.seconds_to_switch
     if tensor.decision == "freed":
         return "none: rerun only to make others" if tensor.reruns else "none: not needed again"
-    if tensor.decision == "gradient" or tensor.storage in ledger.record.outputs:
+    if tensor.decision == "gradient" or tensor.storage in accounts.record.outputs:
         return "none: the step returns it"
-    if tensor.decision == "offloaded" and (link := ledger.problem.link):
+    if tensor.decision == "offloaded" and (link := accounts.problem.link):
         return f"keeping saves a copy of {duration(link.seconds(tensor.bytes))} each way"
     if seconds is None:
         return "none: it cannot be recomputed"
-    time = f"{duration(seconds)} ({ledger.share(seconds):.2%})"
+    time = f"{duration(seconds)} ({accounts.share(seconds):.2%})"
     if tensor.decision == "kept":
         return f"recomputing adds {time}"
-    together = len(ledger.problem.ops[ledger.problem.producer[tensor.storage]].makes)
+    together = len(accounts.problem.ops[accounts.problem.producer[tensor.storage]].makes)
     return f"keeping {f'all {together} ' * (together > 1)}saves {time}"
 
 
@@ -68,21 +65,19 @@ def file_and_line(source: str) -> str:
     return re.split(r"[/\\]", source)[-1]
 
 
-def _modules_named(name: str, ledger: Ledger) -> set[str]:
+def _modules_named(name: str, accounts: Accounts) -> set[str]:
     """The modules at or under `name`, or under what it matches as a glob."""
     if not isinstance(name, str):
         raise TypeError(f"explain takes a module's name, not a {type(name).__name__}")
     under: dict[str, set[str]] = {}
-    for module in ledger.layer_of:
-        parts = module.split(".")
-        for length in range(len(parts) + 1):
-            under.setdefault(".".join(parts[:length]), set()).add(module)
+    for module in accounts.layer_of:
+        for outer in lineage(module):
+            under.setdefault(outer, set()).add(module)
     wanted = name if name in under else {names.shown(n): n for n in under}.get(name, name)
     matches = [wanted] if wanted in under else [n for n in under if fnmatch.fnmatchcase(n, name)]
     if not matches:
-        near = [n for n in under if n.endswith(f".{name}")] or difflib.get_close_matches(
-            name, under
-        )
+        endings = [n for n in under if n.endswith(f".{name}")]
+        near = endings or difflib.get_close_matches(name, under)
         hint = f" Did you mean {near[0]!r}?" if near else ""
         raise ValueError(
             f"No operator of this plan is in a module named {name!r}.{hint} "
@@ -120,7 +115,7 @@ def difference(this: PlanReport, other: PlanReport) -> list[Block]:
     return [figures, *_changes(this._ledger, other._ledger)]
 
 
-def _changes(this: Ledger, other: Ledger) -> list[Block]:
+def _changes(this: Accounts, other: Accounts) -> list[Block]:
     before, after = _states(this), _states(other)
     layer_of = {**other.layer_of, **this.layer_of}
     groups: dict[Any, list[tuple[str, int]]] = {}
@@ -130,31 +125,25 @@ def _changes(this: Ledger, other: Ledger) -> list[Block]:
             module, name = key
             layer = layer_of[module]
             inside = f"{module.removeprefix(layer).removeprefix('.')} {name}".strip()
-            groups.setdefault((names.pattern(layer), inside, *states), []).append((layer, size))
+            groups.setdefault((pattern(layer), inside, *states), []).append((layer, size))
     if not groups:
         return ["Both plans make the same decision for every tensor."]
     ranked = sorted(groups.items(), key=lambda item: -sum(size for _, size in item[1]))
-    rows = [
-        (
-            tensor,
-            *states,
-            format_bytes(sum(size for _, size in members)),
-            names.folded(layer for layer, _ in members),
-        )
-        for (_, tensor, *states), members in ranked[:_CHANGES_SHOWN]
-    ]
+    rows = []
+    for (_, tensor, *choices), members in ranked[:_CHANGES_SHOWN]:
+        layers, sizes = zip(*members, strict=True)
+        rows.append((tensor, *choices, format_bytes(sum(sizes)), names.folded(layers)))
     hidden = sum(len(members) for _, members in ranked[_CHANGES_SHOWN:])
     table = Table("<<<><", ("tensor", "this plan", "the other", "size", "in"), rows)
     return [table, f"Left out: {counted(hidden, 'smaller change')}."] if hidden else [table]
 
 
-def _states(ledger: Ledger) -> dict[tuple[str, str], tuple[str, int]]:
+def _states(accounts: Accounts) -> dict[tuple[str, str], tuple[str, int]]:
     """By module and name, what is done with each activation, and its size."""
     states = {}
-    for tensor in ledger.tensors:
+    for tensor in accounts.tensors:
         if tensor.decision != "gradient":
-            pick = ledger.record.picks.get(ledger.problem.producer[tensor.storage])
             times = f" x{tensor.reruns}" * (tensor.reruns > 1 and tensor.decision == "recomputed")
-            state = tensor.decision + times + (f", {pick.kind}" if pick else "")
+            state = ", ".join(filter(None, (tensor.decision + times, accounts.pick(tensor))))
             states[tensor.module, tensor.name] = state, tensor.bytes
     return states

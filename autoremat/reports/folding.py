@@ -1,71 +1,91 @@
-"""Folds a model's layers into as many rows as a screen has room for."""
+"""The table of a model's layers, folded into as many rows as a screen has room for."""
 
 from __future__ import annotations
 
 import collections
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from autoremat.reports import names
-from autoremat.reports.ledger import LayerReport
+from autoremat.reports.listing import Table, byte_column, percent_column
+from autoremat.values.layers import numbered
+
+if TYPE_CHECKING:
+    from autoremat.reports.accounts import LayerReport
+    from autoremat.reports.report import PlanReport
 
 _TRIFLE = 0.01
 """Lone modules below this share of both the bytes and the added time get no row of their own."""
 _MOST_RUNS = 400
 """More distinct runs than this are first cut down by size alone, since merging is quadratic."""
+_OPERATORS_WIDTH = 26
 
 
-@dataclass(frozen=True)
-class Row:
-    """The sums over some layers."""
+class _Row:
+    """Some layers, and their sums."""
 
-    layers: tuple[LayerReport, ...]
-    kept: int
-    dropped: int
-    overhead: float
+    def __init__(self, *layers: LayerReport) -> None:
+        self.layers, self.overhead = layers, math.fsum(layer.overhead for layer in layers)
+        self.kept, self.dropped = sum(x.kept for x in layers), sum(x.dropped for x in layers)
+        self.size = self.kept + self.dropped
 
-    @classmethod
-    def of(cls, *layers: LayerReport) -> Row:
-        kept, dropped = sum(x.kept for x in layers), sum(x.dropped for x in layers)
-        return cls(layers, kept, dropped, math.fsum(x.overhead for x in layers))
-
-    @property
-    def size(self) -> int:
-        return self.kept + self.dropped
-
-    @property
-    def is_uniform(self) -> bool:
-        return len({_behaviour(layer) for layer in self.layers}) == 1
-
-    @property
-    def reruns(self) -> list[tuple[str, int]]:
-        """Summed over the layers, in the order of the dearest layer."""
+    def operators(self) -> str:
+        """What one layer of the row runs again, or if they differ, what all of them do."""
+        is_uniform = len(set(map(_behaviour, self.layers))) == 1
         counts = collections.Counter[str]()
-        for layer in sorted(self.layers, key=lambda layer: -layer.overhead):
+        dearest_first = sorted(self.layers, key=lambda layer: -layer.overhead)
+        for layer in self.layers[:1] if is_uniform else dearest_first:
             counts.update(dict(layer.reruns))
-        return list(counts.items())
+        shown: list[str] = []
+        for op, count in counts.items():
+            text = names.operator(op) + f" x{count}" * (count > 1)
+            if shown and len(", ".join([*shown, text])) > _OPERATORS_WIDTH:
+                shown.append(f"{sum([*counts.values()][len(shown) :])} more")
+                break
+            shown.append(text)
+        scope = "each: " if is_uniform else "in all: "
+        return (scope if shown and len(self.layers) > 1 else "") + ", ".join(shown)
 
 
-def fold(layers: Sequence[LayerReport], most: int) -> tuple[list[Row], Row | None]:
-    """At most `most` rows in all: runs of neighbours, and a last one for what is left over.
+def layer_table(report: PlanReport, most: int = 8) -> Table:
+    rows, rest = _fold(report.layers, most)
+    labels = [names.folded(layer.name for layer in row.layers) for row in rows]
+    if rest:
+        labels.append(f"{len(rest):,} other modules" if rest[1:] else names.shown(rest[0].name))
+        rows.append(_Row(*rest))
+    shares = [row.overhead for row in rows]
+    stalls = report._ledger.share(report._ledger.stall_seconds)
+    changed = report.overhead - stalls - sum(shares)
+    for label, share in (("(changed operators)", changed), ("(waiting for copies)", stalls)):
+        if abs(share) > 1e-9:
+            rows, labels, shares = [*rows, _Row()], [*labels, label], [*shares, share]
+    *cells, total = zip(
+        [*labels, "total"],
+        byte_column([row.kept for row in rows]),
+        byte_column([row.dropped for row in rows]),
+        percent_column(shares, report.overhead),
+        [*(row.operators() for row in rows), ""],
+        strict=True,
+    )
+    header = "layer", "kept", "recomputed", "time", "operators run again"
+    return Table("<>>><", header, cells, total)
+
+
+def _fold(layers: tuple[LayerReport, ...], most: int) -> tuple[list[_Row], list[LayerReport]]:
+    """Rows of neighbours, and the layers that are left over for a last one. At most `most` in all.
 
     Neighbours that do the same always share a row. If that leaves too many, the step that hides
     the fewest bytes is repeated: join two neighbours, or move one row to the leftovers.
     """
-    rows = [Row.of(*run) for _, run in itertools.groupby(layers, _behaviour)]
-    small = {id(row) for row in sorted(rows, key=lambda row: -row.size)[_MOST_RUNS:]}
-    whole = Row.of(*layers)
-    small |= {
-        id(row)
-        for row in rows
-        if not _family(row.layers[0])[1]
-        and row.size < _TRIFLE * whole.size
-        and row.overhead <= _TRIFLE * whole.overhead
-    }
-    rest = [layer for row in rows if id(row) in small for layer in row.layers]
-    rows = [row for row in rows if id(row) not in small]
+    rows, whole = [_Row(*run) for _, run in itertools.groupby(layers, _behaviour)], _Row(*layers)
+    small = set(sorted(rows, key=lambda row: -row.size)[_MOST_RUNS:])
+    for row in rows:
+        is_trifle = row.size < _TRIFLE * whole.size and row.overhead <= _TRIFLE * whole.overhead
+        if is_trifle and not numbered(row.layers[0].name):
+            small.add(row)
+    rest = [layer for row in rows if row in small for layer in row.layers]
+    rows = [row for row in rows if row not in small]
     while len(rows) + bool(rest) > most:
         joins = ((_blur(a, b), False, i) for i, (a, b) in enumerate(itertools.pairwise(rows)))
         moves = ((float(row.size), True, i) for i, row in enumerate(rows))
@@ -73,22 +93,17 @@ def fold(layers: Sequence[LayerReport], most: int) -> tuple[list[Row], Row | Non
         if is_move:
             rest += rows.pop(index).layers
         else:
-            rows[index : index + 2] = [Row.of(*rows[index].layers, *rows[index + 1].layers)]
-    return rows, Row.of(*rest) if rest else None
-
-
-def _family(layer: LayerReport) -> tuple[str, bool]:
-    place = names.numbered(layer.name)
-    return (place[0], True) if place else (layer.name, False)
+            rows[index : index + 2] = [_Row(*rows[index].layers, *rows[index + 1].layers)]
+    return rows, rest
 
 
 def _behaviour(layer: LayerReport) -> object:
-    return _family(layer), layer.kept, layer.dropped, frozenset(layer.reruns)
+    return names.family(layer.name), layer.kept, layer.dropped, frozenset(layer.reruns)
 
 
-def _blur(first: Row, second: Row) -> float:
+def _blur(first: _Row, second: _Row) -> float:
     """The bytes that one row for both would put in the wrong layer."""
-    if _family(first.layers[0]) != _family(second.layers[0]):
+    if names.family(first.layers[0].name) != names.family(second.layers[0].name):
         return math.inf
     m, n = len(first.layers), len(second.layers)
     apart = abs(first.kept / m - second.kept / n) + abs(first.dropped / m - second.dropped / n)

@@ -7,20 +7,21 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from autoremat.values.text import format_bytes, printable
+import jinja2
+import rich.console
+import rich.table
+import rich.text
 
-if TYPE_CHECKING:
-    import jinja2
+from autoremat.values.text import UNITS, format_bytes, printable
 
 _NEVER_WRAPS = 1 << 20
-_UNITS = (("GiB", 1 << 30, 2), ("MiB", 1 << 20, 1), ("KiB", 1 << 10, 1), ("B", 1, 0))
-"""Name, size and decimals, as `format_bytes` has them."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text, with a header and a total if they are given."""
+
     align: str
     """`<` or `>` for each column."""
     header: Sequence[str] | None
@@ -56,8 +57,6 @@ class Listing(str):
 
 @functools.cache
 def templates() -> jinja2.Environment:
-    import jinja2
-
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autoremat"),
         autoescape=True,
@@ -88,7 +87,7 @@ def counted(count: int, noun: str) -> str:
 def byte_column(sizes: Sequence[int]) -> list[str]:
     """The sizes and then their total, in one unit, rounded so that they add up as printed."""
     total = sum(sizes)
-    unit, size, decimals = next((u for u in _UNITS if abs(total) >= u[1]), _UNITS[-1])
+    unit, size, decimals = next((u for u in UNITS if abs(total) >= u[1]), UNITS[-1])
     decimals = 2 if decimals and abs(total) < 10 * size else decimals
     target = round(total * 10**decimals / size)
     steps = _apportioned([count * 10**decimals / size for count in sizes], target)
@@ -111,10 +110,6 @@ def _apportioned(values: Sequence[float], total: int) -> list[int]:
 
 
 def _lines(table: Table) -> list[str]:
-    import rich.console
-    import rich.table
-    import rich.text
-
     grid = rich.table.Table.grid(padding=(0, 2))
     for side in table.align:
         grid.add_column(justify="left" if side == "<" else "right", no_wrap=True)

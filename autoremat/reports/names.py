@@ -1,63 +1,47 @@
-"""Finds the layers among module names, and writes many names as few."""
+"""Writes the names of modules, operators and tensors, and many names as few."""
 
 from __future__ import annotations
 
-import collections
 import itertools
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-_INDEX = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
-_PARTS_OF_A_LAYER = 6
+from autoremat.values.layers import INDEX, numbered, pattern
+
 _MOST_SPANS = 4
-
-
-def layers_of(modules: Iterable[str]) -> dict[str, str]:
-    """Each module's layer: its innermost numbered ancestor among those with enough parts.
-
-    That picks a transformer's block, and a ResNet's bottleneck over its stage or its convolution.
-    A module with no numbered ancestor is its own layer.
-    """
-    ancestors = {m: [m[: found.end()] for found in _INDEX.finditer(m)] for m in set(modules)}
-    parts = collections.Counter(block for chain in ancestors.values() for block in chain)
-    layers = {}
-    for module, chain in ancestors.items():
-        large = [block for block in chain if parts[block] >= _PARTS_OF_A_LAYER]
-        layers[module] = large[-1] if large else chain[0] if chain else module
-    return layers
-
-
-def numbered(layer: str) -> tuple[str, int] | None:
-    """`("model.layers", 3)` for `"model.layers.3"`."""
-    family, _, index = layer.rpartition(".")
-    return (family, int(index)) if _INDEX.fullmatch(index) else None
-
-
-def pattern(module: str) -> str:
-    """The name with `*` for each index, and so the same in every layer."""
-    return _INDEX.sub("*", module)
-
-
-def indices(layer: str) -> str:
-    """Such as "2.1" for "stages.2.layers.1"."""
-    return ".".join(_INDEX.findall(layer))
+_SHORT_TYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"))
 
 
 def shown(module: str) -> str:
     """A bare index, as a `Sequential` gives its children, would not read as a name."""
-    return f"layer {module}" if _INDEX.fullmatch(module) else module or "(model)"
+    return f"layer {module}" if INDEX.fullmatch(module) else module or "(model)"
+
+
+def operator(name: str) -> str:
+    return name.removeprefix("_scaled_dot_product_")
+
+
+def typed_shape(shape: Sequence[int] | None, dtype: str | None) -> str:
+    """Such as "bf16[2, 8192, 4096]"."""
+    if shape is None or dtype is None:
+        return ""
+    short = (new + dtype.removeprefix(old) for old, new in _SHORT_TYPES if dtype.startswith(old))
+    return f"{next(short, dtype)}{list(shape)}"
+
+
+def family(layer: str) -> tuple[str, bool]:
+    """Equal for the layers of one list: the list's name and True, or else its own and False."""
+    place = numbered(layer)
+    return (place[0], True) if place else (layer, False)
 
 
 def folded(layers: Iterable[str]) -> str:
     """Such as "model.layers 0-17, 20; lm_head"."""
     families: dict[tuple[str, bool], dict[int, str]] = {}
     for layer in layers:
-        place = numbered(layer)
-        family, index = place or (layer, 0)
-        families.setdefault((family, place is not None), {})[index] = layer
+        families.setdefault(family(layer), {})[(numbered(layer) or (layer, 0))[1]] = layer
     return "; ".join(
-        f"{family or 'layers'} {_ranges(members)}" if len(members) > 1 else shown(*members.values())
-        for (family, _), members in families.items()
+        f"{name or 'layers'} {_ranges(members)}" if len(members) > 1 else shown(*members.values())
+        for (name, _), members in families.items()
     )
 
 

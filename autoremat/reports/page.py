@@ -6,10 +6,11 @@ import collections
 import math
 from typing import TYPE_CHECKING, Any
 
-from autoremat.reports import details, memory, names, summary, tradeoff
-from autoremat.reports.ledger import Ledger
+from autoremat.reports import details, names, summary, tradeoff
+from autoremat.reports.accounts import Accounts
 from autoremat.reports.listing import percent, templates
 from autoremat.reports.record import Curve
+from autoremat.values.layers import INDEX, numbered, pattern
 from autoremat.values.text import format_bytes, printable
 
 if TYPE_CHECKING:
@@ -17,59 +18,33 @@ if TYPE_CHECKING:
 
 _STEPS = 1000
 """A curve is drawn with about this many steps, each at the most that is held within it."""
-_LAYER_ROWS = 16
-_PEAK_ROWS = 7
 
 
 def render(report: PlanReport, seconds: float) -> str:
-    ledger = report._ledger
-    texts = _Texts()
-    rival = ledger.record.checkpointing
+    accounts, texts = report._ledger, _Texts()
+    rival = accounts.record.checkpointing
     data = {
         "budget": report.budget,
-        "planned": _steps(ledger.curve, ledger, texts),
-        "unplanned": _steps(ledger.record.unplanned, None, texts),
-        "copies": [
-            [
-                c.move.kind,
-                c.start,
-                c.end,
-                ledger.size(c.move.storage),
-                texts[names.shown(ledger.module(ledger.problem.producer[c.move.storage]))],
-            ]
-            for c in ledger.simulation.copies
-        ],
+        "planned": _steps(accounts.curve, accounts, texts),
+        "unplanned": _steps(accounts.record.unplanned, None, texts),
+        "copies": _copies(accounts, texts),
         "plan": vars(tradeoff.own_point(report)),
         "checkpointing": rival and vars(rival),
         "frontier": [vars(point) for point in tradeoff.frontier(report, seconds)],
-        "maps": _maps(ledger, texts),
-        "tensors": _tensors(ledger, texts),
+        "maps": _maps(accounts, texts),
+        "tensors": _tensors(accounts, texts),
         "texts": [printable(text) for text in texts],
     }
-    context = {
-        "report": report,
-        "headline": _headline(report),
-        "rival": rival,
-        "step_time": summary.step_time(report),
-        "parts": vars(memory.breakdown(report)),
-        "device": summary.device(report),
-        "alive": summary.alive(report, _PEAK_ROWS),
-        "offloaded": summary.offloaded(report, _PEAK_ROWS),
-        "link_use": summary.link_use(report),
-        "moment": summary.moment(report),
-        "layers": summary.layers(report, _LAYER_ROWS),
-        "choices": summary.choices(report),
-        "remarks": summary.remarks(report),
-    }
-    return templates().get_template("page.html").render(data=data, **context)
+    page = templates().get_template("page.html")
+    return page.render(report=report, headline=_headline(report), data=data, summary=summary)
 
 
 def _headline(report: PlanReport) -> str:
-    budget, total = format_bytes(report.budget), memory.breakdown(report).total
+    budget, (needed, capacity) = format_bytes(report.budget), summary.gpu_use(report)
     if max(report.measured_peak or 0, report.predicted_peak) > report.budget:
         return f"The peak is over the budget of {budget}"
-    if total > (memory.capacity(report) or total):
-        return f"Needs {format_bytes(total)} in all, more than one {report.device} has"
+    if 0 < capacity < needed:
+        return f"Needs {format_bytes(needed)} in all, more than one {report.device} has"
     net = report.overhead - report.saving
     if percent(net) == percent(0):
         return f"Fits in {budget} at the same speed"
@@ -84,8 +59,8 @@ class _Texts(dict[str, int]):
         return self.setdefault(text, len(self))
 
 
-def _steps(curve: Curve, ledger: Ledger | None, texts: _Texts) -> dict[str, Any]:
-    """Each step is its end in seconds and its bytes, and with a `ledger` what was running."""
+def _steps(curve: Curve, accounts: Accounts | None, texts: _Texts) -> dict[str, Any]:
+    """Each step is its end in seconds and its bytes, and with a `accounts` what was running."""
     width = math.fsum(curve.seconds) / _STEPS
     steps: list[list[float]] = []
     now, start, highest = 0.0, 0.0, 0
@@ -94,82 +69,84 @@ def _steps(curve: Curve, ledger: Ledger | None, texts: _Texts) -> dict[str, Any]
         highest = position if curve.held[position] > curve.held[highest] else highest
         if now - start > width or position == len(curve.seconds) - 1:
             steps.append([float(f"{now:.5g}"), curve.held[highest]])
-            if ledger is not None:
-                run = ledger.simulation.runs[highest]
-                name, module = ledger.problem.ops[run.op].name, names.shown(ledger.module(run.op))
+            if accounts is not None:
+                run = accounts.simulation.runs[highest]
+                name, module = (
+                    accounts.problem.ops[run.op].name,
+                    names.shown(accounts.module(run.op)),
+                )
                 steps[-1] += texts[name + " (run again)" * run.again], texts[module]
             start, highest = now, position + 1
     return {"steps": steps, "boundary": math.fsum(curve.seconds[: curve.boundary])}
 
 
-def _maps(ledger: Ledger, texts: _Texts) -> list[dict[str, Any]]:
+def _copies(accounts: Accounts, texts: _Texts) -> list[tuple[Any, ...]]:
+    rows = []
+    for copy in accounts.simulation.copies:
+        kind, storage = copy.move
+        module = names.shown(accounts.module(accounts.problem.producer[storage]))
+        rows.append((kind, copy.start, copy.end, accounts.size(storage), texts[module]))
+    return rows
+
+
+def _maps(accounts: Accounts, texts: _Texts) -> list[dict[str, Any]]:
     """A grid for each family of layers, and one for the modules that are in none."""
-    problem, picks = ledger.problem, ledger.record.picks
+    problem, picks = accounts.problem, accounts.record.picks
     grids: dict[str | None, tuple[dict[str, int], dict[tuple[str, str], list[list[int]]]]] = {}
     for number in range(len(problem.ops)):
-        decision, size = _state(ledger, number)
+        decision, size = _state(accounts, number)
         pick = picks.get(number)
         # A fused or packed operator's backward goes without saying.
         is_notable = pick and (number < problem.boundary or pick.kind == "resharded")
         if decision == "freed" and not is_notable:
             continue
-        module = ledger.module(number)
-        layer = ledger.layer_of[module] if names.numbered(ledger.layer_of[module]) else ""
-        columns, rows = grids.setdefault(names.pattern(layer) or None, ({}, {}))
+        module = accounts.module(number)
+        layer = accounts.layer_of[module] if numbered(accounts.layer_of[module]) else ""
+        columns, rows = grids.setdefault(pattern(layer) or None, ({}, {}))
         inside = module.removeprefix(layer).removeprefix(".")
         phase = " (backward)" * (number >= problem.boundary)
-        rows.setdefault((inside, ledger.op_names[number] + phase), []).append(
-            [
-                columns.setdefault(layer, len(columns)),
-                texts[decision],
-                texts[pick.kind if pick else ""],
-                texts[pick.detail if pick else ""],
-                size,
-                texts[names.shown(module)],
-            ]
-        )
+        words = decision, pick.kind if pick else "", pick.detail if pick else ""
+        cell = [columns.setdefault(layer, len(columns)), *(texts[word] for word in words), size]
+        row = rows.setdefault((inside, accounts.op_names[number] + phase), [])
+        row.append([*cell, texts[names.shown(module)]])
     return [
         {
             "title": None if family is None else texts[family],
-            "columns": [[texts[layer], names.indices(layer)] for layer in columns],
+            "columns": [[texts[layer], ".".join(INDEX.findall(layer))] for layer in columns],
             "rows": [[texts[part], texts[op], cells] for (part, op), cells in rows.items()],
         }
         for family, (columns, rows) in sorted(grids.items(), key=lambda item: item[0] is None)
     ]
 
 
-def _state(ledger: Ledger, op: int) -> tuple[str, int]:
+def _state(accounts: Accounts, op: int) -> tuple[str, int]:
     """One word for all of an operator's outputs, and the bytes that it applies to."""
-    makes = ledger.problem.ops[op].makes
+    makes = accounts.problem.ops[op].makes
     sizes = collections.Counter[str]()
-    for storage in filter(ledger.is_tensor, makes):
-        if storage in ledger.decisions:
-            sizes[ledger.decisions[storage]] += ledger.size(storage)
+    for storage in filter(accounts.is_tensor, makes):
+        if storage in accounts.decisions:
+            sizes[accounts.decisions[storage]] += accounts.size(storage)
     for decision in ("offloaded", "recomputed"):
         if decision in sizes:
             return decision, sizes[decision]
-    if ledger.reruns[op] and sizes["freed"] > sizes["kept"]:
+    if accounts.reruns[op] and sizes["freed"] > sizes["kept"]:
         return "rerun", sizes["freed"]
-    return ("kept", sizes["kept"]) if "kept" in sizes else ("freed", sum(map(ledger.size, makes)))
+    return ("kept", sizes["kept"]) if "kept" in sizes else ("freed", accounts.size(*makes))
 
 
-def _tensors(ledger: Ledger, texts: _Texts) -> list[list[float]]:
-    rows = []
-    for tensor in ledger.tensors:
-        pick = ledger.record.picks.get(ledger.problem.producer[tensor.storage])
-        seconds = tensor.seconds_to_switch
-        rows.append(
-            [
-                texts[names.shown(tensor.module)],
-                texts[tensor.name],
-                texts[summary.typed_shape(tensor.shape, tensor.dtype)],
-                tensor.bytes,
-                texts[tensor.decision],
-                texts[pick.kind if pick else ""],
-                texts[details.other_choice(tensor, ledger)],
-                -1 if seconds is None else float(f"{seconds:.3g}"),
-                texts[details.file_and_line(tensor.source)],
-                texts[tensor.source],
-            ]
-        )
-    return rows
+def _tensors(accounts: Accounts, texts: _Texts) -> list[list[float]]:
+    return [
+        [
+            texts[names.shown(tensor.module)],
+            texts[tensor.name],
+            texts[names.typed_shape(tensor.shape, tensor.dtype)],
+            tensor.bytes,
+            texts[tensor.decision],
+            texts[accounts.pick(tensor)],
+            texts[details.other_choice(tensor, accounts)],
+            -1 if tensor.seconds_to_switch is None else float(f"{tensor.seconds_to_switch:.3g}"),
+            texts[details.file_and_line(tensor.source)],
+            texts[tensor.source],
+        ]
+        for tensor in accounts.tensors
+    ]

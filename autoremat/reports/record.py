@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 
 from autoremat.planner.problem import Problem, Schedule
-from autoremat.planner.simulator import simulate
 from autoremat.reports import blockwise
 from autoremat.values.costed import CostedGraph, Label, Pick
 
@@ -41,6 +40,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Record:
+    """The labelled graph and its schedule: the `graph` of a plan file."""
+
     problem: Problem
     schedule: Schedule
     places: tuple[tuple[str, str], ...]
@@ -71,6 +72,7 @@ class Record:
     @classmethod
     def of(cls, graph: CostedGraph, schedule: Schedule) -> Record:
         traced = graph.traced or graph
+        rival, step = blockwise.simulated(traced), traced.eager.step_cost or 1.0
         places: dict[tuple[str, str], int] = {}
         numbers = [places.setdefault((o.module, o.source), len(places)) for o in graph.origins]
         return cls(
@@ -87,13 +89,5 @@ class Record:
                 tuple(run.during for run in traced.unplanned.runs),
                 traced.eager.boundary,
             ),
-            checkpointing=_checkpointing(traced),
+            checkpointing=Point(rival.peak, rival.added_cost / step) if rival else None,
         )
-
-
-def _checkpointing(graph: CostedGraph) -> Point | None:
-    schedule = blockwise.schedule(graph.eager, [origin.module for origin in graph.origins])
-    if schedule is None:
-        return None
-    run = simulate(graph.eager, schedule)
-    return Point(run.peak, run.added_cost / (graph.eager.step_cost or 1.0))

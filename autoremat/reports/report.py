@@ -1,27 +1,34 @@
-"""`PlanReport`."""
+"""`PlanReport`, and how one is made from a solution or read from a file."""
 
 from __future__ import annotations
 
+import dataclasses
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from autoremat import _released
 from autoremat.planner import files
-from autoremat.planner.files import PathLike
-from autoremat.planner.problem import Problem, Schedule
+from autoremat.planner.files import FileError, PathLike
+from autoremat.planner.problem import MAX_OPS, Problem, Schedule
+from autoremat.planner.simulator import ScheduleError
 from autoremat.planner.solver import Solution
-from autoremat.reports import details, document, names, summary
-from autoremat.reports.ledger import LayerReport, Ledger
+from autoremat.reports import details, document, names, page, summary
+from autoremat.reports.accounts import Accounts, LayerReport
 from autoremat.reports.listing import Listing
+from autoremat.reports.record import Record
 from autoremat.values.costed import CostedGraph
-from autoremat.values.text import printable
+from autoremat.values.text import format_bytes, printable
 
 if TYPE_CHECKING:
     from autoremat.passes.emit.rewrite import Program
 
 Programs = Callable[[], Mapping[str, "Program"]]
 """Gives the code that runs, by the name of the module that it stands for."""
+_MOST_BYTES = 2000 * MAX_OPS
+"""No plan file is larger."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -52,7 +59,7 @@ class PlanReport:
     _model: str = ""
     _weights: int | None = None
     _optimizer: int | None = None
-    _ledger: Ledger = field(compare=False)
+    _ledger: Accounts = field(compare=False)
     _programs: Programs | None = field(default=None, compare=False)
 
     @property
@@ -62,7 +69,7 @@ class PlanReport:
     @property
     def host_peak(self) -> int:
         """The most bytes that are offloaded at once."""
-        return sum(map(self._ledger.size, self._ledger.offloaded))
+        return self._ledger.size(*self._ledger.offloaded)
 
     def explain(self, name: str) -> str:
         """Each tensor of the module `name`, what the plan does with it, and what else it could."""
@@ -92,13 +99,12 @@ class PlanReport:
         pieces = []
         for name, program in self._programs().items():
             forward = [*(segment for _, segment in program.stages), program.forward]
-            titles = [f"forward, {n + 1} of {len(forward)}" for n in range(len(forward))]
-            titles = titles if program.stages else ["forward"]
-            count = len(program.backward)
-            titles += (f"backward, {n + 1} of {count}" for n in range(count))
-            for title, segment in zip(titles, (*forward, *program.backward), strict=True):
-                heading = printable(f"# {names.shown(name)}: {title}")
-                pieces.append(f"{heading}\n{segment.module.code.strip()}\n")
+            for phase, segments in (("forward", forward), ("backward", program.backward)):
+                for number, segment in enumerate(segments, 1):
+                    is_whole = phase == "forward" and not program.stages
+                    title = phase if is_whole else f"{phase}, {number} of {len(segments)}"
+                    heading = printable(f"# {names.shown(name)}: {title}")
+                    pieces.append(f"{heading}\n{segment.module.code.strip()}\n")
         return "\n".join(pieces)
 
     def to_json(self) -> str:
@@ -107,8 +113,6 @@ class PlanReport:
 
     def to_html(self, path: PathLike, *, time_limit: float = 2.0) -> None:
         """Write one page that works offline. `time_limit` is the seconds spent on its frontier."""
-        from autoremat.reports import page
-
         files.write_atomically(destination(path), page.render(self, time_limit))
 
     def save(self, path: PathLike) -> None:
@@ -127,9 +131,18 @@ class PlanReport:
     def _repr_html_(self) -> str:
         return Listing.of(summary.blocks(self))._repr_html_()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __copy__(self) -> PlanReport:
         """Programs belong to one live model, so copies go without."""
-        return {**vars(self), "_programs": None}
+        return replace(self, _programs=None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _released.reduce(self, self.to_json())
+
+    def __setstate__(self, state: str | dict[str, Any]) -> None:
+        """A pickle holds the plan's JSON. Older ones hold the fields."""
+        if isinstance(state, str):
+            state = vars(_from_json(json.loads(state), "the pickled plan"))
+        vars(self).update(state)
 
 
 def describe(
@@ -138,12 +151,12 @@ def describe(
     """Only the figures are worked out here, since this is on the way to the first step."""
     step = (graph.traced or graph).problem.step_cost
     changed = graph.problem.step_cost - step
-    ledger = Ledger(graph, solution.schedule)
+    accounts = Accounts(graph, solution.schedule)
     return PlanReport(
         budget=solution.budget,
-        predicted_peak=ledger.simulation.peak,
+        predicted_peak=accounts.simulation.peak,
         unplanned_peak=graph.unplanned.peak,
-        overhead=(max(changed, 0.0) + ledger.simulation.added_cost) / (step or 1.0),
+        overhead=(max(changed, 0.0) + accounts.simulation.added_cost) / (step or 1.0),
         lower_bound=(max(changed, 0.0) + solution.lower_bound) / (step or 1.0),
         saving=max(0.0, -changed) / (step or 1.0),
         captures=1,
@@ -152,8 +165,40 @@ def describe(
         _problem=graph.problem,
         _schedule=solution.schedule,
         _variant=graph.variant,
-        _ledger=ledger,
+        _ledger=accounts,
         _programs=programs,
+    )
+
+
+def load_plan(path: PathLike) -> PlanReport:
+    """Read what `PlanReport.save` wrote. The file is JSON, and nothing in it is executed."""
+    if (size := Path(path).stat().st_size) > _MOST_BYTES:
+        raise FileError(path, f"is too large to be a plan: it has {format_bytes(size)}")
+    return _from_json(files.read_document(path, "plan"), path)
+
+
+def _from_json(body: dict[str, Any], path: PathLike) -> PlanReport:
+    """Keys that are not read are worked out from the graph, or were added by a later release."""
+    if not isinstance(memory := body.get("memory"), dict):
+        raise FileError(path, "is invalid at memory: an object is required")
+    body |= {name: memory.get(name) for name in ("weights", "optimizer_state")}
+    fields = {key: key for key in document.FIGURES} | {"optimizer_state": "_optimizer"}
+    fields |= {key: f"_{key}" for key in ("variant", "model", "weights")}
+    types = {key: PlanReport.__annotations__[name] for key, name in fields.items()}
+    schema = dataclasses.make_dataclass("Plan", [*types.items(), ("graph", Record)])
+    stored = vars(files.decode(schema, {k: body[k] for k in (*types, "graph") if k in body}, path))
+    for key, value in stored.items():
+        if isinstance(value, int | float) and not 0 <= value < 1 << 63:
+            raise FileError(path, f"is invalid: {key} cannot be {value}")
+    record = stored["graph"]
+    accounts = Accounts(record, record.schedule)
+    try:
+        _ = accounts.simulation
+    except ScheduleError as error:
+        raise FileError(path, f"is damaged: {error}. Save the plan again") from None
+    values = {name: stored[key] for key, name in fields.items()}
+    return PlanReport(
+        _problem=record.problem, _schedule=record.schedule, _ledger=accounts, **values
     )
 
 

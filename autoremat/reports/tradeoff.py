@@ -29,32 +29,28 @@ def own_point(report: PlanReport) -> Point:
 
 def frontier(report: PlanReport, seconds: float) -> list[Point]:
     """By rising peak. Each is a real schedule, but a full solve may find a faster one."""
-    ledger, clock = report._ledger, Clock(seconds)
+    accounts, clock = report._ledger, Clock(seconds)
     problem = dataclasses.replace(report._problem, caps=())
-    changed = (report.overhead - report.saving) * ledger.step_seconds - ledger.simulation.added_cost
-    unplanned = max(ledger.record.unplanned.held)
-    points = [own_point(report), Point(unplanned, 0.0)]
-    found: dict[int, Schedule] = {ledger.simulation.peak: report._schedule}
+    own, unplanned = own_point(report), max(accounts.record.unplanned.held)
+    changed = own.overhead * accounts.step_seconds - accounts.simulation.added_cost
+    points = [own, Point(unplanned, 0.0)]
+    found: dict[int, Schedule] = {accounts.simulation.peak: report._schedule}
 
     def note(solution: Solution) -> None:
         found[solution.peak] = solution.schedule
-        points.append(Point(solution.peak, ledger.share(changed + solution.added_cost)))
+        points.append(Point(solution.peak, accounts.share(changed + solution.added_cost)))
 
     def attempt(budget: int | None, share: float) -> None:
         nearest = max(peak for peak in found if peak <= (budget or min(found)))
         with contextlib.suppress(InfeasibleError):
-            solution = solve(
-                problem,
-                budget,
-                time_limit=clock.left() * share,
-                gap=math.inf,
-                reorder=budget is None and not report.opaque,
-                start=found[nearest],
+            limit, reorder = clock.left() * share, budget is None and not report.opaque
+            start = found[nearest]
+            note(
+                solve(problem, budget, time_limit=limit, gap=math.inf, reorder=reorder, start=start)
             )
-            note(solution)
 
     # On a large graph the search for the least peak gets nowhere in this time. This is a start.
-    blocks = blockwise.schedule(problem, [ledger.module(op) for op in range(len(problem.ops))])
+    blocks = blockwise.schedule(problem, [accounts.module(op) for op in range(len(problem.ops))])
     with contextlib.suppress(ScheduleError):  # A policy may forbid it.
         start = Solution.of(problem, blocks or (), None)
         if start.peak < min(found):

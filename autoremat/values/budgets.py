@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import re
+import reprlib
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal, NoReturn
+
+from autoremat import _released
 
 _FORMS = (
     'bytes (6442450944, 6e9, "6GiB", "6 GB", "512mib"), a share of the unplanned peak '
     '(0.4, "40%"), "min", "auto", or Budget(total="24GiB")'
 )
-_AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(%|[kmgt]i?b|b|)", re.ASCII)
+_AMOUNT = re.compile(
+    r"((?:\d{1,40}(?:\.\d{0,40})?|\.\d{1,40})(?:e[+-]?\d{1,2})?) ?(%|[kmgt]i?b|b|)", re.ASCII
+)
 _UNITS = {"b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -21,6 +27,8 @@ _UNITS = {"b": 1} | {
 }
 LEAST_BARE_BYTES = 1024
 """A number below this with no unit is more likely GiB or a percentage than bytes."""
+_MOST = {"bytes": 1 << 60, "share": 1 << 16}
+"""The planner counts bytes in 64 bits."""
 
 
 class BudgetError(RuntimeError):
@@ -51,6 +59,7 @@ class Budget:
 BudgetLike = int | float | str | Budget
 
 
+@_released.pickled
 @dataclass(frozen=True)
 class Limit:
     """A budget that has been understood."""
@@ -66,22 +75,27 @@ def parse(budget: object) -> Limit:
             raise ValueError(f'Budget(total=) takes bytes, such as "24GiB", not {budget.total!r}')
         return Limit("total", inner.amount)
     if isinstance(budget, str):
-        return _parse_text(budget)
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        limit = _parse_text(budget)
+    elif isinstance(budget, bool) or not isinstance(budget, numbers.Real):
         _reject(budget, f"is a {type(budget).__name__}", TypeError)
-    if not math.isfinite(budget):
+    elif isinstance(budget, numbers.Integral):
+        limit = _parse_number(budget, Fraction(int(budget)), True)
+    elif not math.isfinite(budget):
         _reject(budget, "is not a finite number")
-    return _parse_number(budget, Fraction(str(budget)), isinstance(budget, numbers.Integral))
+    else:
+        limit = _parse_number(budget, Fraction(str(budget)), False)
+    if limit.amount > _MOST.get(limit.kind, 0):
+        raise ValueError(
+            'The memory budget is more than any device has. For no limit, give "100%".'
+        )
+    return limit
 
 
 def _parse_text(budget: str) -> Limit:
     text = " ".join(budget.split()).lower()
-    if text == "min":
-        return Limit("min")
-    if text == "auto":
-        return Limit("auto")
-    match = _AMOUNT.fullmatch(text)
-    if match is None:
+    if text in ("min", "auto"):
+        return Limit("min" if text == "min" else "auto")
+    if not (match := _AMOUNT.fullmatch(text)):
         _reject(budget, "cannot be read")
     number, unit = Fraction(match[1]), match[2]
     if not unit or not number:
@@ -103,6 +117,14 @@ def _parse_number(budget: object, number: Fraction, is_integer: bool) -> Limit:
     return Limit("bytes", number)
 
 
+def bytes_in(size: object) -> int | None:
+    """What a size such as "64GiB" stands for. None for anything else."""
+    with contextlib.suppress(TypeError, ValueError):
+        if (limit := parse(size)).kind == "bytes":
+            return int(limit.amount)
+    return None
+
+
 def _reject(budget: object, why: str, error: type[Exception] = ValueError) -> NoReturn:
     stop = "" if why.endswith("?") else "."
-    raise error(f"The memory budget {budget!r} {why}{stop} A budget is {_FORMS}.")
+    raise error(f"The memory budget {reprlib.repr(budget)} {why}{stop} A budget is {_FORMS}.")

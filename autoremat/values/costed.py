@@ -31,6 +31,8 @@ class Pick:
 
 @dataclass(frozen=True)
 class CostedGraph:
+    """A problem, with each operator's origin and each storage's label. Lowering makes it."""
+
     problem: Problem
     eager: Problem
     """The same graph, writing in place only where plain PyTorch does."""

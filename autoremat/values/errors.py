@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Origin:
+    """Where in the model a call was made."""
+
     module: str = ""
     """The qualified name of the innermost module; empty for the model itself."""
     source: str = ""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from dataclasses import dataclass
+from typing import Any
+
+from autoremat.values.text import suggestion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,38 +32,25 @@ class Hardware:
             value = getattr(self, field)
             if value is None and field in ("fp32_flops", "memory"):
                 continue
-            if (
-                isinstance(value, bool)
-                or not isinstance(value, int | float)
-                or not 0 < value < math.inf
-            ):
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not (is_number and 0 < value < math.inf):
                 raise ValueError(f"Hardware({field}=) must be a positive number, not {value!r}")
 
 
-_KNOWN = {
-    name: Hardware(
-        name=name,
-        flops=flops,
-        fp32_flops=fp32,
-        bandwidth=bandwidth,
-        memory=memory,
-        link=link,
-        capability=capability,
-    )
-    for name, flops, fp32, bandwidth, memory, link, capability in (
-        ("a10", 125e12, 31.2e12, 600e9, 24e9, 25e9, 8.6),
-        ("a100", 312e12, 19.5e12, 2039e9, 80 * 2**30, 25e9, 8.0),
-        ("b200", 2250e12, 75e12, 7700e9, 180 * 2**30, 55e9, 10.0),
-        ("h100", 989e12, 67e12, 3350e9, 80 * 2**30, 55e9, 9.0),
-        ("h200", 989e12, 67e12, 4800e9, 141 * 2**30, 55e9, 9.0),
-        ("l4", 121e12, 30.3e12, 300e9, 24e9, 25e9, 8.9),
-        ("l40s", 362e12, 91.6e12, 864e9, 48e9, 25e9, 8.9),
-        ("rtx4090", 165e12, 82.6e12, 1008e9, 24 * 2**30, 25e9, 8.9),
-        ("rtx5090", 209.5e12, 104.8e12, 1792e9, 32 * 2**30, 55e9, 12.0),
-        ("t4", 65e12, 8.1e12, 320e9, 16e9, 12e9, 7.5),
-    )
-}
-NAMES = tuple(_KNOWN)
+_COLUMNS = "name", "flops", "fp32_flops", "bandwidth", "memory", "link", "capability"
+_CARDS: tuple[tuple[Any, ...], ...] = (
+    ("a10", 125e12, 31.2e12, 600e9, 24e9, 25e9, 8.6),
+    ("a100", 312e12, 19.5e12, 2039e9, 80 * 2**30, 25e9, 8.0),
+    ("b200", 2250e12, 75e12, 7700e9, 180 * 2**30, 55e9, 10.0),
+    ("h100", 989e12, 67e12, 3350e9, 80 * 2**30, 55e9, 9.0),
+    ("h200", 989e12, 67e12, 4800e9, 141 * 2**30, 55e9, 9.0),
+    ("l4", 121e12, 30.3e12, 300e9, 24e9, 25e9, 8.9),
+    ("l40s", 362e12, 91.6e12, 864e9, 48e9, 25e9, 8.9),
+    ("rtx4090", 165e12, 82.6e12, 1008e9, 24 * 2**30, 25e9, 8.9),
+    ("rtx5090", 209.5e12, 104.8e12, 1792e9, 32 * 2**30, 55e9, 12.0),
+    ("t4", 65e12, 8.1e12, 320e9, 16e9, 12e9, 7.5),
+)
+KNOWN = {card[0]: Hardware(**dict(zip(_COLUMNS, card, strict=True))) for card in _CARDS}
 
 
 def find(hardware: str | Hardware) -> Hardware:
@@ -70,11 +59,11 @@ def find(hardware: str | Hardware) -> Hardware:
     if not isinstance(hardware, str):
         raise TypeError(f"hardware= takes a GPU's name or a Hardware, not {hardware!r}")
     name = "".join(filter(str.isalnum, hardware.lower())).removeprefix("nvidia")
-    if name not in _KNOWN:
-        near = "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, _KNOWN, 1))
+    if name not in KNOWN:
         raise ValueError(
-            f"Unknown GPU {hardware!r}.{near} The known ones are {', '.join(_KNOWN)}. "
+            f"Unknown GPU {hardware!r}.{suggestion(name, KNOWN)} "
+            f"The known ones are {', '.join(KNOWN)}. "
             "For another, pass autoremat.Hardware(flops=..., bandwidth=...), or on the command "
             "line the nearest one and --gpu-memory."
         )
-    return _KNOWN[name]
+    return KNOWN[name]

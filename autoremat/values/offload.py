@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from autoremat.values import budgets
+from autoremat import _released
+from autoremat.values.budgets import bytes_in
 
 
+@_released.pickled
 @dataclass(frozen=True, kw_only=True)
 class Offload:
     """Where a plan may park tensors between the forward and the backward pass."""
@@ -18,24 +20,17 @@ class Offload:
     """Holds them when the model runs on the CPU. By default, the temporary folder."""
 
     def __post_init__(self) -> None:
-        _ = self.nbytes
+        if self.host is not None and self.nbytes is None:
+            raise ValueError(
+                'offload= takes True, False, a size with its unit such as "64GiB", or '
+                f"Offload(host=..., folder=...), not {self.host!r}"
+            )
         if not isinstance(self.folder, str | os.PathLike | None):
             raise TypeError(f"Offload(folder=) takes a path, not {self.folder!r}")
 
     @property
     def nbytes(self) -> int | None:
-        if self.host is None:
-            return None
-        try:
-            limit = budgets.parse(self.host)
-        except (TypeError, ValueError):
-            limit = None
-        if limit is None or limit.kind != "bytes":
-            raise ValueError(
-                'offload= takes True, False, a size with its unit such as "64GiB", or '
-                f"Offload(host=..., folder=...), not {self.host!r}"
-            )
-        return int(limit.amount)
+        return bytes_in(self.host)
 
 
 OffloadLike = bool | int | float | str | Offload

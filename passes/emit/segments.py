@@ -6,7 +6,6 @@ Its small segments are the light operators between heavy ones, for where the lar
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import re
@@ -26,6 +25,7 @@ from autoremat.passes.emit import layouts, rewrite
 from autoremat.passes.emit.calls import Views, result_of
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.simulator import Run
+from autoremat.values.layers import layers_of, numbered
 
 aten = torch.ops.aten
 
@@ -41,8 +41,6 @@ _LIGHT = frozenset(
 )
 _HEAVY = re.compile(r"(add|b)?mm|convolution(_backward)?|_scaled_dot_product_\w+_attention\w*")
 _RESTRIDING = aten.as_strided.default, aten._reshape_alias.default, aten.view.dtype
-_HEAVY_IN_A_LAYER = 9
-"""A numbered module whose forward has more is taken to be a stack of layers."""
 _MOST_RUNS = 256
 """Inductor's time grows faster than a graph does."""
 
@@ -143,19 +141,11 @@ def _groups(labels: Sequence[object], start: int, stop: int) -> Iterator[Span]:
 
 
 def layers(lowered: Lowered) -> list[str]:
-    """For each operator, the numbered module that it is in, or else ""."""
-    joint = lowered.joint
-
-    def numbered(node: fx.Node | None) -> list[str]:
-        path = joint.origins[node].module if node else ""
-        return [path[: found.end()] for found in re.finditer(r"\b\d+\b", path)] or [""]
-
-    heavy = (node for node in joint.forward if node in joint.computations and _is_heavy(node))
-    counts = collections.Counter(name for node in heavy for name in numbered(node))
-    return [
-        next((name for name in names if counts[name] <= _HEAVY_IN_A_LAYER), names[-1])
-        for names in (numbered(access.node) for access in lowered.accesses)
-    ]
+    """For each operator, the layer that it is in, or else ""."""
+    origins = lowered.joint.origins
+    modules = [origins[access.node].module if access.node else "" for access in lowered.accesses]
+    found = {module: layer for module, layer in layers_of(modules).items() if numbered(layer)}
+    return [found.get(module, "") for module in modules]
 
 
 def _layers_of(lowered: Lowered, runs: Sequence[Run]) -> list[str]:

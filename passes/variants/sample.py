@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -16,12 +15,12 @@ from torch import fx
 from autoremat.ir import operators
 from autoremat.ir.graph import Derivative, JointGraph, Value, add_node
 from autoremat.ir.seeds import Seeds
+from autoremat.values.layers import largest_stack
 
 _LAYERS = 4
 _FEWEST_LAYERS = 16
 _LEAST_SHARE = 0.8
 """Of the graph's nodes, that layers like the sampled ones have to account for."""
-_LAYER = re.compile(r"(|.*?\.)(\d+)(?:\.|$)")
 
 
 class Sample(NamedTuple):
@@ -33,18 +32,14 @@ class Sample(NamedTuple):
 def middle_layers(joint: JointGraph) -> Sample | None:
     """None unless the graph is mostly one long list of modules that are about alike."""
     nodes = [node for node in (*joint.forward, *joint.backward) if node in joint.origins]
-    by_module = collections.defaultdict(list)
-    for node in nodes:
-        by_module[joint.origins[node].module].append(node)
-    stacks: dict[str, dict[int, list[fx.Node]]] = collections.defaultdict(dict)
-    for module, own in by_module.items():
-        if match := _LAYER.match(module):
-            stacks[match[1]].setdefault(int(match[2]), []).extend(own)
-    layers = max(stacks.values(), key=len, default={})
+    modules = {node: joint.origins[node].module for node in nodes}
+    _, numbers = largest_stack(collections.Counter(modules.values()))
+    layers = sorted(set(numbers.values()))
     if len(layers) < _FEWEST_LAYERS:
         return None
-    middle = sorted(layers)[len(layers) // 2 :][:_LAYERS]
-    inside, repeats = {node for n in middle for node in layers[n]}, len(layers) / _LAYERS
+    middle = layers[len(layers) // 2 :][:_LAYERS]
+    inside = {node for node in nodes if numbers.get(modules[node]) in middle}
+    repeats = len(layers) / _LAYERS
     if not _LEAST_SHARE <= len(inside) * repeats / len(nodes) <= 1 / _LEAST_SHARE:
         return None
     if any(operators.is_shared(node.target) for node in inside):

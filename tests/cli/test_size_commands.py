@@ -215,7 +215,7 @@ def test_sizes_keep_their_leading_digits_and_their_unit():
     ("line", "message"),
     [
         ("max-seq config.json --budget min", "grows with the length"),
-        ("max-seq config.json --budget auto --hardware v100", ", ".join(hardware.NAMES)),
+        ("max-seq config.json --budget auto --hardware v100", ", ".join(hardware.KNOWN)),
         ("max-seq config.json --budget auto --optimizer lion", "'adamw8bit', 'adafactor', 'muon'"),
         ("max-seq config.json --budget auto --quantize nf4", "give --lora with --quantize"),
         ("max-seq config.json --budget auto --offload 50%", "--offload takes a size"),

@@ -6,7 +6,6 @@ custom function has put in it is either row-wise too or ends the span.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +18,7 @@ from autoremat.ir.uses import Uses
 from autoremat.passes.variants.tile import loops, rules
 from autoremat.passes.variants.tile.loops import Maker
 from autoremat.passes.variants.tile.rules import Ref, Rule
+from autoremat.values.layers import pattern
 
 PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _WIDENING = 1.5
@@ -154,7 +154,7 @@ class Finder:
             wide = {node: rule for node, rule in wide.items() if node not in whole}
         if not ends:
             return None
-        module = re.sub(r"(?<![^.])\d+(?![^.])", "*", self._joint.origins[first].module)
+        module = pattern(self._joint.origins[first].module)
         return Span(f"{module}[{uses.spec(first).shape[1]}]", first, wide, ends)
 
     def _ends(self, wide: dict[fx.Node, Rule]) -> tuple[dict[fx.Node, Rule], set[fx.Node]]:

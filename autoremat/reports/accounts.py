@@ -5,21 +5,25 @@ from __future__ import annotations
 import collections
 import heapq
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import Simulation, resident, simulate
 from autoremat.reports import names
 from autoremat.reports.record import Curve, Record
 from autoremat.values.costed import CostedGraph
+from autoremat.values.layers import layers_of, pattern
 
 Decision = Literal["kept", "recomputed", "offloaded", "freed", "gradient"]
 
 
 @dataclass(frozen=True)
 class LayerReport:
+    """What a plan does in one layer."""
+
     name: str
     kept: int
     """Bytes that the layer leaves in memory for the backward pass."""
@@ -51,31 +55,28 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A fused, packed or resharded operator."""
+class TensorGroup:
+    """Tensors that differ only in their layer."""
 
-    op: int
-    kind: str
-    detail: str
     module: str
+    operator: str
     phase: str
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    count: int
     bytes: int
-    runs: int
 
 
-@dataclass(frozen=True)
-class Peak:
-    run: int
-    op: int
-    phase: str
-    alive: tuple[int, ...]
-    """The storages in memory, largest first."""
+class Accounts:
+    """All that a report works out from the simulation of its schedule."""
 
-
-class Ledger:
     def __init__(self, source: CostedGraph | Record, schedule: Schedule) -> None:
         self._source, self._schedule = source, schedule
         self.problem = source.problem
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles also hold what had been worked out, in other forms."""
+        Accounts.__init__(self, state["_source"], state["_schedule"])
 
     @cached_property
     def record(self) -> Record:
@@ -97,21 +98,26 @@ class Ledger:
     def module(self, op: int) -> str:
         return self.record.places[self.record.op_places[op]][0]
 
-    def source(self, op: int) -> str:
-        return self.record.places[self.record.op_places[op]][1]
+    def phase(self, op: int) -> str:
+        return "forward" if op < self.problem.boundary else "backward"
 
-    def size(self, storage: int) -> int:
-        return self.problem.storages[storage].size
+    def size(self, *storages: int) -> int:
+        return sum(self.problem.storages[storage].size for storage in storages)
+
+    def pick(self, tensor: Tensor) -> str:
+        """The kind of its operator, if that is fused, packed or resharded. Else ""."""
+        pick = self.record.picks.get(self.problem.producer[tensor.storage])
+        return pick.kind if pick else ""
 
     def is_tensor(self, storage: int) -> bool:
         """False for what only reserves room. An untraced module's saved tensors count as one."""
-        is_saved = self.decisions.get(storage) in ("kept", "recomputed", "offloaded")
+        is_saved = self.decisions.get(storage, "freed") != "freed"
         return self.size(storage) > 0 and (is_saved or self.record.labels[storage] is not None)
 
     @cached_property
     def layer_of(self) -> dict[str, str]:
         """By module."""
-        return names.layers_of(module for module, _ in self.record.places)
+        return layers_of(module for module, _ in self.record.places)
 
     @cached_property
     def curve(self) -> Curve:
@@ -124,10 +130,9 @@ class Ledger:
     def offloaded(self) -> frozenset[int]:
         return frozenset(copy.move.storage for copy in self.simulation.copies)
 
-    def link_use(self, kind: str) -> float:
-        """The share of the planned step in which the link carries copies of this kind."""
-        busy = sum(c.end - c.start for c in self.simulation.copies if c.move.kind == kind)
-        return busy / (math.fsum(self.curve.seconds) or 1.0)
+    @cached_property
+    def stall_seconds(self) -> float:
+        return sum(run.stall for run in self.simulation.runs)
 
     @cached_property
     def reruns(self) -> collections.Counter[int]:
@@ -144,8 +149,7 @@ class Ledger:
             for op in problem.ops[: problem.boundary]
             for storage in op.makes
         }
-        decisions.update(dict.fromkeys(self.offloaded, "offloaded"))
-        return decisions
+        return decisions | dict.fromkeys(self.offloaded, "offloaded")
 
     @cached_property
     def layers(self) -> tuple[LayerReport, ...]:
@@ -161,68 +165,77 @@ class Ledger:
         reports = []
         for name, by_operator in reruns.items():
             costs = sorted(by_operator.items(), key=lambda item: -sum(item[1]))
-            kept, dropped = sizes[name, "kept"], sizes[name, "recomputed"]
-            if kept or dropped or costs or sizes[name, "offloaded"]:
+            kept, dropped, offloaded = (sizes[name, d] for d in ("kept", "recomputed", "offloaded"))
+            if kept or dropped or offloaded or costs:
                 overhead = self.share(sum(sum(times) for _, times in costs))
                 counts = tuple((op, len(times)) for op, times in costs)
-                reports.append(
-                    LayerReport(name, kept, dropped, overhead, counts, sizes[name, "offloaded"])
-                )
+                reports.append(LayerReport(name, kept, dropped, overhead, counts, offloaded))
         return tuple(reports)
 
     @cached_property
     def op_names(self) -> tuple[str, ...]:
         """Each operator's name, with a number from the second of its kind in a module and pass."""
-        seen = collections.Counter[tuple[str, str, bool]]()
+        seen = collections.Counter[tuple[str, str, str]]()
         found = []
         for number, op in enumerate(self.problem.ops):
-            key = self.module(number), op.name, number < self.problem.boundary
+            key = self.module(number), op.name, self.phase(number)
             seen[key] += 1
             found.append(op.name if seen[key] == 1 else f"{op.name}#{seen[key]}")
         return tuple(found)
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
-        gradients: dict[int, Decision] = dict.fromkeys(self.record.gradients, "gradient")
-        decisions = gradients | self.decisions
-        order = sorted(decisions, key=lambda storage: (self.problem.producer[storage], storage))
-        return tuple(self._tensor(s, decisions[s]) for s in order if self.is_tensor(s))
+        storages = filter(self.is_tensor, {*self.record.gradients, *self.decisions})
+        order = sorted(storages, key=lambda storage: (self.problem.producer[storage], storage))
+        return tuple(map(self._tensor, order))
+
+    def picked_bytes(self, op: int) -> int:
+        """What one run of an operator makes. Some collectives make nothing, and only send."""
+        return self.size(*self.problem.ops[op].makes or self.problem.ops[op].reads)
 
     @cached_property
-    def choices(self) -> tuple[Choice, ...]:
-        found = []
-        for number, pick in sorted(self.record.picks.items()):
-            op = self.problem.ops[number]
-            # Some collectives make nothing, and only send.
-            size = sum(map(self.size, op.makes or op.reads))
-            phase = "forward" if number < self.problem.boundary else "backward"
-            runs = 1 + self.reruns[number]
-            found.append(
-                Choice(number, pick.kind, pick.detail, self.module(number), phase, size, runs)
+    def peak_run(self) -> int:
+        return self.curve.held.index(self.simulation.peak)
+
+    @cached_property
+    def alive(self) -> list[int]:
+        """The storages in memory at the peak, largest first."""
+        run = self.simulation.runs[self.peak_run]
+        alive = resident(self.problem, self.simulation.runs, self.peak_run)
+        alive = alive.union(self.problem.ops[run.op].makes) - {run.reused}
+        return sorted(alive, key=lambda storage: (-self.size(storage), storage))
+
+    def groups(self, storages: Iterable[int]) -> list[TensorGroup]:
+        """Largest first."""
+        problem, members = self.problem, collections.defaultdict(list)
+        for storage in filter(self.is_tensor, storages):
+            op, label = problem.producer[storage], self.record.labels[storage]
+            kind = (
+                problem.ops[op].name,
+                self.phase(op),
+                label and label.shape,
+                label and label.dtype,
             )
-        return tuple(found)
+            members[pattern(self.module(op)), kind].append(storage)
+        found = []
+        for (_, kind), alike in members.items():
+            module = names.common(self.module(problem.producer[storage]) for storage in alike)
+            found.append(TensorGroup(module, *kind, len(alike), self.size(*alike)))  # type: ignore[arg-type]
+        return sorted(found, key=lambda group: -group.bytes)
 
-    @cached_property
-    def peak(self) -> Peak:
-        runs, ops = self.simulation.runs, self.problem.ops
-        position = self.curve.held.index(self.simulation.peak)
-        run = runs[position]
-        alive = resident(self.problem, runs, position).union(ops[run.op].makes) - {run.reused}
-        phase = "forward" if position < self.curve.boundary else "backward"
-        return Peak(position, run.op, phase, tuple(sorted(alive, key=lambda s: (-self.size(s), s))))
-
-    def _tensor(self, storage: int, decision: Decision) -> Tensor:
+    def _tensor(self, storage: int) -> Tensor:
         op, label = self.problem.producer[storage], self.record.labels[storage]
-        makes = self.problem.ops[op].makes
+        makes, decision = self.problem.ops[op].makes, self.decisions.get(storage, "gradient")
+        module, source = self.record.places[self.record.op_places[op]]
         switch = {"kept": self._cost_of_dropping, "recomputed": self._saving_of_keeping}
         return Tensor(
             storage=storage,
-            module=self.module(op),
+            module=module,
             name=self.op_names[op] + (f"[{makes.index(storage)}]" if len(makes) > 1 else ""),
             shape=label.shape if label else None,
             dtype=label.dtype if label else None,
             bytes=self.size(storage),
-            source=self.source(op),
+            source=source,
             decision=decision,
             reruns=self.reruns[op],
             seconds_to_switch=switch[decision](storage) if decision in switch else None,
@@ -249,8 +262,8 @@ class Ledger:
         runs, readers, feeders, positions = self.simulation.runs, *self._rerun_links
         op = self.problem.producer[storage]
         kept = self.problem.ops[op].makes
-        waiting = [-position for position in positions[op]]
-        heapq.heapify(waiting)
+        # A heap, latest first, since a rerun is needless only if its readers are.
+        waiting = [-position for position in reversed(positions[op])]
         needless: set[int] = set()
         while waiting:
             position = -heapq.heappop(waiting)
@@ -262,13 +275,10 @@ class Ledger:
         return math.fsum(self.problem.ops[runs[position].op].cost for position in needless)
 
     @cached_property
-    def _rerun_links(
-        self,
-    ) -> tuple[dict[int, list[tuple[int, int]]], dict[int, list[int]], dict[int, list[int]]]:
+    def _rerun_links(self) -> tuple[dict[int, list[Any]], ...]:
         """By a rerun's position, who reads which of its outputs and which reruns it reads from;
         and by operator, the positions of its reruns."""
-        readers, feeders = collections.defaultdict(list), collections.defaultdict(list)
-        positions: dict[int, list[int]] = collections.defaultdict(list)
+        readers, feeders, positions = (collections.defaultdict[int, Any](list) for _ in range(3))
         for position, run in enumerate(self.simulation.runs):
             for storage in self.problem.ops[run.op].reads:
                 for maker in positions[self.problem.producer[storage]][-1:]:
