@@ -70,6 +70,8 @@ def start() -> None:
 
 
 class _Run:
+    """The budget's hooks in one process of the script, and what that prints at its end."""
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._budget = (
             Budget(total=settings["budget"]) if settings["is_total"] else settings["budget"]

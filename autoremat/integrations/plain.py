@@ -28,6 +28,8 @@ class _Kept:
 
 
 class PlainSteps(Steps):
+    """Finds the optimizers itself, and keeps no model alive."""
+
     def __init__(self, budget: BudgetLike | None, options: Mapping[str, Any]) -> None:
         super().__init__(budget, options)
         self._found: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[Any]]]

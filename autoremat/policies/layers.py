@@ -62,12 +62,11 @@ def _extents(roles: Roles, names: list[str]) -> list[Ops]:
     """Each module's operators, and those among them that belong to a module shared with others."""
     names = sorted(names, key=roles.inside.__getitem__)
     edges = itertools.pairwise([*(roles.inside[name][0] for name in names), roles.count])
-    return [
-        frozenset(
-            range(start, max(op for op in roles.inside[name] if op < stop or op == start) + 1)
-        )
-        for name, (start, stop) in zip(names, edges, strict=True)
-    ]
+    layers = []
+    for name, (start, stop) in zip(names, edges, strict=True):
+        last = max(op for op in roles.inside[name] if op < stop or op == start)
+        layers.append(frozenset(range(start, last + 1)))
+    return layers
 
 
 def _from_the_stream(

@@ -221,9 +221,7 @@ class Roles(Forward):
         if self.names[op] not in _ROOTS:
             return frozenset()
         small = _REDUCTIONS | ADDS
-        above = walk(
-            [op], self.sources, lambda other: op - other < 4 and self.names[other] in small
-        )
+        above = walk([op], self.sources, lambda o: op - o < 4 and self.names[o] in small)
         if not any(self.names[other] in _REDUCTIONS for other in above):
             return frozenset()
         if self.products.isdisjoint(ops := self.inside[self.modules[op]]):

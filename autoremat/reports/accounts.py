@@ -210,17 +210,13 @@ class Accounts:
         problem, members = self.problem, collections.defaultdict(list)
         for storage in filter(self.is_tensor, storages):
             op, label = problem.producer[storage], self.record.labels[storage]
-            kind = (
-                problem.ops[op].name,
-                self.phase(op),
-                label and label.shape,
-                label and label.dtype,
-            )
-            members[pattern(self.module(op)), kind].append(storage)
+            name, module = problem.ops[op].name, pattern(self.module(op))
+            members[module, name, self.phase(op), label].append(storage)
         found = []
-        for (_, kind), alike in members.items():
+        for (_, name, phase, label), alike in members.items():
             module = names.common(self.module(problem.producer[storage]) for storage in alike)
-            found.append(TensorGroup(module, *kind, len(alike), self.size(*alike)))  # type: ignore[arg-type]
+            form = (label.shape, label.dtype) if label else (None, None)
+            found.append(TensorGroup(module, name, phase, *form, len(alike), self.size(*alike)))
         return sorted(found, key=lambda group: -group.bytes)
 
     def _tensor(self, storage: int) -> Tensor:

@@ -71,11 +71,8 @@ def _steps(curve: Curve, accounts: Accounts | None, texts: _Texts) -> dict[str, 
             steps.append([float(f"{now:.5g}"), curve.held[highest]])
             if accounts is not None:
                 run = accounts.simulation.runs[highest]
-                name, module = (
-                    accounts.problem.ops[run.op].name,
-                    names.shown(accounts.module(run.op)),
-                )
-                steps[-1] += texts[name + " (run again)" * run.again], texts[module]
+                name = accounts.problem.ops[run.op].name + " (run again)" * run.again
+                steps[-1] += texts[name], texts[names.shown(accounts.module(run.op))]
             start, highest = now, position + 1
     return {"steps": steps, "boundary": math.fsum(curve.seconds[: curve.boundary])}
 

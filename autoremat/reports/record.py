@@ -2,40 +2,39 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, FiniteFloat
 
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.reports import blockwise
 from autoremat.values.costed import CostedGraph, Label, Pick
+
+_IN_RANGE = Field(ge=0, lt=1 << 63)
+"""Checked when a file is read."""
 
 
 @dataclass(frozen=True)
 class Point:
     """A peak in bytes, and the time that it adds as a share of the unplanned step's."""
 
-    peak: int
-    overhead: float
-
-    def __post_init__(self) -> None:
-        if not (0 <= self.peak < 1 << 63 and math.isfinite(self.overhead)):
-            raise ValueError("a point needs a peak of zero or more, and a finite overhead")
+    peak: Annotated[int, _IN_RANGE]
+    overhead: FiniteFloat
 
 
 @dataclass(frozen=True)
 class Curve:
     """Memory over a step: for each run of an operator, its time and the most that is held."""
 
-    seconds: tuple[float, ...]
-    held: tuple[int, ...]
+    seconds: tuple[Annotated[FiniteFloat, _IN_RANGE], ...]
+    held: tuple[Annotated[int, _IN_RANGE], ...]
     boundary: int
     """The run that starts the backward pass."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.boundary < len(self.seconds) == len(self.held):
             raise ValueError("a curve needs a time for each size, and a boundary among them")
-        if not all(0 <= value < 1 << 63 for value in (*self.seconds, *self.held)):
-            raise ValueError("a curve's times and sizes must be finite, and zero or more")
 
 
 @dataclass(frozen=True)
@@ -60,12 +59,8 @@ class Record:
         ops, storages = range(len(self.problem.ops)), range(len(self.problem.storages))
         if len(self.op_places) != len(ops) or len(self.labels) != len(storages):
             raise ValueError("there must be a place for each operator and a label for each storage")
-        for field, valid in (
-            ("op_places", range(len(self.places))),
-            ("picks", ops),
-            ("outputs", storages),
-            ("gradients", storages),
-        ):
+        ranges = {"op_places": range(len(self.places)), "picks": ops}
+        for field, valid in (ranges | {"outputs": storages, "gradients": storages}).items():
             if not all(number in valid for number in getattr(self, field)):
                 raise ValueError(f"{field} holds a number that is out of range")
 

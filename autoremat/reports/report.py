@@ -174,7 +174,15 @@ def load_plan(path: PathLike) -> PlanReport:
     """Read what `PlanReport.save` wrote. The file is JSON, and nothing in it is executed."""
     if (size := Path(path).stat().st_size) > _MOST_BYTES:
         raise FileError(path, f"is too large to be a plan: it has {format_bytes(size)}")
-    return _from_json(files.read_document(path, "plan"), path)
+    report = _from_json(files.read_document(path, "plan"), path)
+    for name, value in vars(report).items():
+        if isinstance(value, int | float) and not 0 <= value < 1 << 63:
+            raise FileError(path, f"is invalid: {name.lstrip('_')} cannot be {value}")
+    try:
+        _ = report._ledger.simulation
+    except ScheduleError as error:
+        raise FileError(path, f"is damaged: {error}. Save the plan again") from None
+    return report
 
 
 def _from_json(body: dict[str, Any], path: PathLike) -> PlanReport:
@@ -187,19 +195,9 @@ def _from_json(body: dict[str, Any], path: PathLike) -> PlanReport:
     types = {key: PlanReport.__annotations__[name] for key, name in fields.items()}
     schema = dataclasses.make_dataclass("Plan", [*types.items(), ("graph", Record)])
     stored = vars(files.decode(schema, {k: body[k] for k in (*types, "graph") if k in body}, path))
-    for key, value in stored.items():
-        if isinstance(value, int | float) and not 0 <= value < 1 << 63:
-            raise FileError(path, f"is invalid: {key} cannot be {value}")
-    record = stored["graph"]
-    accounts = Accounts(record, record.schedule)
-    try:
-        _ = accounts.simulation
-    except ScheduleError as error:
-        raise FileError(path, f"is damaged: {error}. Save the plan again") from None
-    values = {name: stored[key] for key, name in fields.items()}
-    return PlanReport(
-        _problem=record.problem, _schedule=record.schedule, _ledger=accounts, **values
-    )
+    record, values = stored["graph"], {name: stored[key] for key, name in fields.items()}
+    values |= {"_problem": record.problem, "_schedule": record.schedule}
+    return PlanReport(**values, _ledger=Accounts(record, record.schedule))
 
 
 def on_one_scale(reports: Sequence[PlanReport]) -> list[PlanReport]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -41,13 +42,11 @@ def frontier(report: PlanReport, seconds: float) -> list[Point]:
         points.append(Point(solution.peak, accounts.share(changed + solution.added_cost)))
 
     def attempt(budget: int | None, share: float) -> None:
-        nearest = max(peak for peak in found if peak <= (budget or min(found)))
+        start = found[max(peak for peak in found if peak <= (budget or min(found)))]
+        may_reorder = budget is None and not report.opaque
+        quick = functools.partial(solve, time_limit=clock.left() * share, gap=math.inf)
         with contextlib.suppress(InfeasibleError):
-            limit, reorder = clock.left() * share, budget is None and not report.opaque
-            start = found[nearest]
-            note(
-                solve(problem, budget, time_limit=limit, gap=math.inf, reorder=reorder, start=start)
-            )
+            note(quick(problem, budget, reorder=may_reorder, start=start))
 
     # On a large graph the search for the least peak gets nowhere in this time. This is a start.
     blocks = blockwise.schedule(problem, [accounts.module(op) for op in range(len(problem.ops))])

@@ -85,9 +85,7 @@ def parse(budget: object) -> Limit:
     else:
         limit = _parse_number(budget, Fraction(str(budget)), False)
     if limit.amount > _MOST.get(limit.kind, 0):
-        raise ValueError(
-            'The memory budget is more than any device has. For no limit, give "100%".'
-        )
+        raise ValueError('The memory budget is too large to count. For no limit, give "100%".')
     return limit
 
 

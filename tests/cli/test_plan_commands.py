@@ -176,6 +176,7 @@ def test_remote_code_is_never_run(folder):
         ("plan config.json --budget 1GiB --json --explain x", "Give one of them"),
         ("plan absent.json --budget 1GiB", "'absent.json' does not exist"),
         ("plan comma.json --budget 1GiB", "line 3 column"),
+        ("plan weights.bin --budget 1GiB", "has 128.0 MiB. Give a model's config.json"),
         ("plan list.json --budget 1GiB", 'has no "model_type"'),
         ("plan heads.json --budget 1GiB", "Cannot build a model from 'heads.json'"),
         ("plan nets:absent --budget 1GiB", "has no function named 'absent'"),
@@ -191,6 +192,8 @@ def test_remote_code_is_never_run(folder):
 )
 def test_an_error_is_one_message(folder, line, message):
     (folder / "comma.json").write_text('{\n"model_type": "llama"\n"vocab_size": 1}')
+    with (folder / "weights.bin").open("wb") as file:
+        file.truncate(128 << 20)
     (folder / "list.json").write_text("[]")
     (folder / "heads.json").write_text(json.dumps(LLAMA | {"hidden_size": "wide"}))
     result = run(line)

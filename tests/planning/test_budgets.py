@@ -51,6 +51,23 @@ def test_a_bare_number_asks_about_gib(budget):
         autoremat.optimize(models.mlp()[0], budget)
 
 
+@pytest.mark.parametrize("budget", [2**63, 10**5000, 1e300, "1e99GiB", "1e99%"], ids=range(5))
+def test_a_huge_budget_is_refused(budget):
+    with pytest.raises(ValueError, match=r'too large to count.*"100%"'):
+        autoremat.optimize(models.mlp()[0], budget)
+
+
+def test_a_huge_text_gets_a_short_answer():
+    with pytest.raises(ValueError, match=r"^.{,60} cannot be read"):
+        budgets.parse("9" * 10**6 + "x")
+
+
+def test_the_largest_budget_works():
+    model, inputs = models.mlp(depth=1)
+    train_step(autoremat.optimize(model, 2**60), inputs)
+    assert pickle.loads(pickle.dumps(autoremat.report(model))).budget == 2**60
+
+
 def test_a_total_is_in_bytes():
     with pytest.raises(ValueError, match="takes bytes"):
         Budget(total="40%")

@@ -1,6 +1,8 @@
 """Every name, argument and flag of release 0.1.0, from the listing that it wrote."""
 
+import io
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 import autoremat
 from autoremat import _released
 from autoremat.cli import main
+from autoremat.distributed import PipelineLayout
 
 LISTING = json.loads((kit.FIXTURES / "listing.json").read_text())
 PICKLES = sorted(kit.FIXTURES.glob("*.pt"))
@@ -39,8 +42,6 @@ def test_a_released_name_takes_what_it_took(name):
     for member, parameters in then.get("members", {}).items():
         assert member in now["members"]
         assert_takes(now["members"][member], parameters, member)
-    if name != "autoremat:plan":  # Its old place is a module's name.
-        assert kit.resolve(LISTING["homes"][name]) is value
 
 
 def test_every_command_and_flag():
@@ -65,8 +66,9 @@ def test_old_modules_import_without_torch():
 import sys
 from autoremat.distributed.layout import PipelineLayout
 from autoremat.passes.errors import CaptureError
-import autoremat.budgets, autoremat.patch, autoremat.planner
-assert autoremat.budgets.Budget is autoremat.Budget and CaptureError is autoremat.CaptureError
+from autoremat.budgets import Budget
+import autoremat.patch, autoremat.planner
+assert Budget is autoremat.Budget and CaptureError is autoremat.CaptureError
 assert "torch" not in sys.modules
 """
     root = Path(autoremat.__file__).parents[1]
@@ -79,9 +81,12 @@ def test_the_tables_are_true():
     for module in (*_released._GONE, *autoremat.__all__):
         path = root / module.replace(".", "/")
         assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists(), module
-    for module, names in (_released._GONE | _released._LEFT).items():
+    for module, names in _released._HOMES.items():
         for name in names:
-            assert kit.resolve(f"autoremat.{module}:{name}") is _released.load(name)
+            assert _released.load(name).__module__ == f"autoremat.{module}"
+    stored = (kit.names_in(path.read_bytes()) for path in kit.FIXTURES.rglob("*.pt"))
+    modules = {name.partition(":")[0] for names in stored for name in names}
+    assert {f"autoremat.{module}" for module in _released._GONE} <= modules
     with pytest.raises(ImportError, match="cannot import name 'absent'"):
         from autoremat.policy import absent  # noqa: F401
 
@@ -98,6 +103,25 @@ def test_every_recorded_home_is_still_found():
         assert callable(kit.resolve(name)), name
 
 
-def test_so_does_a_pickle_with_offload():
-    model = autoremat.optimize(torch.nn.Linear(2, 2), "min", offload="1GiB")
-    assert kit.names_in(kit.saved(model)) - HOMES == set()
+def test_a_new_pickle_of_a_model_a_step_or_a_report_names_one_function():
+    layout = PipelineLayout(layers=4, pp=1)
+    policy = autoremat.Policy(recompute_granularity="full", pipeline=layout)
+    report = autoremat.load_plan(kit.FIXTURES / "plan-head.json")
+    options = {"policy": policy, "offload": "1GiB"}
+    model = autoremat.optimize(kit.build(kit.Stack), "min", plan=report, **options)
+    plain = kit.build(kit.Stack)
+    step = autoremat.compile_step(plain, "min", optimizer=kit.adamw(plain), **options)
+    data = kit.saved([model, model.forward.__func__, step, report])
+    assert kit.names_in(data) == {"autoremat._released:unpickle"}
+    again, _, _, copied = torch.load(io.BytesIO(data), weights_only=False)
+    assert again.forward.options == model.forward.options and copied == report
+    with pytest.raises(TypeError, match="DataParallel"):
+        again._replicate_for_data_parallel()
+
+
+def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_released, "VERSION", _released.VERSION + 1)
+        data = pickle.dumps(autoremat.optimize(torch.nn.Linear(2, 2), "min"))
+    with pytest.raises(pickle.UnpicklingError, match="Upgrade autoremat"):
+        pickle.loads(data)

@@ -95,6 +95,7 @@ def test_a_truncated_file(path, share):
         ("graph.op_places.3", 9999, "op_places holds a number that is out of range"),
         ("graph.labels", [], "a label for each storage"),
         ("graph.unplanned.held", [], "invalid at graph.unplanned"),
+        ("graph.unplanned.held.0", -1, "invalid at graph.unplanned.held.0"),
         ("graph.checkpointing.overhead", float("inf"), "invalid at graph.checkpointing"),
         ("graph.problem.ops.1.reads", [2], "has a cycle"),
     ],
@@ -107,6 +108,13 @@ def test_a_damaged_file_is_refused_with_the_place(path, place, value, message):
     holder[last] = value
     path.write_text(json.dumps(document))
     with pytest.raises(ValueError, match=re.escape(message)):
+        autoremat.load_plan(path)
+
+
+def test_a_huge_file_is_refused_unread(path):
+    with path.open("wb") as file:
+        file.truncate(2 << 30)
+    with pytest.raises(ValueError, match=r"too large to be a plan: it has 2\.00 GiB"):
         autoremat.load_plan(path)
 
 
