@@ -12,7 +12,9 @@ _DELAY_SECONDS = 2.0
 
 
 class _Line(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # No background thread may outlive planning.
+    """A bar without tqdm's background thread, which would outlive planning."""
+
+    monitor_interval = 0
 
 
 class Progress:

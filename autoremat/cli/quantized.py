@@ -63,8 +63,10 @@ def _eight_bits(bnb: Any, weight: torch.Tensor) -> Any:
     """With no outliers, whose number only real values tell."""
 
     class Linear8bitLt(bnb.nn.Linear8bitLt):
+        """Takes the path that it would on CUDA, and not the host's."""
+
         def forward(self, x: torch.Tensor) -> Any:
-            self.state.is_training = False  # Or it takes the host's path, which is not CUDA's.
+            self.state.is_training = False
             return bnb.matmul(x, self.weight, bias=self.bias, state=self.state)
 
     with torch.device("meta"):

@@ -25,6 +25,8 @@ Listener = Callable[[Request], Any]
 
 
 class _Thread(threading.local):
+    """A thread's listeners, of which the last is in charge, and its patch of module calls."""
+
     def __init__(self) -> None:
         self.listeners: list[Listener | None] = []
         self.patch: contextlib.ExitStack | None = None
