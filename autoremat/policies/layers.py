@@ -90,8 +90,6 @@ def _from_the_stream(
         # With no operator that makes the stream, it is the model's input, or there is none.
         is_input = sums and roles.graph.inputs[min(sums)]
         starts.append(max(stream) + 1 if stream else 0 if is_input else first)
-    # In a model that is not a stack of layers, they may repeat or be out of order.
-    starts = sorted(set(starts))
     if len(starts) > 1:
         # The last is as long as the one before. A shared weight is cast only for its first use.
         steps = [op for op in range(starts[-2], roles.count) if roles.names[op] != "_to_copy"]

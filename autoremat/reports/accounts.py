@@ -215,8 +215,9 @@ class Accounts:
         found = []
         for (_, name, phase, label), alike in members.items():
             module = names.common(self.module(problem.producer[storage]) for storage in alike)
-            form = (label.shape, label.dtype) if label else (None, None)
-            found.append(TensorGroup(module, name, phase, *form, len(alike), self.size(*alike)))
+            shape, dtype = (label.shape, label.dtype) if label else (None, None)
+            size = self.size(*alike)
+            found.append(TensorGroup(module, name, phase, shape, dtype, len(alike), size))
         return sorted(found, key=lambda group: -group.bytes)
 
     def _tensor(self, storage: int) -> Tensor:

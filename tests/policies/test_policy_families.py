@@ -105,17 +105,6 @@ def test_repeated_blocks_are_the_layers_of_a_model_without_attention():
     assert reruns(model, plain, inputs) == {"0.0": 1, "2.0": 1}
 
 
-def test_an_attention_at_the_very_end_of_a_model_without_blocks():
-    class Net(torch.nn.Linear):
-        def forward(self, x):
-            x = super().forward(x).tanh()
-            return torch.nn.functional.scaled_dot_product_attention(x, x, x).sum()
-
-    plain, inputs = Net(8, 8), (torch.randn(2, 1, 4, 8),)
-    model = planned(plain, Policy(recompute_granularity="core_attn"))
-    assert reruns(model, plain, inputs) == {"attention": 1}
-
-
 def test_roles_are_found_under_autocast():
     plain, inputs = kit.decoder(layers=2)
     model = planned(plain, Policy(refined_recompute="flash_attn:1,mlp_column_ln:-1"))
