@@ -16,9 +16,9 @@ def named_in(settings: dict[str, Any]) -> str | None:
     """The kind that a `quantization_config` asks for, if it is one of bitsandbytes'."""
     if settings.get("quant_method", "bitsandbytes") != "bitsandbytes":
         return None
-    return (
-        "nf4" if settings.get("load_in_4bit") else "int8" if settings.get("load_in_8bit") else None
-    )
+    if settings.get("load_in_4bit"):
+        return "nf4"
+    return "int8" if settings.get("load_in_8bit") else None
 
 
 def quantize(model: Any, kind: str) -> None:
@@ -63,8 +63,10 @@ def _eight_bits(bnb: Any, weight: torch.Tensor) -> Any:
     """With no outliers, whose number only real values tell."""
 
     class Linear8bitLt(bnb.nn.Linear8bitLt):
+        """Takes the path that it would on CUDA, and not the host's."""
+
         def forward(self, x: torch.Tensor) -> Any:
-            self.state.is_training = False  # Or it takes the host's path, which is not CUDA's.
+            self.state.is_training = False
             return bnb.matmul(x, self.weight, bias=self.bias, state=self.state)
 
     with torch.device("meta"):
