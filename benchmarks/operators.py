@@ -32,7 +32,7 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import autoremat
-from autoremat.passes.lowering.recording import MARGIN
+from autoremat.passes.lowering.taped import MARGIN
 
 import meter
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 import warnings
 from collections.abc import Sequence
 
+from torch import nn
+
 from autoremat import compat
 from autoremat.devices import Device
-from autoremat.passes.lowering.recording import MARGIN, TURN, Recording
-from autoremat.planner.constraints import Reserve
+from autoremat.passes.lowering.taped import MARGIN, TapedStep
 from autoremat.planning import offload
 from autoremat.planning.allowance import without_graph
 from autoremat.planning.guides import Guided, make_guide
-from autoremat.planning.job import Allowance, History, Job
+from autoremat.planning.job import Job
 from autoremat.reports import PlanReport
 from autoremat.runtime.tape.store import Bound, Store
 from autoremat.runtime.tape.tape import Tape
@@ -32,11 +31,12 @@ _FADING = 0.95
 
 
 class Taping:
+    """One engine's guide, and the step that the next one is to be made from."""
+
     def __init__(self) -> None:
         self._guided: Guided | None = None
-        self._waiting: tuple[Recording, Job, int] | None = None
+        self._waiting: tuple[TapedStep, Job, int] | None = None
         """A step to plan from, and its peak under the online rule."""
-        self._refusal: BudgetError | None = None
         self._refused_size = 0
         self._records, self._largest = True, 0.0
         self._pause = self._pauses = 0
@@ -53,13 +53,14 @@ class Taping:
     def check(self, size: int = 0) -> None:
         """Raise if a step whose inputs have `size` bytes is known not to fit."""
         self._solve()
-        if self._refusal is not None and size >= self._refused_size:
-            raise BudgetError(str(self._refusal), self._refusal.minimum)
+        refusal = self._guided and self._guided.refusal
+        if refusal is not None and size >= self._refused_size:
+            raise BudgetError(str(refusal), refusal.minimum)
 
     def begin(self, job: Job, devices: Sequence[Device], besides: int, may_record: bool) -> Tape:
         """`besides` is memory that the tape cannot see, and that the step holds throughout."""
         self._solve()
-        weights = [weight for weight in job.model.parameters() if weight.requires_grad]
+        weights = _trained(job)
         trained = sum(w.numel() * (compat.grad_dtype(w) or w.dtype).itemsize for w in weights)
         if may_record and trained > self._trained:  # Weights were unfrozen, or gradients widened.
             self._guided, self._records = None, True
@@ -82,66 +83,31 @@ class Taping:
         return Tape(store, names, besides)
 
     def end(self, tape: Tape, job: Job, size: int = 0) -> None:
-        store, recorder, guided = tape.store, tape.recorder, self._guided
+        store, recorder, guided = tape.store, tape.store.recorder, self._guided
         tape.close()
         has_grown = guided is None or store.plain_peak > _GROWTH * guided.report.unplanned_peak
-        is_stale = (
-            has_grown or self._refusal is not None or (store.has_improvised and not store.is_exact)
-        )
+        is_refused = guided is not None and guided.refusal is not None
+        is_stale = has_grown or is_refused or (store.has_improvised and not store.is_exact)
         self._pause -= 1
         self._largest = max(_FADING * self._largest, store.plain_peak)
         # A large step's plan serves the small ones too, so one of those is worth waiting for.
         is_small = guided is not None and _GROWTH * store.plain_peak < self._largest
-        if (
-            recorder is not None
-            and is_stale
-            and not (is_small and self._refusal is None)
-            and any(e.op.name == TURN for e in recorder.recording.events)
-        ):
+        if recorder is not None and recorder.turns and is_stale and (is_refused or not is_small):
             recorder.reserve(int(MARGIN * store.plain_peak), 0, None, "a margin")
-            self._waiting, self._refused_size = (recorder.recording, job, store.peak), size
+            step = recorder.finish(_trained(job))
+            self._waiting, self._refused_size = (step, job, store.peak), size
             self._pause, self._pauses = self._pauses, max(2 * self._pauses, 4)
             self._records, (self._had_gradients, self._trained) = tape.began_late, self._before
         else:
             self._records = (is_stale and self._pause <= 0) or guided is None
 
     def _solve(self) -> None:
-        if self._waiting is None:
-            return
-        recording, job, online_peak = self._waiting
-        update = job.options.update
-        if update is not None:
-            largest = max((w.nbytes for w in job.model.parameters() if w.requires_grad), default=0)
-            size = int(update.copies * job.device.footprint(largest)) + update.extra
-            reserves = [
-                *recording.reserves,
-                Reserve(size, len(recording.events) - 1, None, "the update"),
-            ]
-            recording = dataclasses.replace(recording, reserves=reserves)
-        try:
-            self._guided, self._refusal = make_guide(recording, job), None
-        except BudgetError as error:
-            self._guided = make_guide(
-                recording, dataclasses.replace(job, allowance=Allowance(None))
-            )
-            self._refusal = _with_first_step(error, self._guided.report.budget, online_peak)
-            if job.options.offload is None:
-                lean = dataclasses.replace(offload.without_limit(job), allowance=Allowance(None))
-                lean = dataclasses.replace(lean, gap=math.inf, history=History())
-                advice = offload.advice(make_guide(recording, lean).report.budget, error.minimum)
-                self._refusal = BudgetError(
-                    " ".join([str(self._refusal), *advice]), self._refusal.minimum
-                )
-        self._waiting = None
+        if self._waiting is not None:
+            self._guided, self._waiting = make_guide(*self._waiting), None
 
 
-def _with_first_step(error: BudgetError, planned: int, online: int) -> BudgetError:
-    """The minimum has to do for a first step too, which has no plan."""
-    if online <= planned:
-        return error
-    minimum = error.minimum + online - planned
-    more = f" A first step on the tape has no plan yet, and needs {minimum} bytes."
-    return BudgetError(f"{error}{more}", minimum)
+def _trained(job: Job) -> list[nn.Parameter]:
+    return [weight for weight in job.model.parameters() if weight.requires_grad]
 
 
 def warn_of_excess(peak: int, budget: int, cause: str) -> None:

@@ -76,8 +76,10 @@ def _storages(joint: JointGraph) -> None:
         _require(value.root in made, node, "has a root that nothing allocates")
         _require(value.nbytes == root.nbytes, node, "and its root differ on the storage's size")
         fits = value.spec.extent * value.spec.dtype.itemsize <= value.nbytes
-        # FSDP owns the memory of the weights that it gathers, so they have none here.
-        is_lent = not value.nbytes and operators.is_shared(_call_of(value.root).target)
+        # FSDP owns the memory of the weights that it gathers, so they have none here. Nor has what
+        # the tape sees on a device that the budget does not cover.
+        op = _call_of(value.root).target
+        is_lent = not value.nbytes and (operators.is_shared(op) or type(op) is operators.Observed)
         _require(fits or is_lent, node, "reaches past the end of its storage")
 
 

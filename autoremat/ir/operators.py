@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -49,6 +50,21 @@ VALUE_CHECKS = frozenset({"_linalg_check_errors", "is_pinned", "is_set_to"})
 """Operators that are not tagged as reading data, but whose answer or error Python must get now."""
 
 MODE_SENSITIVE = frozenset({"prod", "cumprod", "cumprod_", "masked_fill", "masked_fill_"})
+
+
+@dataclass(frozen=True)
+class Observed:
+    """An operator that has run on the tape. Its node only says which storages it read and made."""
+
+    name: str
+    is_repeatable: bool = False
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, *args: Any) -> None:
+        raise NotImplementedError(f"Only the tape's notes can run {self.name} again.")
 
 
 def name(op: Callable[..., Any]) -> str:
@@ -107,6 +123,8 @@ def is_shared(op: object) -> bool:
 def runs_once(op: Callable[..., Any]) -> bool:
     """Whether it cannot be rerun: it reads state that moves on, or the other side has no graph in
     common with this one."""
+    if isinstance(op, Observed):
+        return not op.is_repeatable
     if name(op) == "rnn_dropout_state":
         return True
     return is_shared(op) and name(op) in ("transfer", "weights")

@@ -11,7 +11,7 @@ from autoremat import devices
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import required
 from autoremat.planning import resident
-from autoremat.planning.constraints import Candidate, Source
+from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Allowance, Job, Solved
 
 
@@ -26,14 +26,14 @@ def situation(job: Job) -> Hashable:
     return device.identity(), history.libraries, gradients
 
 
-def allowance(traced: Candidate[Source], job: Job) -> Allowance:
+def allowance(traced: Candidate, job: Job) -> Allowance:
     room, libraries = _in_all(traced, job), job.history.libraries
     if room.step is None or job.allowance or job.earlier_budget or not libraries:
         return room
     return dataclasses.replace(room, step=room.step - libraries, libraries=libraries)
 
 
-def _in_all(traced: Candidate[Source], job: Job) -> Allowance:
+def _in_all(traced: Candidate, job: Job) -> Allowance:
     limit, history = job.options.limit, job.history
     if job.allowance is not None:
         return job.allowance

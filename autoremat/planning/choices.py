@@ -17,7 +17,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autoremat import cache
-from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants import changes
 from autoremat.passes.variants.changes import Change, Stashing, Variant, with_change
 from autoremat.planner.constraints import Cap
@@ -86,7 +85,7 @@ def _choose(menu: Menu, sizes_vary: bool) -> Solved:
     return Solved(job, candidate, solution)
 
 
-def _fastest(menu: Menu) -> tuple[Candidate[Lowered], Solution]:
+def _fastest(menu: Menu) -> tuple[Candidate, Solution]:
     job, found = menu.job, []
     picked = pick(menu, menu.room.step) if job.variant is None else job.variant
     starts = {picked: ()} | dict([job.start] if job.start else [])
@@ -96,7 +95,7 @@ def _fastest(menu: Menu) -> tuple[Candidate[Lowered], Solution]:
     return min(found, key=lambda pair: pair[0].problem.step_cost + pair[1].added_cost)
 
 
-def _adopted(menu: Menu, given: Solution) -> tuple[Candidate[Lowered], Solution]:
+def _adopted(menu: Menu, given: Solution) -> tuple[Candidate, Solution]:
     """Raises `ScheduleError` if another rank's solution does not hold here."""
     candidate, budget = menu.candidate(menu.job.variant or ()), menu.room.step
     peak = simulate(candidate.problem, given.schedule).peak
@@ -135,7 +134,7 @@ def _from_a_ladder(menu: Menu) -> Solved:
     return climbed(last)
 
 
-def _from_levels(menu: Menu, candidate: Candidate[Lowered]) -> Solved | None:
+def _from_levels(menu: Menu, candidate: Candidate) -> Solved | None:
     job, budget, problem = menu.job, menu.room.step, candidate.problem
     has_rules = candidate.pins or problem.link or problem.caps or problem.windows or problem.pools
     if budget is None or has_rules or job.runs_as_written:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, Protocol, TypeVar
 
 from autoremat.passes.lowering import updates
 from autoremat.passes.lowering.lower import Lowered, larger_outside_loss, without_outside_loss
@@ -18,26 +17,13 @@ from autoremat.planning import offload
 from autoremat.planning.job import Allowance, Job
 from autoremat.policies import pins
 from autoremat.policies.pins import Pins
-from autoremat.values.costed import CostedGraph
-
-
-class Source(Protocol):
-    @property
-    def problem(self) -> Problem: ...
-
-    @property
-    def graph(self) -> CostedGraph:
-        """The problem with its labels, which take a while to make."""
-
-
-S = TypeVar("S", bound=Source, covariant=True)
 
 
 @dataclass(frozen=True)
-class Candidate(Generic[S]):
+class Candidate:
     """One variant of a step, ready to solve. The user's pins stay apart, to take their blame."""
 
-    source: S
+    source: Lowered
     pins: Pins | None = None
     variant: Variant = ()
 
@@ -46,7 +32,7 @@ class Candidate(Generic[S]):
         return self.source.problem if self.pins is None else self.pins.on(self.source.problem)
 
 
-def constrain(lowered: Lowered, job: Job, variant: Variant = ()) -> Candidate[Lowered]:
+def constrain(lowered: Lowered, job: Job, variant: Variant = ()) -> Candidate:
     """The rules that hold with or without a plan: a forward that has run, other ranks, pins."""
     lowered = lowered if job.kept is None else lowered.resuming_from(job.kept)
     if job.is_loss_seen:
@@ -60,7 +46,7 @@ def constrain(lowered: Lowered, job: Job, variant: Variant = ()) -> Candidate[Lo
     return Candidate(lowered, found, variant)
 
 
-def with_room(candidate: Candidate[Lowered], job: Job, room: Allowance) -> Candidate[Lowered]:
+def with_room(candidate: Candidate, job: Job, room: Allowance) -> Candidate:
     """The rest of what the budget has to cover: the update, other calls, and fuller devices."""
     lowered, update = candidate.source, job.options.update
     if update is not None:
@@ -71,7 +57,7 @@ def with_room(candidate: Candidate[Lowered], job: Job, room: Allowance) -> Candi
     loss = larger_outside_loss(lowered.problem, *job.loss)
     lowered = lowered.constrained(reserves=[*less, *others, *loss])
     if job.options.offload or job.assumed_pool:
-        pinned = candidate.pins.dropped if candidate.pins else ()
+        pinned = lowered.unmovable.union(candidate.pins.dropped if candidate.pins else ())
         names = enumerate(lowered.names)
         free = (
             n for n, name in names if n not in pinned and (job.kept is None or name in job.parked)

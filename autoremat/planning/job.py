@@ -79,7 +79,7 @@ class Loss(NamedTuple):
 class Solved(NamedTuple):
     job: Job
     """As the ranks have settled it."""
-    candidate: Candidate[Lowered]
+    candidate: Candidate
     solution: Solution
     levels: Levels | None = None
     """Given if the solution is one of theirs."""

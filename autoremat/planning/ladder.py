@@ -14,7 +14,7 @@ from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import Solution, peak_floor, relaxed
 from autoremat.planning import solves
 from autoremat.planning.allowance import fallback
-from autoremat.planning.constraints import Candidate, Source
+from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Allowance, Job
 from autoremat.values.budgets import BudgetError
 
@@ -40,7 +40,7 @@ class Ladder:
         self._added[schedule] = simulate(problem, schedule).added_cost / (problem.step_cost or 1)
         self._lowest = schedule if is_lowest else self._lowest
 
-    def choose(self, candidate: Candidate[Source], room: Allowance, job: Job) -> Solution:
+    def choose(self, candidate: Candidate, room: Allowance, job: Job) -> Solution:
         problem, budget = candidate.problem, room.step
         if job.runs_as_written:
             return solves.as_written(problem)
@@ -72,7 +72,7 @@ class Ladder:
                 return solution
         return None
 
-    def _solve(self, candidate: Candidate[Source], room: Allowance, job: Job) -> Solution:
+    def _solve(self, candidate: Candidate, room: Allowance, job: Job) -> Solution:
         solution = solves.within(candidate, room, job)
         self.add(candidate.problem, solution.schedule, is_lowest=room.step is None)
         return solution

@@ -62,7 +62,7 @@ class Menu:
         )
         once = [node.name for op in kept if (node := accesses[op].node)]
         self.variants = Variants(graph, probe, job.device, job.setting.stash_finders(), once)
-        self._latest: dict[Variant, Candidate[Lowered]] = {}
+        self._latest: dict[Variant, Candidate] = {}
 
     def for_job(self, job: Job) -> Menu:
         """`job` may differ only in what `with_room` adds."""
@@ -70,7 +70,7 @@ class Menu:
         menu.job, menu._latest = job, {}
         return menu
 
-    def candidate(self, variant: Variant) -> Candidate[Lowered]:
+    def candidate(self, variant: Variant) -> Candidate:
         if variant not in self._latest:
             found = self.traced
             if variant:
@@ -122,7 +122,7 @@ class Menu:
         assert self.variants.sample is not None
         return self._costed(self.variants.sample[0].graph(variant), variant).problem
 
-    def _pinned(self, found: Candidate[Lowered]) -> Candidate[Lowered]:
+    def _pinned(self, found: Candidate) -> Candidate:
         """With the pins of the traced graph, on what the variant has of the same names."""
         pins, traced, problem = self.traced.pins, self.traced.source, found.source.problem
         if pins is None:

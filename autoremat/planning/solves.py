@@ -16,7 +16,7 @@ from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import InfeasibleError, Solution, required, solve
 from autoremat.planning import shortfall
 from autoremat.planning.allowance import fallback
-from autoremat.planning.constraints import Candidate, Source
+from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Allowance, Job
 from autoremat.policies import presets
 from autoremat.values.budgets import BudgetError
@@ -30,7 +30,7 @@ def as_written(problem: Problem) -> Solution:
 
 
 def within_or_more(
-    candidate: Candidate[Source], room: Allowance, job: Job, start: Schedule = ()
+    candidate: Candidate, room: Allowance, job: Job, start: Schedule = ()
 ) -> Solution:
     try:
         return within(candidate, room, job, start)
@@ -41,9 +41,7 @@ def within_or_more(
     return within(candidate, more, job, start)
 
 
-def within(
-    candidate: Candidate[Source], room: Allowance, job: Job, start: Schedule = ()
-) -> Solution:
+def within(candidate: Candidate, room: Allowance, job: Job, start: Schedule = ()) -> Solution:
     """`start` is a schedule to improve on, if it is one of this problem."""
     job.history.solves += 1
     try:

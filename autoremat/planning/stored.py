@@ -5,18 +5,17 @@ from __future__ import annotations
 import dataclasses
 from typing import NoReturn
 
-from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants import changes
 from autoremat.planner.simulator import ScheduleError
 from autoremat.planner.solver import Solution
-from autoremat.planning.constraints import Candidate, Source
+from autoremat.planning.constraints import Candidate
 from autoremat.planning.menu import Menu
 from autoremat.reports import PlanReport, names
 from autoremat.values.costed import CostedGraph
 from autoremat.values.text import format_bytes, printable
 
 
-def restored(menu: Menu, stored: PlanReport) -> tuple[Candidate[Lowered], Solution]:
+def restored(menu: Menu, stored: PlanReport) -> tuple[Candidate, Solution]:
     variant = changes.parse(stored._variant)
     if stored.host_peak and menu.job.options.offload is None:
         raise ValueError("The stored plan offloads tensors. Pass offload= too, or leave out plan=.")
@@ -34,7 +33,7 @@ def restored(menu: Menu, stored: PlanReport) -> tuple[Candidate[Lowered], Soluti
     return candidate, solution_for(stored, candidate, menu.room.step)
 
 
-def solution_for(stored: PlanReport, candidate: Candidate[Source], budget: int | None) -> Solution:
+def solution_for(stored: PlanReport, candidate: Candidate, budget: int | None) -> Solution:
     """The stored schedule, simulated against the graph that is about to run.
 
     Only operators and tensors are compared. The constraints are this step's, whatever the file has.

@@ -7,12 +7,15 @@ import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from autoremat.passes.lowering.recording import UNPACK, Key, Recorded
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.lowering.taped import UNPACK, Key, TapedStep
 from autoremat.planner.simulator import Simulation
 
 
 @dataclass(frozen=True)
 class Tick:
+    """One call that the tape expects, and what it has to do around that."""
+
     what: object
     made: int
     """Bytes."""
@@ -46,17 +49,18 @@ class Guide:
         return False
 
 
-def guide(recorded: Recorded, simulation: Simulation, is_strict: bool) -> Guide:
-    events, recording = recorded.events, recorded.recording
+def guide(step: TapedStep, lowered: Lowered, simulation: Simulation, is_strict: bool) -> Guide:
+    keys = [step.keys.get(name) for name in lowered.names]
+    tick_of = {op: number for number, (op, _, _) in enumerate(step.ticks)}
     lives: dict[int, list[list[int]]] = collections.defaultdict(list)
     moments: list[int] = []
     reruns = collections.defaultdict(list)
     sends, fetches = collections.defaultdict(list), collections.defaultdict(list)
     leaving: set[int] = set()
     for moment, run in enumerate(simulation.runs):
-        op, tick = events[run.op].op, events[run.op].tick
+        op, tick = lowered.problem.ops[run.op], tick_of.get(run.op)
         for kind, storage in run.moves:
-            key = recording.storages[storage].key
+            key = keys[storage]
             assert key is not None
             if kind == "send":
                 sends[key[0]].append(key)
@@ -77,13 +81,13 @@ def guide(recorded: Recorded, simulation: Simulation, is_strict: bool) -> Guide:
             moments.append(moment)
     spans, releases = collections.defaultdict(list), collections.defaultdict(list)
     for storage, own in lives.items():
-        key = recording.storages[storage].key
+        key = keys[storage]
         for born, last in own:
             if key is not None and born < last:
                 spans[key].append((born, last))
                 releases[bisect.bisect_left(moments, last)].append(key)
     ticks = [
         Tick(what, made, moment, reruns[number], releases[number], sends[number], fetches[number])
-        for number, ((what, made), moment) in enumerate(zip(recording.ticks, moments, strict=True))
+        for number, ((_, what, made), moment) in enumerate(zip(step.ticks, moments, strict=True))
     ]
-    return Guide(ticks, dict(spans), recording.nests, is_strict)
+    return Guide(ticks, dict(spans), step.nests, is_strict)

@@ -109,7 +109,7 @@ class _Versions:
             makes,
             self._inputs.intersection(used),
             recomputable=forward and stable and bool(makes),
-            ordered=has_effect or not makes,
+            ordered=has_effect or not makes or isinstance(op, operators.Observed),
         )
 
     def _roots(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:

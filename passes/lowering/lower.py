@@ -44,14 +44,19 @@ class Lowered:
     device: Device
     flow: Dataflow
     problem: Problem
-    accesses: tuple[Access, ...]
-    """By operator number."""
     names: tuple[str, ...]
     """By storage number."""
     traced: CostedGraph | None = None
     variant: tuple[str, ...] = ()
     early: Mapping[str, fx.Node] = dataclasses.field(default_factory=dict)
     """The gradients that are used up in the backward, each with the parameter that it updates."""
+    unmovable: frozenset[int] = frozenset()
+    """The storages that must not be offloaded."""
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        """By operator number."""
+        return self.flow.accesses
 
     @cached_property
     def graph(self) -> CostedGraph:
@@ -162,6 +167,8 @@ class Lowered:
         node = self.accesses[op].node
         if node is None or self.joint.computations[node].writes:
             return True
+        if isinstance(node.target, operators.Observed):  # It reuses only what it was seen to.
+            return True
         return op > self.problem.boundary and node.target is torch.ops.aten.add.Tensor
 
 
@@ -180,7 +187,7 @@ def lower(joint: JointGraph, device: Device | None = None) -> Lowered:
     )
     reserves = [r for pool in range(len(pools.places)) for r in _reserves(joint, flow, pools, pool)]
     problem = Problem(ops, storages, flow.boundary, tuple(reserves), pools=pools.names)
-    return Lowered(joint, device, flow, problem, flow.accesses, tuple(roots))
+    return Lowered(joint, device, flow, problem, tuple(roots))
 
 
 def larger_outside_loss(
@@ -293,7 +300,8 @@ def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
     found = {}
     for index in computation.outcome.reusable:
         value = values[index]
-        whole = value.nbytes == joint.values[access.node].nbytes and not value.spec.offset
+        result = joint.values[computation.results[0]]
+        whole = value.nbytes == result.nbytes and not value.spec.offset
         alone = all(other.root is not value.root or other.spec == value.spec for other in values)
         # A placeholder's memory belongs to the caller.
         if whole and alone and value.root.op != "placeholder":

@@ -28,10 +28,10 @@ def with_update(lowered: Lowered, update: Update, required: Runs) -> Lowered:
     room: dict[int, int] = {}
     early, windows = {}, []
     for slot, node in joint.gradients.items():
-        name = lowered.flow.gradients[joint.values[node].root]
-        parameter, storage = joint.inputs[joint.slot_inputs[slot]], numbers[name]
-        at = len(ops) - 1
+        parameter, at = joint.inputs[joint.slot_inputs[slot]], len(ops) - 1
         if update.early and slot not in joint.split:
+            name = lowered.flow.gradients[joint.values[node].root]
+            storage = numbers[name]
             # Not before the parameter's last reader, such as the gradient of the layer's input.
             at, early[name] = max(last[name], last.get(parameter.name, 0)), parameter
             storages[storage] = dataclasses.replace(storages[storage], held=False)

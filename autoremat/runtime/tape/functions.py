@@ -19,16 +19,13 @@ from torch.autograd.function import FunctionCtx
 from autoremat import compat
 from autoremat.compat import live
 from autoremat.devices import randomness
+from autoremat.ir.operators import Observed
 from autoremat.ir.seeds import Autocast, autocast_as, autocast_state
 from autoremat.ir.spec import leaves, substitute
-from autoremat.planner.problem import Op
 from autoremat.runtime.tape.demands import Demand, traits
-from autoremat.runtime.tape.notes import Argument, Original, Value, View
-from autoremat.runtime.tape.store import Block
+from autoremat.runtime.tape.notes import Argument, Block, Original, TapeValue, View
+from autoremat.runtime.tape.versions import SMALL
 from autoremat.runtime.tape.watcher import Watcher
-
-_SMALL = 1 << 16
-"""An input that cannot be recomputed is copied if it is this small, or small beside the others."""
 
 
 def apply(
@@ -53,34 +50,36 @@ def apply(
     with live.without_hooks(hooks) as had_hooks:
         with watcher.lock, live.no_function():
             call = watcher.inside = _Call(watcher, function, args, kwargs)
+            watcher.versions.on_unseen = call.born if live.is_compiled(function) else None
         returned = None
         try:
             returned = run(function, *args, **kwargs)
             return returned
         finally:
-            watcher.inside = None
+            watcher.inside = watcher.versions.on_unseen = None
             with watcher.lock, live.no_function():
                 call.finish(returned, hooks if had_hooks else None)
 
 
 class _Call:
+    """One call of a custom function's forward, while it runs."""
+
     def __init__(
         self, watcher: Watcher, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         self._watcher, self._function = watcher, function
         tensors = list(leaves((args, kwargs), torch.Tensor))
-        self._read = read = [watcher.value_of(tensor) for tensor in tensors]
-        pairs = zip(read, tensors, strict=True)
-        self._inputs = {value: t for value, t in pairs if value and not _is_trusted(t)}
-        self._outside = [t for t, v in zip(tensors, read, strict=True) if v and v.number is None]
+        read = [watcher.versions.value_of(tensor) for tensor in tensors]
+        self._read = [*zip(read, tensors, strict=True)]
+        self._inputs = {value: t for value, t in self._read if value and not _is_trusted(t)}
         self._born: dict[int, Block] = {}
-        self.allocates_unseen = live.is_compiled(function)
         self._trace: list[object] = []
         self._seconds, self._peak, self._draws = 0.0, 0, _python_generators()
         for value in self._inputs:
             if value.is_blank:
-                watcher.disown(value)
-        room = max(sum(value.size for value in self._inputs if value.node) // 4, _SMALL)
+                watcher.versions.disown(value)
+        # An input that cannot be recomputed is copied if it is small, or small beside the others.
+        room = max(sum(value.size for value in self._inputs if value.node) // 4, SMALL)
         self._is_repeatable = (
             torch.is_grad_enabled()
             and None not in read
@@ -94,7 +93,7 @@ class _Call:
         self._node = watcher.new_node(None, 0.0, 0, pool)
         if self._is_repeatable:
             self._note(args, kwargs, dict(zip(map(id, tensors), read, strict=True)))
-        self._inputs = {v: t for v, t in self._inputs.items() if watcher.before_write(t)}
+        self._inputs = {v: t for v, t in self._inputs.items() if watcher.versions.before_write(t)}
 
     def _note(self, args: Sequence[Any], kwargs: dict[str, Any], values: dict[int, Any]) -> None:
         node, watcher = self._node, self._watcher
@@ -132,7 +131,7 @@ class _Call:
         func: Any,
         args: Sequence[Any],
         tensors: Sequence[torch.Tensor],
-        read: Sequence[Value | None],
+        read: Sequence[TapeValue | None],
         targets: Sequence[torch.Tensor],
         fresh: Sequence[tuple[Block, torch.Tensor]],
         need: Demand,
@@ -168,7 +167,9 @@ class _Call:
                 self.born(store.track(result.untyped_storage(), not live.is_weight(result)))
         store.begin_tick(self._function)
         made = [
-            watcher.rewritten(tensor, node if is_noted and value.node else None, index, bumps=False)
+            watcher.versions.rewritten(
+                tensor, node if is_noted and value.node else None, index, bumps=False
+            )
             for index, (value, tensor) in enumerate(self._inputs.items())
         ]
         born = {address: block for address, block in self._born.items() if block() is not None}
@@ -176,39 +177,30 @@ class _Call:
         for index, result in enumerate(results, start=len(made)):
             block = born.pop(id(result.untyped_storage()), None) if live.is_dense(result) else None
             if block is not None:
-                block.value = Value(result.untyped_storage(), block.size, block.pool)
-                watcher.adopt(block.value, node if is_noted else None, index, None)
+                block.value = TapeValue(result.untyped_storage(), block.size, block.pool)
+                watcher.versions.adopt(block.value, node if is_noted else None, index, None)
                 made.append((block, result))
         traffic = size + sum(value.size for value in self._inputs)
-        node.cost, node.need = (
-            self._seconds + store.devices[node.pool].seconds_for(0, traffic),
-            max(self._peak, size),
-        )
-        op = Op(
-            self._function.__name__,
-            node.cost,
-            (),
-            (),
-            max(self._peak - size, 0),
-            is_noted,
-            pool=node.pool,
-        )
-        made += ((block, None) for block in born.values())  # type: ignore[misc]
-        watcher.record(op, self._read, made, True, self._outside, next(iter(self._inputs), None))
-        watcher.end_tick(self._function, size)
+        node.cost = self._seconds + store.devices[node.pool].seconds_for(0, traffic)
+        node.need = max(self._peak, size)
+        if store.recorder is not None:
+            op, old = Observed(self._function.__name__, is_noted), next(iter(self._inputs), None)
+            everything = [*made, *((block, None) for block in born.values())]
+            store.recorder.add(op, self._read, everything, node.cost, node.need - size, old)
+        store.end_tick(self._function, size)
         for slot, tensor in zip(live.saved_slots(context) if saved else (), saved, strict=True):
             # With hooks the backward would get another object, without the weight's attributes.
             if not (tensor is None or hooks is None or isinstance(tensor, torch.nn.Parameter)):
                 slot.register_hooks(*hooks)
         # The backward gets these without the hooks, and may write into them.
         for tensor in leaves(vars(context), torch.Tensor) if context is not None else ():
-            watcher.expose(tensor)
+            watcher.versions.expose(tensor)
 
 
 def _is_trusted(tensor: torch.Tensor) -> bool:
     """Whether it is a weight that would cost too much to copy."""
     is_plain = type(tensor) is torch.nn.Parameter
-    return live.is_weight(tensor) and not (is_plain and tensor.untyped_storage().nbytes() <= _SMALL)
+    return live.is_weight(tensor) and not (is_plain and tensor.untyped_storage().nbytes() <= SMALL)
 
 
 def _python_generators() -> object:

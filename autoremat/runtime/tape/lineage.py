@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from autoremat.runtime.tape.notes import Node, Value
+from autoremat.runtime.tape.notes import TapeNode, TapeValue
 
 _MOST_STEPS = 256
 """A price looks only so far along the chain around a value."""
 
 
-def chain(value: Value) -> list[Node]:
+def chain(value: TapeValue) -> list[TapeNode]:
     """The operators that make the value again, in the order in which they first ran."""
     assert value.node is not None
     return sorted(_reached([value.node], _missing_makers, math.inf), key=lambda n: n.number)
 
 
-def seconds(value: Value) -> float:
+def seconds(value: TapeValue) -> float:
     """Its own recomputation, and that of the dropped storages which are made from it."""
     assert value.node is not None
     later = _reached(_readers(value), _missing_readers)
@@ -26,32 +26,34 @@ def seconds(value: Value) -> float:
     return sum(node.cost for node in nodes)
 
 
-def _readers(value: Value) -> list[Node]:
+def _readers(value: TapeValue) -> list[TapeNode]:
     nodes = (reference() for reference in value.readers)
     return [node for node in nodes if node is not None and any(_missing(node))]
 
 
-def _missing(node: Node) -> Iterable[Value]:
+def _missing(node: TapeNode) -> Iterable[TapeValue]:
     values = (reference() for _, reference in node.outputs)
     return (value for value in values if value is not None and is_lost(value))
 
 
-def _missing_readers(node: Node) -> list[Node]:
+def _missing_readers(node: TapeNode) -> list[TapeNode]:
     return [reader for value in _missing(node) for reader in _readers(value)]
 
 
-def _missing_makers(node: Node) -> list[Node]:
-    sources = (source for source in node.inputs if type(source) is Value)
+def _missing_makers(node: TapeNode) -> list[TapeNode]:
+    sources = (source for source in node.inputs if type(source) is TapeValue)
     return [source.node for source in sources if source.node and is_lost(source)]
 
 
-def is_lost(value: Value) -> bool:
+def is_lost(value: TapeValue) -> bool:
     return value.link() is None and value.parcel is None
 
 
 def _reached(
-    first: list[Node], following: Callable[[Node], list[Node]], most: float = _MOST_STEPS
-) -> set[Node]:
+    first: list[TapeNode],
+    following: Callable[[TapeNode], list[TapeNode]],
+    most: float = _MOST_STEPS,
+) -> set[TapeNode]:
     seen, todo = set(first), first
     while todo and len(seen) < most:
         new = [node for node in following(todo.pop()) if node not in seen]

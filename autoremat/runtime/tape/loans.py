@@ -13,20 +13,20 @@ from autoremat.compat.lenders import Loan
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs as model_outputs
 from autoremat.runtime.tape.notes import Storage
-from autoremat.runtime.tape.watcher import Watcher
+from autoremat.runtime.tape.versions import Versions
 
 
-def give_back(watcher: Watcher, loans: Sequence[Loan], returned: Any) -> None:
+def give_back(versions: Versions, loans: Sequence[Loan], returned: Any) -> None:
     """Have the tape hold none of the weights until the backward pass reaches what was `returned`.
 
     Each rank then gathers them all, since the ranks need not recompute the same operators.
     """
     found = leaves(model_outputs.fields(returned) or returned, torch.Tensor) if loans else ()
-    with watcher.lock, live.no_function(), live.no_dispatch():
+    with versions.lock, live.no_function(), live.no_dispatch():
         outputs = [output for output in found if output.grad_fn is not None]
         refills: list[Callable[[], None]] = []
         for storage, refill in loans if outputs else ():
-            watcher.let_go(storage, empty := Storage(device=storage.device))
+            versions.let_go(storage, empty := Storage(device=storage.device))
             refills.append(functools.partial(refill, empty))
         for output in outputs:
             output.register_hook(functools.partial(_refill, refills))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from autoremat import compat
 from autoremat.compat import live
@@ -18,7 +19,7 @@ from autoremat.devices import randomness
 from autoremat.devices.pool import Parcel
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.capture.exits import modified_error
-from autoremat.passes.lowering.recording import Key
+from autoremat.passes.lowering.taped import Key
 
 Storage = torch.UntypedStorage
 
@@ -27,29 +28,29 @@ def gone() -> None:
     """Stands for a dead weak reference."""
 
 
-class Value:
+class TapeValue:
     """One version of one storage. One that has no `node` cannot be made again."""
 
     __slots__ = (
-        "__weakref__", "held", "is_blank", "is_exposed", "key", "link", "locks", "node", "number",
-        "parcel", "pin", "pool", "readers", "savers", "size", "version",
+        "__weakref__", "held", "is_blank", "is_exposed", "key", "link", "locks", "node", "parcel",
+        "pin", "pool", "readers", "root", "savers", "size", "version",
     )  # fmt: skip
 
-    def __init__(self, storage: Storage, size: int, pool: int, version: int | None = None) -> None:
+    def __init__(self, storage: Storage, size: int, pool: int) -> None:
         self.size, self.pool = size, pool
         self.link: Callable[[], Storage | None] = weakref.ref(storage)
         """Where it is in memory, if it is."""
         self.held: Storage | None = None
         self.parcel: Parcel | None = None
         """Its offloaded copy."""
-        self.version = version
+        self.version: int | None = None
         """What its tensors' counter must say, or something has written to it unseen."""
-        self.node: Node | None = None
+        self.node: TapeNode | None = None
         self.key: Key | None = None
-        self.number: int | None = None
-        """In the recording."""
+        self.root: fx.Node | None = None
+        """In the recorder's graph."""
         self.pin: Callable[[], Pin | None] = gone
-        self.readers: list[weakref.ref[Node]] = []
+        self.readers: list[weakref.ref[TapeNode]] = []
         self.savers: list[weakref.ref[Any]] = []
         self.locks = 0
         """How many recomputations that are under way have yet to read it."""
@@ -57,6 +58,24 @@ class Value:
         """Whether it is fresh from `empty`, and so may be filled by a kernel that is not seen."""
         self.is_exposed = False
         """Whether such a kernel can write to it at any time."""
+
+
+class Block(weakref.ref[Storage]):
+    """A storage that is in memory, and the version that it holds."""
+
+    __slots__ = "address", "is_counted", "nbytes", "pool", "root", "size", "tensor", "value"
+    address: int
+    is_counted: bool
+    nbytes: int
+    """Zero if it is not counted."""
+    pool: int
+    root: fx.Node | None
+    """In the recorder's graph."""
+    size: int
+    """What the allocator charges for `nbytes`."""
+    tensor: Callable[[], torch.Tensor | None]
+    """The latest one to use it."""
+    value: TapeValue | None
 
 
 class Pin:
@@ -168,7 +187,7 @@ def replaced(items: Iterable[Any], kind: type, change: Callable[[Any], Any]) -> 
     ]
 
 
-class Node:
+class TapeNode:
     """One call of an operator."""
 
     __slots__ = (
@@ -181,10 +200,10 @@ class Node:
         self.call: Any = None
         self.modes = live.foreign_modes()
         """Someone else's mode may change what an operator gives, so it sees the rerun too."""
-        self.inputs: list[Value | Pin] = []
+        self.inputs: list[TapeValue | Pin] = []
         self.written: list[int] = []
         """The inputs that it overwrites. Their new versions are its first results."""
-        self.outputs: list[tuple[int, weakref.ref[Value]]] = []
+        self.outputs: list[tuple[int, weakref.ref[TapeValue]]] = []
         self.draws: Sequence[tuple[torch.Generator, torch.Generator]] = ()
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:

@@ -1,128 +1,218 @@
-"""`record`: writes down a step on the tape for the planner."""
+"""Writes a step on the tape down as a joint graph.
+
+The tape sees storages and not views, so each node stands for one version of a whole storage.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from autoremat import compat
 from autoremat.compat import live
+from autoremat.devices import Device
+from autoremat.ir.graph import Computation, JointGraph, Value, add_node
+from autoremat.ir.operators import Observed
+from autoremat.ir.seeds import Seeds
+from autoremat.ir.spec import Outcome, Result, Spec
 from autoremat.passes.capture import sources
-from autoremat.passes.lowering.recording import TURN, Event, Made, Recording
+from autoremat.passes.lowering.taped import UNPACK, Key, TapedStep
 from autoremat.planner.constraints import Reserve
-from autoremat.planner.problem import Op
-from autoremat.runtime.tape.notes import Value
-from autoremat.runtime.tape.store import Block, Store
-from autoremat.values.costed import Label
+from autoremat.runtime.tape.notes import Block, TapeValue
 from autoremat.values.errors import Origin
 
 _MOST_FRAMES = 16
 
 
-def label(tensor: torch.Tensor) -> Label:
-    return Label(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-
-
 class Recorder:
-    def __init__(self, store: Store, names: Mapping[nn.Module, str]) -> None:
+    """The graph so far, and when Python has let go of each of its storages."""
+
+    def __init__(self, devices: Sequence[Device], names: Mapping[nn.Module, str]) -> None:
         """Modules that are not in `names` are named as they turn up."""
-        places = tuple(device.name for device in store.devices)
-        self.recording = Recording(places if len(places) > 1 else ())
-        self.modules, self._names = [""], dict(names)
-        self._made: list[int] = []
-        """Since the last event."""
-        self._owned: dict[int, Block] = {}
+        self._places, self._modules, self._names = [d.place for d in devices], [""], dict(names)
+        self._graph = fx.Graph()
+        self._values: dict[fx.Node, Value] = {}
+        self._computations: dict[fx.Node, Computation] = {}
+        self._origins: dict[fx.Node, Origin] = {}
+        self._origin_of_autograd_node: dict[int | None, Origin] = {}
+        self.turns: list[int] = []
+        self.reserves: list[Reserve] = []
+        self._ticks: list[tuple[int, object, int]] = []
+        self._keys: dict[str, Key] = {}
+        self._released: dict[str, int] = {}
+        self._freed: list[fx.Node] = []
+        """Since the last operator."""
+        self._droppable: dict[fx.Node, Block] = {}
         """The storages that can be recomputed, while Python has yet to let go of them."""
-        self._origins: dict[int | None, Origin] = {}
-        self.unpacked: list[tuple[int | None, int | None]] = []
+        self.unpacked: list[tuple[int | None, fx.Node | None]] = []
         """What autograd's nodes have been handed, and hold until they are done."""
-        store.on_free = self.freed
+        self._nests = False
 
     def call_module(
         self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if module not in self._names and len(self.modules) == 1 and not self.modules[0]:
+        if module not in self._names and self._modules == [""]:
             kind = type(module).__name__
             kind += "'" * sum(name.rstrip("'") == kind for name in self._names.values())
             self._names = {m: name for name, m in module.named_modules(prefix=kind)} | self._names
-        self.modules.append(self._names.get(module, self.modules[-1]))
+        self._modules.append(self._names.get(module, self._modules[-1]))
         try:
             return call(module, *args, **kwargs)
         finally:
-            self.modules.pop()
+            self._modules.pop()
 
-    def made(self, block: Block, tensor: torch.Tensor | None) -> None:
-        """A storage, or a new version of one, that the next event makes."""
-        storages, value = self.recording.storages, block.value
-        block.number = len(storages)
-        self._made.append(block.number)
-        storages.append(Made(block.size, block.pool, tensor if tensor is None else label(tensor)))
-        if value is not None:
-            value.number, storages[-1].key = block.number, value.key
-            if value.node is not None:
-                self._owned[block.number] = block
+    def add(
+        self,
+        op: Observed,
+        read: Iterable[tuple[TapeValue | None, torch.Tensor | None]] = (),
+        made: Iterable[tuple[Block, torch.Tensor | None]] = (),
+        seconds: float = 0.0,
+        workspace: int = 0,
+        overwritten: TapeValue | None = None,
+    ) -> None:
+        """An operator has run. `made` has its new storages, and new versions of old ones."""
+        number = self.next_number()
+        roots = [value.root or self._input(tensor) for value, tensor in read if value is not None]
+        if self.unpacked and not op.is_repeatable:
+            running = compat.running_sequence_number()
+            self.unpacked = [held for held in self.unpacked if held[0] == running]
+            roots += (root for _, root in self.unpacked if running is not None)
+        args = tuple(root for root in dict.fromkeys(roots) if root is not None)
+        node, results = self._node(op, args, self._origin()), []
+        made = [pair for pair in made if pair[0].size or (pair[0].value and pair[0].value.node)]
+        for index, (block, tensor) in enumerate(made):
+            root = node
+            if len(made) > 1:
+                root = self._node(operator.getitem, (node, index), self._origins[node])
+            if block.root is not None:
+                self._released.setdefault(block.root.name, number)
+                self._droppable.pop(block.root, None)
+            self._define(root, block, tensor)
+            results.append(root)
+        returns = [
+            Result(value.spec, value.nbytes) for value in map(self._values.get, results) if value
+        ]
+        reusable = [n for n, root in enumerate(args) if overwritten and root is overwritten.root]
+        outcome = Outcome(returns, seconds, workspace, reusable=(*reusable,) if results else ())
+        self._computations[node] = Computation(op.name, outcome, (*results,), (), None, False)
 
-    def freed(self, block: Block, later: int = 0) -> None:
-        """`later` events from now."""
-        if block.number is not None:
-            made = self.recording.storages[block.number]
-            count = len(self.recording.events) + max(later, block.number in self._made)
-            made.freed = count if made.freed is None else made.freed
-            self._owned.pop(block.number, None)
+    def tick(self, what: object, made: int) -> None:
+        """The last operator is one that the tape sees in every step."""
+        self._ticks.append((len(self._computations) - 1, what, made))
+        self._nests |= what is not UNPACK and live.backward_number() >= 0
 
-    def hand_over(self, value: Value) -> None:
-        self.unpacked.append((compat.running_sequence_number(), value.number))
+    def turn(self) -> int:
+        """A backward pass begins, at the operator whose number this returns."""
+        self.look()
+        self.turns.append(self.next_number())
+        self.add(Observed("output gradients"))
+        return self.turns[-1]
+
+    def reserve(self, size: int, start: int, stop: int | None, cause: str) -> None:
+        if size > 0:
+            self.reserves.append(Reserve(size, start, stop, cause))
+
+    def freed(self, block: Block) -> None:
+        if block.root is not None:
+            self._freed.append(block.root)
+            self._droppable.pop(block.root, None)
 
     def look(self) -> None:
         """Find the storages that only the tape still holds."""
-        for block in list(self._owned.values()):
+        for block in list(self._droppable.values()):
             storage = block()
             if storage is not None and not live.is_shared(storage):
                 self.freed(block)
 
-    def event(
-        self,
-        op: Op,
-        reads: Iterable[Value | None] = (),
-        tick: int | None = None,
-        inputs: Sequence[torch.Tensor] = (),
-        reuses: Value | None = None,
-    ) -> None:
-        made, self._made, storages = tuple(self._made), [], self.recording.storages
-        running = None if op.recomputable or not self.unpacked else compat.running_sequence_number()
-        self.unpacked = [held for held in self.unpacked if held[0] == running or op.recomputable]
-        numbers = [value.number for value in reads if value is not None]
-        numbers += (number for node, number in self.unpacked if node == running is not None)
-        known = tuple(dict.fromkeys(n for n in numbers if n is not None and n not in made))
-        old = None if reuses is None else reuses.number
-        is_same = old in known and made and storages[old].size == storages[made[0]].size  # type: ignore[index]
-        op = dataclasses.replace(op, reads=known, makes=made, reuses=(old,) if is_same else ())  # type: ignore[arg-type]
-        self.recording.events.append(Event(op, self._origin(), (*map(label, inputs),), tick))
+    def next_number(self) -> int:
+        """Of the operator that comes next. Before it comes one that stands for Python's letting go
+        of storages, unless the last operator has touched them all."""
+        freed, self._freed = self._freed, []
+        last, count = next(reversed(self._computations), None), len(self._computations)
+        for root in freed:
+            if last is not None and root.name not in self._released:
+                is_late = root not in (*last.args, *self._computations[last].results)
+                if is_late and count == len(self._computations):
+                    node = self._node(Observed("release"), (), self._origins[last])
+                    self._computations[node] = Computation("", Outcome(None), (), (), None, False)
+                self._released[root.name] = count - 1 + is_late
+        return len(self._computations)
 
-    def turn(self) -> None:
-        self.look()
-        self.event(Op(TURN, 0.0, recomputable=False))
+    def finish(self, trained: Iterable[torch.Tensor]) -> TapedStep:
+        """Autograd puts each gradient in place by itself, so a `trained` weight stands for that."""
+        self.next_number()
+        weights = [node for node in map(self._input, trained) if node is not None]
+        inputs = tuple(node for node in self._values if node.op == "placeholder")
+        nodes = list(self._origins)
+        turn = nodes.index(list(self._computations)[self.turns[-1]])
+        joint = JointGraph(
+            device=self._places[0],
+            inputs=inputs,
+            forward=tuple(nodes[:turn]),
+            outputs=tuple(
+                node
+                for node in nodes[:turn]
+                if node in self._values and node.name not in self._released
+            ),
+            seeds=Seeds(()),
+            tangents={},
+            backward=tuple(nodes[turn + 1 :]),
+            gradients=dict(enumerate(weights)),
+            slot_inputs=tuple(range(len(inputs) - len(weights), len(inputs))),
+            split=frozenset(range(len(weights))),
+            values=self._values,
+            computations=self._computations,
+            origins=self._origins,
+        )
+        return TapedStep(
+            joint, self.turns, self._released, self.reserves, self._ticks, self._keys, self._nests
+        )
 
-    def reserve(self, size: int, start: int, stop: int | None, cause: str) -> None:
-        if size > 0:
-            self.recording.reserves.append(Reserve(size, start, stop, cause))
+    def _node(self, op: Any, args: tuple[Any, ...], origin: Origin) -> fx.Node:
+        node = add_node(self._graph, "call_function", op, args, {}, f"n{len(self._origins)}")
+        self._origins[node] = origin
+        return node
+
+    def _input(self, tensor: torch.Tensor | None) -> fx.Node | None:
+        """For a tensor that the step has not made."""
+        if tensor is None:
+            return None
+        node = self._graph.placeholder(f"input_{len(self._values)}")
+        spec = _spec(tensor, self._places[0])
+        self._values[node] = Value(spec, node, spec.nbytes)
+        return node
+
+    def _define(self, root: fx.Node, block: Block, tensor: torch.Tensor | None) -> None:
+        place, value = self._places[block.pool], block.value
+        as_bytes = Spec((block.nbytes,), (1,), torch.uint8, place)
+        spec = as_bytes if tensor is None else _spec(tensor, place)
+        block.root, self._values[root] = root, Value(spec, root, block.nbytes)
+        if value is not None:
+            value.root = root
+            if value.key is not None:
+                self._keys[root.name], self._droppable[root] = value.key, block
 
     def _origin(self) -> Origin:
         running = compat.running_sequence_number()
-        if running is not None and len(self.modules) == 1:
-            return self._origins.get(running, Origin())
-        frame: types.FrameType | None = sys._getframe(3)
+        if running is not None and len(self._modules) == 1:
+            return self._origin_of_autograd_node.get(running, Origin())
+        frame: types.FrameType | None = sys._getframe(2)
         for _ in range(_MOST_FRAMES):
             if frame is None or not sources.is_framework(frame):
                 break
             frame = frame.f_back
         source = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-        origin = Origin(self.modules[-1], source)
-        self._origins.setdefault(compat.last_sequence_number(), origin)
+        origin = Origin(self._modules[-1], source)
+        self._origin_of_autograd_node.setdefault(compat.last_sequence_number(), origin)
         return origin
+
+
+def _spec(tensor: torch.Tensor, place: torch.device) -> Spec:
+    """Only a label, since nothing runs from this graph."""
+    return Spec(tuple(tensor.shape), (0,) * tensor.dim(), tensor.dtype, place)

@@ -8,13 +8,13 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import live
+from autoremat.ir.operators import Observed
 from autoremat.passes.capture.exits import modified_error
-from autoremat.passes.lowering.recording import UNPACK
-from autoremat.planner.problem import Op
-from autoremat.runtime.tape.notes import Storage, Value, View, gone
+from autoremat.passes.lowering.taped import UNPACK
+from autoremat.runtime.tape.notes import Storage, TapeValue, View, gone
 from autoremat.runtime.tape.watcher import Watcher
 
-_UNPACKING = Op(UNPACK, 0.0, recomputable=False)
+_UNPACKING = Observed(UNPACK)
 
 
 class Saved:
@@ -28,17 +28,17 @@ class Saved:
         self._watcher = watcher
         self._storage: Storage | None = None
         self._view: View | None = None
-        self.value: Value | None = None
+        self.value: TapeValue | None = None
         self._leaf: tuple[torch.Tensor, weakref.ref[Storage]] | None = None
         """Autograd saves a leaf itself, and so reads whatever its `data` is set to later."""
         with watcher.lock, live.no_function():
-            value = watcher.value_of(tensor)
+            value = watcher.versions.value_of(tensor)
             self._version = compat.version(tensor)
             if value is None:
                 self.counter = tensor.detach()
                 return
             if value.is_blank:
-                watcher.disown(value)
+                watcher.versions.disown(value)
             with live.no_dispatch():
                 self._view = View(tensor)
                 self.counter = self._view.counter(tensor)
@@ -47,7 +47,7 @@ class Saved:
                 self._leaf = tensor, weakref.ref(storage)
             self.move_to(value, storage)
 
-    def move_to(self, value: Value | None, storage: Storage) -> None:
+    def move_to(self, value: TapeValue | None, storage: Storage) -> None:
         """Stand for `value`, which is in `storage`."""
         store, old = self._watcher.store, self.value
         is_kept = value is None or value.node is None
@@ -63,10 +63,10 @@ class Saved:
     def __del__(self) -> None:
         if self.value is not None:
             self._leave(self.value)
-        if self._watcher.recorder is not None:
-            self._watcher.recorder.unpacked.clear()
+        if self._watcher.store.recorder is not None:
+            self._watcher.store.recorder.unpacked.clear()
 
-    def _leave(self, value: Value) -> None:
+    def _leave(self, value: TapeValue) -> None:
         value.savers = [saver for saver in value.savers if saver() not in (None, self)]
         if not value.savers and value.key is not None:
             self._watcher.store.settle(value, value.held)
@@ -93,18 +93,18 @@ class Saved:
                     storage = watcher.store.copy(storage)
                 return self._view.on(storage)
 
-    def _brought(self, value: Value) -> Storage:
-        watcher, store = self._watcher, self._watcher.store
-        if watcher.recorder is not None:
-            watcher.recorder.look()
+    def _brought(self, value: TapeValue) -> Storage:
+        store, recorder = self._watcher.store, self._watcher.store.recorder
+        if recorder is not None:
+            recorder.look()
         store.frontier = value.node.number if value.node else store.frontier
         store.begin_tick(UNPACK)
         storage = store.bring(value)
-        watcher.record(_UNPACKING, [value], (), True)
-        watcher.end_tick(UNPACK, 0)
+        if recorder is not None:
+            recorder.add(_UNPACKING, [(value, None)])
+            recorder.unpacked.append((compat.running_sequence_number(), value.root))
+        store.end_tick(UNPACK, 0)
         value.version = None
-        if watcher.recorder is not None:
-            watcher.recorder.hand_over(value)
         if not _may_overwrite():
             store.blocks[id(storage)].value = value
         elif len(value.savers) > 1:

@@ -14,15 +14,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from autoremat.compat import live
 from autoremat.devices import Device
 from autoremat.devices.pool import Parcel, Pool
 from autoremat.passes.emit.guide import Guide
-from autoremat.passes.lowering.recording import MARGIN, Key
+from autoremat.passes.lowering.taped import MARGIN, Key
 from autoremat.runtime.tape import lineage
-from autoremat.runtime.tape.notes import Node, Pin, Storage, Value, gone
+from autoremat.runtime.tape.notes import Block, Pin, Storage, TapeNode, TapeValue, gone
+from autoremat.runtime.tape.recorder import Recorder
 
 _MOST_CANDIDATES = 64
 """The rule looks at a sample of the storages."""
@@ -41,21 +40,9 @@ class Bound:
     """Of the peak that plain PyTorch would have reached so far."""
 
 
-class Block(weakref.ref[Storage]):
-    """A storage that is in memory, and the version that it holds."""
-
-    __slots__ = "address", "is_counted", "number", "pool", "size", "tensor", "value"
-    address: int
-    is_counted: bool
-    number: int | None
-    pool: int
-    size: int
-    tensor: Callable[[], torch.Tensor | None]
-    """The latest one to use it."""
-    value: Value | None
-
-
 class Store:
+    """The storages of one step on the tape, and which of them the tape itself holds."""
+
     def __init__(
         self, devices: Sequence[Device], bound: Bound, guide: Guide | None, host: Pool | None = None
     ) -> None:
@@ -76,35 +63,43 @@ class Store:
         """The most bytes that were in use and not the tape's to drop."""
         self.shed: Callable[[], Callable[[], int] | None] = gone
         """Refers to the last resort, which lets go of memory outside the tape and says how much."""
-        self.on_free: Callable[[Block], None] | None = None
-        self.nodes: dict[int, Callable[[], Node | None]] = {}
+        self.recorder: Recorder | None = None
+        self.nodes: dict[int, Callable[[], TapeNode | None]] = {}
         """Weakly and by tick, while there is a guide."""
-        self._held: dict[Value, None] = {}
+        self._held: dict[TapeValue, None] = {}
         self._held_bytes = self._saved_bytes = self._saved_squares = 0
-        self._spare: collections.deque[weakref.ref[Value]] = collections.deque()
+        self._spare: collections.deque[weakref.ref[TapeValue]] = collections.deque()
         """What the guide would have dropped, oldest first."""
 
     def track(self, storage: Storage, is_counted: bool = True) -> Block:
         block = Block(storage, self._on_dead)
         pool = self.pools.get(storage.device) if is_counted else None
-        block.address, block.pool, block.number, block.value = id(storage), pool or 0, None, None
-        block.size = 0 if pool is None else self._footprints[pool](storage.nbytes())
+        block.address, block.pool, block.root, block.value = id(storage), pool or 0, None, None
+        block.nbytes = 0 if pool is None else storage.nbytes()
+        block.size = 0 if pool is None else self._footprints[pool](block.nbytes)
         block.is_counted, block.tensor, self.blocks[block.address] = pool is not None, gone, block
         self.live[block.pool] += block.size
         return block
 
     def recount(self, block: Block, storage: Storage) -> None:
         """A write may have grown it, as `resize_` and `out=` do."""
-        size = self._footprints[block.pool](storage.nbytes()) if block.is_counted else 0
+        block.nbytes = storage.nbytes() if block.is_counted else 0
+        size = self._footprints[block.pool](block.nbytes) if block.is_counted else 0
         self.live[block.pool] += size - block.size
         block.size = size
 
-    def hold(self, value: Value, storage: Storage) -> None:
+    def set_aside(self, nbytes: int, start: int, cause: str) -> None:
+        """Count memory that is in no tracked storage. A plan counts it from operator `start`."""
+        self.live[0] += nbytes
+        if self.recorder is not None:
+            self.recorder.reserve(nbytes, start, None, cause)
+
+    def hold(self, value: TapeValue, storage: Storage) -> None:
         if value.held is None:
             value.held, self._held[value] = storage, None
             self._held_bytes += value.size
 
-    def release(self, value: Value) -> None:
+    def release(self, value: TapeValue) -> None:
         if value in self._held:
             del self._held[value]
             self._held_bytes -= value.size
@@ -112,10 +107,10 @@ class Store:
             value.parcel.drop()
         value.held = None
 
-    def wants(self, value: Value) -> bool:
+    def wants(self, value: TapeValue) -> bool:
         return self.guide is not None and self.guide.wants(value.key, self._moment)
 
-    def settle(self, value: Value, storage: Storage | None) -> None:
+    def settle(self, value: TapeValue, storage: Storage | None) -> None:
         """Hold `value` or let go of it, as the guide and autograd's need for it say."""
         guide = self.guide
         if storage is None:
@@ -145,7 +140,7 @@ class Store:
                 if (node := self.nodes.get(maker, gone)()) is not None:
                     self._rerun(node, set())
                     for source in node.inputs:
-                        if type(source) is Value and source.held is not None:
+                        if type(source) is TapeValue and source.held is not None:
                             self.settle(source, source.link())
             while fetches:
                 self._prefetch(fetches.pop()[1])
@@ -154,7 +149,9 @@ class Store:
             self.guide, self.is_exact, self.has_improvised = None, False, True
         self.tick += 1
 
-    def end_tick(self, made: int) -> None:
+    def end_tick(self, what: object, made: int) -> None:
+        if self.recorder is not None:
+            self.recorder.tick(what, made)
         if self.guide is not None:
             tick = self.guide.ticks[self.tick - 1]
             self.is_exact &= tick.made == made
@@ -165,7 +162,7 @@ class Store:
             for value in filter(None, map(self._value, tick.releases)):
                 self.settle(value, value.link())
 
-    def _value(self, key: Key) -> Value | None:
+    def _value(self, key: Key) -> TapeValue | None:
         node = self.nodes.get(key[0], gone)()
         return (
             next((value() for index, value in node.outputs if index == key[1]), None)
@@ -173,7 +170,7 @@ class Store:
             else None
         )
 
-    def _send(self, value: Value, storage: Storage) -> bool:
+    def _send(self, value: TapeValue, storage: Storage) -> bool:
         """Whether the value has an offloaded copy now, or will have."""
         host, is_filled = self._host, not (value.is_blank or value.is_exposed)
         if value.parcel is None and host and is_filled and host.used + value.size <= host.capacity:
@@ -189,13 +186,13 @@ class Store:
             if self.is_exact or has_room:
                 self._fetch(value, value.parcel)
 
-    def _fetch(self, value: Value, parcel: Parcel) -> None:
+    def _fetch(self, value: TapeValue, parcel: Parcel) -> None:
         if not parcel.is_coming:
             self.make_room(value.size, value.pool)
             with live.no_dispatch():
                 self.track(parcel.fetch())
 
-    def count_saved(self, value: Value, sign: int) -> None:
+    def count_saved(self, value: TapeValue, sign: int) -> None:
         self._saved_bytes += sign * value.size
         self._saved_squares += max(sign, 0) * value.size**2
         if not self._saved_bytes:
@@ -259,19 +256,19 @@ class Store:
         over = self._held_bytes - _LEAN * math.sqrt(self._saved_squares)
         return over if is_lean else min(over, self.live[pool] + need - self.peak)
 
-    def _spare_one(self, pool: int) -> Value | None:
+    def _spare_one(self, pool: int) -> TapeValue | None:
         while self._spare:
             value = self._spare.popleft()()
             if value is not None and self._can_drop(value, pool) and not self.wants(value):
                 return value
         return None
 
-    def _can_drop(self, value: Value, pool: int) -> bool:
+    def _can_drop(self, value: TapeValue, pool: int) -> bool:
         held = value.held
         is_own = held is not None and value.node is not None and value.pool == pool
         return is_own and value.size > 0 and not live.is_shared(held)  # type: ignore[arg-type]
 
-    def _cheapest(self, pool: int) -> Value | None:
+    def _cheapest(self, pool: int) -> TapeValue | None:
         held = [value for value in list(self._held) if self._can_drop(value, pool)]
         # What a recomputation is about to read goes last, unless it has made that itself.
         candidates = [v for v in held if not v.locks] or [v for v in held if 0 < v.locks < _BUSY]
@@ -279,12 +276,12 @@ class Store:
         self.has_improvised |= bool(candidates)
         return min(candidates[self.tick % step :: step], key=self._score, default=None)
 
-    def _score(self, value: Value) -> float:
+    def _score(self, value: TapeValue) -> float:
         assert value.node is not None
         distance = abs(self.frontier - value.node.number) + 1
         return min(lineage.seconds(value), self._copying(value)) / (value.size * distance)
 
-    def _copying(self, value: Value) -> float:
+    def _copying(self, value: TapeValue) -> float:
         """The fuller the pool, the more a place in it has to save, so that it lasts the step."""
         host = self._host
         if host is None or value.pool:
@@ -294,7 +291,7 @@ class Store:
             return seconds
         return 2 * seconds * (host.capacity / room) ** 4 if room >= value.size else math.inf
 
-    def bring(self, value: Value) -> Storage:
+    def bring(self, value: TapeValue) -> Storage:
         """The value's storage, recomputed if it is gone."""
         storage = value.link()
         if storage is not None:
@@ -307,17 +304,17 @@ class Store:
             self.settle(value, storage)
             return storage
         chain = lineage.chain(value)
-        waiting = [source for node in chain for source in node.inputs if type(source) is Value]
+        waiting = [source for node in chain for source in node.inputs if type(source) is TapeValue]
         waiting = [value, *reversed(waiting)]
         for source in waiting:
             source.locks += 1
             self.settle(source, source.link())
-        made: set[Value] = set()
+        made: set[TapeValue] = set()
         try:
             for node in chain:
                 self._rerun(node, made)
                 for read in node.inputs:
-                    if type(read) is Value:
+                    if type(read) is TapeValue:
                         self._unlock(waiting.pop(), made)
             storage = value.link()
             assert storage is not None
@@ -326,7 +323,7 @@ class Store:
             for source in waiting:
                 self._unlock(source, made)
 
-    def _unlock(self, value: Value, made: set[Value]) -> None:
+    def _unlock(self, value: TapeValue, made: set[TapeValue]) -> None:
         value.locks -= 1
         if value in made and value.locks == _BUSY:
             value.locks = 0
@@ -337,10 +334,10 @@ class Store:
         ):
             self.settle(value, value.link())
 
-    def _rerun(self, node: Node, made: set[Value]) -> None:
+    def _rerun(self, node: TapeNode, made: set[TapeValue]) -> None:
         sources = node.inputs
         inputs = [s.checked() if type(s) is Pin else self.bring(s) for s in sources]  # type: ignore[arg-type]
-        busy = [source for source in sources if type(source) is Value]
+        busy = [source for source in sources if type(source) is TapeValue]
         for source in busy:
             source.locks += _BUSY
         try:
@@ -364,9 +361,9 @@ class Store:
                 made.add(value)
             self.settle(value, storage)
 
-    def _private(self, source: Value | Pin, storage: Storage) -> Storage:
+    def _private(self, source: TapeValue | Pin, storage: Storage) -> Storage:
         """A storage with these contents that may be overwritten."""
-        is_spent = type(source) is Value and source.locks % _BUSY <= 1 and not source.savers
+        is_spent = type(source) is TapeValue and source.locks % _BUSY <= 1 and not source.savers
         if is_spent and not self.wants(source) and not live.is_shared(storage):  # type: ignore[arg-type]
             self.release(source)  # type: ignore[arg-type]
             source.link = gone  # type: ignore[union-attr]
@@ -387,5 +384,5 @@ def _freed(owner: weakref.ref[Store], block: Block) -> None:
     if store.blocks.get(block.address) is block:
         del store.blocks[block.address]
     store.live[block.pool] -= block.size
-    if store.on_free is not None:
-        store.on_free(block)
+    if store.recorder is not None:
+        store.recorder.freed(block)

@@ -30,7 +30,7 @@ from autoremat.runtime.tape.saved import Saved
 from autoremat.runtime.tape.store import Store
 from autoremat.runtime.tape.watcher import Watcher
 
-_OUTSIDE = "code outside the model"
+_OUTSIDE, _UNSEEN = "code outside the model", "what the tape cannot see"
 
 
 def is_taping() -> bool:
@@ -38,12 +38,14 @@ def is_taping() -> bool:
 
 
 class Tape:
+    """Switches the watcher on around a step's calls, and for its autograd nodes."""
+
     def __init__(self, store: Store, names: Mapping[nn.Module, str] | None, besides: int) -> None:
         """With the modules' `names`, the step is recorded for the planner. `besides` is
         memory that it holds throughout, and that the tape cannot see."""
         self.store = store
-        self.recorder = None if names is None else Recorder(store, names)
-        self.watcher = Watcher(store, self.recorder)
+        store.recorder = None if names is None else Recorder(store.devices, names)
+        self.watcher = Watcher(store)
         self._hooks = functools.partial(Saved, self.watcher), Saved.unpacked
         self.on_backward_end: Callable[[], Callable[[bool], None] | None] = gone
         """Refers to what hears whether that backward pass has made a graph for another. Only the
@@ -61,10 +63,7 @@ class Tape:
         self._results: list[torch.Tensor] = []
         """Stand for what a pass with create_graph hands out, which a loss may be made of."""
         self.lender = Lender()
-        besides += loop_scalars(store.devices[0])
-        store.live[0] += besides
-        if self.recorder is not None:
-            self.recorder.reserve(besides, 0, None, "what the tape cannot see")
+        store.set_aside(besides + loop_scalars(store.devices[0]), 0, _UNSEEN)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -76,11 +75,11 @@ class Tape:
             for name in live.RAW_ACCESS:
                 stack.enter_context(patched(torch.Tensor, name, self._raw_access))
             stack.enter_context(patched(torch, "get_rng_state", self._generator_state))
-            if self.recorder is not None:
-                stack.enter_context(patched(*compat.MODULE_CALL, self.recorder.call_module))
+            if self.store.recorder is not None:
+                stack.enter_context(patched(*compat.MODULE_CALL, self.store.recorder.call_module))
             stack.enter_context(self.lender.unwatched())
             if self.lender.units:
-                watcher.lends_weights = True
+                watcher.versions.lends_weights = True
                 stack.enter_context(patched(*compat.MODULE_CALL, self._call_unit))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._hooks))
             stack.enter_context(plain_composites())
@@ -98,7 +97,7 @@ class Tape:
             outputs = [*leaves(model_outputs.fields(given[0]) or given[0], torch.Tensor)]
             with live.no_function():
                 for output in outputs:
-                    self.watcher.value_of(output)
+                    self.watcher.versions.value_of(output)
         with live.no_function():
             self._leave_room(model_outputs.likely_roots(given[0]), self.store.working - before)
             given[0] = hook = self._hook()
@@ -120,7 +119,7 @@ class Tape:
 
     def stop_recording(self) -> None:
         """The rest of the step goes by the online rule."""
-        self.recorder = self.watcher.recorder = self.store.on_free = self.store.guide = None
+        self.store.recorder = self.store.guide = None
 
     def _call_unit(
         self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
@@ -131,7 +130,7 @@ class Tape:
         self.watcher.forget()
         try:
             returned = call(module, *args, **kwargs)
-            loans.give_back(self.watcher, self.lender.taken_back(module), returned)
+            loans.give_back(self.watcher.versions, self.lender.taken_back(module), returned)
             return returned
         finally:
             self.watcher.forget()
@@ -146,7 +145,7 @@ class Tape:
                 if is_foreign and inside is not None:
                     inside.refuse()
                 if is_foreign:
-                    self.watcher.expose(tensor)
+                    self.watcher.versions.expose(tensor)
         return method(tensor, *args, **kwargs)
 
     def _generator_state(self, get: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -154,10 +153,8 @@ class Tape:
         state, store = get(), self.store
         if state.device == store.devices[0].place and self.watcher.inside is None:
             spare, self._has_spare_state = state.nbytes * (not self._has_spare_state), True
-            store.live[0] += spare
-            if self.recorder is not None:
-                self.recorder.reserve(spare, 0, None, "what the tape cannot see")
-            self.watcher.count_gradients(state, "generator state")
+            store.set_aside(spare, 0, _UNSEEN)
+            self.watcher.versions.count_gradients(state, "generator state")
         return state
 
     def _leave_room(self, roots: Sequence[torch.Tensor], working: int) -> None:
@@ -169,10 +166,7 @@ class Tape:
         passing += sum(nbytes for nbytes, _ in seeds)
         for_recipes = room_for(roots, device)
         lasting, passing = lasting + for_recipes[0], passing + for_recipes[1]
-        self._room = (
-            lasting,
-            max(passing, working) if passing else 0,
-        )
+        self._room = lasting, max(passing, working) if passing else 0
         self.store.make_room(sum(self._room), 0, is_guess=True)
 
     def _hook(self) -> Callable[..., None]:
@@ -186,7 +180,7 @@ class Tape:
         store = self.store
         todo: list[Any] = [*{output.grad_fn for output in outputs} - {None}]
         # A step with units can hold more than its guide says, so its backward stays watched.
-        is_planned = store.is_exact and self.recorder is None and not self.lender.units
+        is_planned = store.is_exact and store.recorder is None and not self.lender.units
         is_planned = is_planned and store.guide is not None and not store.guide.nests
         seen: set[Any] = set(todo)
         while todo:
@@ -211,7 +205,7 @@ class Tape:
 
     def _enter_node(self, gradients: Any) -> None:
         self._on_backward()
-        self.watcher.count_gradients(gradients)
+        self.watcher.versions.count_gradients(gradients)
         live.enter_for_this_node(self.watcher, self._hooks)
         if torch.is_grad_enabled() and (node := live.running_node()) is not None:
             self._handles.append(node.register_hook(_weakly(self._hook_new_nodes)))
@@ -230,12 +224,11 @@ class Tape:
             return
         self._backward, self.store.in_backward = live.backward_number(), True
         (lasting, passing), self._room = self._room, (0, 0)
-        self.store.live[0] += lasting
-        if self.recorder is not None:
-            turn = len(self.recorder.recording.events)
-            self.recorder.turn()
-            self.recorder.reserve(lasting, turn, None, _OUTSIDE)
-            self.recorder.reserve(passing, turn, turn, _OUTSIDE)
+        recorder = self.store.recorder
+        turn = 0 if recorder is None else recorder.turn()
+        self.store.set_aside(lasting, turn, _OUTSIDE)
+        if recorder is not None:
+            recorder.reserve(passing, turn, turn, _OUTSIDE)
         nests, listener = torch.is_grad_enabled(), self.on_backward_end()
         live.at_end_of_backward(functools.partial(self._end_backward, nests, listener))
 

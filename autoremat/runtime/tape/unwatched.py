@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autoremat.compat import live
-from autoremat.planner.problem import Op
+from autoremat.ir.operators import Observed
 
 _MARK = "autoremat.unwatched"
 _COPIES, _INDEX_BYTES = 6, 12
@@ -34,19 +34,19 @@ def mark(watcher: Any, node: Any, nbytes: int, pool: int) -> None:
 def _before(watcher: Any, nbytes: int, pool: int, starts: list[int], given: Any) -> None:
     watcher.on_backward()
     with watcher.lock:
-        watcher.count_gradients(given)
+        watcher.versions.count_gradients(given)
         watcher.note_use(nbytes, pool, is_guess=True)
         watcher.store.live[pool] += nbytes
-        if watcher.recorder is not None:
-            starts.append(len(watcher.recorder.recording.events))
+        if watcher.store.recorder is not None:
+            starts.append(watcher.store.recorder.next_number())
     live.leave_for_this_node(watcher)
 
 
 def _after(watcher: Any, nbytes: int, pool: int, starts: list[int], made: Any, _: Any) -> None:
     with watcher.lock:
         watcher.store.live[pool] -= nbytes
-        watcher.record(Op("derivative", 0.0, recomputable=False, pool=pool), (), (), False)
-        if watcher.recorder is not None and starts:
-            stop = len(watcher.recorder.recording.events) - 1
-            watcher.recorder.reserve(nbytes, starts.pop(), stop, "a derivative that is not watched")
-        watcher.count_gradients(made)
+        if (recorder := watcher.store.recorder) is not None and starts:
+            stop = recorder.next_number()
+            recorder.add(Observed("derivative"))
+            recorder.reserve(nbytes, starts.pop(), stop, "a derivative that is not watched")
+        watcher.versions.count_gradients(made)
