@@ -15,7 +15,7 @@ from autoremat.planning.allowance import without_graph
 from autoremat.planning.guides import Guided, make_guide
 from autoremat.planning.job import Job
 from autoremat.reports import PlanReport
-from autoremat.runtime.tape.store import Bound, Store
+from autoremat.runtime.tape.store import Store
 from autoremat.runtime.tape.tape import Tape
 from autoremat.values.budgets import BudgetError, BudgetWarning
 from autoremat.values.text import format_bytes
@@ -53,7 +53,7 @@ class Taping:
     def check(self, size: int = 0) -> None:
         """Raise if a step whose inputs have `size` bytes is known not to fit."""
         self._solve()
-        refusal = self._guided and self._guided.refusal
+        refusal = self._guided.refusal if self._guided else None
         if refusal is not None and size >= self._refused_size:
             raise BudgetError(str(refusal), refusal.minimum)
 
@@ -69,8 +69,8 @@ class Taping:
         share = float(limit.amount) if limit.kind == "share" and nbytes is None else 0.0
         if share and guided is not None:
             nbytes = guided.report.budget
-        bound = Bound(0 if nbytes is None else max(nbytes, 1), share)
-        store = Store(devices, bound, guided.guide if guided else None, offload.pool_of(job))
+        bound = 0 if nbytes is None else max(nbytes, 1)
+        store = Store(devices, bound, share, guided.guide if guided else None, offload.pool_of(job))
         has_gradients = any(weight.grad is not None for weight in weights)
         if guided is not None:
             is_tighter = nbytes is not None and nbytes < guided.report.predicted_peak

@@ -222,7 +222,12 @@ def leaves(tree: Any, kind: type | UnionType) -> Iterator[Any]:
 def substitute(tree: Any, kind: type | UnionType, change: Callable[[Any], Any]) -> Any:
     """A copy of nested plain lists, tuples and dicts, with `change` applied to each `kind`."""
     if isinstance(tree, list) or type(tree) is tuple:
-        branches = [substitute(branch, kind, change) for branch in tree]
+        branches = [  # With no call for a leaf that stays: this is a hot path.
+            substitute(branch, kind, change)
+            if isinstance(branch, (list, tuple, dict))
+            else (change(branch) if isinstance(branch, kind) else branch)
+            for branch in tree
+        ]
         return branches if isinstance(tree, list) else tuple(branches)
     if isinstance(tree, dict):
         return {key: substitute(branch, kind, change) for key, branch in tree.items()}

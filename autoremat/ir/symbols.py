@@ -51,6 +51,8 @@ class Sizes:
 
 
 class Symbols:
+    """One trace's symbols, and the tensors and calls that depend on them."""
+
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._env = shapes.SizeEnvironment()

@@ -13,6 +13,8 @@ from autoremat.ir.spec import Spec
 
 
 class Uses:
+    """A joint graph's nodes in order, with the users of each and the writers of each storage."""
+
     def __init__(self, joint: JointGraph) -> None:
         self.joint = joint
         self.nodes = (*joint.forward, *joint.backward)

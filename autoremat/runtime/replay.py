@@ -1,6 +1,6 @@
 """Marked regions in eager PyTorch.
 
-`torch.utils.checkpoint` drops what a region saves and replays it. Each region also has a tape of
+`torch.utils.checkpoint` drops what a region saves and replays it. Each region also has a log of
 the marked calls in it, written by the first run, from which a replay takes the kept results.
 """
 
@@ -37,8 +37,10 @@ _local = threading.local()
 
 
 @dataclass
-class _Tape:
-    entries: list[_Tape | _Kept] = field(default_factory=list)
+class _Log:
+    """The marked calls of one region, in the order of its first run."""
+
+    entries: list[_Log | _Kept] = field(default_factory=list)
     generators: States = field(default_factory=dict)
     """The model's own generators that the region draws from, as they were before it did."""
     is_written: bool = False
@@ -48,11 +50,11 @@ class _Tape:
 class _Reader:
     """One run of one region."""
 
-    tape: _Tape
+    log: _Log
     position: int = 0
 
     def next(self, kind: type) -> Any:
-        entries, self.position = self.tape.entries, self.position + 1
+        entries, self.position = self.log.entries, self.position + 1
         if self.position > len(entries) or not isinstance(entries[self.position - 1], kind):
             raise CheckpointError(
                 "A region of autoremat.recompute made other marked calls in its replay than in its "
@@ -64,9 +66,9 @@ class _Reader:
 @compat.hidden_from_dynamo
 def run_region(fn: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
     outer = _reader()
-    tape = outer.next(_Tape) if outer is not None and outer.tape.is_written else _Tape()
-    if outer is not None and not outer.tape.is_written:
-        outer.tape.entries.append(tape)
+    log = outer.next(_Log) if outer is not None and outer.log.is_written else _Log()
+    if outer is not None and not outer.log.is_written:
+        outer.log.entries.append(log)
     # The closure holds no tensor argument, since a region around this one may drop it.
     given: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
     slots = [key for key, value in given.items() if isinstance(value, torch.Tensor)]
@@ -78,15 +80,15 @@ def run_region(fn: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) 
         filled = others | dict(zip(slots, tensors, strict=False))
         positional = [filled.pop(index) for index in range(count)]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_reading(_Reader(tape)))
-            if not tape.is_written:
-                stack.enter_context(_GeneratorWatch(tape.generators))
+            stack.enter_context(_reading(_Reader(log)))
+            if not log.is_written:
+                stack.enter_context(_GeneratorWatch(log.generators))
             elif not is_first:
-                stack.enter_context(_rewound(tape.generators))
+                stack.enter_context(_rewound(log.generators))
                 stack.enter_context(_statistics_restored())
             is_first = False
             result = fn(*positional, **filled)
-        tape.is_written = True
+        log.is_written = True
         return result
 
     # Nested tensors are passed too, so that their device's generator is replayed.
@@ -100,11 +102,11 @@ def run_kept(fn: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) ->
     if reader is None:
         return fn(*args, **kwargs)
     inputs = list(leaves((args, kwargs), torch.Tensor))
-    if reader.tape.is_written:
+    if reader.log.is_written:
         return reader.next(_Kept).again(lambda: fn(*args, **kwargs), inputs)
     kept = _Kept()
-    reader.tape.entries.append(kept)
-    return kept.first(lambda: fn(*args, **kwargs), inputs, reader.tape.generators)
+    reader.log.entries.append(kept)
+    return kept.first(lambda: fn(*args, **kwargs), inputs, reader.log.generators)
 
 
 class _Kept:
@@ -222,6 +224,8 @@ class _Draws:
 
 
 class _GeneratorWatch(TorchFunctionMode):
+    """Notes the state of each generator that a call is given, before its first draw."""
+
     def __init__(self, states: States) -> None:
         super().__init__()
         self._states = states

@@ -32,6 +32,8 @@ class Access:
 
 @dataclass(frozen=True)
 class Dataflow:
+    """A joint graph's kernels in order, without those whose results nothing needs."""
+
     accesses: tuple[Access, ...]
     boundary: int
     outputs: Mapping[fx.Node, str]
@@ -70,6 +72,8 @@ def analyse(joint: JointGraph) -> Dataflow:
 
 
 class _Versions:
+    """The name of each root's current version, as `analyse` walks the graph."""
+
     def __init__(
         self, joint: JointGraph, inputs: frozenset[fx.Node], written: frozenset[fx.Node]
     ) -> None:

@@ -42,3 +42,15 @@ def test_a_total_leaves_each_device_what_its_own_weights_do_not_take():
     assert kit.peak(steps[0], 1) <= plain + 60 - 200
     again = {layer.name for layer in autoremat.report(model).layers if layer.reruns}
     assert again and all(int(name.split(".")[1]) > 6 for name in again)
+
+
+@pytest.mark.filterwarnings("ignore:autoremat cannot trace")
+def test_the_budget_holds_on_each_device_on_the_tape():
+    model, steps = spread()
+    limit = 0.6 * min(kit.peak(steps[0], device) for device in (0, 1))
+    model.layers[0].register_forward_pre_hook(lambda *_: torch.zeros(1).data_ptr() and None)
+    kit.optimize(model, limit)
+    for device in (0, 1):
+        assert max(kit.peak(step, device) for step in steps) <= limit
+    report = autoremat.report(model)
+    assert report.opaque and report.overhead > 0

@@ -1,7 +1,8 @@
 """What an operator will allocate and cost, asked before it runs.
 
-The first call of a kind is tried once on its real operands, to read its workspace from the
-allocator. Calls whose sizes are within a factor of two of that one's are scaled from it.
+The probes that price a graph answer here too, but nothing is timed, as a step must not wait for its
+device. Results and times are estimated. The first call of a kind is measured on its real operands,
+for its workspace, and calls within a factor of two of that one's sizes are scaled from it.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import collections
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +21,11 @@ from torch.utils.flop_counter import flop_registry
 from autoremat import compat
 from autoremat.compat import OpOverload, live
 from autoremat.devices import Device, randomness
+from autoremat.devices.estimate import estimate
 from autoremat.ir import operators
-from autoremat.ir.spec import leaves, substitute
+from autoremat.ir.spec import Call, Operand, Outcome, Result, Spec, leaves, substitute
+from autoremat.values.errors import CaptureError
+from autoremat.values.hardware import Hardware
 
 _MOST_KNOWN = 1 << 16
 _GROWING = ("resize_", "resize_as_")
@@ -34,25 +39,29 @@ _IGNORED = frozenset({"record_stream", "is_pinned", "_record_function_exit"})
 
 
 class Traits(NamedTuple):
-    is_free: bool
+    """What the tape has to know of an operator, whatever its arguments."""
+
+    is_free: bool = False
     """It allocates nothing and changes no data."""
-    writes: bool
-    draws: bool
-    is_repeatable: bool
-    needs_grad_mode: bool
-    is_blank: bool
+    writes: bool = False
+    draws: bool = False
+    is_repeatable: bool = False
+    needs_grad_mode: bool = False
+    is_blank: bool = False
     """Its results hold no data yet."""
-    exposes: bool
+    exposes: bool = False
     """It may write to any operand, now or later."""
     minds_modes: bool = False
     reshapes: bool = False
     """It changes no data, and yet its operand's version goes up."""
+    is_heavy: bool = False
+    """It multiplies matrices, with a kernel that torch's settings choose."""
 
 
 @functools.cache
 def traits(op: Any) -> Traits:
     if not isinstance(op, OpOverload):  # Such as cond, which runs Python of its own.
-        return Traits(False, False, False, False, False, False, False)
+        return Traits()
     name, is_aten = operators.name(op), op.namespace == "aten"
     resizes = name in (*_GROWING, "set_")
     is_view = operators.is_view(op) or operators.has_tag(op, torch.Tag.inplace_view)
@@ -68,6 +77,7 @@ def traits(op: Any) -> Traits:
         exposes=resizes or op.namespace == "c10d",
         minds_modes=is_aten and name in operators.MODE_SENSITIVE,
         reshapes=operators.has_tag(op, torch.Tag.inplace_view) and name != "detach_",
+        is_heavy=op.overloadpacket in flop_registry or name.startswith("_scaled_dot_product"),
     )
 
 
@@ -77,11 +87,13 @@ def only_reshapes(op: Any, call: Any, device: Device) -> bool:
 
 
 class Demand(NamedTuple):
+    """The bytes and the time of one call."""
+
     made: int
     workspace: int
     seconds: float
-    is_heavy: bool
-    is_guess: bool = False
+    is_guess: bool
+    """Whether other values in its operands could make more."""
 
 
 known: collections.OrderedDict[object, Demand] = collections.OrderedDict()
@@ -113,7 +125,7 @@ def _work_out(
 ) -> Demand:
     dense = [part for tensor in tensors for part in live.parts(tensor)]
     sizes = [_extent(tensor) for tensor in dense]
-    made, flops = on_paper(op, call, device)
+    made, seconds = on_paper(op, call, device)
     guess = 2 * sum(sizes) if made is None else made
     family = op, device, compat.kernel_settings(), repr(substitute(call, object, _roughly))
     can_try = traits(op).is_repeatable and op.namespace == "aten" and not traits(op).is_blank
@@ -123,8 +135,9 @@ def _work_out(
         is_light |= operators.name(op) in _IN_PLACE
         is_recurrent = operators.name(op) in ("mkldnn_rnn_layer", "_cudnn_rnn")
         hidden = (_RECURRENT_COPIES * guess + _RECURRENT_BYTES) * is_recurrent
-        make_room((guess if is_light else 2 * (guess + sum(sizes))) + hidden + state)
-        _tried[family] = [*sizes, guess], *_trial(op, call, device)
+        room = (guess if is_light else 2 * (guess + sum(sizes))) + hidden
+        make_room(room + device.replay_bytes)
+        _tried[family] = [*sizes, guess], *_measured(op, call, device, made is None)
     then, made_then, workspace = _tried.get(family, ([*sizes, guess], guess, 0))
     scale = max(now / max(old, 1) for now, old in zip([*sizes, guess], then, strict=True))
     is_guess = made is None
@@ -133,74 +146,93 @@ def _work_out(
     workspace = max(math.ceil(workspace * scale), state)
     if operators.name(op) == "nonzero":  # Its next data may have no zero.
         made, workspace = 0, workspace + torch.int64.itemsize * dense[0].numel() * dense[0].dim()
-    seconds = device.seconds_for(flops, sum(sizes) + made)
-    return Demand(made, workspace, seconds, flops > 0, is_guess)
+    # By the larger of the two, a narrow product would be as cheap as an elementwise operator.
+    return Demand(made, workspace, seconds + device.seconds_for(0, sum(sizes) + made), is_guess)
 
 
-def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, int]:
-    """The bytes of its new results, if they follow from the shapes, and its FLOPs."""
-
-    def meta(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
-        is_generator = isinstance(leaf, torch.Generator)
-        return None if is_generator else "meta" if isinstance(leaf, torch.device) else leaf
-
+def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, float]:
+    """The bytes of its new results, if shapes tell them, and the seconds of its FLOPs."""
     if not traits(op).is_repeatable and operators.name(op) not in _GROWING:
         return None if operators.name(op) in _ONCE else 0, 0
     if not compat.schema(op).returns or operators.has_tag(op, torch.Tag.data_dependent_output):
         return 0, 0
+    args, kwargs = substitute(call, torch.Generator, lambda _: None)
+    args = substitute(args, torch.device, lambda _: "meta")
+    flops = device.flops_a_byte * device.speeds.copying
+    hardware = Hardware(flops=flops, fp32_flops=flops, bandwidth=sys.float_info.max)
     try:
-        args, kwargs = substitute(call, object, meta)
-        if not any(True for _ in leaves((args, kwargs), torch.Tensor)):
-            kwargs |= {"device": "meta"}
-        operands = [t.untyped_storage() for t in leaves((args, kwargs), torch.Tensor)]
-        before = [storage.nbytes() for storage in operands]
-        returned = op(*args, **kwargs)
-        formula = flop_registry.get(op.overloadpacket)
-        flops = formula(*args, **kwargs, out_val=returned) if formula else 0
-    except Exception:  # No meta kernel, or arguments that the real kernel will refuse too.
+        described = _described(op, args, kwargs)
+        if not described.operands:
+            described = _described(op, args, kwargs | {"device": device.place})
+        outcome = estimate(described, hardware, device.place)
+    except Exception:  # No meta kernel, no dense operands, or what the real kernel will refuse too.
         return None, 0
-    if operators.name(op).startswith("_scaled_dot_product") and not flops:
-        flops = 4 * args[0].numel() * args[2].shape[-2]
-    grown = (s.nbytes() for s, old in zip(operands, before, strict=True) if s.nbytes() > old)
-    return _new_bytes(returned, (args, kwargs), device) + sum(map(device.footprint, grown)), flops
+    seconds = outcome.seconds
+    if traits(op).is_heavy and op.overloadpacket not in flop_registry:  # The host's attention.
+        seconds += device.seconds_for(4 * args[0].numel() * args[2].shape[-2], 0)
+    return _made(described, outcome, device), seconds
 
 
-def _trial(op: Any, call: Any, device: Device) -> tuple[int, int]:
+def _measured(op: Any, call: Any, device: Device, needs_values: bool) -> tuple[int, int]:
     """The bytes of its results and of its workspace. Nothing that it does lasts."""
-    args, kwargs = call
-    if operators.statistics(op, args, kwargs):
-        (op, args), kwargs = operators.without_statistics(op, args, kwargs), {}
-    elif traits(op).writes:
+    if traits(op).writes:
         if operators.has_tag(op, torch.Tag.pointwise) or operators.name(op) in _IN_PLACE:
             return 0, 0
-        targets = leaves(operators.written(op, args, kwargs), torch.Tensor)
+        targets = leaves(operators.written(op, *call), torch.Tensor)
         twins = {id(target): target.clone() for target in targets}
-        args, kwargs = substitute((args, kwargs), torch.Tensor, lambda t: twins.get(id(t), t))
-    made = []
+        call = substitute(call, torch.Tensor, lambda t: twins.get(id(t), t))
+    args, kwargs = call
+    if not (needs_values or compat.in_cuda_graph()):  # A probe reads the generator's state.
+        with contextlib.suppress(CaptureError):  # It resizes an operand, or a result is sparse.
+            outcome = device.glance(described := _described(op, args, kwargs))
+            return _made(described, outcome, device), outcome.workspace
+    made: list[int] = []
 
     def run() -> object:
-        with torch.set_grad_enabled(operators.needs_grad_mode(op)):
+        with torch.set_grad_enabled(traits(op).needs_grad_mode):
             returned = op(*args, **kwargs)
-        made.append(_new_bytes(returned, (args, kwargs), device))
+        made.extend(device.footprint(s.nbytes()) for s in _storages(returned) - _storages(call))
         return returned
 
+    generator = next(leaves(call, torch.Generator), None) or device.generator()
     with contextlib.ExitStack() as stack:
-        generator = next(leaves(call, torch.Generator), None) or device.generator()
         for source in (generator, torch.default_generator) if traits(op).draws else ():
             stack.enter_context(randomness.kept(source))
         workspace = device.scratch(run)
-    return made[0], workspace
+    return sum(made), workspace
 
 
-def _new_bytes(returned: Any, call: Any, device: Device) -> int:
-    def storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-        parts = (part for tensor in leaves(tree, torch.Tensor) for part in live.parts(tensor))
-        return {id(storage): storage for storage in (part.untyped_storage() for part in parts)}
+def _described(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    """With its real operands, so that a probe allocates no stand-ins for them."""
+    numbers: dict[torch.UntypedStorage, int] = {}
 
-    old = storages(call)
-    return sum(device.footprint(s.nbytes()) for n, s in storages(returned).items() if n not in old)
+    def operand(tensor: torch.Tensor) -> Operand:
+        spec = Spec.of(tensor)
+        number = numbers.setdefault(tensor.untyped_storage(), len(numbers))
+        return Operand(spec, number, written=False, value=lambda: tensor)
+
+    args, kwargs = substitute((tuple(args), kwargs), torch.Tensor, operand)
+    return Call(op, tuple(args), kwargs, traits(op).needs_grad_mode)
+
+
+def _made(call: Call, outcome: Outcome, device: Device) -> int:
+    """The bytes of the new storages, and of the operands that have grown, as with `out=`."""
+    extents = [operand.spec.extent for operand in call.operands]
+    return sum(
+        device.footprint(result.nbytes)
+        for result in leaves(outcome.returns, Result)
+        if result.sibling is None
+        and (
+            result.operand is None
+            or result.spec.extent - result.spec.offset > extents[result.operand]
+        )
+    )
+
+
+def _storages(tree: Any) -> set[torch.UntypedStorage]:
+    return {
+        p.untyped_storage() for tensor in leaves(tree, torch.Tensor) for p in live.parts(tensor)
+    }
 
 
 def _extent(tensor: torch.Tensor) -> int:

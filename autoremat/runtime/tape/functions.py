@@ -89,7 +89,7 @@ class _Call:
                 for value, tensor in self._inputs.items()
             )
         )
-        pool = watcher.pool_of(tensors[0].device if tensors else None)
+        pool = watcher.store.pool_of(tensors[0].device if tensors else None)
         self._node = watcher.new_node(None, 0.0, 0, pool)
         if self._is_repeatable:
             self._note(args, kwargs, dict(zip(map(id, tensors), read, strict=True)))
@@ -100,10 +100,10 @@ class _Call:
 
         def argument(tensor: torch.Tensor) -> Argument:
             view = Original(tensor) if live.is_weight(tensor) else View(tensor)
-            return Argument(watcher.source(node, tensor, values[id(tensor)]), view)
+            return Argument(node.read(tensor, values[id(tensor)]), view)
 
         node.call = substitute((tuple(args), kwargs), torch.Tensor, argument)
-        node.written = [watcher.source(node, t, value) for value, t in self._inputs.items()]
+        node.written = [node.read(t, value) for value, t in self._inputs.items()]
         generators = {torch.default_generator, watcher.store.devices[node.pool].generator()}
         node.draws = [(generator, randomness.save(generator)) for generator in generators]
         needs = tuple(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
@@ -150,7 +150,7 @@ class _Call:
         for tensor, value in zip(tensors, read, strict=True) if self._is_repeatable else ():
             if value is not None and not self.owns(tensor):  # It has come by way of Python state.
                 self._is_repeatable &= value.node is None and not value.is_exposed
-                self._watcher.source(self._node, tensor, value)
+                self._node.read(tensor, value)
 
     def finish(self, returned: Any, hooks: tuple[Any, Any] | None) -> None:
         watcher, node, store = self._watcher, self._node, self._watcher.store

@@ -32,7 +32,7 @@ def _readers(value: TapeValue) -> list[TapeNode]:
 
 
 def _missing(node: TapeNode) -> Iterable[TapeValue]:
-    values = (reference() for _, reference in node.outputs)
+    values = (reference() for reference in node.outputs.values())
     return (value for value in values if value is not None and is_lost(value))
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,12 @@ Storage = torch.UntypedStorage
 
 def gone() -> None:
     """Stands for a dead weak reference."""
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or else itself."""
+    base = compat.view_base(tensor)
+    return tensor if base is None else base
 
 
 class TapeValue:
@@ -90,9 +96,7 @@ class Pin:
     def excuse(self, reshaped: torch.Tensor) -> None:
         """The version of `reshaped` is about to go up, with its data as it is."""
         if self.tensor is not None:
-            bases = ((compat.view_base(t), t) for t in (self.tensor, reshaped))
-            own, other = (tensor if base is None else base for base, tensor in bases)
-            self.version += own is other
+            self.version += base_of(self.tensor) is base_of(reshaped)
 
     def checked(self) -> Any:
         """The storage, or the tensor if that is not a dense one."""
@@ -175,18 +179,6 @@ class Argument:
         self.source, self.view = source, view
 
 
-def replaced(items: Iterable[Any], kind: type, change: Callable[[Any], Any]) -> list[Any]:
-    """As `substitute`, with no call for the other leaves. This is a hot path."""
-    return [
-        change(item)
-        if isinstance(item, kind)
-        else substitute(item, kind, change)
-        if isinstance(item, (list, tuple, dict))
-        else item
-        for item in items
-    ]
-
-
 class TapeNode:
     """One call of an operator."""
 
@@ -203,8 +195,21 @@ class TapeNode:
         self.inputs: list[TapeValue | Pin] = []
         self.written: list[int] = []
         """The inputs that it overwrites. Their new versions are its first results."""
-        self.outputs: list[tuple[int, weakref.ref[TapeValue]]] = []
+        self.outputs: dict[int, Callable[[], TapeValue | None]] = {}
         self.draws: Sequence[tuple[torch.Generator, torch.Generator]] = ()
+
+    def read(self, tensor: torch.Tensor, value: TapeValue | None) -> int:
+        """Make the tensor's data an input, and give that input's number."""
+        found = value if value is None or value.node is not None else value.pin()
+        if found is None:
+            found = Pin(tensor, None if value is None else tensor.untyped_storage())
+            if value is not None:
+                value.pin = weakref.ref(found)
+        if found not in self.inputs:
+            self.inputs.append(found)
+            if type(found) is TapeValue:
+                found.readers.append(weakref.ref(self))
+        return self.inputs.index(found)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The storage of each result."""
@@ -214,7 +219,7 @@ class TapeNode:
             return source if argument.view is None else argument.view.on(source)
 
         args, kwargs = self.call
-        args = replaced(args, Argument, tensor)
+        args = substitute(args, Argument, tensor)
         kwargs = kwargs and substitute(kwargs, Argument, tensor)
         is_plain = not (self.draws or self.modes)
         results = self.op(*args, **kwargs) if is_plain else self._as_then(args, kwargs)

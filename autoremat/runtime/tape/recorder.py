@@ -15,7 +15,7 @@ import torch
 from torch import fx, nn
 
 from autoremat import compat
-from autoremat.compat import live
+from autoremat.compat import dtensors, live
 from autoremat.devices import Device
 from autoremat.ir.graph import Computation, JointGraph, Value, add_node
 from autoremat.ir.operators import Observed
@@ -78,13 +78,14 @@ class Recorder:
     ) -> None:
         """An operator has run. `made` has its new storages, and new versions of old ones."""
         number = self.next_number()
-        roots = [value.root or self._input(tensor) for value, tensor in read if value is not None]
+        roots = [v.root or (t if t is None else self._input(t)) for v, t in read if v is not None]
         if self.unpacked and not op.is_repeatable:
             running = compat.running_sequence_number()
             self.unpacked = [held for held in self.unpacked if held[0] == running]
             roots += (root for _, root in self.unpacked if running is not None)
         args = tuple(root for root in dict.fromkeys(roots) if root is not None)
-        node, results = self._node(op, args, self._origin()), []
+        node = self._node(op, args, self._origin())
+        results: dict[fx.Node, Result] = {}
         made = [pair for pair in made if pair[0].size or (pair[0].value and pair[0].value.node)]
         for index, (block, tensor) in enumerate(made):
             root = node
@@ -93,13 +94,11 @@ class Recorder:
             if block.root is not None:
                 self._released.setdefault(block.root.name, number)
                 self._droppable.pop(block.root, None)
-            self._define(root, block, tensor)
-            results.append(root)
-        returns = [
-            Result(value.spec, value.nbytes) for value in map(self._values.get, results) if value
-        ]
-        reusable = [n for n, root in enumerate(args) if overwritten and root is overwritten.root]
-        outcome = Outcome(returns, seconds, workspace, reusable=(*reusable,) if results else ())
+            results[root] = self._define(root, block, tensor)
+        reusable = (
+            n for n, root in enumerate(args) if made and overwritten and root is overwritten.root
+        )
+        outcome = Outcome([*results.values()], seconds, workspace, reusable=(*reusable,))
         self._computations[node] = Computation(op.name, outcome, (*results,), (), None, False)
 
     def tick(self, what: object, made: int) -> None:
@@ -147,7 +146,7 @@ class Recorder:
     def finish(self, trained: Iterable[torch.Tensor]) -> TapedStep:
         """Autograd puts each gradient in place by itself, so a `trained` weight stands for that."""
         self.next_number()
-        weights = [node for node in map(self._input, trained) if node is not None]
+        weights = [self._input(part) for w in trained for part in live.parts(dtensors.local(w))]
         inputs = tuple(node for node in self._values if node.op == "placeholder")
         nodes = list(self._origins)
         turn = nodes.index(list(self._computations)[self.turns[-1]])
@@ -179,16 +178,14 @@ class Recorder:
         self._origins[node] = origin
         return node
 
-    def _input(self, tensor: torch.Tensor | None) -> fx.Node | None:
+    def _input(self, tensor: torch.Tensor) -> fx.Node:
         """For a tensor that the step has not made."""
-        if tensor is None:
-            return None
         node = self._graph.placeholder(f"input_{len(self._values)}")
         spec = _spec(tensor, self._places[0])
         self._values[node] = Value(spec, node, spec.nbytes)
         return node
 
-    def _define(self, root: fx.Node, block: Block, tensor: torch.Tensor | None) -> None:
+    def _define(self, root: fx.Node, block: Block, tensor: torch.Tensor | None) -> Result:
         place, value = self._places[block.pool], block.value
         as_bytes = Spec((block.nbytes,), (1,), torch.uint8, place)
         spec = as_bytes if tensor is None else _spec(tensor, place)
@@ -197,6 +194,7 @@ class Recorder:
             value.root = root
             if value.key is not None:
                 self._keys[root.name], self._droppable[root] = value.key, block
+        return Result(spec, block.nbytes)
 
     def _origin(self) -> Origin:
         running = compat.running_sequence_number()

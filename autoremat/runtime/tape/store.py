@@ -12,7 +12,8 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+import torch
 
 from autoremat.compat import live
 from autoremat.devices import Device
@@ -31,22 +32,21 @@ _BUSY = 1 << 20
 """Added to the locks of a storage that must not be dropped at all."""
 
 
-@dataclass(frozen=True)
-class Bound:
-    """The larger of two amounts. With neither, the tape holds as little as is sensible."""
-
-    nbytes: int = 0
-    share: float = 0.0
-    """Of the peak that plain PyTorch would have reached so far."""
-
-
 class Store:
     """The storages of one step on the tape, and which of them the tape itself holds."""
 
     def __init__(
-        self, devices: Sequence[Device], bound: Bound, guide: Guide | None, host: Pool | None = None
+        self,
+        devices: Sequence[Device],
+        nbytes: int,
+        share: float,
+        guide: Guide | None,
+        host: Pool | None,
     ) -> None:
-        self.devices, self.bound, self.guide, self._host = devices, bound, guide, host
+        """It stays within the larger of `nbytes` and a `share` of the peak that plain PyTorch would
+        have reached so far. With neither, it holds as little as is sensible."""
+        self.devices, self.guide, self._host = devices, guide, host
+        self._nbytes, self._share = nbytes, share
         self.pools = {device.place: pool for pool, device in enumerate(devices)}
         self._footprints = [functools.cache(device.footprint) for device in devices]
         self.blocks: dict[int, Block] = {}
@@ -93,6 +93,9 @@ class Store:
         self.live[0] += nbytes
         if self.recorder is not None:
             self.recorder.reserve(nbytes, start, None, cause)
+
+    def pool_of(self, place: torch.device | None) -> int:
+        return self.pools.get(place, 0)  # type: ignore[arg-type]
 
     def hold(self, value: TapeValue, storage: Storage) -> None:
         if value.held is None:
@@ -164,11 +167,7 @@ class Store:
 
     def _value(self, key: Key) -> TapeValue | None:
         node = self.nodes.get(key[0], gone)()
-        return (
-            next((value() for index, value in node.outputs if index == key[1]), None)
-            if node
-            else None
-        )
+        return node.outputs.get(key[1], gone)() if node else None
 
     def _send(self, value: TapeValue, storage: Storage) -> bool:
         """Whether the value has an offloaded copy now, or will have."""
@@ -208,7 +207,7 @@ class Store:
 
     def make_room(self, need: int, pool: int, *, is_guess: bool = False) -> None:
         """Drop storages until `need` more bytes fit, or there is nothing left to drop."""
-        is_roomy = self.live[pool] + need + MARGIN * self.plain_peak < self.bound.nbytes
+        is_roomy = self.live[pool] + need + MARGIN * self.plain_peak < self._nbytes
         while (self.has_overrun or not is_roomy) and self._excess(need, pool) > 0:
             victim = self._spare_one(pool) or self._cheapest(pool)
             if victim is not None:
@@ -224,7 +223,7 @@ class Store:
             freed = 0 if shed is None else shed()
             self.live[0] -= freed
             if not freed:
-                is_settled = self.in_backward or not self.bound.share
+                is_settled = self.in_backward or not self._share
                 self.has_overrun |= is_settled and not is_guess
                 break
         if not is_guess and self.live[pool] + need > self.peak:
@@ -234,20 +233,23 @@ class Store:
         if self.live[pool] + extra > self.peak:
             self.peak = self.live[pool] + extra
 
-    def note_plain_peak(self, extra: int, pool: int) -> None:
+    def before_use(self, need: int, pool: int, is_guess: bool) -> None:
+        """The step itself is about to take `need` bytes, as it would in plain PyTorch."""
+        extra = 0 if is_guess else need
         dropped, now = self._saved_bytes - self._held_bytes, self.live[pool] + extra
         self.plain_peak = max(self.plain_peak, now, now + dropped)
         if not (self.is_exact or self.in_backward) and 8 * extra > self.working:
             recent = itertools.islice(reversed(self._held), _MOST_CANDIDATES)
             shared = sum(value.size for value in list(recent) if not self._can_drop(value, pool))
             self.working = max(self.working, self.in_use + shared + extra)
+        self.make_room(need, pool, is_guess=is_guess)
 
     @property
     def allowed(self) -> int:
-        return max(self.bound.nbytes, int(self.bound.share * self.plain_peak))
+        return max(self._nbytes, int(self._share * self.plain_peak))
 
     def _excess(self, need: int, pool: int) -> float:
-        is_lean = not (self.bound.nbytes or self.bound.share)
+        is_lean = not (self._nbytes or self._share)
         if not (is_lean or self.has_overrun):
             return self.live[pool] + need + MARGIN * self.plain_peak - self.allowed
         if is_lean and self.guide is not None:
@@ -348,7 +350,7 @@ class Store:
         finally:
             for source in busy:
                 source.locks -= _BUSY
-        for index, reference in node.outputs:
+        for index, reference in node.outputs.items():
             value, storage = reference(), results[index]
             if value is None or not lineage.is_lost(value):
                 continue
@@ -371,7 +373,7 @@ class Store:
         return self.copy(storage)
 
     def copy(self, storage: Storage) -> Storage:
-        self.make_room(storage.nbytes(), self.pools.get(storage.device, 0))
+        self.make_room(storage.nbytes(), self.pool_of(storage.device))
         twin = storage.clone()
         self.track(twin)
         return twin

@@ -35,7 +35,7 @@ def _before(watcher: Any, nbytes: int, pool: int, starts: list[int], given: Any)
     watcher.on_backward()
     with watcher.lock:
         watcher.versions.count_gradients(given)
-        watcher.note_use(nbytes, pool, is_guess=True)
+        watcher.store.before_use(nbytes, pool, is_guess=True)
         watcher.store.live[pool] += nbytes
         if watcher.store.recorder is not None:
             starts.append(watcher.store.recorder.next_number())

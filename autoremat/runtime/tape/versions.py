@@ -13,7 +13,7 @@ from autoremat import compat
 from autoremat.compat import live
 from autoremat.ir.operators import Observed
 from autoremat.ir.spec import leaves
-from autoremat.runtime.tape.notes import Block, Escaped, Storage, TapeNode, TapeValue, gone
+from autoremat.runtime.tape.notes import Block, Escaped, Storage, TapeNode, TapeValue, base_of, gone
 from autoremat.runtime.tape.store import Store
 
 SMALL = 1 << 16
@@ -37,8 +37,7 @@ class Versions:
     def dense_value(self, tensor: torch.Tensor) -> TapeValue:
         storage = tensor.untyped_storage()
         block = self.store.blocks.get(id(storage)) or self._first_seen(tensor, storage)
-        value, base = block.value, compat.view_base(tensor)
-        base = tensor if base is None else base
+        value, base = block.value, base_of(tensor)
         if (
             value is not None
             and value.version is not None
@@ -64,6 +63,29 @@ class Versions:
             self.store.tick > 0 and tensor.grad_fn is not None and not live.is_weight(tensor),
         )
 
+    def results(
+        self, returned: Any, node: TapeNode | None, first: int, is_blank: bool
+    ) -> list[tuple[Block, torch.Tensor]]:
+        """Track the new storages in `returned`, which are the results of `node` from `first` on."""
+        # FSDP resizes its buffers unseen, so they are allowed for as a whole.
+        is_counted = not (is_blank and self.lends_weights and node is None)
+        fresh = []
+        results = (
+            [returned] if type(returned) is torch.Tensor else [*leaves(returned, torch.Tensor)]
+        )
+        are_dense = all(map(live.is_dense, results))
+        node = node if are_dense else None
+        for index, result in enumerate(results, start=first):
+            for part in (result,) if are_dense else live.parts(result):
+                storage = part.untyped_storage()
+                if id(storage) not in self.store.blocks:
+                    block = self.store.track(storage, is_counted)
+                    value = block.value = TapeValue(storage, block.size, block.pool)
+                    self.adopt(value, node, index, compat.version(part))
+                    value.is_blank, block.tensor = is_blank, weakref.ref(part)
+                    fresh.append((block, part))
+        return fresh
+
     def adopt(
         self, value: TapeValue, node: TapeNode | None, index: int, version: int | None
     ) -> None:
@@ -71,7 +93,7 @@ class Versions:
         if node is not None:
             store = self.store
             value.node, value.key, value.version = node, (store.tick - 1, index), version
-            node.outputs.append((index, weakref.ref(value)))
+            node.outputs[index] = weakref.ref(value)
             if store.guide is not None:
                 store.nodes[store.tick - 1] = weakref.ref(node)
                 store.settle(value, value.link())
@@ -127,7 +149,7 @@ class Versions:
         is_noted = node is not None and index < len(node.written) and old.node is not None
         self.adopt(new, node if is_noted else None, index, compat.version(tensor) + bumps)
         new.is_exposed, block.value = old.is_exposed, new
-        block.tensor = weakref.ref(tensor if (base := compat.view_base(tensor)) is None else base)
+        block.tensor = weakref.ref(base_of(tensor))
         # Autograd reads a saved tensor as it is by then, unless the counter tells of the change.
         for saver in _savers(old):
             saver.move_to(new, storage)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,13 +18,11 @@ from autoremat.runtime.tape import demands, unwatched
 from autoremat.runtime.tape.demands import Demand, Traits, traits
 from autoremat.runtime.tape.notes import (
     Argument,
-    Block,
-    Pin,
     TapeNode,
     TapeValue,
     View,
+    base_of,
     gone,
-    replaced,
 )
 from autoremat.runtime.tape.store import Store
 from autoremat.runtime.tape.versions import Versions
@@ -40,7 +37,7 @@ class Watcher(live.QuickMode, live.Transparent):
         super().__init__()
         self.store, self.versions = store, Versions(store)
         self.lock = self.versions.lock
-        self.settings, self._dtype = compat.kernel_settings(), torch.get_default_dtype()
+        self._settings, self._dtype = compat.kernel_settings(), torch.get_default_dtype()
         self.trusted = 0
         """How many of torch's own autograd functions are running. Those hide no kernel."""
         self.inside: Any = None
@@ -80,11 +77,11 @@ class Watcher(live.QuickMode, live.Transparent):
         tensors, views, read, key = self._operands(func, args, kwargs)
         pool, need = 0, demands.known.get(key)
         if len(store.devices) > 1:
-            pool = self.pool_of(kwargs.get("device") or (tensors[0].device if tensors else None))
+            pool = store.pool_of(kwargs.get("device") or (tensors[0].device if tensors else None))
         if need is None:
             room = functools.partial(store.make_room, pool=pool, is_guess=True)
             need = demands.demand(func, (args, kwargs), key, tensors, store.devices[pool], room)
-        self.note_use(need.made + need.workspace, pool, need.is_guess)
+        store.before_use(need.made + need.workspace, pool, need.is_guess)
         targets = (
             [*leaves(operators.written(func, args, kwargs), torch.Tensor)] if kind.writes else []
         )
@@ -92,7 +89,7 @@ class Watcher(live.QuickMode, live.Transparent):
             torch.is_grad_enabled() or (is_forward and self.trusted > 0)
         )
         node = None
-        if is_ticked and kind.is_repeatable and not self._has_other_settings(need.is_heavy):
+        if is_ticked and kind.is_repeatable and not self._has_other_settings(kind.is_heavy):
             node = self._note(func, kind, args, kwargs, tensors, views, read, targets, need, pool)
         for tensor in tensors if kind.exposes else ():
             versions.expose(tensor)
@@ -106,7 +103,7 @@ class Watcher(live.QuickMode, live.Transparent):
             versions.rewritten(t, node, n, bumps=True) for n, t in enumerate(written)
         ]
         first = len(node.written) if node else 0
-        fresh = self._results(returned, node, first, kind.is_blank)
+        fresh = versions.results(returned, node, first, kind.is_blank)
         store.note_peak(need.workspace, pool)
         if kind.minds_modes and operators.differs_under_a_mode(func, args):
             self._sensitive = returned, unwatched.need(args[0]), pool
@@ -142,30 +139,6 @@ class Watcher(live.QuickMode, live.Transparent):
     def on_backward(self) -> None:
         if (listener := self.backward_listener()) is not None:
             listener()
-
-    def note_use(self, need: int, pool: int, is_guess: bool = False) -> None:
-        self.store.note_plain_peak(0 if is_guess else need, pool)
-        self.store.make_room(need, pool, is_guess=is_guess)
-
-    def pool_of(self, place: torch.device | None) -> int:
-        return self.store.pools.get(place, 0)  # type: ignore[arg-type]
-
-    def source(self, node: TapeNode, tensor: torch.Tensor, value: TapeValue | None) -> int:
-        """The number of the input of `node` that has the tensor's data."""
-        found: TapeValue | Pin | None = value
-        if value is None:
-            found = Pin(tensor, None)
-        elif value.node is None:
-            found = value.pin()
-            if found is None:
-                found = Pin(tensor, tensor.untyped_storage())
-                value.pin = weakref.ref(found)
-        assert found is not None
-        if found not in node.inputs:
-            node.inputs.append(found)
-            if type(found) is TapeValue:
-                found.readers.append(weakref.ref(node))
-        return node.inputs.index(found)
 
     def new_node(self, op: Any, cost: float, need: int, pool: int) -> TapeNode:
         self._count = self.store.frontier = self._count + 1
@@ -207,10 +180,10 @@ class Watcher(live.QuickMode, live.Transparent):
 
         def argument(tensor: torch.Tensor) -> Argument:
             number = numbers[id(tensor)]
-            return Argument(self.source(node, tensor, read[number]), views[number])
+            return Argument(node.read(tensor, read[number]), views[number])
 
         named = kwargs and substitute(kwargs, torch.Tensor, argument)
-        node.call = replaced(args, torch.Tensor, argument), named
+        node.call = substitute(args, torch.Tensor, argument), named
         if targets:
             node.written = [argument(tensor).source for tensor in targets]
         if kind.draws or node.modes:
@@ -225,29 +198,7 @@ class Watcher(live.QuickMode, live.Transparent):
     def _has_other_settings(self, is_heavy: bool) -> bool:
         """A recomputation would run another kernel than this call does."""
         has_other_type = torch.get_default_dtype() is not self._dtype
-        return has_other_type or (is_heavy and compat.kernel_settings() != self.settings)
-
-    def _results(
-        self, returned: Any, node: TapeNode | None, first: int, is_blank: bool
-    ) -> list[tuple[Block, torch.Tensor]]:
-        # FSDP resizes its buffers unseen, so they are allowed for as a whole.
-        is_counted = not (is_blank and self.versions.lends_weights and node is None)
-        fresh = []
-        results = (
-            [returned] if type(returned) is torch.Tensor else [*leaves(returned, torch.Tensor)]
-        )
-        are_dense = all(map(live.is_dense, results))
-        node = node if are_dense else None
-        for index, result in enumerate(results, start=first):
-            for part in (result,) if are_dense else live.parts(result):
-                storage = part.untyped_storage()
-                if id(storage) not in self.store.blocks:
-                    block = self.store.track(storage, is_counted)
-                    value = block.value = TapeValue(storage, block.size, block.pool)
-                    self.versions.adopt(value, node, index, compat.version(part))
-                    value.is_blank, block.tensor = is_blank, weakref.ref(part)
-                    fresh.append((block, part))
-        return fresh
+        return has_other_type or (is_heavy and compat.kernel_settings() != self._settings)
 
     def forget(self) -> None:
         """Python is about to run unwatched."""
@@ -259,7 +210,6 @@ class Watcher(live.QuickMode, live.Transparent):
         if self._sensitive is not None:
             (result, *room), self._sensitive = self._sensitive, None
             with live.no_function():
-                base = compat.view_base(result)
-                node = (result if base is None else base).grad_fn
+                node = base_of(result).grad_fn
             if node is not None:
                 unwatched.mark(self, node, *room)
