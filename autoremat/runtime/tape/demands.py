@@ -135,9 +135,8 @@ def _work_out(
         is_light |= operators.name(op) in _IN_PLACE
         is_recurrent = operators.name(op) in ("mkldnn_rnn_layer", "_cudnn_rnn")
         hidden = (_RECURRENT_COPIES * guess + _RECURRENT_BYTES) * is_recurrent
-        room = (guess if is_light else 2 * (guess + sum(sizes))) + hidden
-        make_room(room + device.replay_bytes)
-        _tried[family] = [*sizes, guess], *_measured(op, call, device, made is None)
+        make_room((guess if is_light else 2 * (guess + sum(sizes))) + hidden + state)
+        _tried[family] = [*sizes, guess], *_measured(op, call, device, made)
     then, made_then, workspace = _tried.get(family, ([*sizes, guess], guess, 0))
     scale = max(now / max(old, 1) for now, old in zip([*sizes, guess], then, strict=True))
     is_guess = made is None
@@ -173,7 +172,7 @@ def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, float]:
     return _made(described, outcome, device), seconds
 
 
-def _measured(op: Any, call: Any, device: Device, needs_values: bool) -> tuple[int, int]:
+def _measured(op: Any, call: Any, device: Device, expected: int | None) -> tuple[int, int]:
     """The bytes of its results and of its workspace. Nothing that it does lasts."""
     if traits(op).writes:
         if operators.has_tag(op, torch.Tag.pointwise) or operators.name(op) in _IN_PLACE:
@@ -182,7 +181,9 @@ def _measured(op: Any, call: Any, device: Device, needs_values: bool) -> tuple[i
         twins = {id(target): target.clone() for target in targets}
         call = substitute(call, torch.Tensor, lambda t: twins.get(id(t), t))
     args, kwargs = call
-    if not (needs_values or compat.in_cuda_graph()):  # A probe reads the generator's state.
+    # A probe copies the generator's state, which a CUDA graph forbids, and for which a call with
+    # smaller results has no room.
+    if expected is not None and expected >= device.replay_bytes and not compat.in_cuda_graph():
         with contextlib.suppress(CaptureError):  # It resizes an operand, or a result is sparse.
             outcome = device.glance(described := _described(op, args, kwargs))
             return _made(described, outcome, device), outcome.workspace
