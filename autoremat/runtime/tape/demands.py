@@ -35,6 +35,8 @@ _RECURRENT_COPIES, _RECURRENT_BYTES = 16, 1 << 16
 """A recurrent layer returns its gates and states in a buffer that its meta kernel leaves empty."""
 _IN_PLACE = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"})
 """Like elementwise operators, these have no workspace that is worth a copy of their operand."""
+_ATTENTION_EFFICIENCY = 0.65
+"""The estimate has no formula for the host's attention. This is its share for other products."""
 _IGNORED = frozenset({"record_stream", "is_pinned", "_record_function_exit"})
 
 
@@ -168,7 +170,7 @@ def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, float]:
         return None, 0
     seconds = outcome.seconds
     if traits(op).is_heavy and op.overloadpacket not in flop_registry:  # The host's attention.
-        seconds += device.seconds_for(4 * args[0].numel() * args[2].shape[-2], 0)
+        seconds += 4 * args[0].numel() * args[2].shape[-2] / (flops * _ATTENTION_EFFICIENCY)
     return _made(described, outcome, device), seconds
 
 
