@@ -32,6 +32,8 @@ class Access:
 
 @dataclass(frozen=True)
 class Dataflow:
+    """A joint graph's kernels in order, without those whose results nothing needs."""
+
     accesses: tuple[Access, ...]
     boundary: int
     outputs: Mapping[fx.Node, str]
@@ -70,6 +72,8 @@ def analyse(joint: JointGraph) -> Dataflow:
 
 
 class _Versions:
+    """The name of each root's current version, as `analyse` walks the graph."""
+
     def __init__(
         self, joint: JointGraph, inputs: frozenset[fx.Node], written: frozenset[fx.Node]
     ) -> None:
@@ -109,7 +113,7 @@ class _Versions:
             makes,
             self._inputs.intersection(used),
             recomputable=forward and stable and bool(makes),
-            ordered=has_effect or not makes,
+            ordered=has_effect or not makes or isinstance(op, operators.Observed),
         )
 
     def _roots(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
