@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +12,9 @@ import torch
 
 from autoremat import compat
 from autoremat.ir.spec import Call, leaves
+
+_SEED = 8
+"""A generator's state starts with the bytes of its seed."""
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -37,6 +42,12 @@ def generator_of(call: Call) -> torch.Generator:
 
 def fingerprint(generator: torch.Generator) -> bytes:
     return generator.get_state().numpy().tobytes()
+
+
+def has_been_set(generator: torch.Generator, state: bytes) -> bool:
+    """Whether it has left that `fingerprint`, other than by what another thread may have drawn."""
+    now = fingerprint(generator)
+    return now != state and (threading.active_count() == 1 or now[:_SEED] != state[:_SEED])
 
 
 def set_state(generator: torch.Generator, state: bytes) -> None:
@@ -75,6 +86,30 @@ def kept(generator: torch.Generator) -> Iterator[None]:
         generator.set_state(saved.get_state())
 
 
+def draw(
+    source: torch.Generator,
+    saved: torch.Generator,
+    op: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Run `op` for the first time, from the state that has just been `saved`.
+
+    A thread that loads data may draw from the host's generator at any moment. So `op` draws from a
+    copy, and `source` follows that copy unless it has moved on meanwhile.
+    """
+    private = _with_generator(op, len(args)) if _is_shared(source, kwargs) else None
+    if private is None:
+        return op(*args, **kwargs)
+    before, copy = fingerprint(saved), saved.clone_state()
+    returned = private(*args, **kwargs | {"generator": copy})
+    if fingerprint(source) != before:  # Or the next operator would draw most of the same bits.
+        copy.manual_seed(int(torch.empty((), dtype=torch.int64).random_(generator=source)))
+    source.set_state(copy.get_state())
+    return returned
+
+
 def replay(
     source: torch.Generator,
     saved: torch.Generator,
@@ -90,6 +125,31 @@ def replay(
             "draw the same ones twice. Give a budget or a policy that keeps its result, or run "
             "this step outside torch.cuda.graph."
         )
+    if _is_shared(source, kwargs) and (private := _with_generator(op, len(args))) is not None:
+        return private(*args, **kwargs | {"generator": saved.clone_state()})
     with kept(source):
         source.set_state(saved.get_state())
         return op(*args, **kwargs)
+
+
+def _is_shared(source: torch.Generator, kwargs: dict[str, Any]) -> bool:
+    return source.device.type == "cpu" and kwargs.get("generator") is None
+
+
+@functools.lru_cache(maxsize=256)
+def _overload_with_generator(op: compat.OpOverload, count: int) -> compat.OpOverload | None:
+    def inputs(each: compat.OpOverload) -> list[tuple[str, str]]:
+        arguments = compat.schema(each).arguments
+        return [(a.name, str(a.type)) for a in arguments if a.name != "generator"]
+
+    for other in (op, *compat.overloads(op.overloadpacket.__name__)):
+        later = compat.schema(other).arguments[count:]
+        if inputs(other) == inputs(op) and any(a.name == "generator" for a in later):
+            return other
+    return None
+
+
+def _with_generator(op: Callable[..., Any], count: int) -> Callable[..., Any] | None:
+    """The same operator with a keyword for a generator, which is not among `count` arguments."""
+    is_aten = isinstance(op, compat.OpOverload) and op.namespace == "aten"
+    return _overload_with_generator(op, count) if is_aten else None

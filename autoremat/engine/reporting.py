@@ -78,12 +78,12 @@ def _is_cut(part: Part, parts: Sequence[Part]) -> bool:
 
 def _reads(report: PlanReport) -> list[str]:
     """The cuts inside one plan."""
-    ledger, ops = report._ledger, report._problem.ops
-    runs = (run for run in ledger.simulation.runs if ops[run.op].name == python_reads.__name__)
+    record, ops, runs = report._ledger.record, report._problem.ops, report._ledger.simulation.runs
+    reads = (run for run in runs if ops[run.op].name == python_reads.__name__)
     return [
-        f"A cut in {Origin(ledger.module(run.op), ledger.source(run.op))}, which {READS}, has "
+        f"A cut in {Origin(*record.places[record.op_places[run.op]])}, which {READS}, has "
         f"Python wait there while the plan keeps {format_bytes(run.before)}."
-        for run in runs
+        for run in reads
     ]
 
 

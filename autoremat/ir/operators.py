@@ -127,11 +127,11 @@ def chooses(op: object) -> bool:
 
 
 def runs_once(op: Callable[..., Any]) -> bool:
-    """Whether it cannot be rerun: it reads state that moves on, or the other side has no graph in
-    common with this one."""
+    """Whether it cannot be rerun: it makes a choice, it reads state that moves on, or the other
+    side has no graph in common with this one."""
     if isinstance(op, Observed):
         return not op.is_repeatable
-    if name(op) == "rnn_dropout_state":
+    if chooses(op) or name(op) == "rnn_dropout_state":
         return True
     return is_shared(op) and name(op) in ("transfer", "weights")
 

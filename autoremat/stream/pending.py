@@ -209,8 +209,9 @@ class OpenPiece(Piece):
         self.states = {g: state for g, state in self.states.items() if g in drawn}
 
     def note_draw(self, generator: torch.Generator) -> None:
-        state = randomness.fingerprint(generator)
-        if self.states.setdefault(generator, state) != state:
+        if generator not in self.states:
+            self.states[generator] = randomness.fingerprint(generator)
+        elif randomness.has_been_set(generator, self.states[generator]):
             raise Reseeded
 
     @contextlib.contextmanager

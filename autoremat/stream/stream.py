@@ -340,7 +340,7 @@ class Stream(TorchFunctionMode):
                     stack.callback(tensor.requires_grad_, False)
                     tensor.requires_grad_()
             for generator, state in piece.states.items():
-                if randomness.fingerprint(generator) != state:
+                if randomness.has_been_set(generator, state):
                     stack.enter_context(randomness.kept(generator))
                     randomness.set_state(generator, state)
             after = stack.pop_all()

@@ -358,7 +358,9 @@ class _Writer:
             if run.again:
                 op, args = randomness.replay, (source, self._look_up(key), op, *args)
             else:
-                self._call(operator.setitem, self._state, key, self._call(randomness.save, source))
+                saved = self._call(randomness.save, source)
+                self._call(operator.setitem, self._state, key, saved)
+                op, args = randomness.draw, (source, saved, op, *args)
         first = node.args[0] if node.args else None
         if isinstance(first, list | tuple) or first in self._joint.values:
             call = calls.call(self._graph, op, args, kwargs, node.name)

@@ -56,6 +56,7 @@ class Traits(NamedTuple):
     minds_modes: bool = False
     reshapes: bool = False
     """It changes no data, and yet its operand's version goes up."""
+    chooses: bool = False
     is_heavy: bool = False
     """It multiplies matrices, with a kernel that torch's settings choose."""
 
@@ -79,6 +80,7 @@ def traits(op: Any) -> Traits:
         exposes=resizes or op.namespace == "c10d",
         minds_modes=is_aten and name in operators.MODE_SENSITIVE,
         reshapes=operators.has_tag(op, torch.Tag.inplace_view) and name != "detach_",
+        chooses=operators.chooses(op),
         is_heavy=op.overloadpacket in flop_registry or name.startswith("_scaled_dot_product"),
     )
 

@@ -61,6 +61,8 @@ class Saved:
             self._leave(old)
 
     def __del__(self) -> None:
+        if not hasattr(self, "value"):  # Ctrl-C has come before it was made.
+            return
         if self.value is not None:
             self._leave(self.value)
         if self._watcher.store.recorder is not None:

@@ -94,7 +94,10 @@ class Watcher(live.QuickMode, live.Transparent):
         for tensor in tensors if kind.exposes else ():
             versions.expose(tensor)
         olds = targets and [versions.before_write(tensor) for tensor in targets]
-        returned = func(*args, **kwargs)
+        if node is not None and node.draws:
+            returned = randomness.draw(*node.draws[0], func, *args, **kwargs)
+        else:
+            returned = func(*args, **kwargs)
 
         if is_ticked:
             store.begin_tick(func)
@@ -158,6 +161,8 @@ class Watcher(live.QuickMode, live.Transparent):
         pool: int,
     ) -> TapeNode | None:
         """None if the call cannot be repeated."""
+        if kind.chooses:
+            return None
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         if targets and operators.statistics(func, args, kwargs):
             (func, args), kwargs, targets = operators.without_statistics(func, args, kwargs), {}, ()
