@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from autoremat.cli.console import reporting
 from autoremat.distributed import CheckpointError, PipelineLayout
 from autoremat.distributed.checkpoints.errors import quoted
-
-if TYPE_CHECKING:
-    from autoremat.distributed.checkpoints.convert import Source
 
 _COUNT = click.IntRange(min=1)
 _PATH = click.Path(path_type=Path)
@@ -122,7 +119,7 @@ def convert(
     from autoremat.distributed.checkpoints.summary import describe_layout
 
     with reporting(CheckpointError, ValueError):
-        source = _open(src, **hints)
+        source = conversion.open_source(src, **hints)
         old = source.contents.layout
         method = method or ("layer" if old.method == "layer" else "uniform")
         if blocks is None and method == "layer":
@@ -142,21 +139,8 @@ def convert(
 @_source_options
 def inspect(src: Path, quick: bool, **hints: Any) -> None:
     """Check SRC for damage, and list its layout, layers and sizes."""
+    from autoremat.distributed.checkpoints.convert import open_source
     from autoremat.distributed.checkpoints.summary import summarise
 
     with reporting(CheckpointError, ValueError):
-        click.echo(summarise(_open(src, thorough=not quick, **hints)))
-
-
-def _open(
-    path: Path,
-    from_pp: int | None,
-    from_boundaries: tuple[int, ...] | None,
-    layer_prefix: str | None,
-    tie: tuple[tuple[str, str], ...],
-    thorough: bool = True,
-) -> Source:
-    from autoremat.distributed.checkpoints.convert import open_source
-    from autoremat.distributed.checkpoints.rank_reader import Hints
-
-    return open_source(path, Hints(from_pp, from_boundaries, layer_prefix, tie), thorough)
+        click.echo(summarise(open_source(src, thorough=not quick, **hints)))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, cast
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
@@ -30,15 +29,10 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return dict(module.named_children()).get("_orig_mod", module)
 
 
-class Span(NamedTuple):
-    file: str
-    start: int
-    length: int
-
-
-def span_of(metadata: Metadata, shard: MetadataIndex) -> Span:
+def span_of(metadata: Metadata, shard: MetadataIndex) -> tuple[str, int, int]:
+    """The file that a shard is in, its first byte there, and its length."""
     place = metadata.storage_data[shard]
-    return Span(place.relative_path, place.offset, place.length)
+    return place.relative_path, place.offset, place.length
 
 
 def files_written_by(rank: int, folder: Path) -> list[Path]:
@@ -47,15 +41,7 @@ def files_written_by(rank: int, folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def opened(folder: Path, span: Span) -> Iterator[IO[bytes]]:
+def opened(path: Path, start: int, length: int) -> Iterator[IO[bytes]]:
     """Retired when `FileSystemReader` can hand over a shard without making a second copy."""
-    with (folder / span.file).open("rb") as file:
-        yield cast(IO[bytes], _create_file_view(file, span.start, span.length))
-
-
-@contextlib.contextmanager
-def alone_on_purpose() -> Iterator[None]:
-    """Retired when `no_dist=True` stops warning that there is no process group."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        yield
+    with path.open("rb") as file:
+        yield cast(IO[bytes], _create_file_view(file, start, length))

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from autoremat.distributed.checkpoints import manifest, rank_reader, rank_writer, sharded, staging
-from autoremat.distributed.checkpoints.contents import MODEL, Contents, Key
+from autoremat.distributed.checkpoints.contents import (
+    MODEL,
+    Contents,
+    Key,
+    fetch,
+    fingerprint,
+    size_of,
+)
 from autoremat.distributed.checkpoints.errors import CheckpointError, listed, quoted
-from autoremat.distributed.checkpoints.rank_file import RankFile, Window
-from autoremat.distributed.checkpoints.rank_reader import Hints
-from autoremat.distributed.checkpoints.values import fingerprint, size_of
 from autoremat.values.layout import PipelineLayout
 
 _WRITERS = {
@@ -25,29 +30,38 @@ _WRITERS = {
 }
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
+    """A checkpoint that has been opened for `convert` or `inspect`."""
+
     path: Path
     format: str
     contents: Contents
 
 
-def open_source(path: Path, hints: Hints, thorough: bool = True) -> Source:
+def open_source(path: Path, thorough: bool = True, **options: Any) -> Source:
     """Check a checkpoint's files and list its contents. If `thorough`, every byte is checked."""
-    path = staging.locate(path)
+    return _open(staging.locate(path), rank_reader.Hints(**options), thorough)
+
+
+def _open(path: Path, hints: rank_reader.Hints, thorough: bool) -> Source:
     if not (path / manifest.NAME).exists():
         return Source(path, "ranks", rank_reader.read_foreign(path, hints, thorough))
-    if hints != Hints():
+    if hints != rank_reader.Hints():
         raise CheckpointError(
             f"{quoted(path)} describes itself in {manifest.NAME}. "
             "Leave out --from-pp, --from-boundaries, --layer-prefix and --tie."
         )
     described = manifest.read(path)
-    return Source(path, described.storage, _read(path, described, thorough))
+    if described.storage == "ranks":
+        return Source(path, "ranks", rank_reader.read(path, described, thorough))
+    reader = sharded.ShardReader(path, described)
+    if thorough:
+        reader.check_all()
+    return Source(path, "distributed", reader.contents)
 
 
 def convert(
-    source: Source, destination: Path, layout: PipelineLayout, format: str, overwrite: bool = False
+    source: Source, destination: Path, layout: PipelineLayout, format: str, overwrite: bool
 ) -> None:
     old, new = source.path.resolve(), destination.resolve()
     if old.is_relative_to(new) or new.is_relative_to(old):
@@ -55,59 +69,49 @@ def convert(
             f"Writing {quoted(destination)} would change the source, {quoted(source.path)}. "
             "Choose a destination outside it."
         )
-    contents = dataclasses.replace(source.contents, layout=layout)
-    if format == "merged":
-        weights = {key: value for key, value in contents.items.items() if key.section == MODEL}
-        contents = dataclasses.replace(contents, items=weights)
-    total = sum(map(size_of, contents.items.values()))
-    with staging.writing_to(destination):
-        draft = staging.begin(destination, overwrite, is_folder=format != "merged")
-        try:
-            with _progress("writing", total) as bar:
-                _WRITERS[format](draft.path, contents, bar.update)
-            with _progress("verifying", total) as bar:
-                _verify(draft, contents, bar.update)
-            draft.publish()
-        finally:
-            draft.discard()
+    is_folder = format != "merged"
+    items = {k: v for k, v in source.contents.items.items() if is_folder or k.section == MODEL}
+    contents = dataclasses.replace(source.contents, layout=layout, items=items)
+    with staging.writing_to(destination), staging.draft_of(new, overwrite, is_folder) as draft:
+        with _showing_progress("writing", contents) as counted:
+            _WRITERS[format](draft, counted)
+        with _showing_progress("verifying", contents) as counted:
+            wrong = _differences(draft, counted)
+        if wrong:
+            raise CheckpointError(
+                f"What was written for {quoted(new)} differs from the source in {listed(wrong)}, "
+                "so it was discarded. Check the disk, and that nothing else is writing to the "
+                "source."
+            )
 
 
-def _read(folder: Path, described: manifest.Manifest, thorough: bool = True) -> Contents:
-    if described.storage == "ranks":
-        return rank_reader.read(folder, described, thorough)
-    reader = sharded.Reader(folder, described)
-    if thorough:
-        reader.check_all()
-    return reader.contents
+@contextlib.contextmanager
+def _showing_progress(stage: str, contents: Contents) -> Iterator[Contents]:
+    """The same contents. On a terminal, a bar advances at the first read of each tensor."""
+    unread = {key: size for key, value in contents.items.items() if (size := size_of(value))}
+    total, items = sum(unread.values()), dict(contents.items)
+
+    def read(key: Key) -> Any:
+        bar.update(unread.pop(key, 0))
+        return fetch(contents.items[key])
+
+    for key in unread:
+        items[key] = dataclasses.replace(items[key], read=functools.partial(read, key))
+    with tqdm(desc=stage, total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        yield dataclasses.replace(contents, items=items)
 
 
-def _progress(stage: str, total: int) -> tqdm[Any]:
-    """A bar on a terminal, and nothing in a log."""
-    return tqdm(desc=stage, total=total, unit="B", unit_scale=True, leave=False, disable=None)
-
-
-def _verify(draft: staging.Draft, contents: Contents, advance: Callable[[int], object]) -> None:
+def _differences(draft: Path, contents: Contents) -> list[str]:
     """Read the draft as any reader would, and compare every bit with the source."""
-    if draft.is_folder:
-        written = _read(draft.path, manifest.read(draft.path))
-        expected, found = _facts(contents), _facts(written)
+    if draft.is_dir():
+        expected, found = _facts(contents), _facts(_open(draft, rank_reader.Hints(), True).contents)
     else:
-        file, structure = RankFile(draft.path, Window()), contents.structure
-        expected = {
-            n: contents.items[Key(MODEL, structure.stored_name(n))] for n in structure.anchors
-        }
-        found = {name: file.weight(0, name) for name in file.chunks[0]}
-    wrong = sorted(expected.keys() ^ found.keys())
-    for name, value in expected.items():
-        if name in found and fingerprint(value) != fingerprint(found[name]):
-            wrong.append(name)
-        advance(0 if name in contents.structure.ties else size_of(value))
-    if wrong:
-        raise CheckpointError(
-            f"What was written for {quoted(draft.destination)} differs from the source in "
-            f"{listed(wrong)}, so it was discarded. Check the disk, and that nothing else is "
-            "writing to the source."
-        )
+        expected = {name: contents.weight(name) for name in contents.structure.anchors}
+        [found] = rank_reader.RankFile(draft, rank_reader.MappedFiles()).chunks.values()
+    wrong = [
+        n for n in expected if n in found and fingerprint(expected[n]) != fingerprint(found[n])
+    ]
+    return sorted(expected.keys() ^ found.keys()) + wrong
 
 
 def _facts(contents: Contents) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 RECOVERY = "Copy it again, or use an earlier checkpoint."
 
@@ -23,11 +24,18 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(map(repr, names[:most])) + rest
 
 
-def unreadable(path: str | os.PathLike[str], error: Exception) -> CheckpointError:
-    return CheckpointError(
-        f"{quoted(path)} is truncated, damaged or not a checkpoint file ({cause(error)}). "
-        f"{RECOVERY}"
-    )
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns a library's failure in the block into an error that names the file."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{quoted(path)} is truncated, damaged or not a checkpoint file ({cause(error)}). "
+            f"{RECOVERY}"
+        ) from None
 
 
 def cause(error: BaseException) -> str:

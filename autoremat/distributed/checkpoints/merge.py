@@ -1,93 +1,131 @@
-"""Puts the parts that the ranks hold together into one model's contents."""
+"""Puts what the ranks hold together into one model's contents."""
 
 from __future__ import annotations
 
 import collections
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import networkx as nx
+import torch
 
-from autoremat.distributed.checkpoints import naming
-from autoremat.distributed.checkpoints.contents import Contents, Generators, Key, Part, Structure
+from autoremat.distributed.checkpoints import contents
+from autoremat.distributed.checkpoints.contents import Contents, Group, Key, State, Stored
 from autoremat.distributed.checkpoints.errors import CheckpointError, listed
-from autoremat.distributed.checkpoints.groups import Group
-from autoremat.distributed.checkpoints.values import Stored
 from autoremat.values.layout import PipelineLayout
 
 
-class Copy(NamedTuple):
-    """One of the places that hold a value."""
+@dataclass
+class RankContents:
+    """What one process or one per-rank file holds. Names are global, but ties are not resolved."""
 
-    part: Part
+    origin: str
+    rank: int
+    step: int | None
+    generators: dict[str, torch.Tensor]
+    ties: list[Sequence[str]]
+    chunks: list[list[str]] = field(default_factory=list)
+    buffers: set[str] = field(default_factory=set)
+    """Names that are known not to be trained."""
+    items: list[tuple[Key, Any]] = field(default_factory=list)
+    optimizers: list[list[tuple[Group, list[str]]]] = field(default_factory=list)
+
+    def add_weights(self, chunks: Sequence[State], masters: Iterable[tuple[str, Any]]) -> None:
+        names_of = names_by_tensor(chunks)
+        self.ties += [names for names in names_of.values() if len(names) > 1]
+        for chunk in chunks:
+            self.chunks.append(list(chunk))
+            for name, value in chunk.items():
+                if id(value) not in names_of or names_of[id(value)][0] == name:
+                    self.items.append((Key(contents.MODEL, name), value))
+        self.items += [(Key(contents.MASTER, name), master) for name, master in masters]
+
+    def add_optimizer(self, saved: State, names: list[list[str]], scheduler: State | None) -> None:
+        """`saved` is its state dict, and `names` has the parameters of each of its groups."""
+        for group, members in zip(saved["param_groups"], names, strict=True):
+            for number, name in zip(group["params"], members, strict=True):
+                state = saved["state"].get(number, {})
+                self.items += [(Key(contents.OPTIMIZER, name, k), v) for k, v in state.items()]
+        groups = contents.split_groups(saved["param_groups"], scheduler)
+        self.optimizers.append(list(zip(groups, names, strict=True)))
+
+
+def names_by_tensor(chunks: Sequence[State]) -> dict[int, list[str]]:
+    """The names that each tensor has in these state dicts, by its `id`."""
+    names: dict[int, list[str]] = {}
+    for chunk in chunks:
+        for name, value in chunk.items():
+            if isinstance(value, torch.Tensor | Stored):
+                names.setdefault(id(value), []).append(name)
+    return names
+
+
+class ValueCopy(NamedTuple):
+    """A value as one rank holds it, at `position` in its items."""
+
+    origin: str
     position: int
-    """In the part's items."""
+    rank: int
+    key: Key
+    value: Any
 
-    @property
-    def key(self) -> Key:
-        return self.part.items[self.position][0]
 
-    @property
-    def value(self) -> Any:
-        return self.part.items[self.position][1]
-
-    def __str__(self) -> str:
-        return f"{str(self.key)!r} in {self.part.origin}"
+Copies = dict[Key, list[ValueCopy]]
 
 
 def merge(
-    parts: Sequence[Part], layout: PipelineLayout, prefix: str
-) -> tuple[Contents, dict[Key, list[Copy]]]:
-    """The contents, and the values that are held more than once, for the caller to compare."""
+    parts: Sequence[RankContents], layout: PipelineLayout, prefix: str
+) -> tuple[Contents, Copies]:
+    """The contents, and the values that are held more than once, for `check_copies`."""
     parts = sorted(parts, key=lambda part: part.rank)
-    if len({part.step for part in parts}) > 1:
-        odd = next(part for part in parts if part.step != parts[0].step)
+    if odd := next((part for part in parts if part.step != parts[0].step), None):
         raise CheckpointError(
             f"{parts[0].origin} is at step {parts[0].step}, but {odd.origin} is at step "
             f"{odd.step}. All ranks must be saved at the same step."
         )
     anchors = _anchors(parts, layout, prefix)
-    ties = _ties(itertools.chain.from_iterable(part.ties for part in parts), list(anchors))
-    copies: dict[Key, list[Copy]] = {}
+    ties = _ties([names for part in parts for names in part.ties], list(anchors))
+    copies: Copies = {}
+    generators: contents.Generators = {}
     for part in parts:
-        for position, (key, _) in enumerate(part.items):
-            stored = key._replace(name=ties.get(key.name, key.name))
-            copies.setdefault(stored, []).append(Copy(part, position))
-    for first, *others in copies.values():
-        for other in others:
-            if isinstance(first.value, Stored) and first.value != other.value:
-                raise copies_differ(first, other)
-    groups, group_of, keeps_empty_groups = _groups(parts, ties, list(anchors))
-    generators: Generators = {}
-    for part in parts:
+        for position, (key, value) in enumerate(part.items):
+            held = copies.setdefault(key._replace(name=ties.get(key.name, key.name)), [])
+            held.append(ValueCopy(part.origin, position, part.rank, key, value))
         for name, state in part.generators.items():
             generators.setdefault(name, {}).setdefault(part.rank, []).append(state)
-    contents = Contents(
-        layout,
-        Structure(prefix, anchors, ties, keeps_empty_groups),
-        {key: held[0].value for key, held in copies.items()},
-        groups,
-        group_of,
-        parts[0].step,
-        generators,
-    )
-    return contents, {key: held for key, held in copies.items() if len(held) > 1}
+    items = {key: held[0].value for key, held in copies.items()}
+    copies = {key: held for key, held in copies.items() if len(held) > 1}
+    check_copies(copies, lambda copy: str(copy.value) if isinstance(copy.value, Stored) else "")
+    groups, group_of, keeps_empty_groups = _groups(parts, ties, list(anchors))
+    structure = contents.Structure(prefix, anchors, ties, keeps_empty_groups)
+    return Contents(layout, structure, items, groups, group_of, parts[0].step, generators), copies
 
 
-def copies_differ(first: Copy, other: Copy) -> CheckpointError:
-    if first.key != other.key:
-        fix = "Tied copies must start equal and get the same summed gradient at every step."
-    elif first.part.rank == other.part.rank and first.part is not other.part:
-        fix = "Replicas must be kept equal, and a parameter that is sharded must be a DTensor."
-    else:
-        fix = "Chunks that share a name share the tensor: keep the copies equal, or rename one."
-    return CheckpointError(f"{first} differs from {other}. {fix}")
+def check_copies(copies: Copies, describe: Callable[[ValueCopy], str | None]) -> None:
+    """Raise unless a value's copies have one description. Those that have none are left out."""
+    for held in copies.values():
+        distinct = {describe(copy): copy for copy in reversed(held)}
+        distinct.pop(None, None)
+        if len(distinct) < 2:
+            continue
+        first, other, *_ = sorted(distinct.values(), key=held.index)
+        if first.key != other.key:
+            fix = "Tied copies must start equal and get the same summed gradient at every step."
+        elif first.rank == other.rank and first.origin != other.origin:
+            fix = "Replicas must be kept equal, and a parameter that is sharded must be a DTensor."
+        else:
+            fix = "Chunks that share a name share the tensor: keep the copies equal, or rename one."
+        raise CheckpointError(
+            f"{str(first.key)!r} in {first.origin} differs from {str(other.key)!r} in "
+            f"{other.origin}. {fix}"
+        )
 
 
 def _anchors(
-    parts: Sequence[Part], layout: PipelineLayout, prefix: str
+    parts: Sequence[RankContents], layout: PipelineLayout, prefix: str
 ) -> dict[str, tuple[int, ...]]:
+    """For `Structure.anchors`. A name outside the layers stays with the chunks that hold it."""
     holders: dict[str, set[int]] = {}
     order: dict[str, int] = {}
     chunks = [
@@ -96,9 +134,9 @@ def _anchors(
         for position, names in enumerate(part.chunks)
     ]
     for chunk, names in sorted(chunks, key=lambda pair: pair[0]):
-        is_late = chunk > 0 and not naming.layers_in(names, prefix)
+        is_late = chunk > 0 and not contents.layers_in(names, prefix)
         for name in names:
-            layer = naming.layer_of(name, prefix)
+            layer = contents.layer_of(name, prefix)
             is_late |= layer is not None
             order.setdefault(name, (layout.layers if is_late else -1) if layer is None else layer)
             holders.setdefault(name, set()).add(chunk)
@@ -136,7 +174,7 @@ def _ties(tied: Iterable[Sequence[str]], names: Sequence[str]) -> dict[str, str]
 
 
 def _groups(
-    parts: Sequence[Part], ties: dict[str, str], names: Sequence[str]
+    parts: Sequence[RankContents], ties: dict[str, str], names: Sequence[str]
 ) -> tuple[list[Group], dict[str, int], bool]:
     """Groups with equal settings on different ranks are one group."""
     groups: dict[tuple[str, int], Group] = {}

@@ -3,113 +3,104 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from autoremat.devices import HOST
-from autoremat.distributed.checkpoints import groups
-from autoremat.distributed.checkpoints.contents import MASTER, Contents, Key
+from autoremat.distributed.checkpoints import contents
+from autoremat.distributed.checkpoints.contents import Group, Key, State, Stored, fingerprint
 from autoremat.distributed.checkpoints.errors import CheckpointError, listed
-from autoremat.distributed.checkpoints.groups import Group, State
-from autoremat.distributed.checkpoints.stage import Stage
-from autoremat.distributed.checkpoints.values import Stored, fingerprint
+from autoremat.distributed.checkpoints.sharded import ShardReader
+from autoremat.distributed.checkpoints.training_state import TrainingState
 
 _ADDED_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 
 
-class OptimizerLoad:
-    """Making one checks that the load can succeed. `allocate` and `apply` then make it."""
+class OptimizerLoader:
+    """Loads one optimizer and its scheduler. Making it checks that the checkpoint suits them."""
 
     def __init__(
-        self, contents: Contents, stage: Stage, optimizer: Optimizer, scheduler: Any
+        self, reader: ShardReader, live: TrainingState, optimizer: Optimizer, scheduler: Any
     ) -> None:
-        self._contents, self._optimizer, self._scheduler = contents, optimizer, scheduler
-        self._names = [
-            [contents.structure.stored_name(stage.name_of(p)) for p in group["params"]]
-            for group in optimizer.param_groups
-        ]
-        self._check_masters(stage)
-        self._saved = [self._saved_group(names) for names in self._names]
-        self._scheduler_state = None if scheduler is None else self._joined_scheduler()
-        self._state: dict[torch.Tensor, State] = {}
-
-    def likenesses(self) -> list[tuple[Key, torch.Tensor]]:
-        """Tensors shaped and sharded as those of `allocate` will be, which take no memory."""
-        return [
-            (
-                key,
-                p.detach() if _follows(p, saved, key) else torch.empty(saved.shape, device="meta"),
+        self._reader, self._optimizer, self._scheduler = reader, optimizer, scheduler
+        stored, items = reader.contents.structure.stored_name, reader.contents.items
+        groups = [list(map(stored, names)) for names in live.names_in(optimizer)]
+        names = [name for group in groups for name in group]
+        given = {stored(name) for name, _ in live.masters}
+        if lost := [n for n in names if Key(contents.MASTER, n) in items and n not in given]:
+            raise CheckpointError(
+                f"The checkpoint has master weights for {listed(lost)}, and training on without "
+                "them would lose precision. Pass master_weights, or load without the optimizer."
             )
-            for p, key, saved in self._entries()
-            if isinstance(saved, Stored)
+        self._saved = list(map(self._saved_group, groups))
+        self._scheduler_state = None if scheduler is None else self._joined_scheduler()
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        self._entries = [
+            (parameter, key, items[key])
+            for parameter, name in zip(parameters, names, strict=True)
+            for key in reader.contents.optimizer_keys.get(name, ())
         ]
 
-    def allocate(self) -> list[tuple[Key, torch.Tensor]]:
-        """Empty state tensors to read into, placed and sharded as their parameters are."""
-        targets = []
-        # The old state goes first, so that the device never holds both.
-        self._optimizer.state.clear()
-        for parameter, key, saved in self._entries():
+    def check_data(self) -> None:
+        for parameter, key, saved in self._entries:
             if isinstance(saved, Stored):
-                value = _empty_state(parameter.detach(), saved, key)
-                targets.append((key, value))
-            else:
-                value = copy.deepcopy(saved)
-            self._state.setdefault(parameter, {})[key.field] = value
-        return targets
+                is_alike = _is_like(parameter, saved, key)
+                like = parameter.detach() if is_alike else torch.empty(saved.shape, device="meta")
+                self._reader.check(key, like)
 
-    def apply(self) -> None:
-        packed = self._optimizer.state_dict()
-        pairs = zip(self._optimizer.param_groups, packed["param_groups"], strict=True)
-        for (live, group), saved in zip(pairs, self._saved, strict=True):
-            for option, value in ((saved and saved.options) or {}).items():
+    def load(self) -> None:
+        optimizer = self._optimizer
+        # The old state goes first, so that the device never holds both.
+        optimizer.state.clear()
+        states: dict[torch.Tensor, State] = {}
+        for parameter, key, saved in self._entries:
+            states.setdefault(parameter, {})[key.field] = self._read(parameter.detach(), key, saved)
+        packed = optimizer.state_dict()
+        groups = zip(optimizer.param_groups, packed["param_groups"], self._saved, strict=True)
+        for live, group, settings in groups:
+            for option, value in ((settings and settings.options) or {}).items():
                 now = live.get(option)
                 if isinstance(now, torch.Tensor) and isinstance(value, torch.Tensor):
                     value = value.to(now.device, copy=True)
                 group[option] = value
             for parameter, number in zip(live["params"], group["params"], strict=True):
-                if parameter in self._state:
-                    packed["state"][number] = dict(self._state[parameter])
-        self._optimizer.load_state_dict(packed)
+                if parameter in states:
+                    packed["state"][number] = dict(states[parameter])
+        optimizer.load_state_dict(packed)
         # torch casts state to its parameter's type, which would round fp32 moments to bf16.
-        for parameter, state in self._state.items():
-            for field, value in state.items():
-                cast = self._optimizer.state[parameter].get(field)
-                if isinstance(cast, torch.Tensor) and isinstance(value, torch.Tensor):
-                    self._optimizer.state[parameter][field] = value.to(cast.device)
+        for parameter, key, saved in self._entries:
+            cast = optimizer.state[parameter].get(key.field)
+            if isinstance(cast, torch.Tensor) and isinstance(saved, Stored):
+                optimizer.state[parameter][key.field] = states[parameter][key.field].to(cast.device)
         if self._scheduler is not None:
             self._scheduler.load_state_dict(copy.deepcopy(self._scheduler_state))
 
-    def _entries(self) -> Iterator[tuple[torch.Tensor, Key, Any]]:
-        keys = self._contents.optimizer_keys()
-        for group, names in zip(self._optimizer.param_groups, self._names, strict=True):
-            for parameter, name in zip(group["params"], names, strict=True):
-                yield from ((parameter, k, self._contents.items[k]) for k in keys.get(name, ()))
-
-    def _check_masters(self, stage: Stage) -> None:
-        given = {self._contents.structure.stored_name(name) for name, _ in stage.masters}
-        names = (name for names in self._names for name in names if name not in given)
-        if lost := [name for name in names if Key(MASTER, name) in self._contents.items]:
-            raise CheckpointError(
-                f"The checkpoint has master weights for {listed(lost)}, and training on without "
-                "them would lose precision. Pass master_weights, or load without the optimizer."
-            )
+    def _read(self, parameter: torch.Tensor, key: Key, saved: Any) -> Any:
+        """One field of a parameter's state, placed and sharded as the parameter is."""
+        if not isinstance(saved, Stored):
+            return copy.deepcopy(saved)
+        if _is_like(parameter, saved, key):
+            empty = torch.empty_like(parameter, dtype=saved.dtype)
+        elif saved.shape:
+            empty = parameter.new_empty(saved.shape, dtype=saved.dtype)
+        else:
+            empty = torch.empty((), dtype=saved.dtype, device=HOST)
+        return self._reader.read_into(key, empty)
 
     def _saved_group(self, names: list[str]) -> Group | None:
-        contents = self._contents
-        if absent := [name for name in names if name not in contents.group_of]:
+        groups, group_of = self._reader.contents.groups, self._reader.contents.group_of
+        if absent := [name for name in names if name not in group_of]:
             raise CheckpointError(
                 f"The checkpoint has no optimizer state for {listed(absent)}. Load without the "
                 "optimizer, or add those parameters to it after loading."
             )
         if not names:
             return None
-        first = contents.groups[contents.group_of[names[0]]]
+        first = groups[group_of[names[0]]]
         for name in names:
-            other = contents.groups[contents.group_of[name]]
+            other = groups[group_of[name]]
             if other.identity != first.identity:
                 raise CheckpointError(
                     f"{names[0]!r} and {name!r} are in one parameter group here, but were saved "
@@ -127,10 +118,10 @@ class OptimizerLoad:
 
     def _joined_scheduler(self) -> State:
         live = self._scheduler.state_dict()
-        own = groups.split(self._optimizer.param_groups, live)
+        own = contents.split_groups(self._optimizer.param_groups, live)
         saved = [group.scheduler for group in self._saved if group is not None]
         # An optimizer with no parameters on this stage still has to keep count.
-        saved = saved or [group.scheduler for group in self._contents.groups[:1]]
+        saved = saved or [group.scheduler for group in self._reader.contents.groups[:1]]
         present = [state for state in saved if state is not None]
         if not present or len(present) < len(saved):
             raise CheckpointError("The checkpoint has no scheduler. Load without scheduler.")
@@ -142,19 +133,11 @@ class OptimizerLoad:
         slices = [
             (found or mine).scheduler or {} for found, mine in zip(self._saved, own, strict=True)
         ]
-        return groups.join_schedulers(slices, present)
+        return contents.join_schedulers(slices, present)
 
 
-def _follows(parameter: torch.Tensor, saved: Stored, key: Key) -> bool:
+def _is_like(parameter: torch.Tensor, saved: Stored, key: Key) -> bool:
     return saved.shape == tuple(parameter.shape) and key.field != "step"
-
-
-def _empty_state(parameter: torch.Tensor, saved: Stored, key: Key) -> torch.Tensor:
-    if _follows(parameter, saved, key):
-        return torch.empty_like(parameter, dtype=saved.dtype)
-    if saved.shape:
-        return parameter.new_empty(saved.shape, dtype=saved.dtype)
-    return torch.empty((), dtype=saved.dtype, device=HOST)
 
 
 def _difference(first: Group, other: Group) -> str:

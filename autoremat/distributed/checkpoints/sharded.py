@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.utils import find_tensor_shard
 
 from autoremat.compat import checkpoints
 from autoremat.devices import HOST
-from autoremat.distributed.checkpoints import manifest
-from autoremat.distributed.checkpoints.checksums import Digests, check_archive
-from autoremat.distributed.checkpoints.contents import Contents, Key
-from autoremat.distributed.checkpoints.errors import CheckpointError, cause, quoted, unreadable
-from autoremat.distributed.checkpoints.groups import Group
-from autoremat.distributed.checkpoints.values import Stored, fetch, read_file, write_file
+from autoremat.distributed.checkpoints import manifest, staging
+from autoremat.distributed.checkpoints.contents import Contents, Group, Key, Stored, fetch, size_of
+from autoremat.distributed.checkpoints.errors import CheckpointError, cause, quoted, reading
+from autoremat.distributed.checkpoints.processes import Processes
 
 _STATE, _METADATA = "state.pt", ".metadata"
 _FILE_BYTES = 64 << 20
 """torch's writer holds a whole file in memory, so a conversion starts a new one at this size."""
 
 
-class Reader:
-    """Checks each file, or each part of one, before it makes use of it."""
+class ShardReader:
+    """Reads a folder in this format. It checks each file, or each part of one, before using it."""
 
     def __init__(self, folder: Path, described: manifest.Manifest) -> None:
-        self._folder, self._described = folder, described
-        self._checker = described.checker(folder)
+        self._folder, self._has_checksums = folder, bool(described.checksums)
+        self._checker = manifest.Checker(folder, described)
         for name in (_STATE, _METADATA):
             self._checker.check_file(name)
-        state = read_file(folder / _STATE)
-        self._shapes: dict[MetadataIndex, torch.Size] = {}
-        with self._blaming(_METADATA):
+        state = staging.read_file(folder / _STATE)
+        self._unchecked: dict[MetadataIndex, torch.Size] = {}
+        with reading(folder / _METADATA):
             self._metadata = dcp.FileSystemReader(folder).read_metadata()
-            tensors = {Key(*key): self._stored(str(Key(*key))) for key in state["tensors"]}
-            self._unchecked = {i: checkpoints.span_of(self._metadata, i) for i in self._shapes}
+            tensors = {Key(*key): self._stored(Key(*key)) for key in state["tensors"]}
+            self._spans = {s: checkpoints.span_of(self._metadata, s) for s in self._unchecked}
         self.contents = Contents(
             described.layout(),
             described.structure,
@@ -53,94 +52,100 @@ class Reader:
         )
 
     def check_all(self) -> None:
-        for shard in self._shapes:
+        for shard in self._spans:
             self._check(shard)
 
-    def check(self, targets: Sequence[tuple[Key, torch.Tensor]]) -> None:
-        """Check all that `read_into` would read for tensors shaped and sharded like these."""
-        with self._blaming(_METADATA):
-            plans = [
-                create_default_local_load_plan({str(k): t}, self._metadata) for k, t in targets
-            ]
-            for item in (item for plan in plans for item in plan.items):
-                self._check(item.storage_index)
+    def check(self, key: Key, like: torch.Tensor) -> list[dcp.ReadItem]:
+        """Check the shards that overlap this rank's part of `like`, and return the overlaps."""
+        with reading(self._folder / _METADATA):
+            reads = create_default_local_load_plan({str(key): like}, self._metadata).items
+            for read in reads:
+                self._check(read.storage_index)
+        return reads
 
-    def read_into(self, targets: Sequence[tuple[Key, torch.Tensor]]) -> None:
-        """Fill each tensor in place. A DTensor reads only what overlaps its own shard."""
-        while targets:
-            now: dict[str, torch.Tensor] = {}
-            # Tied copies share a key, so they take turns.
-            targets = [(key, t) for key, t in targets if now.setdefault(str(key), t) is not t]
-            try:
-                with checkpoints.alone_on_purpose():
-                    dcp.load(now, storage_reader=dcp.FileSystemReader(self._folder), no_dist=True)
-            except dcp.CheckpointException as error:
-                raise CheckpointError(
-                    f"{quoted(self._folder)} passed its checks, but then could not be read: "
-                    f"{cause(first_failure(error))}. The model and the optimizer are partly "
-                    "loaded. Load again before using them."
-                ) from error
+    def read_into(self, key: Key, tensor: torch.Tensor) -> torch.Tensor:
+        for read in self.check(key, tensor):
+            source = _box(self._load(read.storage_index), read.storage_offsets, read.lengths)
+            target = find_tensor_shard(tensor, read.dest_index)
+            _box(target, read.dest_offsets, read.lengths).copy_(source)
+        return tensor
+
+    def _stored(self, key: Key) -> Stored:
+        entry = self._metadata.state_dict_metadata[str(key)]
+        assert isinstance(entry, dcp.TensorStorageMetadata)
+        shards = {MetadataIndex(str(key), chunk.offsets): chunk.sizes for chunk in entry.chunks}
+        self._unchecked |= shards
+        read = functools.partial(self._read_whole, key, [*shards])
+        return Stored(tuple(entry.size), entry.properties.dtype, read)
+
+    def _read_whole(self, key: Key, shards: Sequence[MetadataIndex]) -> torch.Tensor:
+        if len(shards) == 1:  # Without a second copy.
+            self._check(shards[0])
+            return self._load(shards[0])
+        stored = self.contents.items[key]
+        return self.read_into(key, torch.empty(stored.shape, dtype=stored.dtype))
 
     def _check(self, shard: MetadataIndex) -> None:
-        span = self._unchecked.get(shard)
-        if span is None:
-            return
-        if self._described.checksums:
-            self._checker.check_span(*span)
-        else:
-            with self._blaming(span.file), checkpoints.opened(self._folder, span) as part:
+        name, start, length = self._spans[shard]
+        if self._has_checksums:
+            self._checker.check_span(name, start, length)
+        elif shard in self._unchecked:
+            path = self._folder / name
+            with reading(path), checkpoints.opened(path, start, length) as part:
                 # The view cannot seek back from its end, where a zip archive has its index.
-                check_archive(self._folder / span.file, io.BytesIO(part.read(span.length)))
-            if (shape := self._load(shard).shape) != self._shapes[shard]:
-                raise unreadable(
-                    self._folder / _METADATA, ValueError(f"{shard.fqn} has a part of {shape}")
-                )
-        del self._unchecked[shard]
+                manifest.check_archive(path, io.BytesIO(part.read(length)))
+            with reading(self._folder / _METADATA):
+                if (shape := self._load(shard).shape) != self._unchecked[shard]:
+                    raise ValueError(f"{shard.fqn} has a part of {shape}")
+            del self._unchecked[shard]
 
     def _load(self, shard: MetadataIndex) -> torch.Tensor:
-        span = checkpoints.span_of(self._metadata, shard)
-        with self._blaming(span.file), checkpoints.opened(self._folder, span) as part:
+        name, start, length = self._spans[shard]
+        path = self._folder / name
+        with reading(path), checkpoints.opened(path, start, length) as part:
             return torch.load(part, map_location=HOST, weights_only=True)
 
-    def _stored(self, key: str) -> Stored:
-        entry = self._metadata.state_dict_metadata[key]
-        assert isinstance(entry, dcp.TensorStorageMetadata)
-        shards = {MetadataIndex(key, chunk.offsets): chunk.sizes for chunk in entry.chunks}
-        self._shapes |= shards
-        stored = Stored(tuple(entry.size), entry.properties.dtype)
-        return dataclasses.replace(
-            stored, reader=functools.partial(self._joined, stored, [*shards])
-        )
 
-    def _joined(self, stored: Stored, shards: Sequence[MetadataIndex]) -> torch.Tensor:
-        for shard in shards:
-            self._check(shard)
-        if len(shards) == 1:
-            return self._load(shards[0])
-        whole = torch.empty(stored.shape, dtype=stored.dtype)
-        for shard in (shard for shard in shards if self._shapes[shard].numel()):
-            box = zip(shard.offset or (), self._shapes[shard], strict=True)
-            whole[tuple(slice(start, start + size) for start, size in box)] = self._load(shard)
-        return whole
-
-    @contextlib.contextmanager
-    def _blaming(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:
-            raise unreadable(self._folder / name, error) from None
+def _box(tensor: torch.Tensor, starts: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:
+    return tensor[tuple(slice(at, at + n) for at, n in zip(starts, lengths, strict=True))]
 
 
-def write(folder: Path, contents: Contents, advance: Callable[[int], object]) -> None:
+def write_shards(
+    folder: Path, tensors: dict[str, torch.Tensor], processes: Processes
+) -> dict[str, manifest.Digests]:
+    """Write every process's live tensors. Returns the checksums of this one's files."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            dcp.save(
+                tensors,
+                storage_writer=dcp.FileSystemWriter(folder),
+                planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True),
+                process_group=processes.group,
+                no_dist=processes.size == 1,
+            )
+    except dcp.CheckpointException as error:  # It is no `Exception`, and hides the ranks' errors.
+        first, _ = error.failures[min(error.failures)]
+        raise OSError(None, cause(first)) from error
+    own = checkpoints.files_written_by(processes.rank, folder)
+    return {path.name: manifest.Digests.of(path) for path in own}
+
+
+def write(folder: Path, contents: Contents) -> None:
     """Write from one process, holding one file's tensors at a time."""
     tensors = {str(k): value for k, value in contents.items.items() if isinstance(value, Stored)}
-    planner = _LazyPlanner(tensors, advance)
+    planner = _LazyPlanner(tensors)
     whole = planner.create_local_plan()
-    plans, metadata = planner.create_global_plan(
-        [dataclasses.replace(whole, items=items) for items in _files(whole.items, tensors)]
-    )
+    files: list[list[dcp.WriteItem]] = [[]]
+    held = 0
+    for item in whole.items:
+        size = size_of(tensors[item.index.fqn])
+        if files[-1] and held + size > _FILE_BYTES:
+            files, held = [*files, []], 0
+        files[-1].append(item)
+        held += size
+    plans = [dataclasses.replace(whole, items=items) for items in files]
+    plans, metadata = planner.create_global_plan(plans)
     # Copying ahead would start CUDA, which a conversion has no use for.
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     writer.set_up_storage_writer(True)
@@ -149,8 +154,25 @@ def write(folder: Path, contents: Contents, advance: Callable[[int], object]) ->
     finish(folder, contents, {})
 
 
-def finish(folder: Path, contents: Contents, known: Mapping[str, Digests]) -> None:
-    """Add all that is not a tensor to a folder that has the tensors."""
+class _LazyPlanner(dcp.DefaultSavePlanner):
+    """Reads each tensor only when the writer asks for it."""
+
+    def __init__(self, tensors: dict[str, Stored]) -> None:
+        super().__init__()
+        self._tensors = tensors
+        empty = {k: torch.empty(t.shape, dtype=t.dtype, device="meta") for k, t in tensors.items()}
+        self.set_up_planner(empty, is_coordinator=True)
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        return fetch(self._tensors[write_item.index.fqn])
+
+
+def finish(folder: Path, contents: Contents, written: Mapping[str, manifest.Digests]) -> None:
+    """Add all that is not a tensor. `written` has the files that the ranks have hashed."""
+    if unseen := [folder / name for name in sorted(written) if not (folder / name).is_file()]:
+        raise CheckpointError(
+            f"Rank 0 cannot see {quoted(unseen[0])}. Save to a file system that all ranks share."
+        )
     items = [(tuple(key), value) for key, value in sorted(contents.items.items())]
     state = {
         "tensors": [key for key, value in items if isinstance(value, Stored)],
@@ -160,53 +182,5 @@ def finish(folder: Path, contents: Contents, known: Mapping[str, Digests]) -> No
         "step": contents.step,
         "generators": contents.generators,
     }
-    write_file(folder / _STATE, state)
-    manifest.write(folder, "distributed", contents, known)
-
-
-def check_shards(folder: Path) -> None:
-    """Ranks that do not share a file system each write their shards where only they see them."""
-    metadata = dcp.FileSystemReader(folder).read_metadata()
-    paths = {
-        folder / checkpoints.span_of(metadata, MetadataIndex(key, chunk.offsets)).file
-        for key, entry in metadata.state_dict_metadata.items()
-        if isinstance(entry, dcp.TensorStorageMetadata)
-        for chunk in entry.chunks
-    }
-    for path in sorted(paths):
-        if not path.is_file():
-            raise CheckpointError(
-                f"Rank 0 cannot see {quoted(path)}. Save to a file system that all ranks share."
-            )
-
-
-def first_failure(error: dcp.CheckpointException) -> BaseException:
-    return error.failures[min(error.failures)][0]
-
-
-class _LazyPlanner(dcp.DefaultSavePlanner):
-    def __init__(self, tensors: dict[str, Stored], advance: Callable[[int], object]) -> None:
-        super().__init__()
-        self._tensors, self._advance = tensors, advance
-        empty = {k: torch.empty(t.shape, dtype=t.dtype, device="meta") for k, t in tensors.items()}
-        self.set_up_planner(empty, is_coordinator=True)
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        stored = self._tensors[write_item.index.fqn]
-        self._advance(stored.nbytes)
-        return fetch(stored)
-
-
-def _files(
-    items: Sequence[dcp.WriteItem], tensors: dict[str, Stored]
-) -> Iterator[list[dcp.WriteItem]]:
-    batch: list[dcp.WriteItem] = []
-    held = 0
-    for item in items:
-        size = tensors[item.index.fqn].nbytes
-        if batch and held + size > _FILE_BYTES:
-            yield batch
-            batch, held = [], 0
-        batch.append(item)
-        held += size
-    yield batch
+    staging.write_file(folder / _STATE, state)
+    manifest.write(folder, "distributed", contents, written)

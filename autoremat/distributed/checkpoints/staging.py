@@ -1,4 +1,4 @@
-"""Makes a checkpoint appear whole or not at all.
+"""Writes and reads files, and makes a checkpoint appear whole or not at all.
 
 It is written beside its destination under a hidden name, flushed, and renamed. A folder cannot
 be renamed over another, so one that is being replaced first steps aside to `.<name>.previous`,
@@ -9,58 +9,73 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
+import re
 import shutil
 import uuid
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from autoremat.devices import HOST
 from autoremat.distributed.checkpoints import manifest
-from autoremat.distributed.checkpoints.errors import CheckpointError, cause, listed, quoted
+from autoremat.distributed.checkpoints.errors import CheckpointError, cause, listed, quoted, reading
 
 _UNFINISHED = ".partial"
 
 
-@dataclass(frozen=True)
-class Draft:
-    path: Path
-    """Where to write."""
-    destination: Path
-    overwrite: bool
-    is_folder: bool
-
-    def publish(self) -> None:
-        for path in [*(self.path.iterdir() if self.is_folder else ()), self.path]:
-            _flush(path)
-        _check_replaceable(self.destination, self.overwrite, self.is_folder)
-        previous = _previous(self.destination)
-        if self.destination.is_dir():
-            _remove(previous)
-            self.destination.rename(previous)
-        self.path.replace(self.destination)
-        _flush(self.destination.parent)
-        _remove(previous)
-
-    def discard(self) -> None:
-        _remove(self.path)
-        _step_back(self.destination)
+def write_file(path: Path, value: Any) -> None:
+    # Through a Python file, a full disk is an OSError that says so.
+    with path.open("wb") as file:
+        torch.save(value, file)
 
 
-def begin(destination: Path, overwrite: bool, is_folder: bool = True) -> Draft:
+def read_file(path: Path) -> Any:
+    """Load a `torch.save` file without running code from it. Tensors are mapped, not read."""
+    with reading(path):
+        try:
+            return torch.load(path, map_location=HOST, weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            raise CheckpointError(
+                f"{quoted(path)} holds {repr(found[1]) if found else 'an object'}, which "
+                "torch.load refuses with weights_only=True. Save only tensors and plain Python "
+                "values."
+            ) from None
+
+
+@contextlib.contextmanager
+def draft_of(destination: Path, overwrite: bool, is_folder: bool = True) -> Iterator[Path]:
+    """The path to write to. It becomes `destination` if the block succeeds, and else is removed."""
     destination = destination.resolve()
     if destination.name.endswith(_UNFINISHED):
         raise CheckpointError(
             f"{quoted(destination)} ends in {_UNFINISHED}, which marks unfinished checkpoints. "
             "Choose another name."
         )
-    _step_back(destination)
+    _restore_previous(destination)
     _check_replaceable(destination, overwrite, is_folder)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    path = destination.with_name(f".{destination.name}.{uuid.uuid4().hex}{_UNFINISHED}")
-    if is_folder:
-        path.mkdir()
-    return Draft(path, destination, overwrite, is_folder)
+    draft = destination.with_name(f".{destination.name}.{uuid.uuid4().hex}{_UNFINISHED}")
+    try:
+        if is_folder:
+            draft.mkdir()
+        yield draft
+        for path in [*(draft.iterdir() if is_folder else ()), draft]:
+            _flush(path)
+        _check_replaceable(destination, overwrite, is_folder)
+        if destination.is_dir():
+            _remove(_previous(destination))
+            destination.rename(_previous(destination))
+        draft.replace(destination)
+        _flush(destination.parent)
+        _remove(_previous(destination))
+    finally:
+        _remove(draft)
+        _restore_previous(destination)
 
 
 @contextlib.contextmanager
@@ -71,14 +86,10 @@ def writing_to(destination: Path) -> Iterator[None]:
     except CheckpointError:
         raise
     except (OSError, RuntimeError) as error:
-        raise write_failed(destination, error) from error
-
-
-def write_failed(destination: Path, error: BaseException) -> CheckpointError:
-    return CheckpointError(
-        f"{quoted(destination)} could not be written: {cause(error)}. What was there is "
-        "unchanged. Check the free space and the permissions, and try again."
-    )
+        raise CheckpointError(
+            f"{quoted(destination)} could not be written: {cause(error)}. What was there is "
+            "unchanged. Check the free space and the permissions, and try again."
+        ) from error
 
 
 def locate(path: Path) -> Path:
@@ -91,10 +102,8 @@ def locate(path: Path) -> Path:
     previous = _previous(resolved)
     if not (previous / manifest.NAME).is_file():
         raise CheckpointError(f"{quoted(path)} does not exist.")
-    message = (
-        f"Replacing {quoted(path)} was interrupted. Reading the one before: {quoted(previous)}"
-    )
-    warnings.warn(message, stacklevel=2)
+    note = f"Replacing {quoted(path)} was interrupted. Reading the one before: {quoted(previous)}"
+    warnings.warn(note, stacklevel=2)
     return previous
 
 
@@ -125,7 +134,7 @@ def _previous(destination: Path) -> Path:
     return destination.with_name(f".{destination.name}.previous")
 
 
-def _step_back(destination: Path) -> None:
+def _restore_previous(destination: Path) -> None:
     if not destination.exists() and _previous(destination).is_dir():
         _previous(destination).rename(destination)
 

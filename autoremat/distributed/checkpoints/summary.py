@@ -6,15 +6,12 @@ import collections
 import itertools
 from collections.abc import Iterable, Sequence
 
-from autoremat.distributed.checkpoints import naming
-from autoremat.distributed.checkpoints.contents import MASTER, MODEL, OPTIMIZER, Contents
+from autoremat.distributed.checkpoints.contents import SECTIONS, Contents, layer_of, size_of
 from autoremat.distributed.checkpoints.convert import Source
 from autoremat.distributed.checkpoints.errors import listed, quoted
-from autoremat.distributed.checkpoints.values import size_of
 from autoremat.values.layout import PipelineLayout
 from autoremat.values.text import format_bytes
 
-_SECTIONS = (MODEL, MASTER, OPTIMIZER)
 _SIZE_HEADS = ("weights", "master", "optimizer")
 Sizes = collections.Counter[tuple[str, str]]
 
@@ -57,7 +54,7 @@ def _layer_rows(contents: Contents, sizes: Sizes) -> Iterable[tuple[str, ...]]:
     """Runs of layers with equal sizes share a row, which gives their sum."""
     members: dict[int | str, list[str]] = {}
     for name in contents.structure.anchors:
-        layer = naming.layer_of(name, contents.structure.prefix)
+        layer = layer_of(name, contents.structure.prefix)
         owner = repr(name.rpartition(".")[0] or name) if layer is None else layer
         members.setdefault(owner, []).append(name)
 
@@ -65,7 +62,7 @@ def _layer_rows(contents: Contents, sizes: Sizes) -> Iterable[tuple[str, ...]]:
         position, owner = entry
         if isinstance(owner, str):
             return owner
-        return owner - position, [sum(sizes[s, n] for n in members[owner]) for s in _SECTIONS]
+        return owner - position, [sum(sizes[s, n] for n in members[owner]) for s in SECTIONS]
 
     for _, run in itertools.groupby(enumerate(members), kind):
         owners = [owner for _, owner in run]
@@ -75,7 +72,7 @@ def _layer_rows(contents: Contents, sizes: Sizes) -> Iterable[tuple[str, ...]]:
 
 def _cells(sizes: Sizes, names: Iterable[str]) -> list[str]:
     names = list(names)
-    totals = (sum(sizes[section, name] for name in names) for section in _SECTIONS)
+    totals = (sum(sizes[section, name] for name in names) for section in SECTIONS)
     return [format_bytes(total) if total else "-" for total in totals]
 
 

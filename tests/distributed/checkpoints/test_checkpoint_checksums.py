@@ -11,7 +11,7 @@ from checkpoint_kit import Rank, as_version_1, bits, command, convert, flip, ref
 from torch import nn
 
 from autoremat.distributed import CheckpointError, PipelineLayout, load_checkpoint, save_checkpoint
-from autoremat.distributed.checkpoints import checksums
+from autoremat.distributed.checkpoints import manifest as manifests
 
 FILES = ["__0_0.distcp", ".metadata", "state.pt", "autoremat.json"]
 
@@ -143,7 +143,7 @@ def test_a_stage_hashes_its_own_blocks_once_and_no_others(tmp_path, monkeypatch)
     def layers(count):
         return nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(count)))
 
-    monkeypatch.setattr(checksums, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(manifests, "BLOCK_BYTES", 4096)
     model, stage, file = layers(8), layers(2), tmp_path / "saved" / "__0_0.distcp"
     save_checkpoint(file.parent, model, PipelineLayout(layers=8, pp=1))
     monkeypatch.undo()

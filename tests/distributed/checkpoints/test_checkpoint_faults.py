@@ -10,7 +10,7 @@ import pytest
 from checkpoint_kit import Rank, command, convert, digests, refusal
 
 from autoremat.distributed import CheckpointError, load_checkpoint
-from autoremat.distributed.checkpoints import rank_writer
+from autoremat.distributed.checkpoints import staging
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and resource limits")
 
@@ -176,13 +176,13 @@ def test_a_killed_conversion_leaves_nothing_that_looks_finished(tmp_path, saved)
 
 @pytest.mark.parametrize("options", [("--pp", 1, "--format", "ranks"), ("--format", "merged")])
 def test_verification_catches_one_wrong_value(tmp_path, saved, monkeypatch, options):
-    write = rank_writer.write_file
+    write = staging.write_file
 
     def faulty(path, value):
         value.get("model", value)["layers.2.up.bias"][3] += 1e-6
         write(path, value)
 
-    monkeypatch.setattr(rank_writer, "write_file", faulty)
+    monkeypatch.setattr(staging, "write_file", faulty)
     output = refusal("convert", saved, tmp_path / "out", *options)
     assert "differs from the source" in output and "layers.2.up.bias" in output
     assert os.listdir(tmp_path) == ["saved"]

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from autoremat.distributed import CheckpointError, PipelineLayout, load_checkpoint, save_checkpoint
-from autoremat.distributed.checkpoints.checksums import Checker, Digests
+from autoremat.distributed.checkpoints.manifest import Checker, Digests
 
 LAYERS = 10
 ONE, FOUR = PipelineLayout(layers=LAYERS, pp=1), PipelineLayout(layers=LAYERS, pp=4)

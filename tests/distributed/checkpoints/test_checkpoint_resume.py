@@ -86,6 +86,14 @@ def test_extra_state_is_restored(tmp_path):
     assert loaded[2].note == {"scale": 3}
 
 
+def test_a_loading_hook_that_raises_is_said_to_leave_the_state_partly_loaded(tmp_path):
+    model = stack()
+    save_checkpoint(tmp_path / "c", model, ONE)
+    model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    with pytest.raises(CheckpointError, match=r"ZeroDivisionError.* partly loaded"):
+        load_checkpoint(tmp_path / "c", model, ONE)
+
+
 def test_fp32_state_of_bf16_weights_is_not_rounded(tmp_path):
     models = [stack().bfloat16() for _ in range(2)]
     saved, loaded = (torch.optim.SGD(model.parameters(), momentum=0.9) for model in models)

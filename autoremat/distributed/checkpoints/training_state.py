@@ -13,8 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from autoremat import devices
 from autoremat.compat import checkpoints
 from autoremat.devices import randomness
-from autoremat.distributed.checkpoints import naming
+from autoremat.distributed.checkpoints.contents import State, layers_in, prefixes_in, shifted
 from autoremat.distributed.checkpoints.errors import CheckpointError, listed
+from autoremat.distributed.checkpoints.merge import names_by_tensor
 from autoremat.values.layout import PipelineLayout
 
 Models = nn.Module | Sequence[nn.Module]
@@ -25,7 +26,7 @@ MasterWeights = Mapping[Any, torch.Tensor] | None
 DEFAULT_GENERATORS = tuple(f"torch.{kind}" for kind in devices.KINDS)
 
 
-class Chunk:
+class ChunkModule:
     """A module that holds the global `layers`, numbered either from 0 or globally."""
 
     def __init__(self, module: nn.Module, layers: range) -> None:
@@ -39,12 +40,19 @@ class Chunk:
         modules = module.named_modules(remove_duplicate=False)
         self._modules = [checkpoints.unwrapped_name(name) for name, _ in modules]
 
-    def prefixes(self, given: str | None) -> list[str]:
-        """The containers that could be the list of layers."""
-        tried = sorted(naming.prefixes_in(self._modules)) if given is None else [given]
-        fitting = [prefix for prefix in tried if self._offset(prefix) is not None]
+    def offsets(self, prefix: str | None) -> dict[str, int]:
+        """For each container that could be the list of layers, what makes its numbers global."""
+        tried = sorted(prefixes_in(self._modules)) if prefix is None else [prefix]
+        fitting = {}
+        for each in tried:
+            present = layers_in(self._modules, each)
+            with_state = layers_in(map(checkpoints.unwrapped_name, self.state), each)
+            if present == set(range(len(self.layers))):
+                fitting[each] = self.layers.start
+            elif with_state <= set(self.layers) <= present:
+                fitting[each] = 0  # Other ranks' layers may have been left as empty placeholders.
         if not fitting:
-            found = (f"{len(naming.layers_in(self._modules, p))} under {p!r}" for p in tried)
+            found = (f"{len(layers_in(self._modules, p))} under {p!r}" for p in tried)
             raise CheckpointError(
                 f"The layout gives this chunk the {len(self.layers)} layers {self.layers[0]} to "
                 f"{self.layers[-1]}, but its module has {', '.join(found) or 'none numbered'}. "
@@ -53,21 +61,12 @@ class Chunk:
             )
         return fitting
 
-    def global_names(self, names: Sequence[str], prefix: str) -> list[str]:
-        offset = self._offset(self.prefixes(prefix)[0])
-        assert offset is not None
-        return [naming.shifted(checkpoints.unwrapped_name(name), prefix, offset) for name in names]
-
-    def _offset(self, prefix: str) -> int | None:
-        present = naming.layers_in(self._modules, prefix)
-        if present == set(range(len(self.layers))):
-            return self.layers.start
-        # Other ranks' layers may have been left as empty placeholders.
-        with_state = naming.layers_in(map(checkpoints.unwrapped_name, self.state), prefix)
-        return 0 if with_state <= set(self.layers) <= present else None
+    def global_state(self, prefix: str) -> State:
+        by, items = self.offsets(prefix)[prefix], self.state.items()
+        return {shifted(checkpoints.unwrapped_name(name), prefix, by): v for name, v in items}
 
 
-def chunks_of(model: Models, layout: PipelineLayout, rank: int) -> list[Chunk]:
+def chunks_of(model: Models, layout: PipelineLayout, rank: int) -> list[ChunkModule]:
     is_list = isinstance(model, Sequence) or (isinstance(model, nn.ModuleList) and layout.vpp > 1)
     modules: list[Any] = list(model) if is_list else [model]  # type: ignore[arg-type]
     if len(modules) != layout.vpp:
@@ -75,13 +74,15 @@ def chunks_of(model: Models, layout: PipelineLayout, rank: int) -> list[Chunk]:
             f"The layout has vpp={layout.vpp}, so pass a list of that many modules, one for each "
             f"range of layout.chunks(rank), not {len(modules)}."
         )
-    return [Chunk(*pair) for pair in zip(modules, layout.chunks(rank), strict=True)]
+    return [ChunkModule(*pair) for pair in zip(modules, layout.chunks(rank), strict=True)]
 
 
-class Stage:
+class TrainingState:
+    """The arguments of `save_checkpoint` or `load_checkpoint`, checked and given global names."""
+
     def __init__(
         self,
-        chunks: list[Chunk],
+        chunks: list[ChunkModule],
         prefix: str,
         optimizer: Optimizers,
         scheduler: Schedulers,
@@ -89,26 +90,22 @@ class Stage:
         generators: Mapping[str, torch.Generator] | None,
     ) -> None:
         self.chunks = chunks
-        self.names = [chunk.global_names(list(chunk.state), prefix) for chunk in chunks]
-        """For each chunk, the global name of each entry of its state."""
-        self.weights = [
-            pair
-            for chunk, names in zip(chunks, self.names, strict=True)
-            for pair in zip(names, chunk.state.values(), strict=True)
-        ]
-        self._names_of: dict[int, list[str]] = {}
-        for name, value in self.weights:
-            if isinstance(value, torch.Tensor):
-                self._names_of.setdefault(id(value), []).append(name)
-                if value.is_meta:
-                    raise CheckpointError(f"{name!r} is on the meta device. Call to_empty first.")
+        self.weights = [chunk.global_state(prefix) for chunk in chunks]
+        for name, value in (item for state in self.weights for item in state.items()):
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                raise CheckpointError(f"{name!r} is on the meta device. Call to_empty first.")
+        self._names_of = names_by_tensor(self.weights)
         self.ties = [names for names in self._names_of.values() if len(names) > 1]
-        self.masters = [(self.name_of(p), m) for p, m in (master_weights or {}).items()]
+        self.masters = [(self._name_of(p), m) for p, m in (master_weights or {}).items()]
         self._names_of.update({id(master): [name] for name, master in self.masters})
         self.optimizers = _paired(optimizer, scheduler)
         self.generators = _with_defaults(generators or {})
 
-    def name_of(self, parameter: object) -> str:
+    def names_in(self, optimizer: Optimizer) -> list[list[str]]:
+        """The global names in each of its parameter groups."""
+        return [[self._name_of(p) for p in group["params"]] for group in optimizer.param_groups]
+
+    def _name_of(self, parameter: object) -> str:
         if id(parameter) in self._names_of:
             return self._names_of[id(parameter)][0]
         if not isinstance(parameter, torch.Tensor):

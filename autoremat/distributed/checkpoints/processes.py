@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import torch.distributed as dist
 
+from autoremat.compat.process_groups import is_started
 from autoremat.distributed.checkpoints.errors import CheckpointError, cause
 from autoremat.values.layout import PipelineLayout
 
-T = TypeVar("T")
 
-
-class Team:
+class Processes:
     """The processes of a group, or this process alone if there is no group."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        started = dist.is_available() and dist.is_initialized()
         self.group = group
-        self.size = dist.get_world_size(group) if started else 1
-        self.rank = dist.get_rank(group) if started else 0
+        self.size = dist.get_world_size(group) if is_started() else 1
+        self.rank = dist.get_rank(group) if is_started() else 0
 
     def pipeline_rank(self, layout: PipelineLayout, given: int | None) -> int:
         if not isinstance(layout, PipelineLayout):
@@ -34,33 +33,32 @@ class Team:
             )
         return self.rank % layout.pp
 
-    def each(self, work: Callable[[], T]) -> T:
-        """Run `work` on every rank, and return this rank's result once all have succeeded."""
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """No process leaves the block until all have run it, and all raise if one does."""
         try:
-            result = work()
+            yield
         except Exception as error:
-            self.share(str(error) if isinstance(error, CheckpointError) else cause(error))
+            self.all_gather(str(error) if isinstance(error, CheckpointError) else cause(error))
             raise
-        for rank, failure in enumerate(self.share(None)):
+        for rank, failure in enumerate(self.all_gather(None)):
             if failure is not None:
                 raise CheckpointError(f"On rank {rank}: {failure}")
-        return result
 
-    def first(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, and return its result everywhere."""
-        box: list[Any] = [self.each(lambda: work() if self.rank == 0 else None)]
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, on every rank."""
+        box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, group=self.group, group_src=0)
         return box[0]
 
-    def share(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+    def all_gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def collect(self, value: T) -> list[T]:
+    def gather(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0, and nothing on the others."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
