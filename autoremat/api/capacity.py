@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from autoremat.distributed.cluster.alone import Example
+from autoremat.distributed.cluster.offline import Example
 from autoremat.passes.variants.changes import Variant, with_change
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation, simulate

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from autoremat.distributed.cluster import alone
+from autoremat.distributed.cluster import offline
 from autoremat.planning.job import Allowance
 from autoremat.planning.options import (
     DEFAULT_TIME_LIMIT,
@@ -95,7 +95,7 @@ def compare(
     check_model(model)
     for _, policy in named:
         check_modules(model, policy)
-    rows, example = [], alone.example(model, options, example_inputs)
+    rows, example = [], offline.example(model, options, example_inputs)
     with example.job.history.progress.shown():
         written = [
             example.plan(options=dataclasses.replace(options, limit=Limit("policy"), policy=policy))
@@ -104,7 +104,7 @@ def compare(
         for (name, policy), own in zip(named, written, strict=True):
             room, start = Allowance(own.solution.peak), ((), own.solution.schedule)
             best = example.plan(allowance=room, variant=(), start=start)
-            plan, solver_plan = alone.reported(own), alone.reported(best)
+            plan, solver_plan = offline.reported(own), offline.reported(best)
             rows.append(
                 Row(
                     name=name,

@@ -11,7 +11,7 @@ from torch import nn
 
 from autoremat.api.capacity import Capacity, Sizes
 from autoremat.compat import fsdp
-from autoremat.distributed.cluster import alone, cluster
+from autoremat.distributed.cluster import cluster, offline
 from autoremat.ir.spec import leaves, substitute
 from autoremat.planning.depth import Stack
 from autoremat.planning.job import Allowance
@@ -62,7 +62,7 @@ def plan(
     options = _options(limit, hardware, exact, outputs, policy, optimizer, time_limit, offload)
     if mesh is not None or stage is not None:
         return cluster.plan(model, options, example_inputs, mesh, stage)
-    return alone.reported(alone.example(model, options, example_inputs).plan())
+    return offline.reported(offline.example(model, options, example_inputs).plan())
 
 
 def frontier(
@@ -84,7 +84,7 @@ def frontier(
     if type(points) is not int or points < 2:
         raise ValueError(f"points must be a whole number of at least 2, not {points!r}")
     options = _options(Limit("min"), hardware, exact, outputs, policy, None, time_limit, offload)
-    example = alone.example(model, options, example_inputs)
+    example = offline.example(model, options, example_inputs)
     with example.job.history.progress.shown():
         plans = [example.plan()]
         low = plans[0].solution.budget
@@ -94,7 +94,7 @@ def frontier(
         for budget in sorted({*between, high} - {low}):
             start = plans[-1].variant, plans[-1].solution.schedule
             plans.append(example.plan(allowance=Allowance(budget), start=start))
-    return on_one_scale([alone.reported(point) for point in plans])
+    return on_one_scale([offline.reported(point) for point in plans])
 
 
 def max_batch_size(
@@ -152,7 +152,8 @@ def _capacity(
     mesh: Mapping[str, int] | None,
 ) -> Capacity:
     check_model(model)
-    example: Callable[[Inputs], alone.Example] = functools.partial(alone.example, model, options)
+    example: Callable[[Inputs], offline.Example]
+    example = functools.partial(offline.example, model, options)
     if mesh is not None:
         model, example = cluster.rank(model, options, inputs_of(sizes.first), mesh)
     # A policy names its blocks, and a sharded model's units have to be there.

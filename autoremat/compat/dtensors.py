@@ -48,6 +48,11 @@ def is_distributed(tensor: object) -> bool:
     return _kind(type(tensor)) == "distributed"
 
 
+def is_shard(tensor: object) -> bool:
+    """Whether it is a DTensor whose local tensor differs between the ranks."""
+    return is_distributed(tensor) and not placed(tensor).is_replicated()
+
+
 def local(tensor: Any) -> torch.Tensor:
     """The plain tensor inside, outside autograd, once it has arrived."""
     if is_distributed(tensor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import sys
@@ -12,17 +13,6 @@ import torch
 from torch import nn
 
 from autoremat.compat import dtensors, process_groups, trees
-
-_SIZES = (
-    "gathered",
-    "gather_scratch",
-    "after_forward",
-    "gradients",
-    "accumulated",
-    "reduce_input",
-    "reduce_scratch",
-    "reduced",
-)
 
 
 def states_in(model: nn.Module) -> tuple[Any, ...]:
@@ -38,20 +28,50 @@ def states_in(model: nn.Module) -> tuple[Any, ...]:
     return tuple(states.values())
 
 
-def modules_inside(states: Sequence[Any]) -> set[nn.Module]:
-    return {m for s in states for top in s._modules for m in top.modules() if m is not top}
-
-
 def will_run(node: Any) -> bool:
     """Whether the running backward pass reaches this autograd node."""
     return torch._C._will_engine_execute_node(node)
 
 
-class Gathered(NamedTuple):
+class Weight(NamedTuple):
+    """A parameter as it is once gathered, and the modules and names that it has."""
+
     slots: tuple[tuple[nn.Module, str], ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
-    place: dtensors.Placed | None
+    place: dtensors.Placed | None = None
+    """Given if tensor parallelism has made it a DTensor."""
+
+    @property
+    def sharded(self) -> torch.Tensor:
+        return getattr(*self.slots[0])
+
+
+class BufferSizes(NamedTuple):
+    """The bytes that a unit allocates, and the settings that decide when."""
+
+    gathered: int = 0
+    gather_scratch: int = 0
+    after_forward: int = 0
+    """What stays of `gathered` between the forward and the backward."""
+    gradients: int = 0
+    accumulated: int = 0
+    """The whole gradients, as they are kept while they are not reduced."""
+    reduce_input: int = 0
+    reduce_scratch: int = 0
+    reduced: int = 0
+    reduces: bool = True
+    frees_after_backward: bool = True
+    forward_prefetch: tuple[int, ...] = ()
+    backward_prefetch: tuple[int, ...] = ()
+
+    @property
+    def frees_after_forward(self) -> bool:
+        return self.after_forward < self.gathered
+
+
+def modules_inside(states: Sequence[Any]) -> set[nn.Module]:
+    return {m for s in states for top in s._modules for m in top.modules() if m is not top}
 
 
 class State:
@@ -89,21 +109,26 @@ class State:
                 len(state._states_to_backward_prefetch),
             )
 
-    def allocations(
-        self, footprint: Callable[[int], int], numbers: Callable[[Sequence[Any]], tuple[int, ...]]
-    ) -> dict[str, Any]:
-        """The fields of a `Traffic`. `numbers` identifies states."""
-        parts = [self._sizes_of(group, footprint) for group in self._groups]
-        return {name: sum(part[name] for part in parts) for name in _SIZES} | {
-            "reduces": all(group.reduce_grads for group in self._groups),
-            "frees_after_backward": all(group.reshard_after_backward for group in self._groups),
-            "forward_prefetch": numbers(self._state._states_to_forward_prefetch),
-            "backward_prefetch": numbers(self._state._states_to_backward_prefetch),
-        }
+    def sizes(self, footprint: Callable[[int], int], numbers: Mapping[int, int]) -> BufferSizes:
+        """`numbers` has the number of each state's unit, by the state's `id`."""
+        state, total = self._state, collections.Counter[str]()
+        for group in self._groups:
+            total.update(self._sizes_of(group, footprint))
+        ahead = state._states_to_forward_prefetch, state._states_to_backward_prefetch
+        forward, backward = (
+            tuple(numbers[id(s)] for s in some if id(s) in numbers) for some in ahead
+        )
+        return BufferSizes(
+            **total,
+            reduces=all(group.reduce_grads for group in self._groups),
+            frees_after_backward=all(group.reshard_after_backward for group in self._groups),
+            forward_prefetch=forward,
+            backward_prefetch=backward,
+        )
 
     def _sizes_of(self, group: Any, footprint: Callable[[int], int]) -> Mapping[str, int]:
         policy, ranks = self._state._mp_policy, getattr(group.mesh_info, "shard_mesh_size", 1)
-        sizes = dict.fromkeys(_SIZES, 0)
+        sizes = collections.Counter[str]()
         for param in group.fsdp_params:
             weight, stored = self.gathered[param], param.sharded_param.dtype
             count, size = math.prod(param.padded_sharded_param_size), weight.dtype.itemsize
@@ -117,7 +142,7 @@ class State:
             copied = count * ranks * size if param.fsdp_placement.dim else 0
             sizes["gathered"] += footprint(count * ranks * size)
             sizes["gather_scratch"] += count * size + copied
-            if not getattr(*weight.slots[0]).requires_grad:
+            if not weight.sharded.requires_grad:
                 continue
             whole = math.prod(weight.shape)
             is_summed = weight.place is not None and weight.place.is_replicated()
@@ -149,6 +174,7 @@ class State:
 
     @contextlib.contextmanager
     def hidden(self, before: Any, after: Any) -> Iterator[None]:
+        """Put these hooks in the place of FSDP's, and show the modules their sharded weights."""
         state, swapped = self._state, []
         both = {state._pre_forward_hook_handle, state._post_forward_hook_handle}
         for handle in (h for joined in both for h in getattr(joined, "handles", [joined])):
@@ -167,7 +193,7 @@ class State:
             for owner, key, value in originals:
                 owner[key] = value
 
-    def run(self, event: str, *_: Any) -> Any:
+    def run_hook(self, event: str) -> Any:
         state, module = self._state, self.modules[0]
         if event == "gather":
             state._pre_forward(module, (), {})
@@ -184,7 +210,7 @@ class State:
     def abandon(self) -> None:
         """Undo the root's hook, which has gathered parameters."""
         if self.is_running and self._state._is_root:
-            self.run("release")
+            self.run_hook("release")
             self._state._comm_ctx.post_forward_order.clear()
             for group in self._groups:
                 group._post_forward_indices.clear()
@@ -215,9 +241,9 @@ def freeing_on_time(states: Iterable[State], all_reduce: Callable[..., None]) ->
             gather, reduce = group._all_gather_comm, group._reduce_scatter_comm
             stack.callback(vars(group).update, _all_gather_comm=gather, _reduce_scatter_comm=reduce)
             if type(gather).__name__ == "DefaultAllGather":
-                group._all_gather_comm = _Finished(gather)
+                group._all_gather_comm = _BlockingAllGather(gather)
             if type(reduce).__name__ == "DefaultReduceScatter":
-                group._reduce_scatter_comm = _InPlace(reduce, all_reduce)
+                group._reduce_scatter_comm = _InPlaceReduceScatter(reduce, all_reduce)
         yield
 
 
@@ -226,7 +252,7 @@ def _follows_grad_dtype(group: Any) -> bool:
     return hasattr(group, "_set_unsharded_grad_dtypes")
 
 
-def _gathered(param: Any, state: Any) -> Gathered:
+def _gathered(param: Any, state: Any) -> Weight:
     info, stored = param._module_info, param.sharded_param
     if hasattr(dtensors.local(stored), "fsdp_pre_all_gather"):
         raise NotImplementedError(
@@ -241,10 +267,10 @@ def _gathered(param: Any, state: Any) -> Gathered:
     place = getattr(param, "_unsharded_dtensor_spec", None) or getattr(param, "_tp_spec", None)
     if place is not None:
         place = dtensors.new_place(place.mesh, place.placements, place.shape, dtype, place.stride)
-    return Gathered(slots, tuple(param._orig_size), dtype, place)
+    return Weight(slots, tuple(param._orig_size), dtype, place)
 
 
-class _Finished:
+class _BlockingAllGather:
     """An all-gather that returns once the threads have let go of its buffer."""
 
     def __init__(self, default: Any) -> None:
@@ -258,7 +284,7 @@ class _Finished:
         return work
 
 
-class _InPlace:
+class _InPlaceReduceScatter:
     """gloo reduce-scatters by an all-reduce on a copy. FSDP's input is scratch, and needs none."""
 
     def __init__(self, default: Any, all_reduce: Callable[..., None]) -> None:

@@ -7,7 +7,7 @@ import os
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 _FOLDER = os.path.join("distributed", "pipelining", "")
 
@@ -15,9 +15,38 @@ END_OF_STEP = "_update_losses"
 """The method of a schedule that every rank calls last in a step."""
 
 
-def calling() -> tuple[Any, Any, bool, bool] | None:
-    """The schedule and stage on the call stack, whether outputs are returned, and whether the
-    stage is only finding out the shapes that it will send."""
+class StageCall(NamedTuple):
+    """The schedule and the stage that are calling a model."""
+
+    schedule: Any
+    stage: Any
+    returns_outputs: bool
+    is_rehearsal: bool
+    """Whether the stage is only finding out the shapes that it will send."""
+
+    @property
+    def stage_index(self) -> int:
+        return self.stage.stage_index
+
+    @property
+    def chunks(self) -> dict[int, Any]:
+        """The module of each of this rank's stages."""
+        stages = getattr(self.schedule, "_stages", None) or [self.stage]
+        return {stage.stage_index: stage.submod for stage in stages}
+
+    @property
+    def micro_batches(self) -> int:
+        return self.schedule._n_microbatches
+
+    def actions(self) -> tuple[tuple[int, str], ...]:
+        """What this rank does, in order. Empty if the schedule does not say."""
+        schedule = self.schedule
+        order = getattr(schedule, "pipeline_order_with_comms", None) or schedule.pipeline_order
+        return tuple(_actions(order[self.stage.group_rank])) if order else ()
+
+
+def current_call() -> StageCall | None:
+    """Nothing is passed to `optimize`: a stage and its schedule are found on the call stack."""
     package = sys.modules.get("torch.distributed.pipelining")
     if package is None:
         return None
@@ -41,22 +70,7 @@ def calling() -> tuple[Any, Any, bool, bool] | None:
             "This stage runs outside a torch.distributed.pipelining schedule, so autoremat "
             "cannot tell how many micro-batches are in flight. Run it with a schedule's step()."
         )
-    return schedule, stage, returns_outputs, is_rehearsal
-
-
-def stages(schedule: Any) -> list[Any]:
-    """Empty for a schedule that has one stage a rank."""
-    return getattr(schedule, "_stages", None) or []
-
-
-def micro_batches(schedule: Any) -> int:
-    return schedule._n_microbatches
-
-
-def actions(schedule: Any, stage: Any) -> tuple[tuple[int, str], ...]:
-    """What this rank does, in order. Empty if the schedule does not say."""
-    order = getattr(schedule, "pipeline_order_with_comms", None) or schedule.pipeline_order
-    return tuple(_actions(order[stage.group_rank])) if order else ()
+    return StageCall(schedule, stage, returns_outputs, is_rehearsal)
 
 
 def _actions(listed: Any) -> Iterator[tuple[int, str]]:

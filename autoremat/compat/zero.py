@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from autoremat.compat import live
-from autoremat.compat.lenders import Lender, Loan, without_modes
+from autoremat.compat.gathering import FreedWeight, WeightGatherer, without_modes
 from autoremat.compat.patches import patched
 
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
@@ -34,7 +34,7 @@ def reduction_bytes(model: nn.Module) -> int:
     return (buckets + 2 * copy + int(share) * (not optimizer.cpu_offload)) * width
 
 
-class Zero3(Lender):
+class Zero3(WeightGatherer):
     """DeepSpeed gathers for each leaf module, into new memory each time. To recompute more than a
     leaf, a block's weights are gathered once more, by every rank, when its backward begins."""
 
@@ -68,10 +68,10 @@ class Zero3(Lender):
                 if _is_plain(weight):
                     self._seen[weight] = weight.untyped_storage()
 
-    def taken_back(self, unit: nn.Module) -> Sequence[Loan]:
+    def taken_back(self, unit: nn.Module) -> Sequence[FreedWeight]:
         seen, self._seen = self._seen, {}
         return [
-            Loan(seen[weight], functools.partial(_gather, weight))
+            FreedWeight(seen[weight], functools.partial(_gather, weight))
             for weight in unit.parameters()
             if weight in seen and weight.untyped_storage() is not seen[weight]
         ]

@@ -78,7 +78,8 @@ class RankFile:
         step, generators = self.sections.get("step"), self.sections.get("generators", {})
         step = None if step is None else int(step)
         found = merge.RankContents(quoted(self.path), rank, step, generators, [])
-        names, chunks = {}, []
+        names: dict[str, str] = {}
+        chunks = []
         for (head, state), layers in zip(self.chunks.items(), layout.chunks(rank), strict=True):
             names |= {head + local: self._global_name(local, layers, prefix) for local in state}
             chunks.append({names[head + local]: value for local, value in state.items()})

@@ -12,12 +12,12 @@ from torch import nn
 from autoremat import devices
 from autoremat.compat import dtensors, fsdp
 from autoremat.devices.placement import device_of
-from autoremat.distributed.cluster import alone
-from autoremat.distributed.cluster.paper import Degrees, Part
-from autoremat.distributed.pipelines.flight import one_forward_one_backward
-from autoremat.distributed.pipelines.pipeline import Pipeline
-from autoremat.distributed.pipelines.schedules import course_of
-from autoremat.distributed.ranks.setting import RankSetting, Stage
+from autoremat.distributed.cluster import offline
+from autoremat.distributed.cluster.rank_model import Degrees, RankModel
+from autoremat.distributed.pipelines.pipeline import Pipeline, Stage, parameter_positions
+from autoremat.distributed.pipelines.schedules import rank_schedule
+from autoremat.distributed.pipelines.step_memory import actions_of_1f1b
+from autoremat.distributed.ranks.setting import RankSetting
 from autoremat.passes.lowering.lower import lower
 from autoremat.planning.options import Inputs, Options, check_model, split_inputs
 from autoremat.reports import PlanReport
@@ -59,7 +59,7 @@ def plan(
 
 def rank(
     model: nn.Module, options: Options, inputs: Inputs, mesh: object
-) -> tuple[nn.Module, Callable[[Inputs], alone.Example]]:
+) -> tuple[nn.Module, Callable[[Inputs], offline.Example]]:
     """A rank's part of the model, and what captures a call of it. There can be no pipeline."""
     degrees = _checked(model, mesh)
     if degrees.pp > 1:
@@ -73,13 +73,6 @@ def rank(
 
 def _checked(model: nn.Module, mesh: object) -> Degrees:
     check_model(model)
-    degrees = _degrees(mesh)
-    if fsdp.states_in(model) or any(map(dtensors.is_distributed, model.parameters())):
-        raise ValueError("mesh= splits a whole model, but this one is sharded. Leave mesh= out.")
-    return degrees
-
-
-def _degrees(mesh: object) -> Degrees:
     if not isinstance(mesh, Mapping):
         raise TypeError(
             'mesh= names the size of each dimension, as in {"dp": 8, "tp": 8, "pp": 4}, and '
@@ -94,14 +87,16 @@ def _degrees(mesh: object) -> Degrees:
             )
         check_count(name, size)
         sizes[_NAMES[name]] = size
+    if fsdp.states_in(model) or any(map(dtensors.is_distributed, model.parameters())):
+        raise ValueError("mesh= splits a whole model, but this one is sharded. Leave mesh= out.")
     return Degrees(**sizes)
 
 
 def _part(
     model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
-) -> tuple[Part, Callable[[Inputs], alone.Example]]:
+) -> tuple[RankModel, Callable[[Inputs], offline.Example]]:
     place = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
-    part = Part(model, degrees, index, devices.of(place, options.hardware))
+    part = RankModel(model, degrees, index, devices.of(place, options.hardware))
     options = dataclasses.replace(
         options,
         outputs=options.outputs if index == degrees.pp - 1 else None,
@@ -109,9 +104,9 @@ def _part(
     )
     forward = part.forward(part.model.forward)
 
-    def example(inputs: Inputs) -> alone.Example:
+    def example(inputs: Inputs) -> offline.Example:
         try:
-            found = alone.example(part.model, options, inputs, forward, part.is_split)
+            return offline.example(part.model, options, inputs, forward, part.split)
         except RuntimeError as error:
             if degrees.tp == 1 or type(error) is not RuntimeError:
                 raise
@@ -119,9 +114,6 @@ def _part(
                 f"The model fails once its linear layers are split {degrees.tp} ways "
                 f"({error}). Attention must take its number of heads from its tensors' shapes."
             ) from error
-        if isinstance(found.job.setting, RankSetting):
-            return found
-        return dataclasses.replace(found, job=dataclasses.replace(found.job, setting=RankSetting()))
 
     return part, example
 
@@ -134,22 +126,21 @@ def _stage(
     capture, setting = example.match.capture, example.job.setting
     assert isinstance(setting, RankSetting)
     if degrees.pp == 1:
-        return alone.reported(example.plan())
+        return offline.reported(example.plan())
     # Enough micro-batches for every stage to reach its steady state.
-    actions = one_forward_one_backward(index, degrees.pp, degrees.pp + 3)
-    line = Pipeline(course_of(actions, degrees.pp, False, holds_sends=False), [index])
-    tensors = enumerate(example.match.binding.tensors)
-    parameters = frozenset(n for n, tensor in tensors if isinstance(tensor, nn.Parameter))
-    stage = Stage(line, index, [part.model], parameters)
+    actions = actions_of_1f1b(index, degrees.pp, degrees.pp + 3)
+    schedule = rank_schedule(actions, degrees.pp, False, holds_sends=False)
+    pipeline = Pipeline(schedule, {index: part.model})
+    stage = Stage(pipeline, index, parameter_positions(example.match.binding.tensors))
     chunk = setting.chunk(lower(capture.joint(capture.seeds), example.job.device), stage)
-    line.register(index, part, options.limit, chunk)
+    pipeline.register(index, part, options.limit, chunk)
     shared = None if example.job.runs_as_written else stage
-    report = alone.reported(example.plan(setting=dataclasses.replace(setting, stage=shared)))
-    line.plans[index] = lambda: report
-    return line.reported(report, is_compiled=False)
+    report = offline.reported(example.plan(setting=dataclasses.replace(setting, stage=shared)))
+    pipeline.plans[index] = lambda: report
+    return pipeline.reported(report, is_compiled=False)
 
 
-def _for_part(optimizer: torch.optim.Optimizer, part: Part) -> torch.optim.Optimizer:
+def _for_part(optimizer: torch.optim.Optimizer, part: RankModel) -> torch.optim.Optimizer:
     """A stand-in, never stepped, whose state is the size of the rank's."""
     held = {part.origins[p]: p for p in part.model.parameters() if p in part.origins}
     twin = object.__new__(type(optimizer))

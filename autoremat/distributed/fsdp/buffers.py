@@ -10,22 +10,21 @@ import collections
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
+from autoremat.compat.fsdp import BufferSizes
 from autoremat.distributed.fsdp import units
-from autoremat.distributed.fsdp.units import Traffic
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.constraints import Reserve, Window
 
 _CAUSE = "FSDP's buffers"
 _SHARDED = "while its weights are sharded (fully_shard's reshard_after_forward)"
 
-Event = tuple[int, str, int]
-"""An operator's number, its name, and its unit's number."""
-
 
 class _Replay:
-    def __init__(self, traffic: Mapping[int, Traffic], copies: bool) -> None:
+    """What FSDP holds as it goes through a graph's events."""
+
+    def __init__(self, sizes: Mapping[int, BufferSizes], copies: bool) -> None:
         """With `copies`, a collective makes a copy of its largest tensor, as gloo's do."""
-        self._traffic, self._copies = traffic, copies
+        self._sizes, self._copies = sizes, copies
         self._held: dict[Hashable, int] = {}
         self._released: list[int] = []
         self._started: set[int] = set()
@@ -39,18 +38,16 @@ class _Replay:
 
     def step(self, name: str, unit: int) -> None:
         self.peak = self.held
-        traffic = self._traffic[unit]
+        sizes = self._sizes[unit]
         if name in ("gather", "start"):
             self._gather(unit, is_forward=True)
-            for other in traffic.forward_prefetch:
+            for other in sizes.forward_prefetch:
                 self._fetch(other)
         elif name == "release":
             self._release(unit)
-        elif name == "turn":
-            self._release(unit)
-            self._held.pop("last fetch", None)
-            self._regather(unit)
-        elif name == "regather":
+        elif name in ("turn", "regather"):
+            if name == "turn":  # The root's own hooks, between the passes.
+                self._release(unit)
             self._held.pop("last fetch", None)
             self._regather(unit)
         elif name in ("reduce", "finish"):
@@ -61,28 +58,28 @@ class _Replay:
         self.peak = max(self.peak, self.held + scratch)
 
     def _fetch(self, unit: int) -> None:
-        traffic = self._traffic[unit]
+        sizes = self._sizes[unit]
         if unit not in self.whole and ("fetch", unit) not in self._held:
-            scratch = traffic.gather_scratch + traffic.gathered * self._copies
-            self._hold(("fetch", unit), traffic.gathered, scratch)
+            scratch = sizes.gather_scratch + sizes.gathered * self._copies
+            self._hold(("fetch", unit), sizes.gathered, scratch)
 
     def _gather(self, unit: int, is_forward: bool) -> None:
         if unit in self.whole:
             return
         self._fetch(unit)
         self._held.pop("last fetch", None)
-        traffic = self._traffic[unit]
-        self._hold(("weights", unit), traffic.gathered, traffic.gather_scratch)
+        sizes = self._sizes[unit]
+        self._hold(("weights", unit), sizes.gathered, sizes.gather_scratch)
         self.whole.add(unit)
         fetched = self._held.pop(("fetch", unit))
         self._held["last fetch"] = fetched if is_forward else 0
 
     def _release(self, unit: int) -> None:
-        traffic = self._traffic[unit]
+        sizes = self._sizes[unit]
         self._released.append(unit)
-        if traffic.after_forward < traffic.gathered:
-            self.peak = max(self.peak, self.held + traffic.after_forward)
-            self._held["weights", unit] = traffic.after_forward
+        if sizes.frees_after_forward:
+            self.peak = max(self.peak, self.held + sizes.after_forward)
+            self._held["weights", unit] = sizes.after_forward
             self.whole.discard(unit)
 
     def _regather(self, unit: int) -> None:
@@ -94,32 +91,34 @@ class _Replay:
         previous = self._released[max(calls[-1] - 1, 0) : calls[-1]] if calls else []
         for index in calls[-1:]:
             self._released[index] = -1
-        for other in self._traffic[unit].backward_prefetch or previous:
-            if other in self._traffic:
+        for other in self._sizes[unit].backward_prefetch or previous:
+            if other in self._sizes:
                 self._fetch(other)
 
     def _reduce(self, unit: int, is_outer: bool) -> None:
-        traffic = self._traffic[unit]
+        sizes = self._sizes[unit]
         self._started.discard(unit)
         # Those of an inner unit are the graph's own storages until the event is over.
-        self._hold("gradients", traffic.gradients * is_outer)
-        if traffic.frees_after_backward:
+        self._hold("gradients", sizes.gradients * is_outer)
+        if sizes.frees_after_backward:
             self._held.pop(("weights", unit), None)
             self.whole.discard(unit)
-        if not traffic.reduces:
-            self._hold(("gradients", unit), traffic.accumulated)
+        if not sizes.reduces:
+            self._hold(("gradients", unit), sizes.accumulated)
             return
-        self._hold("reduce input", traffic.reduce_input, traffic.reduce_scratch)
+        self._hold("reduce input", sizes.reduce_input, sizes.reduce_scratch)
         self._held["gradients"] = 0
-        copy = traffic.reduce_input if self._copies and is_outer else 0
-        self._hold(("gradients", unit), traffic.reduced, traffic.reduce_scratch + copy)
+        copy = sizes.reduce_input if self._copies and is_outer else 0
+        self._hold(("gradients", unit), sizes.reduced, sizes.reduce_scratch + copy)
 
 
 class Buffers:
-    def __init__(self, lowered: Lowered, copies: bool) -> None:
-        self._lowered, self._copies = lowered, copies
+    """FSDP's events in a graph: each is an operator's number, its name, and its unit's number."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
         found = {n: units.unit_of(access.node) for n, access in enumerate(lowered.accesses)}
-        self.traffic = {u.number: u.traffic() for u in set(found.values()) if u is not None}
+        self.sizes = {u.number: u.buffer_sizes() for u in set(found.values()) if u is not None}
         ops = lowered.problem.ops
         events = [(n, ops[n].name, unit.number) for n, unit in found.items() if unit is not None]
         outer = [unit for _, name, unit in events if name == "start"]
@@ -151,9 +150,9 @@ class Buffers:
         calls: list[tuple[int, ...]] = []
         for number in range(problem.boundary):
             name, unit = events.get(number, ("", 0))
-            if name == "gather" and self._frees(unit):
+            if name == "gather" and self.sizes[unit].frees_after_forward:
                 open_calls.append(number)
-            elif name == "release" and self._frees(unit):
+            elif name == "release" and self.sizes[unit].frees_after_forward:
                 open_calls.remove(max(n for n in open_calls if events[n][1] == unit))
             calls.append(tuple(open_calls))
         return {
@@ -186,31 +185,28 @@ class Buffers:
             for unit, ops in readers.items()
         ]
 
-    def _frees(self, unit: int) -> bool:
-        return self.traffic[unit].after_forward < self.traffic[unit].gathered
-
     def _replayed(self) -> Iterator[tuple[int, _Replay]]:
-        replay = _Replay(self.traffic, self._copies)
+        replay = _Replay(self.sizes, self._lowered.device.is_host)
         for number, name, unit in self.events:
             replay.step(name, unit)
             yield number, replay
 
 
-def at_most(traffic: Sequence[Traffic], copies: bool) -> int:
+def at_most(sizes: Sequence[BufferSizes], copies: bool) -> int:
     """The most that FSDP holds at any moment of a step whose order is not known."""
-    standing = sum(t.after_forward + t.reduced + t.accumulated * (not t.reduces) for t in traffic)
-    freed = max(t.gathered - t.after_forward for t in traffic)
-    fetching = max((1 + copies) * t.gathered + t.gather_scratch for t in traffic)
-    reducing = max((1 + copies) * t.reduce_input + t.reduce_scratch for t in traffic)
+    standing = sum(t.after_forward + t.reduced + t.accumulated * (not t.reduces) for t in sizes)
+    freed = max(t.gathered - t.after_forward for t in sizes)
+    fetching = max((1 + copies) * t.gathered + t.gather_scratch for t in sizes)
+    reducing = max((1 + copies) * t.reduce_input + t.reduce_scratch for t in sizes)
     return standing + freed + fetching + reducing
 
 
-def in_a_pipeline(traffic: Sequence[Traffic], copies: bool) -> tuple[int, int]:
+def in_a_pipeline(sizes: Sequence[BufferSizes], copies: bool) -> tuple[int, int]:
     """The bytes that FSDP holds all through a pipeline's step, and the most it adds at the end.
 
     A stage keeps its weights gathered and its gradients whole until its last micro-batch is done.
     """
-    fetching = max((2 + copies) * t.gathered + t.gather_scratch for t in traffic)
-    reducing = max((1 + copies) * t.reduce_input + t.reduce_scratch for t in traffic)
-    standing = sum(t.gathered + t.accumulated for t in traffic) + fetching
-    return standing, reducing + sum(t.reduced for t in traffic)
+    fetching = max((2 + copies) * t.gathered + t.gather_scratch for t in sizes)
+    reducing = max((1 + copies) * t.reduce_input + t.reduce_scratch for t in sizes)
+    standing = sum(t.gathered + t.accumulated for t in sizes) + fetching
+    return standing, reducing + sum(t.reduced for t in sizes)

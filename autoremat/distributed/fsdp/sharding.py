@@ -11,18 +11,20 @@ from torch import nn
 
 from autoremat import devices
 from autoremat.compat import fsdp, process_groups
-from autoremat.distributed.fsdp.units import ShardedForward, Traffic, Unit, Weight
+from autoremat.distributed.fsdp.units import ShardedForward, Unit
 from autoremat.ir import collectives
-from autoremat.ir.spec import Spec
 
 
 class Sharding:
+    """A model's units, outermost first, and the forward that a stream records for it."""
+
     def __init__(
         self, model: nn.Module, states: Sequence[Any], forward: Callable[..., Any]
     ) -> None:
         self.states, self._model, self._forward = states, model, forward
         inner = fsdp.modules_inside(states)
-        self.units = {id(state): _Unit(self, state, inner) for state in states}
+        self.units = {id(state): _RealUnit(self, state, inner) for state in states}
+        self.numbers = {key: unit.number for key, unit in self.units.items()}
         self.top = self.units[id(states[0])]
         self.anchor = nn.Parameter(torch.empty(0, device=self.top.device))
         self._sink = torch.autograd.graph.get_gradient_edge(self.anchor).node
@@ -53,10 +55,6 @@ class Sharding:
         """Whether the running backward pass is one that gives the parameters their gradients."""
         return self.always_accumulates or fsdp.will_run(self._sink)
 
-    @property
-    def is_running(self) -> bool:
-        return self.top.is_running
-
     def forward(self, is_hooked: bool) -> ShardedForward:
         """`is_hooked` says that the model's own hooks run around the forward, and not in it."""
         if is_hooked not in self._forwards:
@@ -74,23 +72,16 @@ class Sharding:
             yield
 
 
-class _Unit(fsdp.State, Unit):
+class _RealUnit(fsdp.State, Unit):
+    """A unit whose events call FSDP's own hooks."""
+
     def __init__(self, sharding: Sharding, state: Any, inner: set[nn.Module]) -> None:
         fsdp.State.__init__(self, state, inner)
-        weights = [
-            Weight(slots, collectives.contiguous(Spec(shape, (), dtype, self.device)), place)
-            for slots, shape, dtype, place in self.gathered.values()
-        ]
-        Unit.__init__(self, self.modules, weights)
+        Unit.__init__(self, self.modules, self.gathered.values(), self.device)
         self._sharding = sharding
 
-    def traffic(self) -> Traffic:
-        units = self._sharding.units
-
-        def numbers(states: Sequence[Any]) -> tuple[int, ...]:
-            return tuple(units[id(other)].number for other in states if id(other) in units)
-
-        return Traffic(**self.allocations(devices.of(self.device).footprint, numbers))
+    def buffer_sizes(self) -> fsdp.BufferSizes:
+        return self.sizes(devices.of(self.device).footprint, self._sharding.numbers)
 
     def run(self, event: str, *args: Any) -> Any:
         sharding = self._sharding
@@ -98,7 +89,7 @@ class _Unit(fsdp.State, Unit):
         threaded = sharding.units.values() if process_groups.uses_threads(self.device) else ()
         with fsdp.freeing_on_time(threaded, collectives.reduce_in_place):
             if event not in ("accumulate", "reduce"):
-                return super().run(event)
+                return self.run_hook(event)
             gradients, places = args
             if any(gradient is not None for gradient in gradients) and sharding.accumulates:
                 self.accumulate(gradients, self.gradient_places[places])

@@ -10,8 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +18,10 @@ from torch import fx, nn
 
 from autoremat import compat
 from autoremat.compat import OpOverload, dtensors, trees
-from autoremat.ir import operators
+from autoremat.compat.fsdp import BufferSizes, Weight
+from autoremat.ir import collectives, operators
 from autoremat.ir.spec import Outcome, Result, Spec
-from autoremat.passes.capture.tracer import Tracer, current_tracer
+from autoremat.passes.capture.tracer import current_tracer
 from autoremat.stream.stream import Stream, current
 from autoremat.values.errors import CaptureError
 
@@ -35,52 +35,24 @@ _units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True)
-class Weight:
-    """A parameter as it is once gathered."""
-
-    slots: tuple[tuple[nn.Module, str], ...]
-    spec: Spec
-    place: dtensors.Placed | None = None
-    """Given if tensor parallelism has made it a DTensor."""
-
-    @property
-    def sharded(self) -> torch.Tensor:
-        module, name = self.slots[0]
-        return getattr(module, name)
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """The sizes and settings that decide what a unit allocates. Sizes are bytes."""
-
-    gathered: int
-    gather_scratch: int
-    after_forward: int
-    """What stays of `gathered` between the forward and the backward."""
-    gradients: int
-    accumulated: int
-    """The whole gradients, as they are kept while they are not reduced."""
-    reduce_input: int
-    reduce_scratch: int
-    reduced: int
-    reduces: bool = True
-    frees_after_backward: bool = True
-    forward_prefetch: tuple[int, ...] = ()
-    backward_prefetch: tuple[int, ...] = ()
-
-
 class Unit:
-    """The modules of one `fully_shard` call. A subclass says what each event does."""
+    """The modules of one `fully_shard` call. Only a subclass can run: this one is for estimates."""
 
-    def __init__(self, modules: Sequence[nn.Module], weights: Sequence[Weight]) -> None:
-        self.modules, self.weights = tuple(modules), tuple(weights)
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        weights: Iterable[Weight],
+        device: torch.device,
+        sizes: BufferSizes = BufferSizes(),  # noqa: B008
+    ) -> None:
+        self.modules, self.weights, self.device = tuple(modules), tuple(weights), device
+        self._sizes = sizes
         self.number = next(_numbers)
         self.gradient_places: list[Sequence[dtensors.Placed | None]] = []
         _units[self.number] = self
 
-    def traffic(self) -> Traffic:
-        raise NotImplementedError
+    def buffer_sizes(self) -> BufferSizes:
+        return self._sizes
 
     def cast_inputs(self, inputs: Any, is_first: bool) -> Any:
         return inputs
@@ -89,13 +61,14 @@ class Unit:
         return output
 
     def run(self, event: str, *args: Any) -> Any:
-        raise NotImplementedError("These modules are sharded on paper only, and cannot be run.")
+        raise NotImplementedError("These modules are sharded only for an estimate, and cannot run.")
 
 
 def unit_of(node: fx.Node | None) -> Unit | None:
     """The unit whose event `node` is."""
-    is_event = node is not None and getattr(node.target, "namespace", None) == "autoremat_fsdp"
-    return _units[node.args[0]] if node is not None and is_event else None  # type: ignore[index]
+    if node is None or getattr(node.target, "namespace", None) != "autoremat_fsdp":
+        return None
+    return _units[node.args[0]]  # type: ignore[index]
 
 
 def _event(schema: str) -> OpOverload:
@@ -175,8 +148,8 @@ class ShardedForward:
             stream = _stream()
             stream.call(_released, (unit, *trees.differentiable(output)))
             with stream.paused():
-                traffic = unit.traffic()
-            if traffic.after_forward < traffic.gathered:
+                sizes = unit.buffer_sizes()
+            if sizes.frees_after_forward:
                 _install(unit, self._sharded[unit])
         return unit.cast_output(output)
 
@@ -202,9 +175,7 @@ def _stream() -> Stream:
 
 def _gathered(unit: Unit, is_outer: bool, trained: Sequence[bool], *tensors: Any) -> Any:
     """What a stream records for the hook before a unit. It is only ever traced."""
-    tracer = current_tracer()
-    assert tracer is not None
-    return _Gathered.apply(_Call(tracer, unit, is_outer, trained), *tensors)
+    return _Gathered.apply((current_tracer(), unit, is_outer, trained), *tensors)
 
 
 def _released(unit: Unit, *outputs: torch.Tensor) -> None:
@@ -212,55 +183,46 @@ def _released(unit: Unit, *outputs: torch.Tensor) -> None:
     tracer = current_tracer()
     assert tracer is not None
     tracer.record(release, (unit.number,), Outcome(None))
+
+    def before_backward(_: torch.Tensor) -> None:
+        tracer.record(regather, (unit.number,), Outcome(None))
+
     for output in outputs:
-        output.register_hook(functools.partial(_before_backward, tracer, unit))
-
-
-def _before_backward(tracer: Tracer, unit: Unit, _: torch.Tensor) -> None:
-    tracer.record(regather, (unit.number,), Outcome(None))
-
-
-@dataclass
-class _Call:
-    tracer: Tracer
-    unit: Unit
-    is_outer: bool
-    trained: Sequence[bool]
-    """For each weight. Empty if an earlier call has made them."""
-    nodes: Sequence[fx.Node] = ()
+        output.register_hook(before_backward)
 
 
 class _Gathered(torch.autograd.Function):
     """Passes a unit's inputs through and makes its weights, so that its backward comes last."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, _: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tracer, unit, made = call.tracer, call.unit, []
-        ctx.call, ctx.count = call, len(inputs)
+    def forward(ctx: Any, call: Any, _: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        # `trained` has an entry for each weight, or none if an earlier call has made them.
+        tracer, unit, is_outer, trained = ctx.call = call
+        ctx.count, ctx.nodes, made = len(inputs), [], []
         ctx.set_materialize_grads(False)
-        tracer.record(start if call.is_outer else gather, (unit.number,), Outcome(None))
-        if call.trained:
+        tracer.record(start if is_outer else gather, (unit.number,), Outcome(None))
+        if trained:
+            specs = (Spec(weight.shape, (), weight.dtype, unit.device) for weight in unit.weights)
             # Of no size: FSDP owns their memory, and frees and refills it under the same tensors.
-            results = [Result(weight.spec, 0) for weight in unit.weights]
+            results = [Result(collectives.contiguous(spec), 0) for spec in specs]
             proxies = tracer.record(weights, (unit.number,), Outcome(results))
-            call.nodes = [proxy.node for proxy in proxies]
+            ctx.nodes = [proxy.node for proxy in proxies]
             pairs = zip(proxies, unit.weights, strict=True)
             made = [g if w.place is None else dtensors.wrap(g, w.place) for g, w in pairs]
-        ctx.mark_non_differentiable(*(w for w, t in zip(made, call.trained, strict=True) if not t))
+        ctx.mark_non_differentiable(*(w for w, t in zip(made, trained, strict=True) if not t))
         return (*inputs, *made)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        call, own = ctx.call, gradients[ctx.count :]
-        tracer, unit = call.tracer, call.unit
+        (tracer, unit, is_outer, _), own = ctx.call, gradients[ctx.count :]
         with compat.no_torch_function():
             places = [dtensors.placed(g) if dtensors.is_distributed(g) else None for g in own]
             if places not in unit.gradient_places:
                 unit.gradient_places.append(places)
-            owned = [g if g is None else _owned(g, n) for g, n in zip(own, call.nodes, strict=True)]
+            owned = [g if g is None else _owned(g, n) for g, n in zip(own, ctx.nodes, strict=True)]
             arguments = unit.number, owned, unit.gradient_places.index(places)
-            tracer.record(accumulate if call.is_outer else reduce, arguments, Outcome(None))
-            if call.is_outer:
+            tracer.record(accumulate if is_outer else reduce, arguments, Outcome(None))
+            if is_outer:
                 tracer.record(finish, (unit.number,), Outcome(None))
         return None, None, *gradients[: ctx.count]
 

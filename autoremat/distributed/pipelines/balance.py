@@ -27,38 +27,38 @@ def balance(
 ) -> tuple[int, ...]:
     """The best boundaries for as many chunks as `even` has."""
     budget = _bytes(memory_budget)
-    flights = in_flight(even.pp, even.vpp, 4 * even.pp if micro_batches is None else micro_batches)
+    counts = in_flight(even.pp, even.vpp, 4 * even.pp if micro_batches is None else micro_batches)
     elapsed = [0.0, *itertools.accumulate(map(costs.seconds, range(even.layers)))]
     planned: dict[tuple[str, int], float] = {}
 
     @functools.cache
-    def least_added(kinds: str, flight: int) -> float:
-        if (kinds, flight) in planned:
-            return planned[kinds, flight]
-        within = (t for (inner, n), t in planned.items() if n <= flight and inner in kinds)
+    def least_added(kinds: str, count: int) -> float:
+        if (kinds, count) in planned:
+            return planned[kinds, count]
+        within = (t for (inner, n), t in planned.items() if n <= count and inner in kinds)
         return max(within, default=0.0)
 
     def bound(index: int, chunk: range) -> float:
         plain = elapsed[chunk.stop] - elapsed[chunk.start]
-        return plain + least_added(costs.kinds(chunk), flights[index])
+        return plain + least_added(costs.kinds(chunk), counts[index])
 
-    while edges := minimax(even.layers, len(flights), bound):
-        picked = {(costs.kinds(c), n): c for c, n in zip(_chunks(edges), flights, strict=True)}
+    while edges := minimax(even.layers, len(counts), bound):
+        picked = {(costs.kinds(c), n): c for c, n in zip(_chunks(edges), counts, strict=True)}
         if budget is None or picked.keys() <= planned.keys():
             return edges
-        for (kinds, flight), chunk in picked.items():
-            if (kinds, flight) not in planned:
-                planned[kinds, flight] = costs.added_seconds(chunk, budget // even.vpp, flight)
+        for (kinds, count), chunk in picked.items():
+            if (kinds, count) not in planned:
+                planned[kinds, count] = costs.added_seconds(chunk, budget // even.vpp, count)
         least_added.cache_clear()
     assert budget is not None
-    pairs = zip(_chunks(even.boundaries), flights, strict=True)
+    pairs = zip(_chunks(even.boundaries), counts, strict=True)
     need, index = max((costs.least_budget(*pair) * even.vpp, c) for c, pair in enumerate(pairs))
     if need <= budget:
         return even.boundaries
     raise budgets.BudgetError(
-        f"No split of {even.layers} layers into {len(flights)} chunks fits in "
+        f"No split of {even.layers} layers into {len(counts)} chunks fits in "
         f"{format_bytes(budget)} a rank. The uniform split fits in "
-        f"{format_bytes(need)}, set by chunk {index} with {flights[index]} micro-batches "
+        f"{format_bytes(need)}, set by chunk {index} with {counts[index]} micro-batches "
         "in flight. Raise the budget or pp, or use smaller micro-batches.",
         need,
     )

@@ -1,8 +1,4 @@
-"""The time of a run of layers, and the recomputation it needs to fit with others in flight.
-
-With n micro-batches in flight a chunk holds its gradients, what n - 1 forward passes have kept,
-and the peak of one more pass. A few caps on the bytes kept are tried, not all.
-"""
+"""The time of a run of layers, and the recomputation it needs to fit with others in flight."""
 
 from __future__ import annotations
 
@@ -10,7 +6,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,12 +14,9 @@ from torch import nn
 from autoremat import devices
 from autoremat.devices import randomness
 from autoremat.devices.placement import device_of
-from autoremat.distributed.pipelines.flight import capped, keeping_least
-from autoremat.passes.lowering.lower import lower, without_outside_loss
-from autoremat.planner.constraints import Move
-from autoremat.planner.problem import Problem
+from autoremat.distributed.pipelines import pipeline, step_memory
+from autoremat.passes.lowering.lower import lower
 from autoremat.planner.simulator import simulate
-from autoremat.planner.solver import InfeasibleError, solve
 from autoremat.planning.job import History, Job
 from autoremat.planning.options import Options
 from autoremat.planning.tracing import Tracing
@@ -35,17 +27,9 @@ Arguments = tuple[Any, ...]
 LossFn = Callable[..., torch.Tensor] | None
 
 
-@dataclass(frozen=True)
-class _Footprint:
-    kept: int
-    peak: int
-    added: float
-
-    def need(self, in_flight: int) -> int:
-        return (in_flight - 1) * self.kept + self.peak
-
-
 class _Chain(nn.Module):
+    """Layers that each take the previous one's output, and then the loss."""
+
     def __init__(self, layers: Sequence[nn.Module], loss_fn: LossFn) -> None:
         super().__init__()
         self.layers, self.loss_fn = nn.ModuleList(layers), loss_fn
@@ -65,11 +49,11 @@ class ChunkCosts:
         if not isinstance(inputs, tuple):
             raise TypeError("example_inputs must be a tuple of the first layer's arguments.")
         self._layers, self._example, self._loss_fn = layers, inputs, loss_fn
-        self._time_limit = time_limit
+        solve = functools.partial(pipeline.try_solve, tick=lambda: None, time_limit=time_limit)
+        self._solve: step_memory.Solve = solve
         self._device = device_of(nn.ModuleList(layers), inputs, {})
         self._inputs: dict[str, Arguments] = {}
-        self._problems: dict[str, Problem] = {}
-        self._leanest: dict[str, list[_Footprint]] = {}
+        self._traced: dict[str, step_memory.TracedChunk] = {}
 
     def kinds(self, chunk: range) -> str:
         """A letter for each layer. Layers with the same letter cost the same."""
@@ -77,24 +61,27 @@ class ChunkCosts:
 
     def seconds(self, layer: int) -> float:
         """A forward and a backward pass with nothing recomputed."""
-        return self._problem(range(layer, layer + 1)).step_cost
+        return self._trace(range(layer, layer + 1)).problem.step_cost
 
     def added_seconds(self, chunk: range, budget: int, in_flight: int) -> float:
         """The time spent recomputing, or infinity if no plan was found to fit."""
-        problem, room = self._problem(chunk), budget - self._gradient_bytes(chunk)
-        plain = _footprint(problem, range(len(problem.ops)))
-        if plain.need(in_flight) <= room:
+        memory = self._memory(chunk, in_flight)
+        if memory.unplanned <= budget:
             return 0.0
-        found = [self._fit(problem, room, in_flight, plain)]
-        if found[0] is None:
-            found = [lean for lean in self._lean(chunk) if lean.need(in_flight) <= room]
-        # What a plan really needs beyond its kept bytes is a better guess than the first.
-        if found and found[0] is not None and in_flight > 1:
-            found.append(self._fit(problem, room, in_flight, found[0]))
-        return min((plan.added for plan in found if plan is not None), default=math.inf)
+        if found := memory.search(budget, self._solve):
+            return found[0]
+        least, schedules = memory.leanest(self._solve)
+        added = simulate(self._trace(chunk).problem, schedules[0]).added_cost
+        return added if least <= budget else math.inf
 
     def least_budget(self, chunk: range, in_flight: int) -> int:
-        return self._gradient_bytes(chunk) + min(p.need(in_flight) for p in self._lean(chunk))
+        return self._memory(chunk, in_flight).leanest(self._solve)[0]
+
+    def _memory(self, chunk: range, in_flight: int) -> step_memory.StepMemory:
+        """As the first stage of a pipeline that holds on to nothing that it sends."""
+        actions = step_memory.actions_of_1f1b(0, in_flight, in_flight + 1)
+        schedule = step_memory.RankSchedule(actions, 2, False, False, unreleased=(0, 0))
+        return step_memory.StepMemory(schedule, {0: self._trace(chunk)})
 
     @functools.cached_property
     def _letters(self) -> str:
@@ -111,63 +98,22 @@ class ChunkCosts:
                     values = _run(layer, values)
         return found
 
-    def _problem(self, chunk: range) -> Problem:
-        kinds = self.kinds(chunk)
-        if kinds not in self._problems:
+    def _trace(self, chunk: range) -> step_memory.TracedChunk:
+        kinds, layers = self.kinds(chunk), self._layers[chunk.start : chunk.stop]
+        if kinds not in self._traced:
             is_last = chunk.stop == len(self._layers)
-            chain = _Chain(
-                self._layers[chunk.start : chunk.stop], self._loss_fn if is_last else None
-            )
+            chain = _Chain(layers, self._loss_fn if is_last else None)
             job = Job(chain, Options(limit=Limit("min")), devices.of(self._device), History())
             with torch.enable_grad():
                 request = Request(chain, chain.forward, self._inputs[kinds[0]], {})
-                capture = Tracing().dry_run(request, job, False).match.capture
-                problem = _accumulating(lower(capture.joint(capture.seeds)).problem)
-            # Only the last chunk needs the room that is left for a loss outside the model.
-            self._problems[kinds] = problem if is_last else without_outside_loss(problem)
-        return self._problems[kinds]
-
-    def _gradient_bytes(self, chunk: range) -> int:
-        return sum(p.nbytes for i in chunk for p in self._layers[i].parameters() if p.requires_grad)
-
-    def _fit(
-        self, problem: Problem, room: int, in_flight: int, like: _Footprint
-    ) -> _Footprint | None:
-        kept = (room - (like.peak - like.kept)) // in_flight
-        peak = room - (in_flight - 1) * kept
-        if peak <= 0 or (kept < 0 and in_flight > 1):
-            return None
-        try:
-            limited = capped(problem, kept) if in_flight > 1 else problem
-            plan = solve(limited, peak, time_limit=self._time_limit)
-        except InfeasibleError:
-            return None
-        found = _footprint(problem, plan.schedule)
-        return found if found.need(in_flight) <= room else None
-
-    def _lean(self, chunk: range) -> list[_Footprint]:
-        """The plan that keeps the least, and the one with the lowest peak."""
-        kinds, problem = self.kinds(chunk), self._problem(chunk)
-        if kinds not in self._leanest:
-            self._leanest[kinds] = [
-                _footprint(problem, solve(variant, None, time_limit=self._time_limit).schedule)
-                for variant in (keeping_least(problem), problem)
-            ]
-        return self._leanest[kinds]
-
-
-def _footprint(problem: Problem, schedule: Sequence[int | Move]) -> _Footprint:
-    run = simulate(problem, schedule)
-    return _Footprint(sum(problem.storages[s].size for s in run.kept), run.peak, run.added_cost)
-
-
-def _accumulating(problem: Problem) -> Problem:
-    """Each new gradient is added to the one from earlier micro-batches, and is then let go."""
-    storages = tuple(
-        dataclasses.replace(storage, held=False) if op > problem.boundary else storage
-        for storage, op in zip(problem.storages, problem.producer, strict=True)
-    )
-    return dataclasses.replace(problem, storages=storages)
+                match = Tracing().dry_run(request, job, False).match
+                lowered = lower(match.capture.joint(match.capture.seeds))
+            parameters = pipeline.parameter_positions(match.binding.tensors)
+            traced = pipeline.chunk_of(lowered, parameters, is_last)
+            # One module may stand for several layers, each of which will have its own gradients.
+            size = sum(p.nbytes for layer in layers for p in layer.parameters() if p.requires_grad)
+            self._traced[kinds] = dataclasses.replace(traced, gradients=size)
+        return self._traced[kinds]
 
 
 def _run(layer: nn.Module, values: Arguments) -> Arguments:

@@ -1,7 +1,4 @@
-"""Finds the pipeline that is calling a model.
-
-Nothing is passed to `optimize`: a stage and its schedule are found on the call stack.
-"""
+"""What a rank does in a step of one of torch's schedules, and how the step fails on all ranks."""
 
 from __future__ import annotations
 
@@ -10,87 +7,56 @@ import functools
 import pickle
 import sys
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from autoremat import devices
 from autoremat.compat import pipelining, process_groups
 from autoremat.distributed import channel
-from autoremat.distributed.pipelines.flight import (
-    Action,
-    Course,
-    one_forward_one_backward,
-    receiving,
-)
+from autoremat.distributed.pipelines.step_memory import Action, RankSchedule, actions_of_1f1b
 from autoremat.values.budgets import BudgetError
 
 _steps: weakref.WeakKeyDictionary[Any, collections.Counter[channel.Ranks]]
 _steps = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class StageCall:
-    schedule: Any
-    stage: Any
-    returns_outputs: bool
-    is_rehearsal: bool
-    """Whether the stage is only finding out the shapes that it will send."""
-
-    @property
-    def index(self) -> int:
-        return int(self.stage.stage_index)
-
-    @property
-    def chunks(self) -> dict[int, nn.Module]:
-        """This rank's stages."""
-        stages = pipelining.stages(self.schedule) or [self.stage]
-        return {stage.stage_index: stage.submod for stage in stages}
-
-    @property
-    def course(self) -> Course:
-        schedule, stage = self.schedule, self.stage
-        count = pipelining.micro_batches(schedule)
-        if isinstance(schedule, sys.modules["torch.distributed.pipelining"].Schedule1F1B):
-            actions = one_forward_one_backward(self.index, stage.num_stages, count)
-            return course_of(actions, stage.num_stages, self.returns_outputs, holds_sends=False)
-        most_in_flight = ((self.index, "F"),) * count + ((self.index, "B"),) * count
-        actions = pipelining.actions(schedule, stage) or most_in_flight
-        return course_of(actions, stage.num_stages, self.returns_outputs, holds_sends=True)
-
-    def watch(self) -> Ending:
-        ending = getattr(self.schedule, pipelining.END_OF_STEP)
-        if not isinstance(ending, Ending):
-            ending = Ending(ending, self.stage)
-            setattr(self.schedule, pipelining.END_OF_STEP, ending)
-        return ending
+def schedule_of(call: pipelining.StageCall) -> RankSchedule:
+    index, stages, count = call.stage_index, call.stage.num_stages, call.micro_batches
+    if isinstance(call.schedule, sys.modules["torch.distributed.pipelining"].Schedule1F1B):
+        actions = actions_of_1f1b(index, stages, count)
+        return rank_schedule(actions, stages, call.returns_outputs, holds_sends=False)
+    most_in_flight = ((index, "F"),) * count + ((index, "B"),) * count
+    actions = call.actions() or most_in_flight
+    return rank_schedule(actions, stages, call.returns_outputs, holds_sends=True)
 
 
 @functools.lru_cache(maxsize=64)  # Every micro-batch asks.
-def course_of(
+def rank_schedule(
     actions: tuple[Action, ...], stages: int, returns_outputs: bool, *, holds_sends: bool
-) -> Course:
-    """Receive buffers that exist before the step are left out."""
-    course = Course(actions, stages, returns_outputs, holds_sends)
-    if pipelining.releases_sends():
-        course = replace(course, lingering=(0, 1))
+) -> RankSchedule:
+    """As the installed torch runs it. Receive buffers that exist before the step are left out."""
+    passes = tuple(action for action in actions if not action[1].startswith("RECV"))
     if not pipelining.allocates_receives():
-        actions = tuple(action for action in actions if not action[1].startswith("RECV"))
-    elif not course.allocates_receives:
-        actions = tuple(receiving(actions, stages))
-    return replace(course, actions=actions)
+        actions = passes
+    elif actions == passes:
+        actions = tuple(_with_receives(passes, stages))
+    unreleased = (0, 1) if pipelining.releases_sends() else (2, 2)
+    return RankSchedule(actions, stages, returns_outputs, holds_sends, unreleased)
 
 
-def current() -> StageCall | None:
-    found = pipelining.calling()
-    return StageCall(*found) if found else None
+def _with_receives(actions: Iterable[Action], stages: int) -> Iterator[Action]:
+    for stage, kind in actions:
+        if kind == "F" and stage > 0:
+            yield stage, "RECV_F"
+        elif kind in ("B", "I") and stage < stages - 1:
+            yield stage, "RECV_B"
+        yield stage, kind
 
 
-class Ending:
+class StepEnd:
     """Ends each step of a schedule, and raises on every rank if one has found no plan.
 
     The others are waiting for that rank's activations, so it has to see the step through. It leaves
@@ -102,6 +68,14 @@ class Ending:
         self._ranks = channel.ranks_in(stage.group or dist.group.WORLD)
         self._steps = _steps.setdefault(dist.group.WORLD, collections.Counter())
         self.error: BudgetError | None = None
+
+    @classmethod
+    def of(cls, call: pipelining.StageCall) -> StepEnd:
+        """The schedule's, which is put in at the first call."""
+        end = getattr(call.schedule, pipelining.END_OF_STEP)
+        if not isinstance(end, cls):
+            setattr(call.schedule, pipelining.END_OF_STEP, end := cls(end, call.stage))
+        return end
 
     def fail(self, error: BudgetError) -> None:
         self.error, store = error, process_groups.store()

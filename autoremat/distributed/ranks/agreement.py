@@ -1,6 +1,6 @@
 """Has all the ranks that share a graph's collectives run them in one order.
 
-Each rank traces alone, whenever its own guards trip. Then all say which graph they have. For a
+Each rank traces alone, whenever its calls change. Then all say which graph they have. For a
 combination that is new, the rank with the least room solves and the others adopt its plan. If
 their graphs differ, each solves its own and reruns no collective, which keeps the traced order.
 """
@@ -30,20 +30,20 @@ from autoremat.passes.variants.changes import Stashing
 from autoremat.planner.simulator import ScheduleError
 from autoremat.planning.allowance import allowance
 from autoremat.planning.constraints import constrain
-from autoremat.planning.job import Job, Setting, Solved
+from autoremat.planning.job import Allowance, Job, Setting, Solved
 from autoremat.planning.plan import Plan
 
 
 @dataclass(frozen=True)
-class Talk:
-    """A graph's collectives."""
+class Collectives:
+    """A graph's collectives, in order for each set of ranks, and their groups' names."""
 
     calls: Mapping[Ranks, tuple[Hashable, ...]]
     groups: frozenset[str]
     crosses_meshes: bool
 
     @classmethod
-    def of(cls, joint: JointGraph) -> Talk:
+    def of(cls, joint: JointGraph) -> Collectives:
         nodes = [n for n in (*joint.forward, *joint.backward) if collectives.is_blocking(n.target)]
         calls = collections.defaultdict(list)
         for node in nodes:
@@ -64,7 +64,7 @@ class SharedSetting(RankSetting):
 
     reruns_collectives: bool = True
     peers: Peers = field(default_factory=Peers)
-    talk: Talk | None = None
+    in_graph: Collectives | None = None
     tensors: Sequence[torch.Tensor] = ()
     """The graph's inputs, until the ranks have agreed."""
 
@@ -73,8 +73,8 @@ class SharedSetting(RankSetting):
         offers = self.peers.each(lambda: self._offer(graph, job))
         if len({outline for outline, *_ in offers.values()}) == 1:
             own = dataclasses.replace(self, tensors=())
-            if self.talk is not None and job.kept is None:
-                replicas = _replicas(self.peers, self.tensors, graph, self.talk)
+            if self.in_graph is not None and job.kept is None:
+                replicas = _replicas(self.peers, self.tensors, graph, self.in_graph)
                 own = dataclasses.replace(own, replicas=replicas)
             # Ranks with equal offers would find the same plan, so one of them is enough.
             leaders = {offers[rank][1:]: rank for rank in reversed(offers)}
@@ -88,7 +88,7 @@ class SharedSetting(RankSetting):
                 "The ranks of one group started different backward passes. Compute the loss in "
                 "the same way on all of them."
             )
-        return self.peers.together(lambda: RankSetting(self.stage).alone(solve, job))
+        return self.peers.together(lambda: RankSetting(self.stage).solve_here(solve, job))
 
     def votes(self, own: Hashable) -> Hashable:
         return tuple(self.peers.share(own and _digest(own)).items()) or None
@@ -98,7 +98,10 @@ class SharedSetting(RankSetting):
 
     def _offer(self, graph: JointGraph, job: Job) -> tuple[bytes, float, int]:
         traced = constrain(lower(graph, job.device), dataclasses.replace(job, setting=Setting()))
-        room = self.stage.in_all(job) if self.stage else allowance(traced, job)
+        if self.stage is None:
+            room = allowance(traced, job)
+        else:
+            room = Allowance(None) if self.stage.uses_least else self.stage.pipeline.allowance(job)
         peak = traced.source.graph.unplanned.peak
         return traced.problem.outline, (room.step or 1) / peak, peak
 
@@ -109,7 +112,7 @@ class SharedSetting(RankSetting):
         def lead() -> Any:
             if dist.get_rank() != leader:
                 return None
-            found.append(self.alone(solve, job))
+            found.append(self.solve_here(solve, job))
             caps = self.stage and self.stage.pipeline.caps
             return found[0].candidate.variant, found[0].solution, caps
 
@@ -118,20 +121,22 @@ class SharedSetting(RankSetting):
         def adopt() -> bool:
             given = dataclasses.replace(job, variant=variant, given=solution)
             with contextlib.suppress(ScheduleError):
-                found[:] = found or [self.alone(solve, given, caps)]
+                found[:] = found or [self.solve_here(solve, given, caps)]
             return bool(found)
 
         return found[0] if all(self.peers.each(adopt).values()) else None
 
 
-def holds(plan: Plan, tensors: Sequence[torch.Tensor]) -> bool:
+def shards_are_valid(plan: Plan, tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the inputs that the plan's shards come from are the same on all ranks."""
     setting = plan.job.setting
     if not isinstance(setting, SharedSetting) or setting.replicas is None:
         return True
-    recipes = setting.replicas.recipes
+    derivations = setting.replicas.derivations
     names = (change.storage for change in plan.variant if isinstance(change, Stashing))
-    sources = sorted({at for name in names if name in recipes for at in recipes[name].sources})
+    sources = sorted(
+        {at for name in names if name in derivations for at in derivations[name].sources}
+    )
     own = _digest([shards.checksum(tensors[position]) for position in sources])
     return not sources or len(set(setting.peers.share(own).values())) == 1
 
@@ -140,17 +145,17 @@ def _digest(value: object) -> bytes:
     return hashlib.sha256(repr(value).encode()).digest()[:8]
 
 
-def compare(peers: Peers, cards: Mapping[int, tuple[int, dict[Ranks, bytes]]], talk: Talk) -> None:
+def compare(peers: Peers, digests: Mapping[int, dict[Ranks, bytes]], in_graph: Collectives) -> None:
     """Raise if two ranks would run different collectives, which would hang or mix up their data."""
     pairs = (
         (rank, other, ranks)
-        for rank, (_, digests) in cards.items()
-        for ranks, digest in digests.items()
+        for rank, own in digests.items()
+        for ranks, digest in own.items()
         for other in ranks
-        if other in cards and cards[other][1].get(ranks) != digest
+        if other in digests and digests[other].get(ranks) != digest
     )
     for rank, other, ranks in pairs:
-        calls = peers.share(talk.calls.get(ranks, ()))
+        calls = peers.share(in_graph.calls.get(ranks, ()))
         ours, theirs = next(
             p for p in itertools.zip_longest(calls[rank], calls[other]) if p[0] != p[1]
         )
@@ -162,13 +167,13 @@ def compare(peers: Peers, cards: Mapping[int, tuple[int, dict[Ranks, bytes]]], t
 
 
 def _replicas(
-    peers: Peers, tensors: Sequence[torch.Tensor], joint: JointGraph, talk: Talk
+    peers: Peers, tensors: Sequence[torch.Tensor], joint: JointGraph, in_graph: Collectives
 ) -> shards.Replicas | None:
-    own = peers.together(lambda: shards.recipes(joint, lambda p: shards.checksum(tensors[p])))
-    everyone = peers.share({name: recipe.digest for name, recipe in own.items()})
-    if len(talk.groups) != 1 or [*talk.calls] != [tuple(everyone)]:
+    own = peers.together(lambda: shards.derivations(joint, lambda p: shards.checksum(tensors[p])))
+    everyone = peers.share({name: derivation.digest for name, derivation in own.items()})
+    if len(in_graph.groups) != 1 or [*in_graph.calls] != [tuple(everyone)]:
         return None
     same = {n: r for n, r in own.items() if all(d.get(n) == r.digest for d in everyone.values())}
-    [name] = talk.groups
+    [name] = in_graph.groups
     group = process_groups.resolve(name)
     return shards.Replicas(name, group.size(), group.rank(), same)

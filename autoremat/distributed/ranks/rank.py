@@ -6,26 +6,24 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 from torch import nn
 
 from autoremat import devices
-from autoremat.compat import dtensors, fsdp, process_groups, zero
-from autoremat.compat.lenders import Fsdp1, Lender
+from autoremat.compat import dtensors, fsdp, pipelining, process_groups, zero
+from autoremat.compat.gathering import Fsdp1, WeightGatherer
 from autoremat.devices import links
 from autoremat.distributed.channel import Peers, Ranks
 from autoremat.distributed.fsdp import buffers
 from autoremat.distributed.fsdp.sharding import Sharding
-from autoremat.distributed.pipelines import schedules
-from autoremat.distributed.pipelines.flight import Chunk, Course
-from autoremat.distributed.pipelines.pipeline import Pipeline
-from autoremat.distributed.pipelines.schedules import StageCall
+from autoremat.distributed.pipelines.pipeline import Pipeline, Stage, parameter_positions
+from autoremat.distributed.pipelines.schedules import StepEnd, schedule_of
+from autoremat.distributed.pipelines.step_memory import TracedChunk
 from autoremat.distributed.ranks import agreement
-from autoremat.distributed.ranks.agreement import SharedSetting, Talk
-from autoremat.distributed.ranks.setting import RankSetting, Stage
+from autoremat.distributed.ranks.agreement import Collectives, SharedSetting
+from autoremat.distributed.ranks.setting import RankSetting
 from autoremat.ir.seeds import Seeds
 from autoremat.passes.capture import sources
 from autoremat.passes.capture.captures import Match
@@ -42,26 +40,27 @@ Forward = Callable[..., Any]
 Planned = Callable[[Job, Hashable], Plan]
 """Gives the plan for a job, which is made anew only for a new key."""
 
-_pipelines: weakref.WeakKeyDictionary[Any, dict[Course, Pipeline]] = weakref.WeakKeyDictionary()
+_TRACED_WHOLE = "A model that is tensor-parallel or a pipeline's stage has to be traced whole."
 _UNSHARED_NOTE = "No collective is rerun, since the ranks do not have one graph and plan in common."
 
 
 class Rank:
-    """With no process group, each of its methods passes its argument on."""
+    """What an engine knows of other ranks. With no process group it changes nothing."""
 
     def __init__(self, model: nn.Module, forward: Forward) -> None:
         self._model, self._forward = model, forward
         self._sharding: Sharding | None = None
-        self._lender: Lender | None = None
+        self._gatherer: WeightGatherer | None = None
         """A library that shards the weights, and that no graph can drive."""
         self.reducing = 0
         """The bytes that a library takes in the backward pass to reduce the gradients."""
-        self._call: StageCall | None = None
+        self._call: pipelining.StageCall | None = None
         self._latest_stage: Stage | None = None
         self._known, self._serials = PerCapture(256), itertools.count(1)
         self._groups: dict[Any, None] = {}
         """Those that the graph's own collectives run on."""
         self._unions: set[Ranks] = set()
+        """The ranks of each two meshes that a tensor is moved between."""
         self._measured: set[Any] = set()
         self._is_under_way = False
         """Whether the replicas have all found a plan once, and no longer wait for each other."""
@@ -71,8 +70,8 @@ class Rank:
         model, self._call = self._model, None
         if not process_groups.is_started():
             return False
-        states, self._call = fsdp.states_in(model), schedules.current()
-        self._lender = Fsdp1.of(model) or zero.Zero3.of(model)
+        states, self._call = fsdp.states_in(model), pipelining.current_call()
+        self._gatherer = Fsdp1.of(model) or zero.Zero3.of(model)
         self.reducing = zero.reduction_bytes(model)
         if states != (self._sharding.states if self._sharding else ()):
             self._sharding = Sharding(model, states, self._forward) if states else None
@@ -87,43 +86,46 @@ class Rank:
 
     @property
     def is_part(self) -> bool:
-        return bool(self._sharding or self._lender) or self.has_fixed_shapes
+        """Whether the model is sharded, tensor-parallel or a pipeline's stage."""
+        return bool(self._sharding or self._gatherer) or self.has_fixed_shapes
 
     @property
     def has_fixed_shapes(self) -> bool:
+        """Whether it is tensor-parallel or a stage, and so is one graph for each shape."""
         return bool(self._groups or self._unions or self._call)
 
     @property
     def is_stage(self) -> bool:
         return self._call is not None
 
-    def lender(self, device: devices.Device) -> Lender:
+    def lender(self, device: devices.Device) -> WeightGatherer:
         """For the tape: what gathers the weights."""
-        if self._lender is not None:
-            return self._lender
+        if self._gatherer is not None:
+            return self._gatherer
         units = [*self._sharding.units.values()] if self._sharding else []
-        held = buffers.at_most([unit.traffic() for unit in units], device.is_host) if units else 0
-        return Lender(frozenset(module for unit in units for module in unit.modules), held)
+        held = (
+            buffers.at_most([unit.buffer_sizes() for unit in units], device.is_host) if units else 0
+        )
+        return WeightGatherer(frozenset(module for unit in units for module in unit.modules), held)
 
     def example(self, inputs: Any) -> Any:
         """The arguments as the model's forward would get them."""
-        is_cast = self._sharding and self._model in self._sharding.top.modules
-        return (
-            self._sharding.top.cast_inputs(inputs, True) if self._sharding and is_cast else inputs
-        )
+        if self._sharding is None or self._model not in self._sharding.top.modules:
+            return inputs
+        return self._sharding.top.cast_inputs(inputs, True)
 
     @contextlib.contextmanager
     def traceable(self, is_example: bool) -> Iterator[Forward]:
         """The function to trace. An error in the block is raised on all the graph's ranks."""
         sharding = self._sharding
         with self.failing_together():
-            if self._lender is not None:
-                raise CaptureError(f"is sharded by {self._lender.name}", origin=Origin())
+            if self._gatherer is not None:
+                raise CaptureError(f"is sharded by {self._gatherer.name}", origin=Origin())
             self._measure_links()
             if sharding is None:
                 yield self._forward
             else:
-                forward = sharding.forward(is_hooked=is_example or sharding.is_running)
+                forward = sharding.forward(is_hooked=is_example or sharding.top.is_running)
                 with sharding.traceable(forward):
                     yield forward
 
@@ -132,9 +134,10 @@ class Rank:
         """An error in the block is raised on all the graph's ranks."""
         try:
             yield
-        except CaptureError as error:
-            self._peers().fail(_untraceable(error) if self.has_fixed_shapes else error)
         except Exception as error:
+            if isinstance(error, CaptureError) and self.has_fixed_shapes:
+                fix = f"{error.fix} {_TRACED_WHOLE}".strip()
+                self._peers().fail(CaptureError(error.reason, fix, error.origin))
             self._peers().fail(error)
 
     def together(self, plan: Callable[[Allowance | None], Any]) -> Any:
@@ -144,8 +147,8 @@ class Rank:
             try:
                 return self._among(replicas, lambda: plan(None))
             except BudgetError as error:
-                if call is not None and call.watch().error is None:
-                    call.watch().fail(error)
+                if call is not None and StepEnd.of(call).error is None:
+                    StepEnd.of(call).fail(error)
                     return self._among(replicas, lambda: plan(None))
                 if call is not None or not (replicas and self._is_under_way) or self._peers():
                     raise
@@ -162,7 +165,7 @@ class Rank:
         if not (self.is_part or capture.placements.has_collectives):
             return planned(job, situation(job))
         try:
-            talk = self._talk(match, seeds)
+            in_graph = self._collectives(match, seeds)
             stage = self._stage(match, seeds, job) if self._call and is_trained else None
         except Exception as error:
             self._peers().fail(error)
@@ -172,31 +175,33 @@ class Rank:
         # A pipeline's schedule sets FSDP's switches itself, and always in the same way.
         key: Hashable = situation(job), self._sharding and self._sharding.switches()
         if stage is not None:
-            key = stage.pipeline.version, stage.is_lean
+            key = stage.pipeline.version, stage.uses_least
         stage, own = None if job.runs_as_written else stage, stage
-        alone = dataclasses.replace(job, setting=RankSetting(stage))
         if peers:
             entry = seeds, match.binding.sizes, key
-            card = self._known.get(capture, entry, lambda: (next(self._serials), talk.digests()))
-            cards = peers.each(lambda: card)
-            agreement.compare(peers, cards, talk)
-        if not peers or talk.crosses_meshes:
-            plan = peers.together(lambda: planned(alone, key))
+            mine = self._known.get(
+                capture, entry, lambda: (next(self._serials), in_graph.digests())
+            )
+            graphs = peers.each(lambda: mine)
+            agreement.compare(peers, {rank: found[1] for rank, found in graphs.items()}, in_graph)
+        if not peers or in_graph.crosses_meshes:
+            job = dataclasses.replace(job, setting=RankSetting(stage))
+            plan = peers.together(lambda: planned(job, key))
         else:
-            tensors, serials = match.binding.tensors, tuple(n for n, _ in cards.values())
-            setting = SharedSetting(stage, peers=peers, talk=talk, tensors=tensors)
+            tensors, serials = match.binding.tensors, tuple(n for n, _ in graphs.values())
+            setting = SharedSetting(stage, peers=peers, in_graph=in_graph, tensors=tensors)
             job = dataclasses.replace(job, setting=setting)
             plans = (planned(job, (serials, attempt)) for attempt in itertools.count())
-            plan = next(plan for plan in plans if agreement.holds(plan, tensors))
+            plan = next(plan for plan in plans if agreement.shards_are_valid(plan, tensors))
         self._latest_stage = own
-        if own is not None and not own.is_lean:
+        if own is not None and not own.uses_least:
             own.pipeline.plans[own.index] = plan.report
         return plan
 
     def accumulated(self) -> Collection[int] | None:
         """In a split backward, the positions of the inputs whose gradients the plan adds up."""
         call, stage = self._call, self._latest_stage
-        splits = bool(call and not call.is_rehearsal and call.course.splits(call.index))
+        splits = bool(call and not call.is_rehearsal and schedule_of(call).splits(call.stage_index))
         if self._sharding is not None:
             self._sharding.always_accumulates = splits
         return stage.parameters if stage and splits else None
@@ -243,45 +248,40 @@ class Rank:
             if len(sizes) > 1:
                 links.measure_link(group, min(sizes.values()), devices.of(weights[0].device))
 
-    def _talk(self, match: Match, seeds: Seeds) -> Talk:
-        talk = self._known.get(match.capture, seeds, lambda: Talk.of(match.capture.joint(seeds)))
-        self._groups |= dict.fromkeys(map(process_groups.resolve, talk.groups))
-        self._unions.update(talk.calls if talk.crosses_meshes else ())
-        return talk
+    def _collectives(self, match: Match, seeds: Seeds) -> Collectives:
+        in_graph = self._known.get(
+            match.capture, seeds, lambda: Collectives.of(match.capture.joint(seeds))
+        )
+        self._groups |= dict.fromkeys(map(process_groups.resolve, in_graph.groups))
+        self._unions.update(in_graph.calls if in_graph.crosses_meshes else ())
+        return in_graph
 
     def _stage(self, match: Match, seeds: Seeds, job: Job) -> Stage:
         """Tell the rank's pipeline of this chunk."""
         call, capture, sizes = self._call, match.capture, match.binding.sizes
         assert call is not None
-        lines, chunks, course = _pipelines.setdefault(call.schedule, {}), call.chunks, call.course
-        if course not in lines:
+        # On torch's schedule, to go with it: a table of ours would keep the modules alive.
+        known = vars(call.schedule).setdefault("autoremat_pipelines", {})
+        schedule = schedule_of(call)
+        if schedule not in known:
             _check_chunks(call, self._model)
-            lines[course] = Pipeline(course, chunks)
-        tensors = match.binding.tensors
-        parameters = frozenset(n for n, t in enumerate(tensors) if isinstance(t, nn.Parameter))
-        has_failed = call.watch().error is not None
-        stage = Stage(lines[course], call.index, [*chunks.values()], parameters, has_failed)
+            known[schedule] = Pipeline(schedule, call.chunks)
+        tensors, has_failed = match.binding.tensors, StepEnd.of(call).error is not None
+        stage = Stage(known[schedule], call.stage_index, parameter_positions(tensors), has_failed)
 
-        def chunk() -> Chunk:
+        def chunk() -> TracedChunk:
             made = RankSetting().chunk(lower(joint_at(capture, seeds, sizes)), stage)
             own = {*self._model.parameters(), *self._model.buffers()}
             given = (dtensors.local(tensor) for tensor in tensors if tensor not in own)
             inputs = sum(devices.of(tensor.device).footprint(tensor.nbytes) for tensor in given)
             return dataclasses.replace(made, inputs=inputs)
 
-        known = self._known.get(capture, (seeds, sizes, stage.is_last, "chunk"), chunk)
-        stage.pipeline.register(call.index, self, job.options.limit, known)
+        traced = self._known.get(capture, (seeds, sizes, stage.is_last, "chunk"), chunk)
+        stage.pipeline.register(call.stage_index, self, job.options.limit, traced)
         return stage
 
 
-def _untraceable(error: CaptureError) -> CaptureError:
-    fix = (
-        f"{error.fix} A model that is tensor-parallel or a pipeline's stage has to be traced whole."
-    )
-    return CaptureError(error.reason, fix.strip(), error.origin)
-
-
-def _check_chunks(call: StageCall, model: nn.Module) -> None:
+def _check_chunks(call: pipelining.StageCall, model: nn.Module) -> None:
     chunks, own = call.chunks, set(model.parameters())
     for index, chunk in chunks.items():
         patched = (vars(m).get(name) for m in chunk.modules() for name in ("forward", "_autoremat"))
@@ -290,8 +290,8 @@ def _check_chunks(call: StageCall, model: nn.Module) -> None:
                 f"A rank's budget covers all its chunks, but stage {index} is not optimized. Call "
                 "optimize on every chunk of the rank, with the same budget."
             )
-    if not own.issuperset(chunks[call.index].parameters()):
+    if not own.issuperset(chunks[call.stage_index].parameters()):
         raise ValueError(
-            f"Only a part of stage {call.index} is optimized. Call optimize on the module that "
-            "the PipelineStage is given."
+            f"Only a part of stage {call.stage_index} is optimized. Call optimize on the module "
+            "that the PipelineStage is given."
         )

@@ -36,7 +36,7 @@ _MOST_COPIED, _COLUMNS = 1 << 20, 1024
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Derivation:
     """How a storage's contents come about."""
 
     digest: str
@@ -51,7 +51,7 @@ class Replicas:
     group: str
     size: int
     index: int
-    recipes: Mapping[str, Recipe]
+    derivations: Mapping[str, Derivation]
 
     def find(self, uses: Uses) -> Iterator[Stash]:
         roots = (self._settled(uses, node) for node in uses.calls(collectives.all_reduce))
@@ -67,11 +67,11 @@ class Replicas:
 
     def _settled(self, uses: Uses, node: fx.Node) -> fx.Node | None:
         """What a sum becomes once its bias and residual are added: the tensor to recompute from."""
-        while len(readers := uses.readers[node]) == 1 and readers[0].name in self.recipes:
+        while len(readers := uses.readers[node]) == 1 and readers[0].name in self.derivations:
             if uses.spec(readers[0]).numel != uses.spec(node).numel:
                 break
             node = readers[0]
-        return node if node.name in self.recipes else None
+        return node if node.name in self.derivations else None
 
     def _cut(self, root: fx.Node, editor: Editor) -> fx.Node:
         pick = Pick("resharded", f"cut to 1/{self.size}")
@@ -83,32 +83,36 @@ class Replicas:
         return editor.call(collectives.unshard, shard, *layout, self.group, pick=pick)
 
 
-def recipes(joint: JointGraph, checksum: Callable[[int], str | None]) -> dict[str, Recipe]:
+def derivations(joint: JointGraph, checksum: Callable[[int], str | None]) -> dict[str, Derivation]:
     """By name, for the forward's storages that may be the same on every rank of its one group.
 
     `checksum` stands for the input at a position, and is None for one that is a rank's own.
     """
-    contents: dict[fx.Node, Recipe | None] = {}
+    contents: dict[fx.Node, Derivation | None] = {}
     for position, node in enumerate(joint.inputs):
         digest = checksum(position)
-        contents[node] = None if digest is None else Recipe(digest, frozenset([position]))
+        contents[node] = None if digest is None else Derivation(digest, frozenset([position]))
     for number, node in enumerate(n for n in joint.forward if n in joint.computations):
         computation = joint.computations[node]
         values = [joint.values[n] for n in node.all_input_nodes if n in joint.values]
         used = [contents.get(value.root) for value in values]
-        known = [recipe for recipe in used if recipe is not None]
-        recipe = None
+        known = [derivation for derivation in used if derivation is not None]
+        derivation = None
         if node.target in _SPREADING:
-            recipe = Recipe(f"collective {number}", frozenset())
+            derivation = Derivation(f"collective {number}", frozenset())
         elif len(known) == len(used) and not operators.is_shared(node.target):
             arguments = fx.map_arg((node.args, node.kwargs), lambda n: _seen(joint, n))
             text = repr((str(node.target), _portable(arguments), [r.digest for r in known]))
             sources = frozenset[int]().union(*(r.sources for r in known))
-            recipe = None if computation.generator else Recipe(_digest(text.encode()), sources)
+            derivation = (
+                None if computation.generator else Derivation(_digest(text.encode()), sources)
+            )
         for index, root in enumerate((*computation.results, *computation.writes)):
-            digest = f"{recipe.digest}.{index}" if recipe else ""
-            contents[root] = recipe and dataclasses.replace(recipe, digest=digest)
-    return {root.name: recipe for root, recipe in contents.items() if recipe is not None}
+            digest = f"{derivation.digest}.{index}" if derivation else ""
+            contents[root] = derivation and dataclasses.replace(derivation, digest=digest)
+    return {
+        root.name: derivation for root, derivation in contents.items() if derivation is not None
+    }
 
 
 def _seen(joint: JointGraph, node: fx.Node) -> str:
@@ -126,7 +130,7 @@ def _portable(arguments: object) -> object:
 
 def checksum(tensor: torch.Tensor) -> str | None:
     """Of the tensor's bytes. None if it is a shard, which no other rank has."""
-    if dtensors.is_distributed(tensor) and not dtensors.placed(tensor).is_replicated():
+    if dtensors.is_shard(tensor):
         return None
     with compat.real_tensors(), torch.no_grad():
         local = dtensors.local(tensor).detach()

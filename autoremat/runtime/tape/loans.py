@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from autoremat.compat import live
-from autoremat.compat.lenders import Loan
+from autoremat.compat.gathering import FreedWeight
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs as model_outputs
 from autoremat.runtime.tape.notes import Storage
 from autoremat.runtime.tape.watcher import Watcher
 
 
-def give_back(watcher: Watcher, loans: Sequence[Loan], returned: Any) -> None:
+def give_back(watcher: Watcher, loans: Sequence[FreedWeight], returned: Any) -> None:
     """Have the tape hold none of the weights until the backward pass reaches what was `returned`.
 
     Each rank then gathers them all, since the ranks need not recompute the same operators.

@@ -17,7 +17,7 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.compat import live
-from autoremat.compat.lenders import Lender
+from autoremat.compat.gathering import WeightGatherer
 from autoremat.compat.patches import patched, plain_composites
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs as model_outputs
@@ -60,7 +60,7 @@ class Tape:
         """In the metadata of the nodes that have their hook."""
         self._results: list[torch.Tensor] = []
         """Stand for what a pass with create_graph hands out, which a loss may be made of."""
-        self.lender = Lender()
+        self.lender = WeightGatherer()
         besides += loop_scalars(store.devices[0])
         store.live[0] += besides
         if self.recorder is not None:

@@ -1,6 +1,8 @@
 """Pipelines and combinations of parallelism, against the same runs without `optimize`."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -73,6 +75,16 @@ def misuse(rank):
     return attempt("1GiB"), attempt("1GiB", "2GiB")
 
 
+def dropped(rank):
+    optimize = each_chunk(lambda model: autoremat.optimize(model, "1GiB", **QUICK))
+    line = Line(optimize, pipelining.Schedule1F1B, dist.group.WORLD, 1, 1, 2)
+    line.step(0)
+    module = weakref.ref(line.modules[0])
+    del line
+    gc.collect()
+    return module() is None
+
+
 def two_dimensions(rank):
     mesh = mesh_of(dp=2, tp=2)
 
@@ -126,6 +138,7 @@ TWO = {
     ),
     "too_little": too_little,
     "misuse": misuse,
+    "dropped": dropped,
 }
 FOUR = {
     "two_dimensions": two_dimensions,
@@ -169,6 +182,10 @@ def test_a_budget_error_on_one_stage_raises_on_all_and_its_minimum_works(two):
     assert first[0] == "BudgetError" and "in flight" in first[1]
     assert second == ("BudgetError", f"On rank 0: {first[1]}", first[2])
     assert same and other_same and peak <= first[2]
+
+
+def test_a_pipeline_that_is_dropped_frees_its_modules(two):
+    assert two["dropped"] == [True, True]
 
 
 @pytest.mark.skipif(not HAS_LONE_PIPELINES, reason="a rank would send to itself")

@@ -14,7 +14,7 @@ from autoremat.compat import live
 from autoremat.compat.patches import patched
 
 
-class Loan(NamedTuple):
+class FreedWeight(NamedTuple):
     """A gathered weight that its library has let go of."""
 
     storage: torch.UntypedStorage
@@ -22,8 +22,9 @@ class Loan(NamedTuple):
     """Gathers the same bytes into an empty storage. All the ranks have to call it."""
 
 
-class Lender:
-    """As it is, it suits one whose storages stay the same and whose calls can be watched."""
+class WeightGatherer:
+    """Tells the tape how a library gathers weights. This one suits FSDP2, whose storages stay the
+    same and whose calls can be watched."""
 
     name = "FSDP"
 
@@ -37,12 +38,14 @@ class Lender:
         """Meanwhile no dispatch mode sees the library gather, which `nbytes` allows for."""
         yield
 
-    def taken_back(self, unit: nn.Module) -> Sequence[Loan]:
+    def taken_back(self, unit: nn.Module) -> Sequence[FreedWeight]:
         """After a unit's forward, the weights that it read and that will come back elsewhere."""
         return ()
 
 
-class Fsdp1(Lender):
+class Fsdp1(WeightGatherer):
+    """`FullyShardedDataParallel`, whose gathers are hidden from dispatch modes."""
+
     name = "FullyShardedDataParallel"
 
     @classmethod

@@ -1,4 +1,4 @@
-"""One rank's part of a model, split on paper: it can be traced, and needs no process group.
+"""One rank's part of a model, which can be traced but not run, and needs no process group.
 
 The blocks are the entries of the model's largest list of modules. A pipeline stage has some of
 them, tensor parallelism splits their linear layers, and each is a unit of FSDP.
@@ -17,44 +17,45 @@ import torch
 from torch import nn
 
 from autoremat import compat
+from autoremat.compat.fsdp import BufferSizes, Weight
 from autoremat.devices import Device, links
-from autoremat.distributed.fsdp.units import ShardedForward, Traffic, Unit, Weight
+from autoremat.distributed.fsdp.units import ShardedForward, Unit
 from autoremat.ir import collectives
-from autoremat.ir.spec import Spec, leaves
+from autoremat.ir.spec import leaves
 from autoremat.values.layout import PipelineLayout
 
 
 @dataclass(frozen=True)
 class Degrees:
+    """The sizes of a mesh's dimensions."""
+
     dp: int = 1
     tp: int = 1
     pp: int = 1
 
 
-class Part:
-    """The modules are copies, and no weight of the original is changed."""
+class RankModel:
+    """A copy of the model's modules, cut down to one rank's share. The original is unchanged."""
 
     def __init__(self, model: nn.Module, degrees: Degrees, stage: int, device: Device) -> None:
         tensors = (*model.parameters(), *model.buffers())
         self.model = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
         self.origins = {parameter: parameter for parameter in model.parameters()}
         """For each parameter that this rank holds, the original that it is a part of."""
-        self._split: set[torch.Tensor] = set()
+        self.split: set[torch.Tensor] = set()
+        """Those that tensor parallelism has split."""
         self._units: list[Unit] = []
         self._device = device
         self._is_first, self._is_last = stage == 0, stage == degrees.pp - 1
-        self._blocks = self._cut(degrees.pp, stage)
+        self._blocks = self._keep_stage(degrees.pp, stage)
         if degrees.tp > 1:
             self._parallelize(degrees.tp)
         if degrees.dp > 1:
             self._shard(degrees.dp)
 
-    def is_split(self, tensor: torch.Tensor) -> bool:
-        return tensor in self._split
-
     def forward(self, inner: Callable[..., Any]) -> Callable[..., Any]:
         """Call once. It adds the hooks that the stage's forward relies on."""
-        forward: Callable[..., Any] = functools.partial(_until_cut, inner)
+        forward: Callable[..., Any] = functools.partial(_until_output, inner)
         if self._units:
             anchor = nn.Parameter(torch.empty(0, device=self._device.place))
             forward = sharded = ShardedForward(forward, self._units, self._units[-1], anchor)
@@ -69,7 +70,7 @@ class Part:
             self._blocks[-1].register_forward_hook(_send)
         return forward
 
-    def _cut(self, stages: int, stage: int) -> list[nn.Module]:
+    def _keep_stage(self, stages: int, stage: int) -> list[nn.Module]:
         lists = (m for m in self.model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
         found = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=None)
         if found is None:
@@ -104,10 +105,10 @@ class Part:
                 for name, weight in [*linear.named_parameters()]:
                     if dim < weight.dim():
                         piece = weight.detach().chunk(size, dim)[0].clone()
-                        self._split.add(self._replace([(linear, name)], weight, piece))
+                        self.split.add(self._replace([(linear, name)], weight, piece))
             for column in columns:
-                column.register_forward_pre_hook(functools.partial(_spread, group))
-            row.register_forward_hook(functools.partial(_sum, group))
+                column.register_forward_pre_hook(functools.partial(_sum_gradient, group))
+            row.register_forward_hook(functools.partial(_sum_output, group))
 
     def _shard(self, size: int) -> None:
         taken: set[torch.Tensor] = set()
@@ -117,12 +118,21 @@ class Part:
                 for name, weight in module.named_parameters(recurse=False):
                     if weight in self.origins and weight not in taken:
                         slots[weight].append((module, name))
-            weights = []
-            for weight, places in slots.items():
-                spec = Spec(tuple(weight.shape), (), weight.dtype, self._device.place)
-                weights.append(Weight(tuple(places), collectives.contiguous(spec)))
-                taken.add(self._replace(places, weight, weight.new_empty(-(-spec.numel // size))))
-            self._units.append(_Unit(top, weights, size, self._device, top is self.model))
+            weights = [Weight(tuple(at), tuple(w.shape), w.dtype) for w, at in slots.items()]
+            for weight, at in slots.items():
+                taken.add(self._replace(at, weight, weight.new_empty(-(-weight.numel() // size))))
+            sizes = [(self._device.footprint(w.nbytes), w.requires_grad) for w in slots]
+            whole, trained = sum(n for n, _ in sizes), sum(n for n, learns in sizes if learns)
+            buffers = BufferSizes(
+                gathered=whole,
+                gather_scratch=whole // size,
+                after_forward=whole * (top is self.model),
+                gradients=trained,
+                accumulated=trained,
+                reduce_input=trained,
+                reduced=trained // size,
+            )
+            self._units.append(Unit([top], weights, self._device.place, buffers))
 
     def _replace(self, slots: Any, old: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
         new = nn.Parameter(data, requires_grad=old.requires_grad)
@@ -140,29 +150,6 @@ def _projections(block: nn.Module) -> Iterator[tuple[list[nn.Linear], nn.Linear]
             yield linears[:-1], linears[-1]
 
 
-class _Unit(Unit):
-    def __init__(
-        self, module: nn.Module, weights: list[Weight], size: int, device: Device, is_root: bool
-    ) -> None:
-        super().__init__([module], weights)
-        self._size, self._device, self._is_root = size, device, is_root
-
-    def traffic(self) -> Traffic:
-        sizes = [self._device.footprint(weight.spec.nbytes) for weight in self.weights]
-        pairs = zip(sizes, self.weights, strict=True)
-        whole, trained = sum(sizes), sum(n for n, weight in pairs if weight.sharded.requires_grad)
-        return Traffic(
-            gathered=whole,
-            gather_scratch=whole // self._size,
-            after_forward=whole * self._is_root,
-            gradients=trained,
-            accumulated=trained,
-            reduce_input=trained,
-            reduce_scratch=0,
-            reduced=trained // self._size,
-        )
-
-
 class _AllReduce(torch.autograd.Function):
     """Of the tensor, or else of its gradient."""
 
@@ -177,15 +164,15 @@ class _AllReduce(torch.autograd.Function):
         return summed, None, None
 
 
-def _spread(group: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _sum_gradient(group: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return _AllReduce.apply(args[0], group, False), *args[1:]
 
 
-def _sum(group: str, _: nn.Module, __: Any, output: torch.Tensor) -> Any:
+def _sum_output(group: str, _: nn.Module, __: Any, output: torch.Tensor) -> Any:
     return _AllReduce.apply(output, group, True)
 
 
-class _Cut(Exception):
+class _StageOutput(Exception):
     """Carries a stage's output past the rest of the model's forward."""
 
 
@@ -197,11 +184,11 @@ def _receive(is_meta: bool, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, .
 
 
 def _send(_: nn.Module, __: Any, output: Any) -> None:
-    raise _Cut(next(leaves(output, torch.Tensor)))
+    raise _StageOutput(next(leaves(output, torch.Tensor)))
 
 
-def _until_cut(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _until_output(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         return forward(*args, **kwargs)
-    except _Cut as cut:
+    except _StageOutput as cut:
         return cut.args[0]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,30 +23,20 @@ Action = tuple[int, str]
 receive buffers as it goes, also "RECV_F" and "RECV_B"."""
 Caps = Mapping[int, int]
 Solve = Callable[[Problem, int | None], Schedule | None]
-"""Quickly, within a budget or on the least memory. None if nothing was found to fit."""
+"""Within a budget or on the least memory. None if nothing was found to fit."""
 
 _SHRINK = 0.85
 _TRIALS = 14
 
 
-def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> tuple[Action, ...]:
+def actions_of_1f1b(stage: int, stages: int, micro_batches: int) -> tuple[Action, ...]:
     ahead = min(micro_batches, stages - stage)
     kinds = "F" * ahead + "BF" * (micro_batches - ahead) + "B" * ahead
     return tuple((stage, kind) for kind in kinds)
 
 
-def receiving(actions: Iterable[Action], stages: int) -> Iterator[Action]:
-    """With a receive just before each pass that needs one."""
-    for stage, kind in actions:
-        if kind == "F" and stage > 0:
-            yield stage, "RECV_F"
-        elif kind in ("B", "I") and stage < stages - 1:
-            yield stage, "RECV_B"
-        yield stage, kind
-
-
 @dataclass(frozen=True)
-class Course:
+class RankSchedule:
     """What one rank does in a step."""
 
     actions: tuple[Action, ...]
@@ -54,7 +44,7 @@ class Course:
     returns_outputs: bool
     holds_sends: bool
     """Whether what is sent stays in memory to the end of the step, as it does outside 1F1B."""
-    lingering: tuple[int, int] = (2, 2)
+    unreleased: tuple[int, int]
     """Otherwise, of how many finished passes the output and the input's gradient may remain."""
 
     @property
@@ -68,22 +58,23 @@ class Course:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The bytes that one micro-batch takes under a plan."""
+
     kept: int
     forward: int
     """The peak of the forward pass alone."""
     peak: int
-    added: float
 
     @classmethod
     def of(cls, problem: Problem, schedule: Schedule) -> Footprint:
         run = simulate(problem, schedule)
         forward = max((r.during for r in run.runs[: schedule.index(problem.boundary)]), default=0)
         kept = sum(problem.storages[storage].size for storage in run.kept)
-        return cls(kept, forward, run.peak, run.added_cost)
+        return cls(kept, forward, run.peak)
 
 
 @dataclass(frozen=True)
-class Chunk:
+class TracedChunk:
     """One stage. Sizes are bytes, and for one micro-batch except where they are the step's."""
 
     problem: Problem
@@ -98,7 +89,9 @@ class Chunk:
     inputs: int = 0
     """What a pass is given, where that is more than the inputs that get a gradient."""
     standing: int = 0
-    closing: int = 0
+    """What is held all through the step."""
+    at_end: int = 0
+    """What the step's end adds to that."""
 
     @cached_property
     def plain(self) -> Footprint:
@@ -122,16 +115,18 @@ class _Moment:
 
     stage: int | None
     kind: str
-    flying: tuple[tuple[int, int], ...]
+    in_flight: tuple[tuple[int, int], ...]
     fixed: int
 
     def held(self, kept: Caps) -> int:
-        return self.fixed + sum(count * kept[stage] for stage, count in self.flying)
+        return self.fixed + sum(count * kept[stage] for stage, count in self.in_flight)
 
 
-class Flight:
-    def __init__(self, course: Course, chunks: Mapping[int, Chunk]) -> None:
-        self.course, self.chunks = course, chunks
+class StepMemory:
+    """A rank's memory through one step, as a function of what each of its chunks keeps."""
+
+    def __init__(self, schedule: RankSchedule, chunks: Mapping[int, TracedChunk]) -> None:
+        self.schedule, self.chunks = schedule, chunks
         self._moments = set(self._replay())
 
     @cached_property
@@ -139,8 +134,12 @@ class Flight:
         plain = {stage: chunk.plain for stage, chunk in self.chunks.items()}
         return self.peak(plain, are_plain=True)
 
-    def most_in_flight(self, stage: int) -> int:
-        return 1 + max(dict(m.flying).get(stage, 0) for m in self._moments if m.stage == stage)
+    def summary(self) -> str:
+        counts = []
+        for stage in sorted(self.chunks):
+            others = (dict(m.in_flight).get(stage, 0) for m in self._moments if m.stage == stage)
+            counts.append(f"{1 + max(others)} of stage {stage}")
+        return f"micro-batches in flight (up to {' and '.join(counts)})"
 
     def peak(self, plans: Mapping[int, Footprint], are_plain: bool = False) -> int:
         kept = {stage: plan.kept for stage, plan in plans.items()}
@@ -161,8 +160,8 @@ class Flight:
             return -1
         return budget - max(m.held(caps) for m in self._moments if m.stage == stage)
 
-    def search(self, budget: int, solve: Solve) -> Caps | None:
-        """The caps, among those tried, under which the rank recomputes the least."""
+    def search(self, budget: int, solve: Solve) -> tuple[float, Caps] | None:
+        """The least added seconds among the caps that are tried, and those caps."""
         best: tuple[float, Caps] | None = None
         share = self._largest_share(budget)
         for _ in range(_TRIALS):
@@ -172,7 +171,7 @@ class Flight:
                 break
             best = (added, caps) if added < math.inf else None
             share *= _SHRINK
-        return best and best[1]
+        return best
 
     def leanest(self, solve: Solve) -> tuple[int, dict[int, Schedule]]:
         """The least budget found, and the schedules that need it."""
@@ -200,8 +199,8 @@ class Flight:
                 for stage, chunk in self.chunks.items()
             )
             low, high = (middle, high) if fits else (low, middle)
-        is_alone = all(not moment.flying for moment in self._moments)
-        return 1.0 if is_alone else max(low, _SHRINK**_TRIALS)
+        has_others = any(moment.in_flight for moment in self._moments)
+        return max(low, _SHRINK**_TRIALS) if has_others else 1.0
 
     def _added(self, caps: Caps, budget: int, solve: Solve) -> float:
         total = 0.0
@@ -214,23 +213,23 @@ class Flight:
         return total
 
     def _replay(self) -> Iterator[_Moment]:
-        flying: collections.Counter[int] = collections.Counter()
+        in_flight: collections.Counter[int] = collections.Counter()
         done: collections.Counter[int] = collections.Counter()
         received: collections.Counter[Action] = collections.Counter()
 
         def moment(stage: int | None, kind: str, extra: int = 0) -> _Moment:
-            fixed = extra + sum(self._left(s, flying[s], done[s]) for s in self.chunks)
+            fixed = extra + sum(self._left(s, in_flight[s], done[s]) for s in self.chunks)
             fixed += sum(count * self._buffer(*action) for action, count in received.items())
-            return _Moment(stage, kind, tuple(sorted((+flying).items())), fixed)
+            return _Moment(stage, kind, tuple(sorted((+in_flight).items())), fixed)
 
-        for stage, kind in self.course.actions:
+        for stage, kind in self.schedule.actions:
             if kind.startswith("RECV"):
                 received[stage, kind] += 1
             elif kind == "F":
                 yield moment(stage, "F")
-                flying[stage] += 1
-            elif kind in ("B", "I" if self.course.splits(stage) else "W"):
-                flying[stage] -= 1
+                in_flight[stage] += 1
+            elif kind in ("B", "I" if self.schedule.splits(stage) else "W"):
+                in_flight[stage] -= 1
                 if done[stage]:
                     yield moment(stage, "B")
                 else:
@@ -238,20 +237,20 @@ class Flight:
                 done[stage] += 1
             if kind in ("B", "W"):
                 received -= collections.Counter([(stage, "RECV_F"), (stage, "RECV_B")])
-        last = self.course.stages - 1
-        is_merged = last in self.chunks and self.course.returns_outputs
+        last = self.schedule.stages - 1
+        is_merged = last in self.chunks and self.schedule.returns_outputs
         merged = done[last] * self.chunks[last].outputs if is_merged else 0
-        yield moment(None, "end", merged + sum(chunk.closing for chunk in self.chunks.values()))
+        yield moment(None, "end", merged + sum(chunk.at_end for chunk in self.chunks.values()))
 
     def _buffer(self, stage: int, kind: str) -> int:
         chunk = self.chunks[stage]
         return max(chunk.inputs, chunk.input_gradients) if kind == "RECV_F" else chunk.outputs
 
-    def _left(self, stage: int, flying: int, done: int) -> int:
+    def _left(self, stage: int, in_flight: int, done: int) -> int:
         """What the schedule holds for a stage, besides what its passes in flight have kept."""
-        chunk, course = self.chunks[stage], self.course
-        outputs, recent = (done if course.holds_sends else min(done, n) for n in course.lingering)
-        if stage == course.stages - 1:
-            outputs = done if course.returns_outputs else min(done, 1)
+        chunk, rank = self.chunks[stage], self.schedule
+        outputs, recent = (done if rank.holds_sends else min(done, n) for n in rank.unreleased)
+        if stage == rank.stages - 1:
+            outputs = done if rank.returns_outputs else min(done, 1)
         sent = outputs * chunk.outputs + recent * chunk.input_gradients
-        return chunk.standing + chunk.gradients * bool(done) + flying * chunk.loss + sent
+        return chunk.standing + chunk.gradients * bool(done) + in_flight * chunk.loss + sent

@@ -1,10 +1,10 @@
-"""The job of planning a model that is never run here, made with no word to other ranks."""
+"""Captures and plans one call of a model without running it, and with no word to other ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,17 +50,14 @@ def reported(plan: Plan) -> PlanReport:
     return live.completed(report, plan.job.model, plan.job.options.optimizer, plan.job.device.place)
 
 
-def _is_shard(tensor: torch.Tensor) -> bool:
-    return dtensors.is_distributed(tensor) and not dtensors.placed(tensor).is_replicated()
-
-
 def example(
     model: nn.Module,
     options: Options,
     inputs: Inputs,
     forward: Callable[..., Any] | None = None,
-    is_shard: Callable[[torch.Tensor], bool] = _is_shard,
+    split: Container[torch.Tensor] | None = None,
 ) -> Example:
+    """A `RankModel` gives its own `forward`, and the weights that it has `split`."""
     check_model(model)
     given, forward, history = split_inputs(inputs), forward or model.forward, History()
     place = device_of(model, *given, meta_ok=options.hardware is not None)
@@ -74,20 +71,22 @@ def example(
             stack.enter_context(sharding.traceable(sharded))
         job, request = Job(model, options, device, history), Request(model, forward, *given)
         request.outputs = options.outputs
-        match = Tracing().dry_run(request, job, not states and is_shard is _is_shard).match
+        match = Tracing().dry_run(request, job, not states and split is None).match
     if not any(match.capture.differentiable_outputs):
         raise ValueError(
             "No output of the model needs a gradient, so there is no backward pass to plan. "
             "Unfreeze some parameters."
         )
     if states or match.capture.placements.has_collectives:
-        setting = RankSetting(None, True, _replicas(match, device, is_shard))
+        setting = RankSetting(None, True, _replicas(match, device, split or set()))
         job = dataclasses.replace(job, setting=setting)
+    elif split is not None:
+        job = dataclasses.replace(job, setting=RankSetting())
     return Example(match, job, forward)
 
 
 def _replicas(
-    match: Match, device: devices.Device, is_shard: Callable[[torch.Tensor], bool]
+    match: Match, device: devices.Device, split: Container[torch.Tensor]
 ) -> shards.Replicas | None:
     """With no other rank to ask, whatever is not a shard is taken to be the same on all."""
     joint, tensors = match.capture.joint(match.capture.seeds), match.binding.tensors
@@ -96,8 +95,9 @@ def _replicas(
     name = groups.pop() if len(groups) == 1 else None
     if name is None:
         return None
-    recipes = shards.recipes(joint, lambda at: None if is_shard(tensors[at]) else "")
-    return shards.Replicas(name, links.link_of(name, device).size, 0, recipes)
+    own = {n for n, tensor in enumerate(tensors) if tensor in split or dtensors.is_shard(tensor)}
+    derivations = shards.derivations(joint, lambda at: None if at in own else "")
+    return shards.Replicas(name, links.link_of(name, device).size, 0, derivations)
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
