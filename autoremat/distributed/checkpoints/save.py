@@ -81,10 +81,11 @@ def save_checkpoint(
     everyone = dict(processes.gather((own.origin, prints)))
     with processes.failing_together():
         merge.check_copies(copies, lambda copy: everyone[copy.origin].get(copy.position))
-    tensors: dict[str, torch.Tensor] = {}
-    for key, (_, value) in zip(stored, own.items, strict=True):
-        if isinstance(value, torch.Tensor) and writers.get(key, place) == place:
-            tensors.setdefault(str(key), value.detach())
+    tensors = {  # Of two copies on this rank, the first is written.
+        str(key): value.detach()
+        for key, (_, value) in reversed(list(zip(stored, own.items, strict=True)))
+        if isinstance(value, torch.Tensor) and writers.get(key, place) == place
+    }
     _write(processes, Path(path), overwrite, tensors, merged)
 
 
