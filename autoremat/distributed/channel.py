@@ -10,7 +10,6 @@ import hashlib
 import pickle
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -39,6 +38,8 @@ def key_for(ranks: Ranks) -> str:
 
 
 class _Channel:
+    """A gloo group of our own for a set of ranks, which exchanges byte strings."""
+
     def __init__(self, ranks: Ranks, timeout: Any) -> None:
         self._size, self._index = len(ranks), ranks.index(dist.get_rank())
         store = dist.PrefixStore(key_for(ranks), process_groups.store())
@@ -65,34 +66,26 @@ class _Channel:
         return [bytes(buffer[at : at + size]) for at, size in zip(starts, sizes, strict=True)]
 
 
-@dataclass(frozen=True)
-class Failure:
-    """An exception in a form that can be sent."""
-
-    kind: type[Exception]
-    message: str
-    minimum: int = 0
-
-    @classmethod
-    def of(cls, error: Exception) -> Failure:
-        if isinstance(error, BudgetError):
-            return cls(BudgetError, str(error), error.minimum)
-        if type(error) in _KEPT_TYPES:
-            return cls(type(error), str(error))
-        return cls(RuntimeError, f"{type(error).__name__}: {error}")
+def sendable(error: Exception) -> Exception:
+    """A copy that is sure to be pickled whole."""
+    if isinstance(error, BudgetError):
+        return BudgetError(str(error), error.minimum)
+    if type(error) in _KEPT_TYPES:
+        return type(error)(str(error))
+    return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def error_for(failures: Mapping[int, Failure], own: Exception | None = None) -> Exception:
-    """What to raise here. A `BudgetError` has the largest minimum, which suits every rank."""
-    rank, failure = min(
-        failures.items(), key=lambda item: (item[1].kind is BudgetError, -item[1].minimum, item[0])
-    )
+def raise_failure(results: Mapping[int, Any], own: Exception | None = None) -> None:
+    """Raise if any rank's result is an error. Of `BudgetError`s, the largest minimum suits all."""
+    failures = {rank: result for rank, result in results.items() if isinstance(result, Exception)}
+    if not failures:
+        return
+    minima = {rank: e.minimum for rank, e in failures.items() if isinstance(e, BudgetError)}
+    rank = min(failures, key=lambda rank: (rank in minima, -minima.get(rank, 0), rank))
     if own is not None and (rank == dist.get_rank() or not isinstance(own, BudgetError)):
-        return own
-    message = f"On rank {rank}: {failure.message}"
-    if failure.kind is BudgetError:
-        return BudgetError(message, failure.minimum)
-    return failure.kind(message)
+        raise own
+    message = f"On rank {rank}: {failures[rank]}"
+    raise BudgetError(message, minima[rank]) if rank in minima else type(failures[rank])(message)
 
 
 class Peers:
@@ -130,16 +123,11 @@ class Peers:
 
     def each(self, work: Callable[[], T]) -> dict[int, T]:
         """Run `work` on every rank and share its results. If it fails on one, all raise."""
-        own: Exception | None = None
-        result: T | Failure
         try:
             result = work()
         except Exception as error:
-            own, result = error, Failure.of(error)
-        results: dict[int, Any] = self.share(result)
-        failures = {rank: r for rank, r in results.items() if isinstance(r, Failure)}
-        if failures:
-            raise error_for(failures, own)
+            self.fail(error)
+        raise_failure(results := self.share(result))
         return results
 
     def together(self, work: Callable[[], T]) -> T:
@@ -152,7 +140,6 @@ class Peers:
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise here, and on the ranks that are in a call of `each` or `together`."""
-        if not self:
-            raise error
-        results = self.share(Failure.of(error))
-        raise error_for({rank: r for rank, r in results.items() if isinstance(r, Failure)}, error)
+        if self:
+            raise_failure(self.share(sendable(error)), error)
+        raise error

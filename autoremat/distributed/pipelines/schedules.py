@@ -79,7 +79,7 @@ class StepEnd:
 
     def fail(self, error: BudgetError) -> None:
         self.error, store = error, process_groups.store()
-        store.set(self._key(dist.get_rank()), pickle.dumps(channel.Failure.of(error)))
+        store.set(self._key(dist.get_rank()), pickle.dumps(channel.sendable(error)))
         store.add(self._key("any"), 1)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -89,8 +89,7 @@ class StepEnd:
         keys = {r: self._key(r) for r in self._ranks} if store.check([self._key("any")]) else {}
         self._steps[self._ranks] += 1
         failures = {r: pickle.loads(store.get(k)) for r, k in keys.items() if store.check([k])}
-        if failures:
-            raise channel.error_for(failures, own)
+        channel.raise_failure(failures, own)
 
     def _key(self, name: object) -> str:
         return f"{channel.key_for(self._ranks)}/step {self._steps[self._ranks]}/{name}"

@@ -134,9 +134,8 @@ def shards_are_valid(plan: Plan, tensors: Sequence[torch.Tensor]) -> bool:
         return True
     derivations = setting.replicas.derivations
     names = (change.storage for change in plan.variant if isinstance(change, Stashing))
-    sources = sorted(
-        {at for name in names if name in derivations for at in derivations[name].sources}
-    )
+    sharded = (derivations[name] for name in names if name in derivations)
+    sources = sorted({position for each in sharded for position in each.sources})
     own = _digest([shards.checksum(tensors[position]) for position in sources])
     return not sources or len(set(setting.peers.share(own).values())) == 1
 

@@ -91,7 +91,7 @@ class Rank:
 
     @property
     def has_fixed_shapes(self) -> bool:
-        """Whether it is tensor-parallel or a stage, and so is one graph for each shape."""
+        """Whether it is tensor-parallel or a stage, which cannot be cut or run on the tape."""
         return bool(self._groups or self._unions or self._call)
 
     @property
@@ -102,10 +102,10 @@ class Rank:
         """For the tape: what gathers the weights."""
         if self._gatherer is not None:
             return self._gatherer
-        units = [*self._sharding.units.values()] if self._sharding else []
-        held = (
-            buffers.at_most([unit.buffer_sizes() for unit in units], device.is_host) if units else 0
-        )
+        if self._sharding is None:
+            return WeightGatherer()
+        units = self._sharding.units.values()
+        held = buffers.at_most([unit.buffer_sizes() for unit in units], device.is_host)
         return WeightGatherer(frozenset(module for unit in units for module in unit.modules), held)
 
     def example(self, inputs: Any) -> Any:
@@ -165,7 +165,7 @@ class Rank:
         if not (self.is_part or capture.placements.has_collectives):
             return planned(job, situation(job))
         try:
-            in_graph = self._collectives(match, seeds)
+            found = self._collectives(match, seeds)
             stage = self._stage(match, seeds, job) if self._call and is_trained else None
         except Exception as error:
             self._peers().fail(error)
@@ -179,17 +179,17 @@ class Rank:
         stage, own = None if job.runs_as_written else stage, stage
         if peers:
             entry = seeds, match.binding.sizes, key
-            mine = self._known.get(
-                capture, entry, lambda: (next(self._serials), in_graph.digests())
-            )
+            mine = self._known.get(capture, entry, lambda: (next(self._serials), found.digests()))
             graphs = peers.each(lambda: mine)
-            agreement.compare(peers, {rank: found[1] for rank, found in graphs.items()}, in_graph)
-        if not peers or in_graph.crosses_meshes:
+            agreement.compare(
+                peers, {rank: digests for rank, (_, digests) in graphs.items()}, found
+            )
+        if not peers or found.crosses_meshes:
             job = dataclasses.replace(job, setting=RankSetting(stage))
             plan = peers.together(lambda: planned(job, key))
         else:
             tensors, serials = match.binding.tensors, tuple(n for n, _ in graphs.values())
-            setting = SharedSetting(stage, peers=peers, in_graph=in_graph, tensors=tensors)
+            setting = SharedSetting(stage, peers=peers, in_graph=found, tensors=tensors)
             job = dataclasses.replace(job, setting=setting)
             plans = (planned(job, (serials, attempt)) for attempt in itertools.count())
             plan = next(plan for plan in plans if agreement.shards_are_valid(plan, tensors))
@@ -249,12 +249,11 @@ class Rank:
                 links.measure_link(group, min(sizes.values()), devices.of(weights[0].device))
 
     def _collectives(self, match: Match, seeds: Seeds) -> Collectives:
-        in_graph = self._known.get(
-            match.capture, seeds, lambda: Collectives.of(match.capture.joint(seeds))
-        )
-        self._groups |= dict.fromkeys(map(process_groups.resolve, in_graph.groups))
-        self._unions.update(in_graph.calls if in_graph.crosses_meshes else ())
-        return in_graph
+        capture = match.capture
+        found = self._known.get(capture, seeds, lambda: Collectives.of(capture.joint(seeds)))
+        self._groups |= dict.fromkeys(map(process_groups.resolve, found.groups))
+        self._unions.update(found.calls if found.crosses_meshes else ())
+        return found
 
     def _stage(self, match: Match, seeds: Seeds, job: Job) -> Stage:
         """Tell the rank's pipeline of this chunk."""

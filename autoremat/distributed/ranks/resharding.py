@@ -139,6 +139,8 @@ def _checked(placements: Sequence[Placement], mesh: DeviceMesh, dims: int) -> Pl
 
 
 class _Reshard(torch.autograd.Function):
+    """Moves the tensor, and in the backward pass moves its gradient the other way."""
+
     @staticmethod
     def forward(
         ctx: Any, tensor: DTensor, _: Any, mesh: DeviceMesh, placements: Placements, whole: _Whole
