@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from autoremat.compat import fsdp
-from autoremat.distributed.cluster import alone, cluster
-from autoremat.distributed.cluster.alone import Example
+from autoremat.distributed.cluster import offline, cluster
+from autoremat.distributed.cluster.offline import Example
 from autoremat.passes.variants.changes import Variant, with_change
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation
@@ -79,7 +79,7 @@ class Capacity:
         mesh: Mapping[str, int] | None = None,
     ) -> None:
         check_model(model)
-        example: Callable[[Inputs], Example] = functools.partial(alone.example, model, options)
+        example: Callable[[Inputs], Example] = functools.partial(offline.example, model, options)
         if mesh is not None:
             model, example = cluster.rank(model, options, inputs_of(sizes.first), mesh)
         self._example_at, self._sizes = lambda size: example(inputs_of(size)), sizes

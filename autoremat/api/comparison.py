@@ -10,7 +10,7 @@ from operator import attrgetter
 from torch import nn
 
 from autoremat.api.estimates import options_of
-from autoremat.distributed.cluster import alone
+from autoremat.distributed.cluster import offline
 from autoremat.planning.job import Allowance
 from autoremat.planning.options import DEFAULT_TIME_LIMIT, Inputs, Outputs, check_model
 from autoremat.policies.policy import Policy, items, settings
@@ -77,14 +77,14 @@ def compare(
     check_model(model)
     for _, policy in named:
         check_modules(model, policy)
-    rows, example = [], alone.example(model, options, example_inputs)
+    rows, example = [], offline.example(model, options, example_inputs)
     with example.job.history.progress.shown():
         for name, policy in named:
             written = dataclasses.replace(options, limit=Limit("policy"), policy=policy)
             own = example.plan(options=written)
             room, start = Allowance(own.solution.peak), ((), own.solution.schedule)
             best = example.plan(allowance=room, variant=(), start=start)
-            rows.append(Row(name, policy, alone.reported(own), alone.reported(best)))
+            rows.append(Row(name, policy, offline.reported(own), offline.reported(best)))
     return Comparison(rows)
 
 

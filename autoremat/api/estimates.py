@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from autoremat.api.capacity import Capacity, Sizes
-from autoremat.distributed.cluster import alone, cluster
+from autoremat.distributed.cluster import offline, cluster
 from autoremat.ir.spec import leaves, substitute
 from autoremat.planning.job import Allowance
 from autoremat.planning.options import (
@@ -57,7 +57,7 @@ def plan(
     options = options_of(limit, hardware, exact, outputs, time_limit, offload, policy, optimizer)
     if mesh is not None or stage is not None:
         return cluster.plan(model, options, example_inputs, mesh, stage)
-    return alone.reported(alone.example(model, options, example_inputs).plan())
+    return offline.reported(offline.example(model, options, example_inputs).plan())
 
 
 def frontier(
@@ -79,7 +79,7 @@ def frontier(
     if type(points) is not int or points < 2:
         raise ValueError(f"points must be a whole number of at least 2, not {points!r}")
     options = options_of(Limit("min"), hardware, exact, outputs, time_limit, offload, policy)
-    example = alone.example(model, options, example_inputs)
+    example = offline.example(model, options, example_inputs)
     with example.job.history.progress.shown():
         plans = [example.plan()]
         low = plans[0].solution.budget
@@ -89,7 +89,7 @@ def frontier(
         for budget in sorted({*between, high} - {low}):
             start = plans[-1].variant, plans[-1].solution.schedule
             plans.append(example.plan(allowance=Allowance(budget), start=start))
-    return on_one_scale([alone.reported(point) for point in plans])
+    return on_one_scale([offline.reported(point) for point in plans])
 
 
 def max_batch_size(

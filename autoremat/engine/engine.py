@@ -259,11 +259,11 @@ class Engine:
         if step.tape is None:
             places = in_use() if step.is_block else map(devices.of, self._places(request))
             several = list(places)
-            lender = self.rank.lender(several[0])
+            gatherer = self.rank.gatherer(several[0])
             is_alone = not step.parts and (is_large or not self._parts)
-            besides = lender.nbytes + self._outside_bytes
+            besides = gatherer.nbytes + self._outside_bytes
             tape = self._taping.begin(self.job(several[0]), several, besides, is_alone)
-            step.ledger.tape, tape.lender = tape, lender
+            step.ledger.tape, tape.gatherer = tape, gatherer
         assert step.tape is not None
         if self._is_in_bytes:
             largest = max((part.plan.solution.peak for part in step.parts), default=0)

@@ -17,13 +17,13 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.compat import live
-from autoremat.compat.lenders import Lender
+from autoremat.compat.gathering import WeightGatherer
 from autoremat.compat.patches import patched, plain_composites
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs as model_outputs
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
 from autoremat.runtime.recipes.heads import room_for
-from autoremat.runtime.tape import functions, loans, unwatched
+from autoremat.runtime.tape import functions, gathered, unwatched
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.recorder import Recorder
 from autoremat.runtime.tape.saved import Saved
@@ -62,7 +62,7 @@ class Tape:
         """In the metadata of the nodes that have their hook."""
         self._results: list[torch.Tensor] = []
         """Stand for what a pass with create_graph hands out, which a loss may be made of."""
-        self.lender = Lender()
+        self.gatherer = WeightGatherer()
         store.set_aside(besides + loop_scalars(store.devices[0]), 0, _UNSEEN)
 
     @contextlib.contextmanager
@@ -77,8 +77,8 @@ class Tape:
             stack.enter_context(patched(torch, "get_rng_state", self._generator_state))
             if self.store.recorder is not None:
                 stack.enter_context(patched(*compat.MODULE_CALL, self.store.recorder.call_module))
-            stack.enter_context(self.lender.unwatched())
-            if self.lender.units:
+            stack.enter_context(self.gatherer.unwatched())
+            if self.gatherer.units:
                 watcher.versions.lends_weights = True
                 stack.enter_context(patched(*compat.MODULE_CALL, self._call_unit))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._hooks))
@@ -125,12 +125,12 @@ class Tape:
         self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
         """No recomputation may reach into a unit from outside, or out of one."""
-        if module not in self.lender.units:
+        if module not in self.gatherer.units:
             return call(module, *args, **kwargs)
         self.watcher.forget()
         try:
             returned = call(module, *args, **kwargs)
-            loans.give_back(self.watcher.versions, self.lender.taken_back(module), returned)
+            gathered.give_back(self.watcher.versions, self.gatherer.taken_back(module), returned)
             return returned
         finally:
             self.watcher.forget()
@@ -180,7 +180,7 @@ class Tape:
         store = self.store
         todo: list[Any] = [*{output.grad_fn for output in outputs} - {None}]
         # A step with units can hold more than its guide says, so its backward stays watched.
-        is_planned = store.is_exact and store.recorder is None and not self.lender.units
+        is_planned = store.is_exact and store.recorder is None and not self.gatherer.units
         is_planned = is_planned and store.guide is not None and not store.guide.nests
         seen: set[Any] = set(todo)
         while todo:
