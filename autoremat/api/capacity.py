@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from autoremat.compat import fsdp
-from autoremat.distributed.cluster import offline, cluster
+from autoremat.distributed.cluster import cluster, offline
 from autoremat.distributed.cluster.offline import Example
 from autoremat.passes.variants.changes import Variant, with_change
 from autoremat.planner.search.timeline import Tables

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from autoremat.api.capacity import Capacity, Sizes
-from autoremat.distributed.cluster import offline, cluster
+from autoremat.distributed.cluster import cluster, offline
 from autoremat.ir.spec import leaves, substitute
 from autoremat.planning.job import Allowance
 from autoremat.planning.options import (
