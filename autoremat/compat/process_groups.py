@@ -18,10 +18,6 @@ def is_started() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def functional() -> Any:
     return torch.ops._c10d_functional
 

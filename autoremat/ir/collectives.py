@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from autoremat import compat
-from autoremat.compat import OpOverload, process_groups
+from autoremat.compat import OpOverload, live, process_groups
 from autoremat.ir.spec import Spec
 from autoremat.values.errors import CaptureError
 
@@ -114,7 +114,7 @@ def transfer(tensor: torch.Tensor, shape: Sequence[int], route: str) -> torch.Te
 def shard(tensor: torch.Tensor, index: int, size: int, group: str) -> torch.Tensor:
     """This rank's part of a dense tensor that all ranks have. It tells no other rank."""
     piece = tensor.as_strided([tensor.numel()], [1]).chunk(size)[index].clone()
-    if not process_groups.in_backward():
+    if live.backward_number() < 0:
         piece.whole = tensor  # type: ignore[attr-defined]
     return piece
 
