@@ -54,6 +54,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class Simulation:
+    """What `simulate` finds: each run with its bytes, and the totals."""
+
     runs: tuple[Run, ...]
     peak: int
     added_cost: float
@@ -64,7 +66,7 @@ class Simulation:
 
 
 def simulate(problem: Problem, schedule: Sequence[int | Move]) -> Simulation:
-    """Run `schedule` on paper, freeing each storage as early as it allows."""
+    """Run `schedule` without data, freeing each storage as early as it allows."""
     runs = _runs(problem, runs_of(schedule))
     added = math.fsum(problem.ops[run.op].cost for run in runs if run.again)
     copies: list[Copy] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,17 +12,24 @@ from autoremat.planner.constraints import Move, Reserve
 from autoremat.planner.problem import Problem, Runs, Schedule, runs_of
 from autoremat.planner.search import greedy, order, pools
 from autoremat.planner.search.clock import Clock
+from autoremat.planner.search.lowest import lowest
 from autoremat.planner.search.offloading import Offloading
-from autoremat.planner.search.orders import Orders, Race, timeline_of
 from autoremat.planner.search.parking import Parked
+from autoremat.planner.search.search import Searches, timeline_of
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import ScheduleError, simulate
 
+Spares = Callable[[], Iterable[Schedule]]
+
+_LEAST_SHARE = 0.4
+"""Of the time limit, which is left for a faster schedule however long it took to find the first."""
+_CAP_TRIES = 4
+
 
 class InfeasibleError(Exception):
-    """Nothing within the budget was found. `schedule` is the lowest found, with peak `minimum`."""
+    """The budget is below `minimum`, which works as a budget. `schedule` has that peak."""
 
-    def __init__(self, minimum: int, schedule: Schedule, finished: bool) -> None:
+    def __init__(self, minimum: int, schedule: Schedule, finished: bool = True) -> None:
         super().__init__(minimum, schedule, finished)
         self.minimum, self.schedule, self.finished = minimum, schedule, finished
 
@@ -33,6 +39,8 @@ class InfeasibleError(Exception):
 
 @dataclass(frozen=True)
 class Solution:
+    """A schedule within `budget`, as `solve` returns it."""
+
     schedule: Schedule
     budget: int
     peak: int
@@ -67,13 +75,16 @@ def solve(
     gap: float = 0.01,
     reorder: bool = True,
     start: Schedule = (),
-    spares: Callable[[], Iterable[Schedule]] = tuple,
+    spares: Spares = tuple,
     tick: Callable[[], None] | None = None,
 ) -> Solution:
     """Plan `problem` within `budget` bytes, or within the least it can if that is None.
 
+    Whether the budget is met depends neither on the time limit nor on the operators' costs.
+
     Args:
-        time_limit: Seconds. The best schedule found by then is returned.
+        time_limit: Seconds. The best schedule found by then is returned. Only the search for a
+            first one, whose work is in proportion to the graph, may go on for longer.
         gap: Stop once the added time is within this share of the bound.
         reorder: Whether first runs may change places, each within its own pass.
         start: A schedule to improve on. If it fits, the result is never slower.
@@ -88,51 +99,86 @@ def solve(
     clock = Clock(time_limit, tick)
     if problem.windows:
         simulate(dataclasses.replace(problem, caps=()), required(problem))
-    if problem.link is not None:
-        return _solve_linked(Offloading(problem, clock, gap, reorder), budget, clock, start)
-    if len(problem.pools) > 1:
-        return _solve_pools(problem, budget, clock, gap, runs_of(start))
-    return _solve(problem, budget, clock, gap, reorder, runs_of(start), spares)
-
-
-def _solve_linked(
-    search: Offloading, budget: int | None, clock: Clock, start: Schedule
-) -> Solution:
+    linked = Offloading(problem, clock, gap, reorder) if problem.link else None
     known = [start] if start else []
-    if budget is None or not search.begin(budget, known):
-        known.append(search.lowest(budget or 0))
-        least, schedule = min(((search.peak(s), s) for s in known), key=lambda pair: pair[0])
-        budget = least if budget is None else budget
-        if not (search.begin(budget, known) if least <= budget else search.run_exact(budget)):
-            raise InfeasibleError(least, schedule, not clock.cut_short)
-    greedy_cost = search.cost
-    search.refine(budget)
-    peak, finished = search.peak(search.best), not clock.cut_short
-    return Solution(search.best, budget, peak, search.cost, search.bound, greedy_cost, finished)
+    if linked is None and start:
+        simulate(_uncapped(problem, budget), start)
+    least = min((peak for peak, _ in _valid(problem, known)), default=math.inf)
+    if budget is None or least > budget:
+        peak, schedule = (
+            linked.lowest(budget or 0)
+            if linked
+            else _lowest(problem, budget, clock, reorder, spares)
+        )
+        if budget is not None and peak > budget:
+            raise InfeasibleError(peak, schedule)
+        budget = int(min(peak, least)) if budget is None else budget
+        known.append(schedule)
 
-
-def _solve_pools(
-    problem: Problem, budget: int | None, clock: Clock, gap: float, start: Runs
-) -> Solution:
-    parts = pools.split(problem)
-    starts = [pools.part_of(start, part) for part in parts]
-    found: list[Solution | InfeasibleError] = []
-    for left, part, own in zip(range(len(parts), 0, -1), parts, starts, strict=True):
-        try:
-            share = clock.share((0.6 if budget is None else 1) / left)
-            found.append(_solve(part, budget, share, gap, False, own, tuple))
-        except InfeasibleError as failure:
-            found.append(failure)
-    schedule = pools.merged(runs_of(each.schedule) for each in found)
-    run = simulate(dataclasses.replace(problem, caps=()), schedule)
-    solved = [each for each in found if isinstance(each, Solution)]
-    if len(solved) < len(found):
-        raise InfeasibleError(run.peak, schedule, not clock.cut_short)
-    if budget is None:  # The pools that need less than the fullest one have room to spare.
-        return _solve_pools(problem, run.peak, clock, gap, schedule)
-    bound, greedy_cost = sum(s.lower_bound for s in solved), sum(s.greedy_cost for s in solved)
+    clock = clock.at_least(_LEAST_SHARE)
+    if linked is not None:
+        linked.begin(budget, clock, known)
+        greedy_cost = linked.cost
+        linked.refine(budget)
+        schedule, bound = linked.best, linked.bound
+    else:
+        parts, found = pools.split(_uncapped(problem, budget)), []
+        for done, part in enumerate(parts):
+            terms = budget, clock.share(1 / (len(parts) - done)), gap
+            own = [pools.part_of(runs_of(each), part) for each in known]
+            is_whole = len(parts) == 1
+            found.append(
+                _fastest(part, *terms, reorder and is_whole, own, spares if is_whole else tuple)
+            )
+        schedules, bounds, greedy_costs = zip(*found, strict=True)
+        schedule, bound, greedy_cost = pools.merged(schedules), sum(bounds), sum(greedy_costs)
+    run = simulate(problem, schedule)
+    if run.peak > budget:
+        raise AssertionError(f"the search took a peak of {run.peak} to be within {budget}")
     finished = not clock.cut_short
     return Solution(schedule, budget, run.peak, run.added_cost, bound, greedy_cost, finished)
+
+
+def _lowest(
+    problem: Problem, budget: int | None, clock: Clock, reorder: bool, spares: Spares
+) -> tuple[int, Schedule]:
+    """A schedule within `budget`, or else the lowest, and its peak."""
+
+    def within(budget: int | None) -> tuple[int, Schedule]:
+        uncapped, enough = _uncapped(problem, budget), budget or 0
+        parts = pools.split(uncapped)
+        found = [lowest(part, enough, clock, reorder and len(parts) == 1) for part in parts]
+        best = max(peak for peak, _ in found), pools.merged(runs for _, runs in found)
+        others = _valid(uncapped, spares()) if best[0] > enough else ()
+        return min([best, *others], key=lambda pair: pair[0])
+
+    best = within(budget)
+    # What a cap leaves depends on the budget, so a minimum has to be tried as one.
+    for _ in range(_CAP_TRIES if problem.caps and best[0] > (budget or 0) else 0):
+        if (found := within(best[0]))[0] <= best[0]:
+            break
+        best = found
+    return best
+
+
+def _fastest(
+    problem: Problem,
+    budget: int,
+    clock: Clock,
+    gap: float,
+    reorder: bool,
+    known: list[Runs],
+    spares: Spares,
+) -> tuple[Runs, float, float]:
+    """The schedule, its bound and the greedy's cost. One of the `known` schedules fits."""
+    searches = Searches(problem, budget, clock, gap, reorder, known)
+    greedy_cost = searches.best.cost
+    if gap < math.inf:
+        searches.refine()
+    for peak, spare in () if searches.best.is_near_bound() else _valid(problem, spares()):
+        if peak <= budget and simulate(problem, spare).added_cost < searches.best.cost:
+            searches.offer(runs_of(spare))
+    return searches.best.schedule, searches.best.bound, greedy_cost
 
 
 def _uncapped(problem: Problem, budget: int | None) -> Problem:
@@ -141,71 +187,25 @@ def _uncapped(problem: Problem, budget: int | None) -> Problem:
         return problem
     if budget is None:
         raise ValueError("A problem that has caps needs a budget.")
-    tables, reserves = Tables(problem), [*problem.reserves]
+    reserves = [*problem.reserves]
     for cap in problem.caps:
         op = problem.ops[cap.op]
-        own = sum(tables.size[s] for s in op.makes) + op.workspace + int(tables.reserved[cap.op])
-        reserves.append(Reserve(max(budget - cap.size - own, 0), cap.op, cap.op, "a cap"))
+        made = (problem.storages[storage] for storage in op.makes)
+        own = op.workspace + sum(storage.size for storage in made if storage.pool == op.pool)
+        own += sum(
+            r.size
+            for r in problem.reserves
+            if r.pool == op.pool and r.start <= cap.op and (r.stop is None or cap.op <= r.stop)
+        )
+        reserves.append(Reserve(max(budget - cap.size - own, 0), cap.op, cap.op, "a cap", op.pool))
     return dataclasses.replace(problem, reserves=tuple(reserves), caps=())
 
 
-def _valid(problem: Problem, schedules: Callable[[], Iterable[Schedule]]) -> Iterator[Runs]:
-    for schedule in schedules():
+def _valid(problem: Problem, schedules: Iterable[Schedule]) -> Iterator[tuple[int, Schedule]]:
+    """Those that the simulator passes, with their peaks."""
+    for schedule in schedules:
         with contextlib.suppress(ScheduleError):
-            simulate(problem, schedule)
-            yield runs_of(schedule)
-
-
-def _solve(
-    given: Problem,
-    budget: int | None,
-    clock: Clock,
-    gap: float,
-    reorder: bool,
-    start: Runs,
-    given_spares: Callable[[], Iterable[Schedule]],
-) -> Solution:
-    problem = _uncapped(given, budget)
-    spares = functools.partial(_valid, problem, given_spares)
-    orders = Orders(problem, reorder)
-    known = [start] if start else []
-    if budget is None:
-        known.append(orders.lowest(clock.share(0.6), enough=0)[1])
-        budget = min(simulate(problem, schedule).peak for schedule in known)
-    race = Race(orders, budget, clock, gap)
-    if gap < math.inf:
-        race.anneal(early=True)
-    race.begin(known)
-    if race.cost == math.inf:
-        race.anneal(early=True)
-    if race.cost == math.inf:
-        minimum, schedule = orders.lowest(clock, enough=budget)
-        if minimum > budget:
-            candidates = (schedule, *spares())
-            minimum, schedule = min((simulate(problem, s).peak, s) for s in candidates)
-        if minimum <= budget:
-            race.offer([schedule])
-        elif not any(search.run_exact() for search in race.searches.values()):
-            race.anneal()
-        if race.cost == math.inf:
-            minimum, schedule = min((simulate(problem, s).peak, s) for s in (schedule, *known))
-            raise InfeasibleError(minimum, schedule, not clock.cut_short)
-    greedy_cost = race.cost
-    race.refine()
-    for spare in () if race.leader[1].is_near_bound() else spares():
-        run = simulate(problem, spare)
-        if run.peak <= budget and run.added_cost < race.cost:
-            race.offer([spare])
-    first_runs, search = race.leader
-    assert search.best is not None
-    schedule = tuple(first_runs[op] for op in search.best.schedule)
-    checked = simulate(given, schedule)
-    if checked.peak > budget:
-        raise AssertionError(f"the search took a peak of {checked.peak} to be within {budget}")
-    finished = not clock.cut_short
-    return Solution(
-        schedule, budget, checked.peak, checked.added_cost, search.bound, greedy_cost, finished
-    )
+            yield simulate(problem, schedule).peak, schedule
 
 
 def required(problem: Problem) -> Runs:
@@ -218,7 +218,7 @@ def relaxed(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
     if problem.link is not None:
         return solve(problem, budget, gap=math.inf, start=schedule).schedule
     runs = runs_of(schedule)
-    first_runs = tuple(dict.fromkeys(runs))
+    first_runs = order.of(runs)
 
     def of(part: Problem) -> Runs:
         tables = Tables(order.reordered(_uncapped(part, budget), first_runs))

@@ -22,8 +22,8 @@ from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation, simulate
 from autoremat.planner.solver import solve
 from autoremat.planning import choices
+from autoremat.planning.candidates import Candidates
 from autoremat.planning.depth import LEFT_OUT, Stack, host_bytes
-from autoremat.planning.menu import Menu
 from autoremat.planning.programs import joint_at
 from autoremat.reports import blockwise
 from autoremat.values.budgets import BudgetError
@@ -69,7 +69,7 @@ class Capacity:
         self, example_at: Callable[[int], Example], sizes: Sizes, stack: Stack | None
     ) -> None:
         self._example_at, self._sizes, self.stack = example_at, sizes, stack
-        self._traced: dict[int, tuple[Example, Menu]] = {}
+        self._traced: dict[int, tuple[Example, Candidates]] = {}
         if stack is not None and not self._stands_for_all(stack):
             self.stack, self._traced = None, {}
         first = self._menu(sizes.first)
@@ -154,7 +154,7 @@ class Capacity:
         except Exception:  # It may count its blocks. Any other fault comes again when it is whole.
             return False
 
-    def _example(self, size: int) -> tuple[Example, Menu]:
+    def _example(self, size: int) -> tuple[Example, Candidates]:
         if size not in self._traced:
             if self.stack is None:
                 example = self._example_at(size)
@@ -165,10 +165,10 @@ class Capacity:
                 job = self.stack.job_for(example.job)
             capture = example.match.capture
             graph = joint_at(capture, capture.seeds, example.match.binding.sizes)
-            self._traced[size] = example, Menu(graph, job)
+            self._traced[size] = example, Candidates(graph, job)
         return self._traced[size]
 
-    def _menu(self, size: int) -> Menu:
+    def _menu(self, size: int) -> Candidates:
         return self._example(size)[1]
 
     def _graph(self, size: int) -> CostedGraph:
@@ -226,7 +226,7 @@ def _reaching(known: dict[int, Levels], room: float, near: int) -> float:
     return float(large + ((room - after) / slopes).min())
 
 
-def _frugal(menu: Menu) -> Variant:
+def _frugal(menu: Candidates) -> Variant:
     """Every tile at its smallest and every fusion, which is near the least peak's variant."""
     offers = menu.tiles(None)
     return with_change((), *(offers[-1].sizes[-1] if offers else ()), *menu.fusions())

@@ -25,10 +25,10 @@ from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import InfeasibleError, Solution, peak_floor, solve
 from autoremat.planning import ladder, offload, solves, stored
+from autoremat.planning.candidates import Candidates, TileSizes
 from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Solved
 from autoremat.planning.levels import Levels
-from autoremat.planning.menu import Menu, Offer
 from autoremat.values.budgets import BudgetError
 from autoremat.values.text import format_bytes
 
@@ -37,137 +37,150 @@ _MARGIN = 0.005
 _MARGIN_WITH_ROOM = 0.05
 """The same when the traced graph fits as it is, since that has PyTorch's own results."""
 _GROWTH = 2
-"""Where sizes vary, the contest is held again for a graph that is this many times as large."""
+"""Where sizes vary, variants are compared again for a graph that is this many times as large."""
 _CROWDING = 1 / 16
 """A span's few wide tensors crowd a plan if one of them takes this share of the budget."""
 _TRIAL_SHARE = 1 / 8
 _TRIAL_SECONDS_PER_OP = 4e-4
 
 
-def choose(menu: Menu, sizes_vary: bool) -> Solved:
+def choose(candidates: Candidates, sizes_vary: bool) -> Solved:
     try:
-        return _choose(menu, sizes_vary)
+        return _choose(candidates, sizes_vary)
     except BudgetError as error:
-        advice = _advice(menu, error.minimum) if menu.job.kept is None else []
+        advice = _advice(candidates, error.minimum) if candidates.job.kept is None else []
         raise BudgetError(" ".join([str(error), *advice]), error.minimum) from None
 
 
-def _advice(menu: Menu, minimum: int) -> list[str]:
+def _advice(candidates: Candidates, minimum: int) -> list[str]:
     """What the options that are off would reach."""
-    job, found, besides = menu.job, [], menu.room.resident + menu.room.libraries
-    if groups := menu.groups(None) if job.options.exact else []:
-        least = _trial(menu, Offer.of(groups, None).sizes[-1], None).peak + besides
+    job, found, besides = candidates.job, [], candidates.room.resident + candidates.room.libraries
+    if groups := candidates.groups(None) if job.options.exact else []:
+        least = _trial(candidates, TileSizes.of(groups, None).sizes[-1], 0).peak + besides
         if least < (1 - _MARGIN_WITH_ROOM) * minimum:
             found.append(f"Without exact=True, tiles would reach {format_bytes(int(least))}.")
     if job.options.offload is None and job.setting.can_offload:
-        variant = pick(menu, None) if job.variant is None else job.variant
-        least = _trial(menu.for_job(offload.without_limit(job)), variant, None).peak + besides
+        variant = pick(candidates, 0) if job.variant is None else job.variant
+        least = _trial(candidates.for_job(offload.without_limit(job)), variant, 0).peak + besides
         found += offload.advice(least, minimum)
     return found
 
 
-def _choose(menu: Menu, sizes_vary: bool) -> Solved:
-    job, history, outline = menu.job, menu.job.history, menu.traced.problem.outline
+def _choose(candidates: Candidates, sizes_vary: bool) -> Solved:
+    job, history, outline = (
+        candidates.job,
+        candidates.job.history,
+        candidates.traced.problem.outline,
+    )
     if job.given is not None:
-        candidate, solution = _adopted(menu, job.given)
+        candidate, solution = _adopted(candidates, job.given)
     elif sizes_vary or (
         job.is_one_of_several and job.kept is None and history.contests[outline] > 1
     ):
-        return _from_a_ladder(menu)
+        return _from_a_ladder(candidates)
     elif job.options.plan is not None and not history.picked:
-        candidate, solution = stored.restored(menu, job.options.plan)
+        candidate, solution = stored.restored(candidates, job.options.plan)
     else:
-        candidate, solution = _fastest(menu)
+        candidate, solution = _fastest(candidates)
     if job.kept is None:
-        history.picked[outline] = candidate.variant, menu.unplanned_peak
+        history.picked[outline] = candidate.variant, candidates.unplanned_peak
         history.contests[outline] += 1
-        problem, is_lowest = candidate.problem, menu.room.step is None
+        problem, is_lowest = candidate.problem, candidates.room.step is None
         ladder.of(problem, job).add(problem, solution.schedule, is_lowest)
     return Solved(job, candidate, solution)
 
 
-def _fastest(menu: Menu) -> tuple[Candidate[Lowered], Solution]:
-    job, found = menu.job, []
-    picked = pick(menu, menu.room.step) if job.variant is None else job.variant
+def _fastest(candidates: Candidates) -> tuple[Candidate[Lowered], Solution]:
+    job, found = candidates.job, []
+    picked = pick(candidates, candidates.room.step) if job.variant is None else job.variant
     starts = {picked: ()} | dict([job.start] if job.start else [])
     for variant, start in starts.items():
-        candidate = menu.candidate(variant)
-        found.append((candidate, solves.within_or_more(candidate, menu.room, job, start)))
+        candidate = candidates.candidate(variant)
+        found.append((candidate, solves.within_or_more(candidate, candidates.room, job, start)))
     return min(found, key=lambda pair: pair[0].problem.step_cost + pair[1].added_cost)
 
 
-def _adopted(menu: Menu, given: Solution) -> tuple[Candidate[Lowered], Solution]:
+def _adopted(candidates: Candidates, given: Solution) -> tuple[Candidate[Lowered], Solution]:
     """Raises `ScheduleError` if another rank's solution does not hold here."""
-    candidate, budget = menu.candidate(menu.job.variant or ()), menu.room.step
+    candidate, budget = candidates.candidate(candidates.job.variant or ()), candidates.room.step
     peak = simulate(candidate.problem, given.schedule).peak
     if peak > (budget or peak):
         raise ScheduleError("the schedule is above this rank's budget")
     return candidate, dataclasses.replace(given, budget=budget or peak, peak=peak)
 
 
-def _from_a_ladder(menu: Menu) -> Solved:
+def _from_a_ladder(candidates: Candidates) -> Solved:
     """A variant and a schedule that other sizes have used, with smaller tiles if it must be."""
-    job, budget = menu.job, menu.room.step
-    picked, outline = job.history.picked, menu.traced.problem.outline
+    job, budget = candidates.job, candidates.room.step
+    picked, outline = job.history.picked, candidates.traced.problem.outline
     latest = next(reversed(picked.values()), ((), 0)) if not job.is_one_of_several else ((), 0)
     variant, peak = picked.get(outline, latest)
-    if job.variant is None and menu.unplanned_peak > _GROWTH * peak:
-        variant, _ = picked[outline] = pick(menu, budget), menu.unplanned_peak
-    # A stash is for one storage, whose name belongs to the capture that it was found in.
-    variant = tuple(change for change in variant if not isinstance(change, Stashing))
+    if job.variant is None and candidates.unplanned_peak > _GROWTH * peak:
+        variant, _ = picked[outline] = pick(candidates, budget), candidates.unplanned_peak
+    variant = _without_stashes(variant)
 
     def smaller() -> Iterator[Variant]:
-        for offer in menu.tiles(budget):
-            yield from (with_change(variant, *tiles) for tiles in offer.sizes)
+        for tiling in candidates.tiles(budget):
+            yield from (with_change(variant, *tiles) for tiles in tiling.sizes)
 
-    def climbed(variant: Variant) -> Solved:
-        candidate = menu.candidate(variant)
-        solved = _from_levels(menu, candidate) if job.is_compiled else None
+    def solved_for(variant: Variant) -> Solved:
+        candidate = candidates.candidate(variant)
+        solved = _from_levels(candidates, candidate) if job.is_compiled else None
         rungs = ladder.of(candidate.problem, job)
-        return solved or Solved(job, candidate, rungs.choose(candidate, menu.room, job))
+        return solved or Solved(job, candidate, rungs.choose(candidate, candidates.room, job))
 
     if job.variant is not None:
-        return climbed(job.variant)
-    for last in itertools.chain([variant], smaller()):
+        return solved_for(job.variant)
+    for each in itertools.chain([variant], smaller()):
         with contextlib.suppress(BudgetError):
-            if budget is None or peak_floor(menu.candidate(last).problem) <= budget:
-                return climbed(last)
-    return climbed(last)
+            if budget is None or peak_floor(candidates.candidate(each).problem) <= budget:
+                return solved_for(each)
+    # A refusal's minimum has to work whatever earlier sizes have picked.
+    return solved_for(_without_stashes(pick(candidates, 0)))
 
 
-def _from_levels(menu: Menu, candidate: Candidate[Lowered]) -> Solved | None:
-    job, budget, problem = menu.job, menu.room.step, candidate.problem
+def _without_stashes(variant: Variant) -> Variant:
+    """A stash is for one storage, whose name belongs to the capture that it was found in."""
+    return tuple(change for change in variant if not isinstance(change, Stashing))
+
+
+def _from_levels(candidates: Candidates, candidate: Candidate[Lowered]) -> Solved | None:
+    job, budget, problem = candidates.job, candidates.room.step, candidate.problem
     has_rules = candidate.pins or problem.link or problem.caps or problem.windows or problem.pools
     if budget is None or has_rules or job.runs_as_written:
         return None
-    known, outline = job.history.levels, menu.traced.problem.outline
+    known, outline = job.history.levels, candidates.traced.problem.outline
     if outline not in known:
         known[outline] = Levels(candidate.source)
     solution = known[outline].fitting(candidate.source, budget)
     return Solved(job, candidate, solution, known[outline]) if solution else None
 
 
-def pick(menu: Menu, budget: int | None) -> Variant:
-    """The variant with the fastest step in `budget`, or else the one with the least peak."""
-    offers = menu.tiles(budget), menu.fusions(), menu.stashes()
+def pick(candidates: Candidates, budget: int | None) -> Variant:
+    """The variant with the fastest step in `budget`, or with None the fastest of the lowest.
+
+    If none fits, it is the one for a budget of 0. That has the least peak and owes nothing to
+    measured times, so that a minimum which has been reported works again.
+    """
+    offers = candidates.tiles(budget or None), candidates.fusions(), candidates.stashes()
     if not any(offers):
         return ()
-    problem = menu.candidate(()).problem
-    # The least peak must not depend on measured times: once reported, it has to work again.
-    terms = (problem, budget, menu.job.options.time_limit) if budget else solves.timeless(problem)
-    key = repr((terms, [offer.sizes for offer in offers[0]], offers[1:]))
+    terms = candidates.candidate(()).problem, budget, candidates.job.options.time_limit
+    key = repr((terms, [tiling.sizes for tiling in offers[0]], offers[1:]))
     known = {str(change): change for change in offers[2]}
     remembered = cache.load("variants", key)
     if isinstance(remembered, list):
         return tuple(known.get(str(change), change) for change in changes.parse(remembered))
-    best = _Contest(menu, budget).run(*offers)
-    variant = best.variant if best.fits or budget is None else pick(menu, None)
+    best = _Comparison(candidates, budget).run(*offers)
+    variant = best.variant if best.fits or not budget else pick(candidates, 0)
     cache.store("variants", key, changes.spelled(variant))
     return variant
 
 
 @dataclass(frozen=True)
 class _Trial:
+    """What a quick solve has found for a variant. If it does not fit, `peak` is its least."""
+
     variant: Variant
     peak: float
     seconds: float = math.inf
@@ -180,16 +193,18 @@ class _Trial:
         return self.seconds < math.inf
 
 
-class _Contest:
-    def __init__(self, menu: Menu, budget: int | None) -> None:
-        self._menu, self._budget = menu, budget
+class _Comparison:
+    """Tries changes one after another, and holds the best trial so far."""
+
+    def __init__(self, candidates: Candidates, budget: int | None) -> None:
+        self._candidates, self._budget = candidates, budget
         self._best = self._trial(())
-        problem = menu.traced.problem
+        problem = candidates.traced.problem
         self._has_room = self._best.fits and len(self._best.schedule) == len(problem.ops)
-        is_content = self._has_room and not menu.job.is_compiled
+        is_content = self._has_room and not candidates.job.is_compiled
         self._margin = problem.step_cost * (_MARGIN_WITH_ROOM if is_content else _MARGIN)
 
-    def run(self, tiles: list[Offer], fusions: list[Change], stashes: list[Change]) -> _Trial:
+    def run(self, tiles: list[TileSizes], fusions: list[Change], stashes: list[Change]) -> _Trial:
         start = self._best
         margin, self._margin = self._margin, min(self._margin, _MARGIN * start.seconds)
         self._try_tiles(tiles)
@@ -202,7 +217,7 @@ class _Contest:
 
     def _try_by_sample(self, fusions: list[Change]) -> list[Change]:
         """Settle a deep graph's fusions with one trial. Returns those that are still to try."""
-        sample = self._menu.variants.sample if len(fusions) > 1 else None
+        sample = self._candidates.variants.sample if len(fusions) > 1 else None
         if sample is None:
             return fusions
         repeated = sample[0].fusions()
@@ -211,21 +226,20 @@ class _Contest:
             chosen = self._paying(repeated, sample[1])
         if chosen:
             trial = self._trial(functools.reduce(with_change, chosen, self._best.variant))
-            if not self._beats(trial, self._best):
+            if not self._offer(trial):
                 return fusions
-            self._best = trial
         return [change for change in fusions if change not in repeated]
 
     def _paying(self, fusions: list[Change], repeats: float) -> list[Change]:
         """Those that speed up a few layers which keep as much as they do in the best plan."""
-        whole = self._menu.candidate(self._best.variant).problem
+        whole = self._candidates.candidate(self._best.variant).problem
         run = simulate(whole, self._best.schedule)
         storages = (whole.storages[s] for s in run.kept | {c.move.storage for c in run.copies})
         kept = sum(storage.size for storage in storages if not storage.held)
 
         def seconds(variant: Variant) -> float:
             try:
-                problem = self._menu.sampled((*self._best.variant, *variant))
+                problem = self._candidates.sampled((*self._best.variant, *variant))
             except BudgetError:  # One of its operators is too large to measure.
                 return math.inf
             held = sum(
@@ -250,12 +264,12 @@ class _Contest:
                 chosen, best = with_change(chosen, change), took
         return list(chosen)
 
-    def _try_tiles(self, offers: Sequence[Offer]) -> None:
+    def _try_tiles(self, tilings: Sequence[TileSizes]) -> None:
         """Smaller tiles are slower and need less, so stop at the first that is worse."""
-        for offer in filter(self._could_win, offers):
+        for tiling in filter(self._could_win, tilings):
             previous = None
-            for variant in offer.sizes:
-                if previous is not None and self._is_hopeless(previous, offer):
+            for variant in tiling.sizes:
+                if previous is not None and self._is_hopeless(previous, tiling):
                     break
                 trial = self._trial(variant)
                 self._offer(trial)
@@ -263,34 +277,37 @@ class _Contest:
                     break
                 previous = trial
 
-    def _is_hopeless(self, trial: _Trial, offer: Offer) -> bool:
+    def _is_hopeless(self, trial: _Trial, tiling: TileSizes) -> bool:
         """Whether the trial misses the budget by more than any smaller tiles could give back."""
-        return self._budget is not None and trial.peak - self._budget > offer.tile_bytes
+        return trial.peak - (self._budget or math.inf) > tiling.tile_bytes
 
-    def _could_win(self, offer: Offer) -> bool:
+    def _could_win(self, tiling: TileSizes) -> bool:
         """Where a plan fits, a tile pays only by making room, and by rerunning less than that."""
-        best, group = self._best, offer.narrowest
+        best, group = self._best, tiling.narrowest
         if not best.fits or self._budget is None or not group.seconds:
             return True
         return best.added > group.seconds and group.nbytes > _CROWDING * self._budget
 
     def _try_stashes(self, stashes: list[Change]) -> None:
-        """Offer them all, and then only those that the plan made use of."""
+        """TileSizes them all, and then only those that the plan made use of."""
         base = self._best.variant
         trial = self._trial((*base, *stashes))
         if trial.fits:
-            lowered = self._menu.candidate(trial.variant).source
+            lowered = self._candidates.candidate(trial.variant).source
             run = simulate(dataclasses.replace(lowered.problem, caps=()), trial.schedule)
             kept = {lowered.names[storage] for storage in run.kept}
-            known = self._menu.variants.stashes.values()
+            known = self._candidates.variants.stashes.values()
             used: list[Change] = [stash.change for stash in known if stash.packed_name in kept]
             if used and used != stashes:
                 self._offer(self._trial((*base, *used)))
         self._offer(trial)
 
-    def _offer(self, trial: _Trial) -> None:
-        if self._beats(trial, self._best):
-            self._best = trial
+    def _offer(self, trial: _Trial) -> bool:
+        """Where only the peak counts, a tie is taken too: it may let a later change lower that."""
+        is_tie = self._budget == 0 and trial.peak == self._best.peak < math.inf
+        is_taken = is_tie or self._beats(trial, self._best)
+        self._best = trial if is_taken else self._best
+        return is_taken
 
     def _beats(self, trial: _Trial, other: _Trial) -> bool:
         if not other.fits:
@@ -300,24 +317,24 @@ class _Contest:
         return trial.seconds < other.seconds - self._margin
 
     def _trial(self, variant: Variant) -> _Trial:
-        return _trial(self._menu, variant, self._budget)
+        return _trial(self._candidates, variant, self._budget)
 
 
-def _trial(menu: Menu, variant: Variant, budget: int | None) -> _Trial:
+def _trial(candidates: Candidates, variant: Variant, budget: int | None) -> _Trial:
     problem = None
     with contextlib.suppress(BudgetError):
-        problem = menu.candidate(variant).problem
+        problem = candidates.candidate(variant).problem
     if problem is None:
         return _Trial(variant, math.inf)
-    if budget is not None and (floor := peak_floor(problem)) > 1.25 * budget:
+    if budget and (floor := peak_floor(problem)) > 1.25 * budget:
         # Another order of the backward can lower the floor, but not by that much.
         return _Trial(variant, floor)
-    if budget is None:
+    if not budget:
         problem = dataclasses.replace(problem, caps=())
-    limit = menu.job.options.time_limit
+    limit = candidates.job.options.time_limit
     limit = min(limit, max(limit * _TRIAL_SHARE, len(problem.ops) * _TRIAL_SECONDS_PER_OP))
     try:
-        found = solve(problem, budget, time_limit=limit, gap=math.inf, tick=menu.tick)
+        found = solve(problem, budget, time_limit=limit, gap=math.inf, tick=candidates.tick)
     except InfeasibleError as failure:
         return _Trial(variant, failure.minimum)
     except ScheduleError:  # A pin cannot be met. The full solve says so, if nothing else wins.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from autoremat.ir.graph import Head
 from autoremat.passes.capture.captures import Match
 from autoremat.passes.lowering.lower import RECIPES
+from autoremat.planning.candidates import Candidates
 from autoremat.planning.job import Job
-from autoremat.planning.menu import Menu
 from autoremat.planning.programs import joint_at
 
 
@@ -32,7 +32,7 @@ def _helps(match: Match, job: Job) -> bool:
 
     if not any(is_in_the_way(head, 0) for head in capture.heads):
         return False
-    menu = Menu(graph, job)
+    menu = Candidates(graph, job)
     room = menu.room.step or 0
     is_tight = room < menu.unplanned_peak or job.is_one_of_several
     return is_tight and any(is_in_the_way(head, room) for head in capture.heads)

@@ -30,6 +30,8 @@ def of(problem: Problem, job: Job) -> Ladder:
 
 
 class Ladder:
+    """The schedules found so far for one outline, each with the share of time that it adds."""
+
     def __init__(self, problem: Problem) -> None:
         self._added: dict[Schedule, float] = {}
         self._lowest: Schedule | None = None

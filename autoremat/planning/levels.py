@@ -32,6 +32,8 @@ _UNITS = 1 << 40
 
 
 class _Level(NamedTuple):
+    """The seconds that all layers recompute at one level, and the bytes that they keep."""
+
     seconds: float
     nbytes: int
     ops: frozenset[int]
@@ -39,7 +41,10 @@ class _Level(NamedTuple):
 
 
 class Levels:
-    """It goes by the names of operators, and so serves every size and variant of one capture."""
+    """What each layer recomputes at each level.
+
+    It goes by the names of operators, and so serves every size and variant of one capture.
+    """
 
     def __init__(self, lowered: Lowered) -> None:
         layers = segments.layers(lowered)[: lowered.problem.boundary]

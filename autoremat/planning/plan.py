@@ -26,9 +26,9 @@ from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import Run, simulate
 from autoremat.planner.solver import Solution
 from autoremat.planning.allowance import check_fits
+from autoremat.planning.candidates import Candidates
 from autoremat.planning.choices import choose
 from autoremat.planning.job import Job, Setting, Solved
-from autoremat.planning.menu import Menu
 from autoremat.planning.programs import joint_at
 from autoremat.reports import PlanReport
 
@@ -54,7 +54,7 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
         graph = joint_at(capture, seeds, sizes)  # resize
 
         def solve(job: Job) -> Solved:
-            menu = Menu(graph, job)  # find_changes, alias, lower, constrain, allowance
+            menu = Candidates(graph, job)  # find_changes, alias, lower, constrain, allowance
             solved = choose(menu, capture.is_symbolic)  # apply_variant to solve, for each candidate
             check_fits(solved)
             return solved
@@ -140,4 +140,6 @@ def _describe(
         return lambda: made
     # Its graph is made again, to save memory. A strong reference would keep its cache entry alive.
     captured = weakref.proxy(capture)
-    return lambda: report(Menu(joint_at(captured, seeds, sizes), job).candidate(variant).source)
+    return lambda: report(
+        Candidates(joint_at(captured, seeds, sizes), job).candidate(variant).source
+    )

@@ -40,7 +40,6 @@ def budget_error(
     )
     sizes = ", ".join(f"{format_bytes(size)} of {what}" for size, what, _ in parts if size)
     advice = [fix for size, _, fix in parts if size >= _NOTABLE * minimum] or [parts[0][2]]
-    advice += [] if failure.finished else ["raise time_limit, which cut the search short"]
     op = runs[position].op
     phase = "backward" if op >= problem.boundary else "forward"
     return BudgetError(

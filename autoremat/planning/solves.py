@@ -100,32 +100,10 @@ def cached_solve(
     stored = cache.load("plans", key)
     if stored is not None:
         with contextlib.suppress(ScheduleError, TypeError):
-            solution = Solution(**stored | {"schedule": _schedule(stored["schedule"])})
+            schedule = tuple(e if isinstance(e, int) else Move(*e) for e in stored["schedule"])
+            solution = Solution(**stored | {"schedule": schedule})
             if simulate(problem, solution.schedule).peak <= (budget or solution.budget):
                 return solution
-
-    # A minimum that has been reported must work next time, even if that search gets less far.
-    lowest_key = repr((timeless(problem), settings.get("reorder")))
-    lowest = _schedule(cache.load("minima", lowest_key) or ())
-    try:
-        solution = solve(
-            problem, budget, tick=tick, start=start or lowest, spares=spares, **settings
-        )
-    except InfeasibleError as failure:
-        cache.store("minima", lowest_key, failure.schedule)
-        raise
-    if budget is None:
-        cache.store("minima", lowest_key, solution.schedule)
+    solution = solve(problem, budget, tick=tick, start=start, spares=spares, **settings)
     cache.store("plans", key, vars(solution))
     return solution
-
-
-def _schedule(stored: Iterable[Any]) -> Schedule:
-    return tuple(entry if isinstance(entry, int) else Move(*entry) for entry in stored)
-
-
-def timeless(problem: Problem) -> tuple[object, ...]:
-    """All of `problem` that does not depend on measured times."""
-    ops = [dataclasses.replace(op, cost=0.0) for op in problem.ops]
-    link = problem.link and (problem.link.capacity, problem.link.storages)
-    return ops, problem.storages, problem.reserves, problem.caps, problem.windows, link

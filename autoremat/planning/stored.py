@@ -9,29 +9,29 @@ from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants import changes
 from autoremat.planner.simulator import ScheduleError
 from autoremat.planner.solver import Solution
+from autoremat.planning.candidates import Candidates
 from autoremat.planning.constraints import Candidate, Source
-from autoremat.planning.menu import Menu
 from autoremat.reports import PlanReport, names
 from autoremat.values.costed import CostedGraph
 from autoremat.values.text import format_bytes, printable
 
 
-def restored(menu: Menu, stored: PlanReport) -> tuple[Candidate[Lowered], Solution]:
+def restored(candidates: Candidates, stored: PlanReport) -> tuple[Candidate[Lowered], Solution]:
     variant = changes.parse(stored._variant)
-    if stored.host_peak and menu.job.options.offload is None:
+    if stored.host_peak and candidates.job.options.offload is None:
         raise ValueError("The stored plan offloads tensors. Pass offload= too, or leave out plan=.")
-    if menu.job.options.exact and not changes.is_exact(variant):
+    if candidates.job.options.exact and not changes.is_exact(variant):
         raise ValueError(
             "The stored plan uses fused operators, which exact=True forbids. Leave out one of "
             "plan= and exact=."
         )
-    if not menu.is_open and not all(isinstance(change, changes.Tile) for change in variant):
+    if not candidates.is_open and not all(isinstance(change, changes.Tile) for change in variant):
         raise ValueError(
             "The stored plan changes the model's operators, which a policy or a marked region "
             "forbids. Leave out plan= to make a new one."
         )
-    candidate = menu.candidate(variant)
-    return candidate, solution_for(stored, candidate, menu.room.step)
+    candidate = candidates.candidate(variant)
+    return candidate, solution_for(stored, candidate, candidates.room.step)
 
 
 def solution_for(stored: PlanReport, candidate: Candidate[Source], budget: int | None) -> Solution:

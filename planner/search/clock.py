@@ -1,29 +1,34 @@
-"""A deadline for the search, and solver calls that Ctrl-C can stop."""
+"""The search's limits of time and of work, and solver calls that Ctrl-C can stop."""
 
 from __future__ import annotations
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
 
+_LOOK = 2000
+"""Units of work between two looks at the time. A unit is a few microseconds."""
+
 
 class Clock:
-    """Counts down from `seconds`, calling `tick` whenever it is looked at."""
+    """Counts down from `seconds` and from `work`, calling `tick` whenever it is looked at."""
 
-    def __init__(self, seconds: float, tick: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, seconds: float, tick: Callable[[], None] | None = None, work: float = math.inf
+    ) -> None:
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
-        self.limit = seconds
-        """Those of the whole search, also in a share of it."""
-        self._tick = tick
+        self._tick, self._work = tick, work
+        self.spent = 0
         self._expiries: list[bool] = []
 
     @property
     def cut_short(self) -> bool:
-        """Whether this clock, or a share of it, has been found expired."""
+        """Whether this clock, or a share of it, has been found out of time."""
         return bool(self._expiries)
 
     def left(self) -> float:
@@ -33,9 +38,18 @@ class Clock:
 
     def expired(self) -> bool:
         if self.left():
-            return False
+            return self.spent >= self._work
         self._expiries[:] = [True]
         return True
+
+    def spend(self, work: int) -> bool:
+        """Count `work`, and say now and then if the clock has expired. For inner loops."""
+        self.spent += work
+        return self.spent % _LOOK < work and self.expired()
+
+    def untimed(self, work: float = math.inf) -> Clock:
+        """A clock that only `work` runs down, so that it stops at the same place on any machine."""
+        return Clock(math.inf, self._tick, work)
 
     def share(self, fraction: float) -> Clock:
         """A clock that runs out after `fraction` of the time left."""
@@ -47,22 +61,8 @@ class Clock:
 
     def _child(self, seconds: float) -> Clock:
         clock = Clock(seconds, self._tick)
-        clock.limit, clock._expiries = self.limit, self._expiries
+        clock._expiries = self._expiries
         return clock
-
-    def paced(self, steps: int) -> Iterator[float]:
-        """Shares from 0 to 1 in `steps` steps, or in fewer if time runs out at that pace.
-
-        The first third of the time is grace, so that a slow start alone changes nothing.
-        """
-        hurry = self.left() * 2 / 3
-        for step in range(steps):
-            if self.expired():
-                return
-            late = 1 - self.left() / hurry
-            if late > step / steps:
-                self._expiries[:] = [True]
-            yield max(step / steps, late)
 
     def run(self, work: Callable[[], T], stop: Callable[[], object]) -> T:
         """Do native `work` on another thread, where it cannot hold up a signal or the deadline."""

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.timeline import Timeline
 
 _MOST_TRIES = 3
@@ -27,6 +28,8 @@ _BYTE_COST = 1e-18
 
 @dataclass(frozen=True)
 class _Eviction:
+    """One way to evict a storage, and its seconds per byte freed."""
+
     ratio: float
     freed: int
     before: int
@@ -53,7 +56,9 @@ class Evictor:
         costs: Sequence[float],
         tries: Counter[tuple[int, int]],
         spared: Collection[int],
+        clock: Clock,
     ) -> None:
+        self._clock, self._has_expired = clock, False
         self._timeline, self._tables = timeline, timeline.tables
         self._span = len(self._tables.cost) + 1
         self._peak = peak
@@ -125,7 +130,7 @@ class Evictor:
             if tables.evictable[storage] and storage not in self._spared
             else None
         )
-        if idle is None or self._tries[self._stage, storage] >= _MOST_TRIES:
+        if idle is None or self._has_expired or self._tries[self._stage, storage] >= _MOST_TRIES:
             return None
         since, before = idle
         if not self._may_rerun(tables.producer[storage], before):
@@ -190,6 +195,7 @@ class Evictor:
             size, source = heapq.heappop(missing)
             holding += size
             todo.append((tables.producer[-source], None))
+        self._has_expired = self._clock.spend(len(seen) + 4)
         ratio, freed, count = best
         if not count:
             return None

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.evict import Evictor
-from autoremat.planner.search.timeline import Tables, Timeline
-from autoremat.planner.simulator import ScheduleError, simulate
+from autoremat.planner.search.timeline import Tables, Timeline, by_peak
 
 _MAX_GROWTH = 8
 """A schedule may be this many times as long as the graph; nesting has no other limit."""
@@ -52,27 +51,38 @@ def fit(
     timeline: Timeline, budget: int, clock: Clock, style: Style, spared: Collection[int] = ()
 ) -> Timeline:
     """Evict until `budget` is met, sparing some storages, and return the lowest schedule seen."""
+    steps = evictions(timeline, budget, clock, style, spared)
+    return min(itertools.chain([timeline], steps), key=by_peak)
+
+
+def evictions(
+    timeline: Timeline, budget: int, clock: Clock, style: Style, spared: Collection[int] = ()
+) -> Iterator[Timeline]:
+    """The schedule after each round of evictions at its peak, if that is within its windows."""
     longest = _MAX_GROWTH * len(timeline.tables.cost) + 64
-    lowest, costs = timeline, style.costs or timeline.tables.cost
+    costs = style.costs or timeline.tables.cost
     tries: Counter[tuple[int, int]] = Counter()
     stages = set(timeline.tables.heavy if style.wary else ())
     least_overflow, stalled = None, 0
     while timeline.peak > budget and stalled < style.patience and not clock.expired():
         peak = int(timeline.memory.argmax())
-        barriers = np.flatnonzero(~timeline.again)[sorted(stages)].tolist()
-        evictor = Evictor(timeline, peak, barriers, budget, style.reach, costs, tries, spared)
+        barriers = timeline.first[sorted(stages)].tolist()
+        evictor = Evictor(
+            timeline, peak, barriers, budget, style.reach, costs, tries, spared, clock
+        )
         lowered = evictor.lower()
         if lowered is None or len(lowered.runs) > longest or lowered.cost > style.ceiling:
-            break
+            return
+        clock.spend(len(lowered.runs) // 2)
         stages.add(int(timeline.stage[peak]))
         timeline = lowered
-        lowest = timeline if timeline.fits(lowest.peak - 1) else lowest
+        if timeline.is_allowed:
+            yield timeline
         overflow = int(np.maximum(timeline.memory - budget, 0).sum())
         if least_overflow is None or overflow < least_overflow:
             least_overflow, stalled = overflow, 0
         else:
             stalled += 1
-    return lowest
 
 
 def relax(timeline: Timeline, budget: int) -> Timeline:
@@ -90,84 +100,30 @@ def relax(timeline: Timeline, budget: int) -> Timeline:
 def _undoable(timeline: Timeline, budget: int) -> list[int]:
     tables = timeline.tables
     remade = np.flatnonzero(timeline.again[timeline.born] & (timeline.last > timeline.born))
-    gaps: dict[int, list[tuple[int, int]]] = {}
-    for born, since, size in zip(
-        timeline.born[remade].tolist(),
-        timeline.last[remade - 1].tolist(),
-        tables.sizes[timeline.storage[remade]].tolist(),
-        strict=True,
-    ):
-        gaps.setdefault(born, []).append((since, size))
-    runs = timeline.runs.tolist()
-
-    def worth(position: int) -> float:
-        return tables.cost[runs[position]] / (1 + sum(size for _, size in gaps[position]))
-
-    room = budget - timeline.memory
+    since = np.full(len(timeline.runs), len(timeline.runs))
+    np.minimum.at(since, timeline.born[remade], timeline.last[remade - 1])
+    sizes = np.zeros(len(timeline.runs), dtype=np.int64)
+    np.add.at(sizes, timeline.born[remade], tables.sizes[timeline.storage[remade]])
+    reruns, room = np.unique(timeline.born[remade]), budget - timeline.memory
+    if len(reruns):
+        least = np.minimum.reduceat(room, np.column_stack((since[reruns], reruns)).ravel())[::2]
+        reruns = reruns[least >= sizes[reruns]]
+    worth = tables.costs[timeline.runs[reruns]] / (1 + sizes[reruns])
     undone = []
-    for position in sorted(gaps, key=lambda position: (-worth(position), position)):
-        since = min(start for start, _ in gaps[position])
-        total = sum(size for _, size in gaps[position])
-        if room[since:position].min() < total:
-            continue
-        dropped = not tables.dropped.isdisjoint(tables.makes[runs[position]])
-        if dropped and since < timeline.boundary < position:
-            continue
-        room[since:position] -= total
-        undone.append(position)
+    for position in reruns[np.argsort(-worth, kind="stable")].tolist():
+        gap = room[since[position] : position]
+        is_dropped = not tables.dropped.isdisjoint(tables.makes[timeline.runs[position]])
+        is_needed = is_dropped and since[position] < timeline.boundary < position
+        if not is_needed and gap.min() >= sizes[position]:
+            gap -= sizes[position]
+            undone.append(position)
     return undone
 
 
 def is_far(timeline: Timeline, budget: int) -> bool:
     """Eviction gets nowhere on a long chain that has to lose most of its peak, since each move
-    only shifts the peak. It does well from `leanest_blocks`."""
+    only shifts the peak. It does well from one of `checkpoints.schedules`."""
     return len(timeline.tables.cost) > _LONG and timeline.peak > _FAR * budget
-
-
-def leanest_blocks(tables: Tables) -> Timeline:
-    """The lowest of the schedules that keep no checkpoint, or 1, 2, 4 and so on."""
-    best, doublings = start(tables), tables.problem.boundary.bit_length() // 2 + 2
-    found = (checkpointed(tables, (1 << n) // 2) for n in range(doublings + 1))
-    for timeline in sorted(found, key=lambda timeline: timeline.peak):
-        with contextlib.suppress(ScheduleError):
-            simulate(tables.problem, timeline.schedule)
-            return timeline if timeline.peak < best.peak else best
-    return best
-
-
-def checkpointed(tables: Tables, count: int) -> Timeline:
-    """The schedule that keeps only `checkpoints`, and what it has to."""
-    boundary = tables.problem.boundary
-    fixed = {s for makes in tables.makes[:boundary] for s in makes if not tables.evictable[s]}
-    return from_residents(tables, {boundary: (checkpoints(tables, count) - tables.dropped) | fixed})
-
-
-def checkpoints(tables: Tables, count: int) -> set[int]:
-    """The storages that cross `count` cuts through the forward pass.
-
-    The cuts lie about equally many bytes apart, each where the least crosses it.
-    """
-    boundary = tables.problem.boundary
-    made = [storage for makes in tables.makes[:boundary] for storage in makes]
-    spans = {
-        s: (tables.producer[s], max((r for r in tables.readers[s] if r < boundary), default=0))
-        for s in made
-    }
-    crossing, saved = np.zeros((2, boundary + 1), dtype=np.int64)
-    for storage, (born, last) in spans.items():
-        crossing[born:last] += tables.size[storage]
-        is_saved = any(reader >= boundary for reader in tables.readers[storage])
-        saved[born:] += tables.size[storage] * is_saved
-    ends = np.searchsorted(saved, saved[-1] * (np.arange(count) + 1) / (count + 1)).tolist()
-    reach = boundary // (2 * count + 2) + 1
-    nearby = (range(max(end - reach, 0), min(end + reach, boundary)) for end in ends)
-    cuts = {
-        min(near, key=lambda cut: (crossing[cut], abs(cut - end)), default=0)
-        for near, end in zip(nearby, ends, strict=True)
-    }
-    passed = np.cumsum(np.bincount([*cuts], minlength=boundary + 1)).tolist()
-    passed.insert(0, 0)
-    return {s for s, (born, last) in spans.items() if born < last and passed[last] > passed[born]}
 
 
 def from_residents(tables: Tables, residents: Mapping[int, Collection[int]]) -> Timeline:

@@ -40,6 +40,7 @@ X + Y joins the objective. This proves a bound only if p is the program's one po
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ from autoremat.planner.search.timeline import Tables
 _TOLERANCE = 1e-6
 """The solvers' own relative tolerance, taken off the bound."""
 
+_NODES = 30
 _MOST_PIECES = 32
 _MOST_UNITS = 6
 """Rounding rows are for the largest sizes, and of those only for ones of which few fit."""
@@ -77,6 +79,8 @@ Terms = list[tuple[Any, float]]
 
 @dataclass(frozen=True)
 class Proposal:
+    """A program's solution, which may not fit between its points."""
+
     bound: float
     """Zero from a program of limited depth, whose optimum proves nothing."""
     residents: dict[int, dict[int, float]]
@@ -101,13 +105,7 @@ class PointProgram:
     """
 
     def __init__(
-        self,
-        tables: Tables,
-        budget: int,
-        points: Collection[int],
-        *,
-        integral: bool,
-        depth: int | None = None,
+        self, tables: Tables, budget: int, *, integral: bool, depth: int | None = None
     ) -> None:
         self._tables, self._budget, self._integral, self._depth = tables, budget, integral, depth
         self._solver = pywraplp.Solver.CreateSolver("GLOP")
@@ -120,22 +118,23 @@ class PointProgram:
         link = tables.problem.link
         self._offloaded = {storage: self._flag() for storage in (link.storages if link else ())}
         self._rerun_seconds: Terms = []
+
+    def solve(
+        self, points: Collection[int], clock: Clock, gap: float = 0.0, largest: float = math.inf
+    ) -> Proposal | None:
+        """Call it once. None if it would have over `largest` variables, if there is no solution, or
+        if none was found in time."""
+        tables, link = self._tables, self._tables.problem.link
         ordered = sorted({*points, tables.problem.boundary} if tables.dropped else points)
-        for point, end in reversed([*zip(ordered, [*ordered[1:], len(tables.cost)], strict=True)]):
+        if not ordered or clock.expired():
+            return None
+        for point, end in reversed([*itertools.pairwise([*ordered, len(tables.cost)])]):
             self._add_interval(point, end)
-        self._proves = depth is None and (link is None or len(ordered) == 1)
+            if self._solver.NumVariables() > largest or clock.expired():
+                return None
         if link is not None:
             self._limit_link(link, max(ordered, key=tables.unplanned.__getitem__))
-
-    @property
-    def size(self) -> int:
-        return int(self._solver.NumVariables())
-
-    def solve(self, clock: Clock, gap: float, nodes: int) -> Proposal | None:
-        """None if no solution was found in time, or none exists."""
-        if clock.expired():
-            return None
-        found = self._with_scip(clock, gap, nodes) if self._integral else self._with_glop(clock)
+        found = self._with_scip(clock, gap) if self._integral else self._with_glop(clock)
         is_feasible = self._integral and found.status == linear_solver_pb2.MPSOLVER_FEASIBLE
         if found.status != linear_solver_pb2.MPSOLVER_OPTIMAL and not is_feasible:
             return None
@@ -148,7 +147,8 @@ class PointProgram:
         rows = {} if self._integral else self._limits
         prices = {point: found.dual_value[row.index()] for point, row in rows.items()}
         offloaded = {s: found.variable_value[x.index()] for s, x in self._offloaded.items()}
-        return Proposal(proved if self._proves else 0.0, residents, prices, offloaded)
+        proves = self._depth is None and (link is None or len(ordered) == 1)
+        return Proposal(proved if proves else 0.0, residents, prices, offloaded)
 
     def _with_glop(self, clock: Clock) -> Any:
         solver, found = self._solver, linear_solver_pb2.MPSolutionResponse()
@@ -158,12 +158,12 @@ class PointProgram:
             solver.FillSolutionResponseProto(found)
         return found
 
-    def _with_scip(self, clock: Clock, gap: float, nodes: int) -> Any:
+    def _with_scip(self, clock: Clock, gap: float) -> Any:
         """By way of a message, whose terms are sorted. The builder has them in the order of their
         addresses, and SCIP takes another path for each order. Such a solve cannot be interrupted,
         which the limits on its size and nodes make up for."""
         settings = _SCIP_SETTINGS + (_SCIP_SHORTCUTS if len(self._limits) > 1 else "")
-        settings += f"limits/totalnodes = {nodes}\nlimits/gap = {min(gap, 1e6)}"
+        settings += f"limits/totalnodes = {_NODES}\nlimits/gap = {min(gap, 1e6)}"
         request = linear_solver_pb2.MPModelRequest(
             solver_type="SCIP_MIXED_INTEGER_PROGRAMMING",
             solver_time_limit_seconds=min(clock.left(), 1e6) + 1e-3,
@@ -227,8 +227,8 @@ class PointProgram:
                 if storage not in read:
                     self._at_least(0, [*available(storage, self._pending), (self._pending[op], -1)])
             for storage in tables.makes[op]:
-                if storage in later and storage not in read:
-                    self._require_later(storage, point, available(storage, self._pending))
+                if storage in later and storage not in read and tables.readers[storage][-1] > point:
+                    self._at_least(1, available(storage, self._pending))
 
     def _limit_link(self, link: Link, point: int) -> None:
         tables, flags = self._tables, self._offloaded
@@ -274,11 +274,6 @@ class PointProgram:
                 self._at_least(0, [(rerun, 1), (after, 1), (pending, -1)])
                 self._at_least(0, [(pending, 1), (rerun, -1)])
                 self._at_least(0, [(pending, 1), (after, -1)])
-
-    def _require_later(self, storage: int, point: int, available: Terms) -> None:
-        readers = self._tables.readers[storage]
-        if readers[-1] > point:
-            self._at_least(1, available)
 
     def _limit_memory(self, point: int, resident: dict[int, Any], reused: dict[int, Any]) -> None:
         tables = self._tables

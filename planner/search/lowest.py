@@ -1,48 +1,127 @@
-"""Searches for the schedule with the lowest peak.
+"""The search for the lowest peak, which decides whether a budget can be met.
 
-The search never looks at measured times. They differ from run to run, and a minimum that has
-been reported must be reached again by the next process that asks for it.
+It goes through one fixed series of schedules, and a budget only says where to stop. It looks at no
+clock and no measured cost, and its work is in proportion to the graph. So on any machine, a budget
+is met if and only if it is at least the peak that the series ends at.
 """
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+import math
+from collections.abc import Generator, Iterator
 
-from autoremat.planner.problem import Problem
-from autoremat.planner.search import greedy
+from autoremat.planner.problem import Problem, Runs
+from autoremat.planner.search import checkpoints, exact, greedy, order, shifts
 from autoremat.planner.search.clock import Clock
-from autoremat.planner.search.timeline import Tables, Timeline
+from autoremat.planner.search.timeline import Tables, Timeline, by_peak
 
 _RESOLUTION = 0.005
 """The search stops when it could gain less than this share of the peak."""
+_WORK_PER_OP, _LEAST_WORK, _MOST_WORK = 130, 200_000, 900_000
+"""For one descent. One that reaches a transformer's floor takes 20 to 60 units an operator."""
+_DESCENTS = 3
+"""All descents together may take the work of so many."""
+_LOWER, _ROUNDS = 0.6, 1000
+"""The share of the peak that the search for a low order aims at, and its most rounds."""
+_STEP = 0.85
+"""The share of the peak that a small step aims at."""
 
 
-def lowest(problem: Problem, clock: Clock, enough: int = 0) -> Timeline:
-    """The lowest schedule found, or the first whose peak is at most `enough`."""
-    traffic = [
-        1.0 + sum(problem.storages[storage].size for storage in (*op.reads, *op.makes))
-        for op in problem.ops
-    ]
-    tables = Tables(problem, traffic)
-    best = start = greedy.start(tables)
-    floor = int(tables.floors.max())
-    out_of_reach, target = floor - 1, floor
-    blocks = functools.cache(lambda: greedy.leanest_blocks(tables))
-    while best.peak > max(enough, out_of_reach + 1) and not clock.expired():
-        for origin, style in ((start, greedy.FARSIGHTED), (best, greedy.WARY)):
-            found = greedy.fit(origin, target, clock, style)
-            if found.peak < best.peak:
-                best = greedy.relax(found, found.peak)
-            if best.peak <= max(target, enough):
-                break
-        else:
-            out_of_reach = target
-        if target == floor and best.peak > max(target, enough):
-            best = min(best, blocks(), key=lambda timeline: timeline.peak)
-        if best.peak - out_of_reach <= _RESOLUTION * best.peak:
+def lowest(problem: Problem, enough: int, clock: Clock, reorder: bool) -> tuple[int, Runs]:
+    """The first schedule whose peak is at most `enough`, or else the lowest, with its peak."""
+    search = _Lowest(problem, clock)
+    for first_runs, timeline in search.series(reorder):
+        if timeline.peak < search.peak:
+            search.peak, best = timeline.peak, tuple(first_runs[op] for op in timeline.schedule)
+        if search.peak <= enough:
             break
-        target = (out_of_reach + best.peak) // 2
-    is_cut_short = best.peak > enough and clock.expired() and greedy.is_far(start, floor)
-    if is_cut_short and blocks().peak <= best.peak:
-        best = greedy.fit(blocks(), max(floor, enough), clock.at_least(1), greedy.WARY)
-    return best
+    return int(search.peak), best
+
+
+class _Lowest:
+    """The series of schedules, with the work that it has left and the lowest peak so far."""
+
+    def __init__(self, problem: Problem, clock: Clock) -> None:
+        size = [storage.size for storage in problem.storages]
+        traffic = (1.0 + sum(size[s] for s in (*op.reads, *op.makes)) for op in problem.ops)
+        ops = (dataclasses.replace(op, cost=c) for op, c in zip(problem.ops, traffic, strict=True))
+        self._problem, self._clock = dataclasses.replace(problem, ops=tuple(ops)), clock
+        self._work = min(_LEAST_WORK + _WORK_PER_OP * len(problem.ops), _MOST_WORK)
+        self._work_left = _DESCENTS * self._work
+        self.peak = math.inf
+
+    def series(self, reorder: bool) -> Iterator[tuple[Runs, Timeline]]:
+        """Each schedule comes with the order that it is numbered in. The quick ones are first."""
+        problem = self._problem
+        given, tables = tuple(range(len(problem.ops))), Tables(problem)
+        yield given, greedy.start(tables)
+        for nested in (False, True):
+            yield from ((given, each) for each in checkpoints.schedules(tables, nested=nested))
+
+        orders = [order.freeing_first(problem), given] if reorder else [given]
+        tabled = {o: tables if o == given else Tables(order.reordered(problem, o)) for o in orders}
+        for first_runs, own in sorted(tabled.items(), key=lambda item: item[1].floors.max()):
+            yield from ((first_runs, each) for each in self._bisection(own))
+        if order.has_choice(problem):
+            aim, clock = int(_LOWER * tables.unplanned.max()), self._clock.untimed()
+            first_runs = shifts.low_order(tables, aim, clock, _ROUNDS) if reorder else given
+            own = Tables(order.reordered(problem, first_runs))
+            if first_runs not in tabled:
+                tabled[first_runs] = own
+                yield from ((first_runs, each) for each in self._bisection(own))
+            if self._work_left <= 0:
+                yield from ((first_runs, each) for each in self._small_steps(own))
+        for first_runs, own in tabled.items() if len(given) <= exact.MOST_OPS else ():
+            if own.floors.max() < self.peak and (
+                found := exact.lowest(own, int(self.peak) - 1, self._clock.untimed())
+            ):
+                yield first_runs, found
+
+    def _small_steps(self, tables: Tables) -> Iterator[Timeline]:
+        """For a graph of many branches, whose floor is so far away that aiming at it is futile."""
+        best, before = greedy.start(tables), None
+        self._work, self._work_left = _MOST_WORK, 3 * _MOST_WORK
+        while best is not before and tables.floors.max() < self.peak:
+            before, target = best, int(_STEP * best.peak)
+            for style in (greedy.FARSIGHTED, greedy.WARY):
+                best = yield from self._descent(best, best, target, style)
+
+    def _bisection(self, tables: Tables) -> Iterator[Timeline]:
+        """Evicts towards the floor, and then bisects between that and the lowest peak so far."""
+        start, floor = greedy.start(tables), int(tables.floors.max())
+        if floor >= self.peak or self._work_left <= 0:
+            return
+        best = blocks = min([start, *checkpoints.schedules(tables, nested=False)], key=by_peak)
+        yield best
+        is_far = greedy.is_far(start, floor)
+        out_of_reach, target = floor - 1, floor
+        while self._work_left > 0 and best.peak > target:
+            before, left = self.peak, self._work_left
+            if is_far and target > floor:
+                best = yield from self._descent(blocks, best, target, greedy.WARY)
+            else:
+                best = yield from self._descent(start, best, target, greedy.FARSIGHTED)
+            if self.peak == before and left - self._work_left >= self._work:
+                self._work_left = 0  # The graph is too long for eviction to beat checkpoints.
+            if not is_far or target > floor:
+                best = yield from self._descent(best, best, target, greedy.WARY)
+            out_of_reach = out_of_reach if best.peak <= target else target
+            if best.peak - out_of_reach <= max(_RESOLUTION * best.peak, 1):
+                return
+            # A long graph has work for few tries, and they do best with a target within reach.
+            target = best.peak - math.ceil((best.peak - out_of_reach) / (4 if is_far else 2))
+
+    def _descent(
+        self, origin: Timeline, best: Timeline, target: int, style: greedy.Style
+    ) -> Generator[Timeline, None, Timeline]:
+        """Returns the lowest of the schedules on its way and `best`."""
+        work, found = self._clock.untimed(min(self._work, self._work_left)), best
+        for timeline in greedy.evictions(origin, target, work, style):
+            found = min(found, timeline, key=by_peak)
+            yield timeline
+        self._work_left -= work.spent
+        if found is not best:
+            found = greedy.relax(found, found.peak)
+            yield found
+        return found

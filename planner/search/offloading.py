@@ -15,18 +15,20 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from autoremat.planner.problem import Problem, Runs, Schedule, runs_of
-from autoremat.planner.search import greedy, order, timed_slots
+from autoremat.planner.search import checkpoints, order
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.ilp import PointProgram
-from autoremat.planner.search.orders import Orders, Race
+from autoremat.planner.search.lowest import lowest
 from autoremat.planner.search.parking import Parked
-from autoremat.planner.search.search import Search
+from autoremat.planner.search.search import Search, Searches
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import ScheduleError, simulate
 
-_DEPTH, _LARGEST, _NODES = 54, 30_000, 30
-_PROOF = 0.5
-"""The share of the time limit that a bound may take, even once the search has used it all."""
+_DEPTH, _LARGEST = 54, 30_000
+_TINY = 12
+"""Up to so many operators, the search for the least peak also offloads each storage alone."""
+_SEARCH = 0.85
+"""The share of the time that is not kept for the bound."""
 _TRIFLE = 1 / 4096
 """A storage below this share of the largest one is not worth a copy."""
 _NOTABLE = 0.05
@@ -37,60 +39,64 @@ _CLOSE = 1.3
 
 @dataclass(frozen=True)
 class _Attempt:
+    """The search for one set of offloaded storages, and its added seconds with the stalls."""
+
     parked: Parked
-    first_runs: Runs
     search: Search
     cost: float
 
 
 class Offloading:
+    """The best schedule so far for a problem with a link, and the bound for its order."""
+
     def __init__(self, problem: Problem, clock: Clock, gap: float, reorder: bool) -> None:
         assert problem.link is not None
         self._problem, self._link, self._tables = problem, problem.link, Tables(problem)
-        self._clock, self._gap, self._reorder = clock, gap, reorder
+        self._whole, self._clock, self._gap, self._reorder = clock, clock, gap, reorder
         self.best: Schedule = ()
         self.cost, self.bound = math.inf, 0.0
         self._proved_order: Runs = ()
         self._attempts: list[_Attempt] = []
-        self._lowest: list[tuple[Parked, Runs]] = []
+        self._lowest: tuple[Parked, Runs] | None = None
         largest = max((self._tables.size[s] for s in self._link.storages), default=0)
         self._worthwhile = {s for s in self._link.storages if self._size([s]) > _TRIFLE * largest}
 
-    def peak(self, schedule: Schedule) -> int:
-        return simulate(self._problem, schedule).peak
-
-    def begin(self, budget: int, known: Sequence[Schedule]) -> bool:
-        """Whether the quick steps find a schedule."""
-        for schedule in known:
-            self._offer(schedule, budget)
-        for parked, runs in self._lowest:
-            self._attempt(parked, budget, 0, [runs])
-        if budget >= Parked.floor(self._problem):
-            tried = {attempt.parked.storages for attempt in self._attempts}
-            for storages in self._proposals(budget):
-                if storages not in tried:
-                    tried.add(storages)
-                    self._attempt(Parked(self._problem, storages), budget)
-                if not self.cost or self._clock.expired():
-                    break
-        return bool(self.best)
-
-    def lowest(self, enough: int) -> Schedule:
-        """It looks at no measured time, so that a minimum which is reported works again."""
-        best: tuple[int, Schedule] | None = None
-        for storages in dict.fromkeys((self._leanest(), frozenset[int]())):
-            if best is not None and self._clock.expired():
+    def lowest(self, enough: int) -> tuple[int, Schedule]:
+        """As `lowest.lowest`, with `_leanest` offloaded and then with nothing."""
+        best: tuple[float, Schedule] = math.inf, ()
+        fitting = (s for s in self._link.storages if self._size([s]) <= self._link.capacity)
+        singles = [frozenset([s]) for s in fitting] if len(self._problem.ops) <= _TINY else []
+        for storages in dict.fromkeys((self._leanest(), frozenset[int](), *singles)):
+            if best[0] <= enough:
                 break
             parked = Parked(self._problem, storages)
-            if best is None or best[0] > max(enough, Tables(parked.problem).floors.max()):
-                orders = Orders(parked.problem, self._reorder)
-                peak, runs = orders.lowest(self._clock.share(0.4), enough)
+            # The moves may not go with a schedule on the way. Those of the last are then tried.
+            for stop in (enough, -1) if best[0] > Tables(parked.problem).floors.max() else ():
+                peak, runs = lowest(parked.problem, stop, self._clock, self._reorder)
                 with contextlib.suppress(*[ScheduleError] * bool(storages)):
                     schedule = parked.schedule(runs, peak)
-                    if best is None or self.peak(schedule) < best[0]:
-                        best, self._lowest = (self.peak(schedule), schedule), [(parked, runs)]
-        assert best is not None
-        return best[1]
+                    if (found := simulate(self._problem, schedule).peak) < best[0]:
+                        best, self._lowest = (found, schedule), (parked, runs)
+                if peak > stop or best[0] <= enough:
+                    break
+        return int(best[0]), best[1]
+
+    def begin(self, budget: int, clock: Clock, known: Sequence[Schedule]) -> None:
+        """The quick steps. One of the `known` schedules fits."""
+        self._whole, self._clock = clock, clock.share(_SEARCH)
+        for schedule in known:
+            self._offer(schedule, budget)
+        tried = set()
+        if self._lowest is not None:
+            tried.add(self._lowest[0].storages)
+            self._attempt(self._lowest[0], budget, known=[self._lowest[1]])
+        proposals = self._proposals(budget)
+        while self.cost and not self._clock.expired():
+            if (storages := next(proposals, None)) is None:
+                break
+            if storages not in tried:
+                tried.add(storages)
+                self._attempt(Parked(self._problem, storages), budget)
 
     def refine(self, budget: int) -> None:
         if self._gap == math.inf or not self.cost:
@@ -101,17 +107,10 @@ class Offloading:
         ranked = sorted(self._attempts, key=lambda attempt: attempt.cost)
         plain = (a for a in ranked[1:] if not a.parked.storages and a.cost < _CLOSE * self.cost)
         for attempt in (*ranked[:1], *plain):
-            if self.cost > self.bound * (1 + self._gap):
-                attempt.search.refine()
-                self._take(attempt.parked, attempt.first_runs, attempt.search, budget)
-        if self.cost > self.bound * (1 + self._gap):
-            self.run_exact(budget)
+            if self.cost > self.bound * (1 + self._gap) and not self._clock.expired():
+                attempt.search.refine(self._reorder)
+                self._offer(attempt.parked.schedule(attempt.search.schedule, budget), budget)
         self._prove(budget)
-
-    def run_exact(self, budget: int) -> bool:
-        if len(self._problem.ops) <= timed_slots.MOST_OPS:
-            self._offer(timed_slots.best(self._tables, budget, self._clock), budget)
-        return bool(self.best)
 
     def _proposals(self, budget: int) -> Iterator[frozenset[int]]:
         tables, unplanned = self._tables, self._tables.unplanned
@@ -119,17 +118,18 @@ class Offloading:
         if unplanned[worst] <= budget and not tables.dropped:
             yield frozenset()
         yield self._leanest()
-        yield self._rounded(PointProgram(tables, budget, {worst}, integral=False))
+        yield self._rounded(PointProgram(tables, budget, integral=False), {worst})
         if self._gap < math.inf:
             points = {worst, *(point for point in tables.heavy if unplanned[point] > budget)}
-            program = PointProgram(tables, budget, points, integral=False, depth=_DEPTH)
-            if program.size <= _LARGEST:
-                yield self._rounded(program)
+            program = PointProgram(tables, budget, integral=False, depth=_DEPTH)
+            yield self._rounded(program, points, _LARGEST)
         yield frozenset()
 
-    def _rounded(self, program: PointProgram) -> frozenset[int]:
+    def _rounded(
+        self, program: PointProgram, points: set[int], largest: float = math.inf
+    ) -> frozenset[int]:
         """In the order of their making, so that the link's load stays as it was proposed."""
-        proposal = program.solve(self._clock.share(0.25), 0.0, _NODES)
+        proposal = program.solve(points, self._clock.share(0.25), largest=largest)
         shares = proposal.offloaded if proposal else {}
         chosen, owed, room = set(), 0.0, self._link.capacity
         for storage in sorted(shares, key=self._tables.producer.__getitem__):
@@ -150,12 +150,12 @@ class Offloading:
             return saved
         fixed = {storage for storage in saved if not tables.evictable[storage]}
 
-        def checkpoints(count: int) -> list[int]:
-            return sorted(self._worthwhile & (greedy.checkpoints(tables, count) | fixed))
+        def kept(count: int) -> list[int]:
+            return sorted(self._worthwhile & (checkpoints.kept(tables, count) | fixed))
 
         counts = range(1, turn + 1)
-        most = bisect.bisect(counts, self._link.capacity, key=lambda n: self._size(checkpoints(n)))
-        chosen = checkpoints(max(most, 1))
+        most = bisect.bisect(counts, self._link.capacity, key=lambda n: self._size(kept(n)))
+        chosen = kept(max(most, 1))
         while self._size(chosen) > self._link.capacity:
             chosen.pop()
         return frozenset(chosen)
@@ -163,18 +163,11 @@ class Offloading:
     def _attempt(
         self, parked: Parked, budget: int, less: int = 0, known: Sequence[Runs] = ()
     ) -> None:
-        race = Race(Orders(parked.problem, self._reorder), budget - less, self._clock, self._gap)
-        race.begin([*known])
-        first_runs, search = race.leader
-        cost = self._take(parked, first_runs, search, budget)
-        if cost < math.inf:
-            self._attempts.append(_Attempt(parked, first_runs, search, cost))
-
-    def _take(self, parked: Parked, first_runs: Runs, search: Search, budget: int) -> float:
-        if search.best is None:
-            return math.inf
-        runs = tuple(first_runs[op] for op in search.best.schedule)
-        return self._offer(parked.schedule(runs, budget), budget)
+        terms = budget - less, self._clock, self._gap, self._reorder
+        search = Searches(parked.problem, *terms, known).best
+        if search.schedule:
+            cost = self._offer(parked.schedule(search.schedule, budget), budget)
+            self._attempts += [_Attempt(parked, search, cost)] * (cost < math.inf)
 
     def _offer(self, schedule: Schedule, budget: int) -> float:
         try:
@@ -190,7 +183,9 @@ class Offloading:
         offloading = [attempt for attempt in self._attempts if attempt.parked.storages]
         stalls = sum(run.stall for run in simulate(self._problem, self.best).runs)
         best = min(offloading, key=lambda attempt: attempt.cost, default=None)
-        if best is None or (best.cost <= self.cost and stalls <= _NOTABLE * self.cost):
+        if best is None or self._clock.expired():
+            return
+        if best.cost <= self.cost and stalls <= _NOTABLE * self.cost:
             return
         largest = max(self._tables.size[storage] for storage in best.parked.storages)
         self._attempt(best.parked, budget, largest)
@@ -198,17 +193,17 @@ class Offloading:
             link = dataclasses.replace(self._link, speed=share * self._link.speed)
             tables = Tables(dataclasses.replace(self._problem, link=link))
             points = {int(tables.unplanned.argmax())}
-            program = PointProgram(tables, budget - largest, points, integral=False)
-            self._attempt(Parked(self._problem, self._rounded(program)), budget)
+            program = PointProgram(tables, budget - largest, integral=False)
+            self._attempt(Parked(self._problem, self._rounded(program, points)), budget)
 
     def _prove(self, budget: int) -> None:
         """For the best schedule's order of first runs."""
-        first_runs = tuple(dict.fromkeys(runs_of(self.best)))
+        first_runs = order.of(runs_of(self.best))
         if first_runs != self._proved_order:
             tables = Tables(order.reordered(self._problem, first_runs))
             points, is_small = {int(tables.unplanned.argmax())}, len(first_runs) < 200
-            program = PointProgram(tables, budget, points, integral=is_small)
-            proposal = program.solve(self._clock.at_least(_PROOF), self._gap / 4, _NODES)
+            program = PointProgram(tables, budget, integral=is_small)
+            proposal = program.solve(points, self._whole, self._gap / 4)
             self.bound, self._proved_order = proposal.bound if proposal else 0.0, first_runs
 
     def _size(self, storages: Collection[int]) -> int:

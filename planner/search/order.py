@@ -1,14 +1,10 @@
-"""Another order for the backward's first runs, which often has a lower peak at no cost.
-
-Autograd computes a layer's input gradient before its weight gradient, and so holds the layer's
-input and that input's gradient at once. The other way round, the input is gone first.
-"""
+"""Orders of first runs: what they have to respect, and a problem renumbered to one."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +13,13 @@ from autoremat.planner.problem import Op, Problem, Runs
 
 _LOOKAHEAD = 8
 """How far an operator may move up. Further would stretch the lives of what it reads or makes."""
+_WIDE = 2.5
+"""Transformers and convolutional networks stay below this width."""
+_SMALL = 60
+
+
+def of(schedule: Runs) -> Runs:
+    return tuple(dict.fromkeys(schedule))
 
 
 def predecessors(problem: Problem) -> list[set[int]]:
@@ -29,14 +32,6 @@ def predecessors(problem: Problem) -> list[set[int]]:
         if reserve.stop is not None and reserve.stop != reserve.start:
             earlier[reserve.stop].add(reserve.start)
     return earlier
-
-
-def successors(earlier: Sequence[set[int]]) -> list[list[int]]:
-    later: list[list[int]] = [[] for _ in earlier]
-    for number, firsts in enumerate(earlier):
-        for first in firsts:
-            later[first].append(number)
-    return later
 
 
 def walls(problem: Problem) -> set[int]:
@@ -58,12 +53,28 @@ def width(problem: Problem) -> float:
     return len(depths) / deepest
 
 
+def has_choice(problem: Problem) -> bool:
+    """Whether to seek a wholly new order. A model whose layers form a chain gains little from one.
+
+    Any freedom counts where trying is cheap, or the graph is not a forward and a backward.
+    """
+    found = width(problem)
+    return found >= _WIDE or (found > 1 and (len(problem.ops) <= _SMALL or not problem.boundary))
+
+
 def freeing_first(problem: Problem) -> Runs:
-    """First runs in their order, except that one which frees more than it makes goes early."""
+    """First runs in their order, except that one which frees more than it makes goes early.
+
+    Autograd computes a layer's input gradient before its weight gradient, and so holds the layer's
+    input and that input's gradient at once. The other way round, the input is gone first.
+    """
     start, earlier = problem.boundary + 1, predecessors(problem)
     waiting = {n: sum(p >= start for p in earlier[n]) for n in range(start, len(problem.ops))}
-    later = successors(earlier)
-    readers = Counter(storage for op in problem.ops[start:] for storage in op.reads)
+    later = collections.defaultdict(list)
+    for number in waiting:
+        for first in earlier[number]:
+            later[first].append(number)
+    readers = collections.Counter(storage for op in problem.ops[start:] for storage in op.reads)
 
     def growth(number: int) -> int:
         op, storages = problem.ops[number], problem.storages
@@ -85,6 +96,8 @@ def freeing_first(problem: Problem) -> Runs:
 
 def reordered(problem: Problem, order: Runs) -> Problem:
     """`problem` with operator `order[i]` as its operator i."""
+    if order == tuple(range(len(order))):
+        return problem
     ops = [problem.ops[number] for number in order]
     return renumbered(problem, ops, {old: number for number, old in enumerate(order)})
 

@@ -1,7 +1,7 @@
 """A problem with a link, as one without, once it is settled which storages may be offloaded.
 
 Each of those is then made by an operator that reads nothing and costs little, and whose reruns are
-its fetches. The search for recomputations does the rest, and `timed` places the moves.
+its fetches. The search for recomputations does the rest, and `_timed` places the moves.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ _PRICE = 0.02
 
 
 class Parked:
+    """`problem` is `linked` with `storages` offloaded, and without its link."""
+
     def __init__(self, linked: Problem, storages: Collection[int]) -> None:
         self.linked, self.storages = linked, frozenset(storages)
         link, replace = linked.link, dataclasses.replace
@@ -43,10 +45,14 @@ class Parked:
                 for sibling in set(op.makes) - self.storages:
                     made[sibling] = replace(made[sibling], dropped=False)
                 op = replace(op, makes=(*(firsts.get(s, s) for s in op.makes),), recomputable=False)
+            # A fetch's first run stands for its storage's making, so the two must stay together.
+            if self.storages and number < linked.boundary:
+                op = replace(op, ordered=True)
             ops.append(op)
             for storage in own:
                 fetches.append(len(ops))
-                ops.append(Op("fetch", _PRICE * link.seconds(made[storage].size), (), (storage,)))
+                cost = _PRICE * link.seconds(made[storage].size)
+                ops.append(Op("fetch", cost, makes=(storage,), ordered=True))
         problem = order.renumbered(linked, ops, numbers, storages=tuple(made), link=None)
         window = Window((*fetches,), ((problem.boundary, None),), "before the backward pass")
         self.problem = problem.constrained(windows=[window]) if fetches else problem
@@ -64,7 +70,7 @@ class Parked:
     def schedule(self, runs: Runs, budget: int) -> Schedule:
         """The linked problem's schedule for one of `problem` that fits `budget`."""
         own = tuple(self._own[number] for number in runs if number in self._own)
-        return timed(self.linked, own, self.storages, budget) if self.storages else own
+        return _timed(self.linked, own, self.storages, budget) if self.storages else own
 
 
 @dataclass
@@ -78,7 +84,7 @@ class _Gap:
     gone: int = 0
 
 
-def timed(problem: Problem, runs: Runs, storages: Collection[int], budget: int) -> Schedule:
+def _timed(problem: Problem, runs: Runs, storages: Collection[int], budget: int) -> Schedule:
     """`runs` with moves. A copy starts as early as memory allows, and a drop comes as late."""
     free = tuple(
         dataclasses.replace(s, dropped=False) if s.dropped else s for s in problem.storages

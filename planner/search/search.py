@@ -1,37 +1,37 @@
-"""The search within one order of first runs, from cheap steps to dear ones.
+"""The search for the fastest schedule within a budget, from cheap steps to dear ones.
 
-1. The greedy.
-2. The program at the worst point. For most budgets it closes the gap, as a linear program or else
-   as an integer one.
-3. The program over many points with reruns of limited depth, adding the points where its own
-   proposal overflows. The greedy repairs each proposal.
+1. The greedy, in a few orders of first runs. The best order gets the other steps.
+2. The linear program at the worst point. For most budgets it closes the gap.
+3. The program over many points with reruns of limited depth, and step 2 as an integer program.
 4. The full program for a better bound: over the points that step 3 found dearest, those with the
    least room, and those where its own proposals overflow, added a few at a time.
-5. Local search.
+5. Local search. If that changes the order, the bound is proved again.
 6. Step 4 as an integer program, while that is small.
 7. For a small graph, the exact model.
 
-Every limit here counts work and not time, so the result does not depend on the machine.
+The greedy repairs each program's proposal. Every limit here counts work and not time, so the result
+does not depend on the machine unless the clock runs out.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from autoremat.planner.search import greedy, shake, slots
+from autoremat.planner.problem import Problem, Runs
+from autoremat.planner.search import checkpoints, exact, greedy, local, order, shifts
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.ilp import PointProgram, Proposal
-from autoremat.planner.search.timeline import Tables, Timeline, summits
+from autoremat.planner.search.timeline import Ints, Tables, Timeline, by_peak, summits
 
 _NEGLIGIBLE = 0.02
 """The gap is also closed when it is this share of `gap` times the whole step's time."""
 _DEPTH = 18
 """About half a transformer block. Deeper programs were slower and gave no better schedules."""
-_NODES = 30
 _LARGEST_INTEGRAL = 2000
 _LARGEST_REPEATED = 900
 _LARGEST_LINEAR = 15_000
@@ -41,218 +41,258 @@ _GROWTHS = 4
 _LARGE_GRAPH = 1500
 _ROOMY = 1.5
 """A budget over the floor."""
-_HOPELESS = 4
-"""The later steps do not make up for a greedy that is this many times slower than a rival, or half
-as many times slower than their own best."""
-
-
-def bound_at(tables: Tables, budget: int, point: int, clock: Clock) -> float:
-    """From the linear program at one point. Infinite if nothing fits there."""
-    if tables.floors[point] > budget:
-        return math.inf
-    proposal = PointProgram(tables, budget, {point}, integral=False).solve(clock, 0.0, _NODES)
-    return proposal.bound if proposal else 0.0
+_FAR = 1.1
+"""Another order is sought for a schedule that costs this many times its bound."""
+_HOPELESS = 2
+"""The later steps do not make up for a greedy that is this many times slower than the best."""
+_ROUNDINGS = (
+    (0.5, (greedy.WARY, greedy.FARSIGHTED), 1.0),
+    (0.2, (greedy.WARY,), 1.1),
+    (0.999, (greedy.WARY,), 1.1),
+)
+"""The share from which a storage is resident, the styles that repair the result, and the most that
+it may cost before that, over the best."""
 
 
 class Search:
-    def __init__(self, tables: Tables, budget: int, clock: Clock, gap: float) -> None:
-        self.tables, self._budget, self._clock, self._gap = tables, budget, clock, gap
-        self._start = greedy.start(tables)
-        self.best: Timeline | None = None
-        self.bound = 0.0
-        self.rival = math.inf
-        """The added seconds of a schedule in another order, which this search has to beat."""
+    """The best schedule so far for `problem`, and the bound, in the order `first_runs`."""
+
+    def __init__(
+        self, problem: Problem, first_runs: Runs, budget: int, clock: Clock, gap: float
+    ) -> None:
+        self._problem, self._budget, self._clock, self._gap = problem, budget, clock, gap
+        self._best: Timeline | None = None
         self._prices: dict[int, float] = {}
-        self._proofs: list[tuple[set[int], bool]] = []
-        """The points of each program that raised the bound, and whether it was integral."""
+        self._proof: tuple[set[int], bool] = set(), False
+        """The points of the program that gave the bound, and whether it was integral."""
+        self._renumber(first_runs)
+
+    def _renumber(self, first_runs: Runs) -> None:
+        self.first_runs, self.bound = first_runs, 0.0
+        self.tables = Tables(order.reordered(self._problem, first_runs))
+        self._start = greedy.start(self.tables)
+        self._worst = {int(self._start.stage[self._start.memory.argmax()])}
 
     @property
     def cost(self) -> float:
-        return np.inf if self.best is None else self.best.cost
+        return math.inf if self._best is None else self._best.cost
+
+    @property
+    def schedule(self) -> Runs:
+        """In the problem's own numbers. Empty if none has been found."""
+        return tuple(self.first_runs[op] for op in self._best.schedule) if self._best else ()
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether a large graph fits so easily that another style or order is not worth a try."""
+        if self._best is None or len(self.first_runs) < _LARGE_GRAPH:
+            return False
+        is_nested = np.bincount(self._best.runs).max() > 2
+        return not is_nested and self._budget > _ROOMY * self.tables.floors.max()
+
+    def is_near_bound(self) -> bool:
+        slack = self._gap * max(self.bound, _NEGLIGIBLE * self._problem.step_cost)
+        return self.cost <= self.bound * (1 + 1e-5) + slack
 
     def run_greedy(self, clock: Clock) -> None:
         if self._budget < self.tables.floors.max():
             return
         is_far = greedy.is_far(self._start, self._budget)
-        for style in () if is_far and self._gap == np.inf else (greedy.PLAIN, greedy.FARSIGHTED):
+        for style in () if is_far and self._gap == math.inf else (greedy.PLAIN, greedy.FARSIGHTED):
             if not self.is_roomy:
-                self.offer(self._start, style, clock=clock)
-        if is_far and self.best is None:
-            self.offer(greedy.leanest_blocks(self.tables), clock=self._clock.at_least(0.25))
+                self._repair(self._start, style, clock)
+        if is_far and self._best is None and not self._clock.expired():
+            blocks = checkpoints.schedules(self.tables, nested=False)
+            self._repair(min(blocks, key=by_peak, default=self._start), greedy.WARY, self._clock)
 
-    @property
-    def is_roomy(self) -> bool:
-        """Whether a large graph fits so easily that another style or order is not worth a try."""
-        if self.best is None or len(self.tables.cost) < _LARGE_GRAPH:
-            return False
-        is_nested = np.bincount(self.best.runs).max() > 2
-        return not is_nested and self._budget > _ROOMY * self.tables.floors.max()
+    def offer(self, schedule: Runs) -> None:
+        """`schedule` is in the problem's own numbers. One that fits is taken without any time."""
+        self._repair(timeline_of(self.tables, schedule), greedy.WARY, self._clock)
 
-    def offer(
-        self,
-        timeline: Timeline,
-        style: greedy.Style = greedy.WARY,
-        spared: Collection[int] = (),
-        clock: Clock | None = None,
-    ) -> None:
-        """Repair `timeline`, and keep it if it is the best so far."""
-        style = dataclasses.replace(style, ceiling=_HOPELESS * min(self.rival, self.cost / 2))
-        timeline = greedy.fit(timeline, self._budget, clock or self._clock, style, spared)
-        if timeline.fits(self._budget):
-            timeline = greedy.relax(timeline, self._budget)
-            self.best = timeline if timeline.cost < self.cost else self.best
-
-    def refine(self) -> None:
+    def refine(self, reorder: bool, rival: float = math.inf) -> None:
+        """Steps 2 to 7, until the bound shows that `rival` seconds cannot be beaten."""
         if self._budget < self.tables.floors.max():
             return
-        worst = self._worst()
-        self._propose(worst, integral=False)
-        points = self._iterate(self._likely_points(), _DEPTH, rounds=2)
-        if not self._prices:
-            self._iterate(points, _DEPTH * 3, rounds=1)
-        self._propose(worst, integral=True)
-        telling = self._tighten_bound(worst)
-        self._grow(worst, integral=False)
-        self._shake()
-        self._grow(telling, integral=True)
-        self.run_exact()
+        for _ in self._steps(reorder):
+            if self.is_near_bound() or self.bound >= rival or self._clock.expired():
+                return
 
-    def prove(self, like: Search | None = None, numbers: Mapping[int, int] | None = None) -> None:
-        """Only find a bound: as `like` did, whose operators have `numbers` here."""
-        proofs = [(self._worst(), False), (self._worst(), True)]
-        if like is not None and numbers is not None:
-            proofs[1:] = [({numbers[p] for p in at}, whole) for at, whole in like._proofs[-1:]]
-        for points, integral in proofs:
-            if not self._is_done():
-                program = PointProgram(self.tables, self._budget, points, integral=integral)
-                self._raise(program.solve(self._clock, self._gap / 4, _NODES), points, integral)
-        if like is None:
-            self._tighten_bound(self._worst())
+    def _steps(self, reorder: bool) -> Iterator[None]:
+        """Pauses before each piece of work, so that the caller can stop it."""
+        yield
+        self._propose(self._worst, math.inf)
+        yield
+        unplanned = self._start.memory[self._start.first]
+        points = self._worst | {p for p in self.tables.heavy if unplanned[p] > self._budget}
+        for depth in (_DEPTH, _DEPTH, 3 * _DEPTH):
+            if points and not (depth > _DEPTH and self._prices):
+                proposed = self._propose(points, _LARGEST_LINEAR, depth=depth)
+                more = self._overflows(proposed, 2, points)
+                points = points.union(more) if more or proposed is None else set()
+                yield
+        self._propose(self._worst, _LARGEST_INTEGRAL, integral=True)
+        yield
+        yield from self._tighten_bound(unplanned)
+        telling = self._proof[0] or self._worst
+        yield from self._grow(self._worst, integral=False)
+        if self._best is not None:
+            may_reorder = reorder and self.cost > _FAR * self.bound
+            clock = self._clock.share(0.85)
+            for better in local.improvements(self._best, self._budget, clock, may_reorder):
+                self._best = better
+                if self.is_near_bound():
+                    break
+            before, telling = self.bound, self._follow_order(self._best, telling)
+            yield
+            if _FAR * self.bound < before:
+                yield from self._grow(self._worst, integral=False)
+        yield from self._grow(telling, integral=True)
+        is_small = len(self.first_runs) <= exact.MOST_OPS
+        if is_small and (found := exact.cheapest(self.tables, self._budget, self._clock)):
+            self._repair(found, greedy.WARY, self._clock)
 
-    def run_exact(self) -> bool:
-        """Whether the exact model was affordable and found a schedule."""
-        small = len(self.tables.cost) <= slots.MOST_OPS
-        if not small or self._budget < self.tables.floors.max() or self._is_done():
-            return False
-        exact = slots.best_in_slots(self.tables, self._budget, self._clock)
-        if exact is not None:
-            self.offer(exact)
-        return exact is not None
+    def _follow_order(self, best: Timeline, points: set[int]) -> set[int]:
+        """Number the operators as `best` runs them, and bound that order. Renumbers `points`."""
+        schedule, numbers = self.schedule, best.first.argsort().argsort().tolist()
+        if order.of(schedule) != self.first_runs:
+            self._renumber(order.of(schedule))
+            self._best = timeline_of(self.tables, schedule)
+            proved, integral = self._proof
+            self._solve(self._worst, math.inf)
+            self._solve({numbers[point] for point in proved}, math.inf, integral=integral)
+        return {numbers[point] for point in points}
 
-    def is_near_bound(self) -> bool:
-        slack = self._gap * max(self.bound, _NEGLIGIBLE * self.tables.problem.step_cost)
-        return self.cost <= self.bound * (1 + 1e-5) + slack
+    def _repair(self, timeline: Timeline, style: greedy.Style, clock: Clock) -> None:
+        """Make `timeline` fit, and keep it if it is the best so far."""
+        style = dataclasses.replace(style, ceiling=_HOPELESS * self.cost)
+        timeline = greedy.fit(timeline, self._budget, clock, style)
+        if timeline.fits(self._budget):
+            timeline = greedy.relax(timeline, self._budget)
+            self._best = timeline if timeline.cost < self.cost else self._best
 
-    def _is_done(self) -> bool:
-        return self.is_near_bound() or self.bound >= self.rival or self._clock.expired()
-
-    def _worst(self) -> set[int]:
-        return {int(self._start.stage[self._start.memory.argmax()])}
-
-    def _raise(self, proposal: Proposal | None, points: set[int], integral: bool) -> bool:
-        if proposal is None or proposal.bound <= self.bound:
-            return False
-        self.bound = proposal.bound
-        self._proofs.append((points, integral))
-        return True
+    def _solve(
+        self, points: set[int], largest: float, integral: bool = False, depth: int | None = None
+    ) -> Proposal | None:
+        """Solve one program, and take its bound."""
+        program = PointProgram(self.tables, self._budget, integral=integral, depth=depth)
+        proposal = program.solve(points, self._clock, self._gap / 4, largest)
+        if proposal is not None and proposal.bound > self.bound:
+            self.bound, self._proof = proposal.bound, (points, integral)
+        return proposal
 
     def _propose(
-        self, points: set[int], *, integral: bool, depth: int | None = None
+        self, points: set[int], largest: float, integral: bool = False, depth: int | None = None
     ) -> Timeline | None:
-        """Solve one program, and return its proposal as it was before any repair."""
-        if self._is_done():
-            return None
-        program = PointProgram(self.tables, self._budget, points, integral=integral, depth=depth)
-        if program.size > (_LARGEST_INTEGRAL if integral else _LARGEST_LINEAR) and (
-            depth or integral
-        ):
-            return None
-        proposal = program.solve(self._clock, self._gap / 4, _NODES)
+        """Solve one program, and repair a few roundings of it. Returns the first, unrepaired."""
+        proposal = self._solve(points, largest, integral, depth)
         if proposal is None:
             return None
-        self._raise(proposal, points, integral)
-        self._prices = proposal.prices if depth and not integral else self._prices
-        timeline = greedy.from_residents(self.tables, proposal.rounded(0.5))
-        self._repair(timeline, proposal)
-        return timeline
-
-    def _repair(self, timeline: Timeline, proposal: Proposal) -> None:
-        others = (proposal.rounded(threshold) for threshold in (0.2, 0.999))
-        tried = {timeline.schedule}
-        for style in (greedy.WARY, greedy.FARSIGHTED):
-            if timeline.cost < self.cost and not self._is_done():
-                self.offer(timeline, style)
-        for residents in others:
-            timeline = greedy.from_residents(self.tables, residents)
-            promising = timeline.cost < 1.1 * self.cost and timeline.schedule not in tried
-            if promising and not self._is_done():
-                tried.add(timeline.schedule)
-                self.offer(timeline)
-
-    def _likely_points(self) -> set[int]:
-        unplanned = self._start.memory[~self._start.again]
-        heavy = (point for point in self.tables.heavy if unplanned[point] > self._budget)
-        return {int(unplanned.argmax()), *heavy}
-
-    def _iterate(self, points: set[int], depth: int, *, rounds: int) -> set[int]:
-        for _ in range(rounds):
-            proposed = self._propose(points, integral=False, depth=depth)
-            if proposed is None:
+        self._prices = proposal.prices if depth else self._prices
+        tried: dict[Runs, Timeline] = {}
+        for threshold, styles, margin in _ROUNDINGS:
+            timeline = greedy.from_residents(self.tables, proposal.rounded(threshold))
+            for style in (
+                styles if tried.setdefault(timeline.schedule, timeline) is timeline else ()
+            ):
+                if timeline.cost < margin * self.cost and not self.is_near_bound():
+                    self._repair(timeline, style, self._clock)
+            if self.is_near_bound() or self._clock.expired():
                 break
-            memory = proposed.memory[~proposed.again]
-            overflowing = {p for p in summits(memory, 2) if memory[p] > self._budget}
-            if overflowing <= points:
-                break
-            points = points | overflowing
-        return points
+        return next(iter(tried.values()))
 
-    def _tighten_bound(self, worst: set[int]) -> set[int]:
-        """Try a few small sets of points, as more points can weaken a linear program. Returns the
-        set that gave the best bound."""
-        floors, unplanned = self.tables.floors, self._start.memory[~self._start.again]
+    def _overflows(self, proposed: Timeline | None, radius: int, known: set[int]) -> list[int]:
+        """The new points at which a proposal overflows, the worst first."""
+        if proposed is None:
+            return []
+        memory = proposed.memory[proposed.first]
+        points = (p for p in summits(memory, radius) if memory[p] > self._budget and p not in known)
+        return sorted(points, key=lambda point: -memory[point])
+
+    def _tighten_bound(self, unplanned: Ints) -> Iterator[None]:
+        """Try a few small sets of points, as more points can weaken a linear program."""
+        floors, worst = self.tables.floors, self._worst
         overflowing = (point for point in summits(floors, 2) if unplanned[point] > self._budget)
         tightest = sorted(set(overflowing) - worst, key=lambda point: (-floors[point], point))
         dearest = sorted(self._prices, key=lambda point: (-self._prices[point], point))
-        best = worst
         for ranking, base, counts in ((dearest, set(), (1, 2, 4, 8)), (tightest, worst, (2, 4))):
-            for count in counts:
-                if self._is_done() or count >= 2 * len(ranking):
+            for count in (count for count in counts if count < 2 * len(ranking)):
+                largest = _LARGEST_BOUNDING if count > 1 else math.inf
+                if self._solve(base.union(ranking[:count]), largest) is None:
                     break
-                points = base.union(ranking[:count])
-                program = PointProgram(self.tables, self._budget, points, integral=False)
-                if program.size > _LARGEST_BOUNDING and count > 1:
-                    break
-                if self._raise(program.solve(self._clock, 0.0, _NODES), points, integral=False):
-                    best = points
-        return best
+                yield
 
-    def _grow(self, points: set[int], *, integral: bool) -> None:
+    def _grow(self, points: set[int], *, integral: bool) -> Iterator[None]:
         """Solve the full program, add the points where its proposal overflows most, and repeat."""
-        largest = _LARGEST_REPEATED if integral else _LARGEST_BOUNDING
         for turn in range(_GROWTHS):
-            if self._is_done():
-                return
-            program = PointProgram(self.tables, self._budget, points, integral=integral)
             # Two points are always worth it: they show when everything must rerun twice.
-            if program.size > largest and (integral or len(points) > 2):
+            linear = _LARGEST_BOUNDING if len(points) > 2 else math.inf
+            proposed = self._propose(points, _LARGEST_REPEATED if integral else linear, integral)
+            yield
+            if not (more := self._overflows(proposed, 3, points)):
                 return
-            proposal = program.solve(self._clock, self._gap / 4, _NODES)
-            if proposal is None:
-                return
-            self._raise(proposal, points, integral)
-            timeline = greedy.from_residents(self.tables, proposal.rounded(0.5))
-            if len(points) > 1:
-                self._repair(timeline, proposal)
-            memory = timeline.memory[~timeline.again]
-            overflowing = (p for p in summits(memory, 3) if memory[p] > self._budget)
-            worst = sorted(set(overflowing) - points, key=lambda point: (-memory[point], point))
-            if not worst:
-                return
-            points = points.union(worst[: 3 if integral else turn + 1])
+            points = points.union(more[: 3 if integral else turn + 1])
 
-    def _shake(self) -> None:
-        if self.best is None:
-            return
-        better = shake.improvements(self.best, self._budget, self._clock)
-        while not self._is_done() and (timeline := next(better, None)):
-            self.best = timeline
+
+class Searches:
+    """A `Search` for each order of first runs that has come up. Making it runs step 1."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        budget: int,
+        clock: Clock,
+        gap: float,
+        reorder: bool,
+        known: Sequence[Runs] = (),
+    ) -> None:
+        self._new = functools.partial(Search, problem, budget=budget, clock=clock, gap=gap)
+        self._problem, self._budget, self._clock, self._reorder = problem, budget, clock, reorder
+        self._all: list[Search] = []
+        early = clock.share(1 / 2)
+        self._given = self._search(tuple(range(len(problem.ops))), early)
+        if self._given.cost:
+            if reorder and not (self._given.is_roomy or clock.expired()):
+                self._search(order.freeing_first(problem), early)
+            for schedule in known:
+                self._search(order.of(schedule), early).offer(schedule)
+
+    @property
+    def best(self) -> Search:
+        return min(self._all, key=lambda search: search.cost)
+
+    def offer(self, schedule: Runs) -> None:
+        self._search(order.of(schedule), None).offer(schedule)
+
+    def refine(self) -> None:
+        """Where the order matters most, a new one is sought first, to compete with the given."""
+        is_wide = self._reorder and order.has_choice(self._problem) and self._may_gain_by_order()
+        if is_wide:
+            first_runs = shifts.low_order(self._given.tables, self._budget, self._clock.share(0.5))
+            self._search(first_runs, self._clock.share(1 / 2))
+        leader = self.best
+        leader.refine(self._reorder)
+        if is_wide and leader is not self._given and leader.cost:
+            self._given.refine(self._reorder, rival=leader.cost)
+
+    def _may_gain_by_order(self) -> bool:
+        """No run crosses the boundary, so the bound there holds for every order."""
+        if not self.best.cost:
+            return False
+        program = PointProgram(self._given.tables, self._budget, integral=False)
+        proposal = program.solve({self._problem.boundary}, self._clock)
+        return proposal is not None and self.best.cost > _FAR * proposal.bound
+
+    def _search(self, first_runs: Runs, clock: Clock | None) -> Search:
+        """A new one runs the greedy, if it gets a clock for that."""
+        search = next((each for each in self._all if each.first_runs == first_runs), None)
+        if search is None:
+            self._all.append(search := self._new(first_runs))
+            if clock is not None:
+                search.run_greedy(clock)
+        return search
+
+
+def timeline_of(tables: Tables, schedule: Runs) -> Timeline:
+    """`tables` is for the problem reordered to the first runs of `schedule`."""
+    numbers = {op: number for number, op in enumerate(order.of(schedule))}
+    return Timeline(tables, [numbers[op] for op in schedule]).pruned()

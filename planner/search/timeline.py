@@ -18,10 +18,10 @@ _NEIGHBOURS = 12
 class Tables:
     """A problem in flat form. Held storages are left out of `reads` and `makes`."""
 
-    def __init__(self, problem: Problem, costs: Sequence[float] | None = None) -> None:
+    def __init__(self, problem: Problem) -> None:
         ops, storages = problem.ops, problem.storages
         self.problem = problem
-        self.cost = [op.cost for op in ops] if costs is None else list(costs)
+        self.cost = [op.cost for op in ops]
         self.size = [storage.size for storage in storages]
         self.producer = problem.producer
         self.reads = [tuple(s for s in op.reads if not storages[s].held) for op in ops]
@@ -87,6 +87,11 @@ class Tables:
         )
 
     @cached_property
+    def sources(self) -> list[set[int]]:
+        """For each operator, those whose results it reads, held ones too."""
+        return [{self.producer[storage] for storage in op.reads} for op in self.problem.ops]
+
+    @cached_property
     def unplanned(self) -> Ints:
         """For each operator, the bytes that it needs if nothing is recomputed."""
         return Timeline(self, np.arange(len(self.cost))).memory
@@ -98,25 +103,33 @@ class Tables:
 
 
 class Timeline:
-    """A schedule whose first runs are in order. A lifetime is one making of a storage."""
+    """A schedule and its bytes. A lifetime is one making of a storage.
+
+    First runs may be out of order, as long as none has passed one of `order.walls`.
+    """
 
     def __init__(self, tables: Tables, runs: Sequence[int] | Ints) -> None:
         self.tables = tables
         self.runs = runs = np.asarray(runs, dtype=np.int64)
         count = len(runs)
         self.stage = np.maximum.accumulate(runs)
-        """For each run, the latest operator to have had its first run."""
-        self.again = np.diff(self.stage, prepend=-1) == 0
+        """For each run, the highest operator to have had its first run."""
+        self.first = np.full(len(tables.cost), count)
+        """For each operator, the position of its first run."""
+        np.minimum.at(self.first, runs, np.arange(count))
+        self.again = self.first[runs] != np.arange(count)
+        self.boundary = int(self.first[tables.problem.boundary])
+        """The position at which the backward pass starts."""
 
         counts = tables.touch_count[runs]
         offsets = tables.touch_start[runs] - (np.cumsum(counts) - counts)
         index = np.repeat(offsets, counts) + np.arange(counts.sum())
-        order = np.argsort(tables.touches[0][index], kind="stable")
-        self.touched, self.made, reusable = tables.touches[:, index[order]]
-        self.position = np.repeat(np.arange(count), counts)[order]
+        ranks = np.argsort(tables.touches[0][index], kind="stable")
+        self.touched, self.made, reusable = tables.touches[:, index[ranks]]
+        self.position = np.repeat(np.arange(count), counts)[ranks]
 
         starts = np.flatnonzero(self.made)
-        ends = np.append(starts[1:], len(order))[: len(starts)] - 1
+        ends = np.append(starts[1:], len(ranks))[: len(starts)] - 1
         self.storage = self.touched[starts]
         self.born, self.last = self.position[starts], self.position[ends]
         sizes = tables.sizes[self.storage]
@@ -147,11 +160,6 @@ class Timeline:
         return tuple(self.runs.tolist())
 
     @cached_property
-    def boundary(self) -> int:
-        """The position at which the backward pass starts."""
-        return int(np.searchsorted(self.stage, self.tables.problem.boundary))
-
-    @cached_property
     def touch_bounds(self) -> list[int]:
         """Storage `s` owns entries `bounds[s]:bounds[s + 1]` of `position` and `made`."""
         return np.searchsorted(self.touched, np.arange(len(self.tables.size) + 1)).tolist()
@@ -171,6 +179,10 @@ class Timeline:
             wanted.update(self.tables.reads[op])
             runs.append(op)
         return Timeline(self.tables, runs[::-1])
+
+
+def by_peak(timeline: Timeline) -> int:
+    return timeline.peak
 
 
 def _openings(problem: Problem) -> tuple[Ints, NDArray[np.bool_]]:

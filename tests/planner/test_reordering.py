@@ -1,15 +1,13 @@
 import dataclasses
-import itertools
 import math
 import random
 
 import pytest
 
 from autoremat.planner import InfeasibleError, Op, Problem, Storage, simulate, solve
-from autoremat.planner.search import anneal, greedy, order
+from autoremat.planner.search import greedy, order, shifts
 from autoremat.planner.search.clock import Clock
-from autoremat.planner.search.sequence import Sequence
-from autoremat.planner.search.timeline import Tables
+from autoremat.planner.search.timeline import Tables, Timeline
 from autoremat.planner.simulator import ScheduleError
 
 from graphs import brute_force, chain, constrained
@@ -68,7 +66,7 @@ def test_effects_keep_their_order():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_annealing_keeps_every_rule_and_never_undercounts(seed):
+def test_shifts_keep_every_rule_and_count_as_the_simulator_does(seed):
     problem = branching(seed)
     if seed % 2:
         problem = dataclasses.replace(constrained(problem, seed), caps=())
@@ -79,15 +77,17 @@ def test_annealing_keeps_every_rule_and_never_undercounts(seed):
         problem = dataclasses.replace(problem, windows=())
         tables = Tables(problem)
         start = simulate(problem, greedy.start(tables).schedule)
-    reorders, walls = seed % 3 > 0, order.walls(problem)
-    sequence = Sequence(tables, greedy.start(tables).schedule, start.peak * 3 // 4, reorders)
-    annealer = anneal._Annealer(sequence, dataclasses.replace(anneal.FRESH, heat=(5, 1)))
-    for step in range(30):
-        annealer.round(step / 30)
-        run = simulate(problem, sequence.schedule)
-        assert run.peak <= sequence.levels.max()
-        assert run.added_cost == pytest.approx(sequence.cost)
-        firsts = list(dict.fromkeys(sequence.schedule))
+    reorders, walls, rng = seed % 3 > 0, order.walls(problem), random.Random(seed)
+    timeline = greedy.fit(greedy.start(tables), start.peak * 3 // 4, Clock(60), greedy.PLAIN)
+    runs = shifts._Runs(timeline, start.peak // 2, reorders)
+    for _ in range(30):
+        for _ in range(20):
+            runs.shift(rng.randrange(len(runs.order)), rng.randint(-9, 9), 30.0)
+        shifted = Timeline(tables, timeline.runs[runs.order])
+        run = simulate(problem, shifted.schedule)
+        assert [each.during for each in run.runs] == runs.levels == shifted.memory.tolist()
+        assert run.added_cost == timeline.cost == shifted.cost and shifted.is_allowed
+        firsts = list(dict.fromkeys(shifted.schedule))
         assert all(sorted(firsts[: wall + 1]) == [*range(wall + 1)] for wall in walls)
         assert all(firsts[wall] == wall for wall in walls)
         assert reorders or firsts == sorted(firsts)
@@ -116,15 +116,3 @@ def test_annealing_is_repeatable():
 def test_a_chain_leaves_no_choice_of_order():
     assert order.width(chain(30)) == 1
     assert order.width(fan(8)) == 18 / 4
-
-
-def test_a_slow_machine_cools_faster_and_says_so(monkeypatch):
-    def shares(seconds_per_look):
-        now = itertools.count(0, seconds_per_look)
-        monkeypatch.setattr("autoremat.planner.search.clock.time.monotonic", lambda: next(now))
-        clock = Clock(10)
-        return list(clock.paced(100)), clock.cut_short
-
-    assert shares(0.01) == ([step / 100 for step in range(100)], False)
-    hurried, cut_short = shares(0.2)
-    assert cut_short and len(hurried) < 30 and hurried == sorted(hurried) and hurried[-1] > 0.9

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from autoremat.planner import InfeasibleError, Op, Problem, Storage, simulate, solve
-from autoremat.planner.search import greedy, shake
+from autoremat.planner.search import greedy, local
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.ilp import PointProgram
 from autoremat.planner.search.timeline import Tables
@@ -45,8 +45,8 @@ def test_the_program_over_every_point_is_a_relaxation(seed):
     problem = random_problem(seed)
     for budget in budgets(problem):
         best = brute_force(problem, budget)
-        program = PointProgram(Tables(problem), budget, range(len(problem.ops)), integral=True)
-        proposal = program.solve(Clock(60), 0, 1000)
+        program = PointProgram(Tables(problem), budget, integral=True)
+        proposal = program.solve(range(len(problem.ops)), Clock(60))
         assert best is None or proposal.bound <= best
 
 
@@ -60,16 +60,6 @@ def test_nests_recomputation_below_one_rerun_each():
     solution = solve(chain(12), None)
     assert solution.peak == 300
     assert max(solution.schedule.count(op) for op in range(12)) > 2
-
-
-@pytest.mark.parametrize("seed", range(15))
-def test_the_reported_minimum_works_with_other_costs(seed):
-    problem = random_problem(seed, 30, 25)
-    with pytest.raises(InfeasibleError) as failure:
-        solve(problem, 1)
-    ops = tuple(dataclasses.replace(op, cost=10 - op.cost) for op in problem.ops)
-    minimum = failure.value.minimum
-    assert solve(dataclasses.replace(problem, ops=ops), minimum, gap=math.inf).peak <= minimum
 
 
 def test_reorders_first_runs_where_that_is_free():
@@ -159,11 +149,11 @@ def test_the_bound_sees_that_everything_runs_again_twice():
 
 
 def test_a_spare_schedule_serves_when_there_is_no_time_to_search():
-    problem = chain(8)
-    spare = solve(problem, 600).schedule
-    with pytest.raises(InfeasibleError):
-        solve(problem, 600, time_limit=0)
-    assert solve(problem, 600, time_limit=0, spares=lambda: [spare]).peak <= 600
+    problem = chain(20)
+    spare = solve(problem, 600)
+    assert solve(problem, 600, time_limit=0).added_cost > spare.added_cost
+    hurried = solve(problem, 600, time_limit=0, spares=lambda: [spare.schedule])
+    assert hurried.added_cost == spare.added_cost
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -175,12 +165,12 @@ def test_local_search_only_gives_valid_and_ever_cheaper_schedules(seed):
     storages = [Storage(rng.randint(50, 150), dropped=s in dropped) for s in range(25)]
     tables = Tables(Problem(tuple(ops), tuple(storages), problem.boundary))
     start = greedy.fit(greedy.start(tables), 500, Clock(60), greedy.PLAIN)
-    found = [start, *shake.improvements(start, start.peak + 100, Clock(60))]
+    found = [start, *local.improvements(start, start.peak + 100, Clock(60), seed % 2 == 0)]
     runs = [simulate(tables.problem, timeline.schedule) for timeline in found]
     assert len(runs) > 1 and all(run.peak <= start.peak + 100 for run in runs)
     assert all(a.added_cost > b.added_cost for a, b in itertools.pairwise(runs))
 
 
 def test_the_minimum_of_a_long_chain_is_far_below_its_peak():
-    """Keeping every 26th of 700 storages holds 54 at most."""
-    assert solve(chain(700), None, time_limit=1).peak <= 60 * 100
+    """Keeping every 26th of 700 storages holds 54, and nested checkpoints far fewer."""
+    assert solve(chain(700), None, time_limit=0).peak <= 20 * 100

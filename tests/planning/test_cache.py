@@ -110,7 +110,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, empty_cache, is_terminal
 
 
 def test_an_interrupted_solve_leaves_the_model_as_it_was(monkeypatch, empty_cache):
-    def interrupt(self):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     model = nn.Sequential(*(part for _ in range(6) for part in (nn.Linear(24, 24), nn.GELU())))

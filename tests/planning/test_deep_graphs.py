@@ -5,7 +5,7 @@ import transformers as hf
 
 import autoremat
 from autoremat.passes.variants import sample
-from autoremat.planning.menu import Menu
+from autoremat.planning.candidates import Candidates
 
 
 def llama(layers):
@@ -18,8 +18,8 @@ def test_a_sample_picks_what_the_whole_graph_would(monkeypatch, tmp_path):
     with torch.device("meta"):
         model = llama(3).to(torch.bfloat16)
     ids = torch.zeros(16, 1024, dtype=torch.long)
-    lowered, lower = [], Menu._lower
-    monkeypatch.setattr(Menu, "_lower", lambda *args: lowered.append(args[1]) or lower(*args))
+    lowered, lower = [], Candidates._lower
+    monkeypatch.setattr(Candidates, "_lower", lambda *args: lowered.append(args[1]) or lower(*args))
 
     def planned(fewest_layers):
         monkeypatch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path / str(fewest_layers)))

@@ -1,4 +1,4 @@
-"""A graph and the changes on offer for it. Each variant goes through the same passes."""
+"""A graph and the changes that can be made to it. Each variant goes through the same passes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ unplanned peak where that is less. With no budget, the outputs and gradients sta
 
 
 @dataclass(frozen=True)
-class Offer:
+class TileSizes:
     """Some spans to tile together."""
 
     sizes: tuple[Variant, ...]
@@ -37,7 +37,7 @@ class Offer:
     """More than the largest tile holds at once."""
 
     @classmethod
-    def of(cls, groups: Sequence[Group], room: int | None) -> Offer:
+    def of(cls, groups: Sequence[Group], room: int | None) -> TileSizes:
         each = [group.tiles(room) for group in groups]
         levels = range(max(map(len, each)))
         sizes = tuple(tuple(tiles[min(n, len(tiles) - 1)] for tiles in each) for n in levels)
@@ -45,7 +45,9 @@ class Offer:
         return cls(sizes, groups[-1], max(g.copies * g.row_bytes * t.rows for g, t in pairs))
 
 
-class Menu:
+class Candidates:
+    """Makes the `Candidate` for any variant of one graph, and lists the changes that apply."""
+
     def __init__(self, graph: JointGraph, job: Job) -> None:
         self.job, self._graph = job, graph
         self.tick = job.history.progress.stage("comparing variants")
@@ -64,11 +66,11 @@ class Menu:
         self.variants = Variants(graph, probe, job.device, job.setting.stash_finders(), once)
         self._latest: dict[Variant, Candidate[Lowered]] = {}
 
-    def for_job(self, job: Job) -> Menu:
+    def for_job(self, job: Job) -> Candidates:
         """`job` may differ only in what `with_room` adds."""
-        menu = copy.copy(self)
-        menu.job, menu._latest = job, {}
-        return menu
+        candidates = copy.copy(self)
+        candidates.job, candidates._latest = job, {}
+        return candidates
 
     def candidate(self, variant: Variant) -> Candidate[Lowered]:
         if variant not in self._latest:
@@ -100,11 +102,11 @@ class Menu:
         least = _NOTABLE * min(room or held, self.unplanned_peak)
         return [group for group in self.variants.groups if group.nbytes >= least]
 
-    def tiles(self, room: int | None) -> list[Offer]:
+    def tiles(self, room: int | None) -> list[TileSizes]:
         """The widest span alone, then the two widest, and then all."""
         groups = [] if self.job.options.exact else self.groups(room)
         counts = sorted({min(count, len(groups)) for count in (1, 2, len(groups))} - {0})
-        return [Offer.of(groups[:count], room) for count in counts]
+        return [TileSizes.of(groups[:count], room) for count in counts]
 
     def fusions(self) -> list[Change]:
         is_offered = self.is_open and not self.job.options.exact
