@@ -84,7 +84,7 @@ def solve(
 
     Args:
         time_limit: Seconds. The best schedule found by then is returned. Only the search for a
-            first one, whose work is in proportion to the graph, may go on for longer.
+            first one, which has a limit on its work instead, may go on for longer.
         gap: Stop once the added time is within this share of the bound.
         reorder: Whether first runs may change places, each within its own pass.
         start: A schedule to improve on. If it fits, the result is never slower.
@@ -93,7 +93,7 @@ def solve(
         tick: Called many times a second, for showing progress.
 
     Raises:
-        InfeasibleError: No schedule within the budget was found.
+        InfeasibleError: The budget is below the least peak that the search reaches.
         ScheduleError: The dropped storages cannot be recomputed within the windows.
     """
     clock = Clock(time_limit, tick)

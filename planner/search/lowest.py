@@ -1,8 +1,8 @@
 """The search for the lowest peak, which decides whether a budget can be met.
 
 It goes through one fixed series of schedules, and a budget only says where to stop. It looks at no
-clock and no measured cost, and its work is in proportion to the graph. So on any machine, a budget
-is met if and only if it is at least the peak that the series ends at.
+clock and no measured cost, and counts its work. So on any machine, a budget is met if and only if it
+is at least the lowest peak of the series.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ _WORK_PER_OP, _LEAST_WORK, _MOST_WORK = 130, 200_000, 900_000
 """For one descent. One that reaches a transformer's floor takes 20 to 60 units an operator."""
 _DESCENTS = 3
 """All descents together may take the work of so many."""
-_LOWER, _ROUNDS = 0.6, 1000
-"""The share of the peak that the search for a low order aims at, and its most rounds."""
+_LOWER = 0.6
+"""The share of the peak that the search for a low order aims at."""
 _STEP = 0.85
 """The share of the peak that a small step aims at."""
 
@@ -65,7 +65,7 @@ class _Lowest:
             yield from ((first_runs, each) for each in self._bisection(own))
         if order.has_choice(problem):
             aim, clock = int(_LOWER * tables.unplanned.max()), self._clock.untimed()
-            first_runs = shifts.low_order(tables, aim, clock, _ROUNDS) if reorder else given
+            first_runs = shifts.low_order(tables, aim, clock) if reorder else given
             own = Tables(order.reordered(problem, first_runs))
             if first_runs not in tabled:
                 tabled[first_runs] = own
@@ -81,11 +81,11 @@ class _Lowest:
     def _small_steps(self, tables: Tables) -> Iterator[Timeline]:
         """For a graph of many branches, whose floor is so far away that aiming at it is futile."""
         best, before = greedy.start(tables), None
-        self._work, self._work_left = _MOST_WORK, 3 * _MOST_WORK
+        yield best
+        self._work, self._work_left = _MOST_WORK, 2 * _MOST_WORK
         while best is not before and tables.floors.max() < self.peak:
             before, target = best, int(_STEP * best.peak)
-            for style in (greedy.FARSIGHTED, greedy.WARY):
-                best = yield from self._descent(best, best, target, style)
+            best = yield from self._descent(best, best, target, greedy.FARSIGHTED)
 
     def _bisection(self, tables: Tables) -> Iterator[Timeline]:
         """Evicts towards the floor, and then bisects between that and the lowest peak so far."""

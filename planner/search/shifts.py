@@ -23,13 +23,13 @@ _TIDINESS = 0.002
 """What a byte within the budget counts for, beside one over it."""
 _HOT, _COLD = 30.0, 0.05
 """The growth in energy that is taken one time in three, in typical storages."""
-_ROUNDS_PER_OP = 6
+_ROUNDS_PER_OP, _MOST_ROUNDS = 6, 3000
 
 
-def low_order(tables: Tables, budget: int, clock: Clock, most_rounds: int = 3000) -> Runs:
+def low_order(tables: Tables, budget: int, clock: Clock) -> Runs:
     """An order of first runs that overflows `budget` little, with nothing recomputed."""
     given = Timeline(tables, range(len(tables.cost)))
-    rounds = min(_ROUNDS_PER_OP * len(tables.cost), most_rounds)
+    rounds = min(_ROUNDS_PER_OP * len(tables.cost), _MOST_ROUNDS)
     return shifted(given, budget, rounds, random.Random(0), clock, heat=_HOT).schedule
 
 

@@ -34,7 +34,7 @@ def step(model, x):
 
 def test_a_reordered_forward_keeps_every_bit():
     eager, x = Towers(), torch.randn(512, 8)
-    model = autoremat.optimize(copy.deepcopy(eager), "45%", exact=True, time_limit=2)
+    model = autoremat.optimize(copy.deepcopy(eager), "40%", exact=True, time_limit=2)
     assert all(map(torch.equal, step(model, x), step(eager, x)))
     report = autoremat.report(model)
     forward = list(dict.fromkeys(report._schedule))[: report._problem.boundary]
