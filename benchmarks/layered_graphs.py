@@ -1,6 +1,6 @@
 """Reordering against a fixed order of first runs, on layered random graphs with skip edges.
 
-    python benchmarks/layered_graphs.py [100 250 500 1000] [--seeds 2]
+    python benchmarks/layered_graphs.py [100 250 500] [--seeds 2]
 
 Prints a Markdown table of added time. Budgets are shares of the given order's unplanned peak.
 """
@@ -62,9 +62,9 @@ def added(problem: Problem, budget: int, reorder: bool, time_limit: float) -> tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("counts", nargs="*", type=int, default=(100, 250, 500, 1000))
+    parser.add_argument("counts", nargs="*", type=int, default=(100, 250, 500))
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--time-limit", type=float, default=20.0)
+    parser.add_argument("--time-limit", type=float, default=10.0)
     options = parser.parse_args()
     print("| Operators | Edges | Budget | Fixed order | Reordered | Seconds |\n" + "|--:" * 6 + "|")
     pairs = []

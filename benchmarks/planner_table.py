@@ -49,9 +49,9 @@ def solutions(
 
     least, seconds = timed(None)
     for share in SHARES:
-        if share * peak > least.peak:
+        if share * peak > least.budget:
             yield f"{share:.0%}", *timed(int(share * peak))
-    yield f"min, {least.peak / peak:.1%}", least, seconds
+    yield f"min, {least.budget / peak:.1%}", least, seconds
 
 
 def row(problem: Problem, solution: Solution, seconds: float) -> list[str]:

@@ -5,6 +5,7 @@ import torch
 
 import autoremat
 from autoremat import Budget, BudgetError
+from autoremat.devices import costs
 from autoremat.values import budgets
 
 import models
@@ -68,6 +69,19 @@ def test_an_impossible_budget_names_a_minimum_that_works(build):
     minimum = pickle.loads(pickle.dumps(caught.value)).minimum
     report, _ = check(autoremat.restore(model), inputs, minimum, time_limit=2)
     assert report.budget == minimum < report.unplanned_peak / 2
+
+
+@pytest.mark.parametrize("limits", [(1e-6, 1), (1, 1e-6)])
+def test_a_minimum_works_with_an_empty_cache_and_another_time_limit(limits, tmp_path, monkeypatch):
+    """Tiles and packed masks are among the choices, and the second plan has other costs."""
+    model, inputs = models.gpt2()
+    monkeypatch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path / "first"))
+    with pytest.raises(BudgetError) as caught:
+        autoremat.plan(model, "1%", inputs, time_limit=limits[0])
+    monkeypatch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path / "second"))
+    monkeypatch.setattr(costs, "_OUTCOMES", {})
+    report = autoremat.plan(model, caught.value.minimum, inputs, time_limit=limits[1])
+    assert report.predicted_peak <= caught.value.minimum
 
 
 def test_the_error_points_at_large_outputs():
