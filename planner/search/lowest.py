@@ -1,8 +1,8 @@
 """The search for the lowest peak, which decides whether a budget can be met.
 
 It goes through one fixed series of schedules, and a budget only says where to stop. It looks at no
-clock and no measured cost, and counts its work. So on any machine, a budget is met if and only if it
-is at least the lowest peak of the series.
+clock and no measured cost, and counts its work. So on any machine, a budget is met if and only if
+it is at least the lowest peak of the series.
 """
 
 from __future__ import annotations
