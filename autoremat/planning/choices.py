@@ -67,11 +67,8 @@ def _advice(candidates: Candidates, minimum: int) -> list[str]:
 
 
 def _choose(candidates: Candidates, sizes_vary: bool) -> Solved:
-    job, history, outline = (
-        candidates.job,
-        candidates.job.history,
-        candidates.traced.problem.outline,
-    )
+    job, outline = candidates.job, candidates.traced.problem.outline
+    history = job.history
     if job.given is not None:
         candidate, solution = _adopted(candidates, job.given)
     elif sizes_vary or (
