@@ -26,8 +26,8 @@ from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation
 from autoremat.planner.solver import solve
 from autoremat.planning import choices
+from autoremat.planning.candidates import Candidates
 from autoremat.planning.depth import LEFT_OUT, Stack, host_bytes
-from autoremat.planning.menu import Menu
 from autoremat.planning.options import Inputs, Options, check_model
 from autoremat.planning.programs import joint_at
 from autoremat.reports import blockwise
@@ -86,18 +86,18 @@ class Capacity:
         # A policy names its blocks, and a sharded model's units have to be there.
         self.stack = stack = None if options.policy or fsdp.states_in(model) else Stack.of(model)
         """If there is one, only its first blocks are traced."""
-        self._traced: dict[int, tuple[Example, Menu]] = {}
+        self._traced: dict[int, tuple[Example, Candidates]] = {}
         if stack is not None and not self._stands_for_all(stack):
             self.stack, self._traced = None, {}
-        first = self._menu(sizes.first)
+        first = self._candidates(sizes.first)
         self._room, self._device = first.room.step or 0, first.job.device
 
     @functools.cached_property
     def estimate(self) -> int:
         """By the least peak, with no plan made for the budget."""
         room = self._room * (1 - _MARGIN if self.stack else 1)
-        size = self._largest(lambda size: self._least(size, _frugal(self._menu(size))), room)
-        variant = choices.pick(self._menu(size or 1), None)
+        size = self._largest(lambda size: self._least(size, _frugal(self._candidates(size))), room)
+        variant = choices.pick(self._candidates(size or 1), None)
         return self._largest(lambda size: self._least(size, variant), room, size or 1)
 
     def confirmed(self) -> int:
@@ -141,12 +141,12 @@ class Capacity:
     def is_unrolled(self) -> bool:
         """Whether the model loops over the size in Python, so that its graph grows with it."""
         sizes = (min(n * self._sizes.first, self._sizes.most) for n in (1, 2, 3))
-        counts = (len(self._menu(size).traced.problem.ops) for size in sizes)
+        counts = (len(self._candidates(size).traced.problem.ops) for size in sizes)
         return all(fewer < more for fewer, more in itertools.pairwise(counts))
 
     def shortfall(self, smallest: str) -> BudgetError:
         """For when not even the `smallest` size fits."""
-        menu = self._menu(1)
+        menu = self._candidates(1)
         least = int(self._least(1, choices.pick(menu, None)).max() / (1 - _MARGIN))
         held, gradients = menu.room.resident, min(self._gradient_bytes(), least)
         parts = (
@@ -162,7 +162,7 @@ class Capacity:
         )
 
     def _gradient_bytes(self) -> int:
-        weights = self._menu(self._sizes.first).job.model.parameters()
+        weights = self._candidates(self._sizes.first).job.model.parameters()
         return sum(weight.nbytes for weight in weights if weight.requires_grad)
 
     def _stands_for_all(self, stack: Stack) -> bool:
@@ -171,22 +171,22 @@ class Capacity:
         except Exception:  # It may count its blocks. Any other fault comes again when it is whole.
             return False
 
-    def _example(self, size: int) -> tuple[Example, Menu]:
+    def _example(self, size: int) -> tuple[Example, Candidates]:
         if size not in self._traced:
             with self.stack.shortened() if self.stack else contextlib.nullcontext():
                 example = self._example_at(size)
             job = self.stack.job_for(example.job) if self.stack else example.job
             capture = example.match.capture
             graph = joint_at(capture, capture.seeds, example.match.binding.sizes)
-            self._traced[size] = example, Menu(graph, job)
+            self._traced[size] = example, Candidates(graph, job)
         return self._traced[size]
 
-    def _menu(self, size: int) -> Menu:
+    def _candidates(self, size: int) -> Candidates:
         return self._example(size)[1]
 
     def _graph(self, size: int) -> CostedGraph:
         """As plain PyTorch runs it, with what other ranks add."""
-        graph = self._menu(size).traced.source.graph
+        graph = self._candidates(size).traced.source.graph
         reserves = tuple(r for r in graph.eager.reserves if r.cause != LEFT_OUT)
         return dataclasses.replace(graph, eager=dataclasses.replace(graph.eager, reserves=reserves))
 
@@ -198,7 +198,7 @@ class Capacity:
         return np.array([each.during for each in run.runs])
 
     def _least(self, size: int, variant: Variant) -> Levels:
-        menu = self._menu(size)
+        menu = self._candidates(size)
         problem = menu.candidate(variant).problem
         found = solve(problem, None, time_limit=menu.job.options.time_limit, gap=math.inf)
         floors = Tables(problem).floors
@@ -239,7 +239,7 @@ def _reaching(known: dict[int, Levels], room: float, near: int) -> float:
     return float(large + ((room - after) / slopes).min())
 
 
-def _frugal(menu: Menu) -> Variant:
+def _frugal(menu: Candidates) -> Variant:
     """Every tile at its smallest and every fusion, which is near the least peak's variant."""
     offers = menu.tiles(None)
     return with_change((), *(offers[-1].sizes[-1] if offers else ()), *menu.fusions())
