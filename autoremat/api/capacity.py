@@ -146,9 +146,9 @@ class Capacity:
 
     def shortfall(self, smallest: str) -> BudgetError:
         """For when not even the `smallest` size fits."""
-        menu = self._candidates(1)
-        least = int(self._least(1, choices.pick(menu, None)).max() / (1 - _MARGIN))
-        held, gradients = menu.room.resident, min(self._gradient_bytes(), least)
+        candidates = self._candidates(1)
+        least = int(self._least(1, choices.pick(candidates, None)).max() / (1 - _MARGIN))
+        held, gradients = candidates.room.resident, min(self._gradient_bytes(), least)
         parts = (
             (held, "weights, buffers and optimizer state"),
             (gradients, "gradients"),
@@ -198,9 +198,9 @@ class Capacity:
         return np.array([each.during for each in run.runs])
 
     def _least(self, size: int, variant: Variant) -> Levels:
-        menu = self._candidates(size)
-        problem = menu.candidate(variant).problem
-        found = solve(problem, None, time_limit=menu.job.options.time_limit, gap=math.inf)
+        candidates = self._candidates(size)
+        problem = candidates.candidate(variant).problem
+        found = solve(problem, None, time_limit=candidates.job.options.time_limit, gap=math.inf)
         floors = Tables(problem).floors
         return floors + (found.peak - floors.max())
 
@@ -239,7 +239,7 @@ def _reaching(known: dict[int, Levels], room: float, near: int) -> float:
     return float(large + ((room - after) / slopes).min())
 
 
-def _frugal(menu: Candidates) -> Variant:
+def _frugal(candidates: Candidates) -> Variant:
     """Every tile at its smallest and every fusion, which is near the least peak's variant."""
-    offers = menu.tiles(None)
-    return with_change((), *(offers[-1].sizes[-1] if offers else ()), *menu.fusions())
+    offers = candidates.tiles(None)
+    return with_change((), *(offers[-1].sizes[-1] if offers else ()), *candidates.fusions())

@@ -32,7 +32,7 @@ def _helps(match: Match, job: Job) -> bool:
 
     if not any(is_in_the_way(head, 0) for head in capture.heads):
         return False
-    menu = Candidates(graph, job)
-    room = menu.room.step or 0
-    is_tight = room < menu.unplanned_peak or job.is_one_of_several
+    candidates = Candidates(graph, job)
+    room = candidates.room.step or 0
+    is_tight = room < candidates.unplanned_peak or job.is_one_of_several
     return is_tight and any(is_in_the_way(head, room) for head in capture.heads)

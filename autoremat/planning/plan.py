@@ -55,8 +55,10 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
         graph = joint_at(capture, seeds, sizes)  # resize
 
         def solve(job: Job) -> Solved:
-            menu = Candidates(graph, job)  # find_changes, alias, lower, constrain, allowance
-            solved = choose(menu, capture.is_symbolic)  # apply_variant to solve, for each candidate
+            candidates = Candidates(graph, job)  # find_changes, alias, lower, constrain, allowance
+            solved = choose(
+                candidates, capture.is_symbolic
+            )  # apply_variant to solve, for each candidate
             check_fits(solved)
             return solved
 
