@@ -285,7 +285,7 @@ class _Comparison:
         return best.added > group.seconds and group.nbytes > _CROWDING * self._budget
 
     def _try_stashes(self, stashes: list[Change]) -> None:
-        """TileSizes them all, and then only those that the plan made use of."""
+        """Offer them all, and then only those that the plan made use of."""
         base = self._best.variant
         trial = self._trial((*base, *stashes))
         if trial.fits:
