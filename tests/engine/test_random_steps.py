@@ -1,0 +1,69 @@
+"""Random training loops beside plain PyTorch. benchmarks/random_steps.py runs many more."""
+
+import dataclasses
+
+import pytest
+import random_steps
+from random_steps import Case
+
+from autoremat.devices import randomness
+from autoremat.engine import sharing, taping
+
+DROPOUTS = Case(
+    body=(
+        *["h = F.dropout(m.a(h), 0.3).tanh()"] * 4,
+        "aux = h.square().mean()",
+    ),
+    budget="min",
+    exact=True,
+    turns="0",
+)
+
+KNOWN_FAULTS = {
+    2: "the gradients of a small piece's large inputs are not counted",
+    4: "logits that are not a function's first argument cannot be a recipe",
+    6: "the report of a plan with a read inside raises",
+    11: "a backward pass frees a piece that another loss still needs",
+    **dict.fromkeys((5, 12, 14), "a custom function that works in place loses its backward"),
+}
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_random_loop_does_what_plain_pytorch_does(seed, request):
+    if seed in KNOWN_FAULTS:
+        request.applymarker(pytest.mark.xfail(reason=KNOWN_FAULTS[seed]))
+    case = random_steps.generate(seed)
+    fault = random_steps.check(case)
+    assert fault is None, f"{fault}\n{case}"
+
+
+def test_plain_pytorch_can_run_nearly_all_loops():
+    """The others pass without testing anything."""
+    cases = (dataclasses.replace(random_steps.generate(seed), turns="0") for seed in range(25))
+    assert sum(random_steps.run_plainly(case) is not None for case in cases) >= 23
+
+
+def test_a_rerun_that_draws_anew_is_found_and_shrunk(monkeypatch):
+    assert random_steps.check(DROPOUTS) is None
+    monkeypatch.setattr(randomness, "replay", lambda _, __, op, *args, **named: op(*args, **named))
+    cases = (random_steps.generate(seed) for seed in range(25) if seed not in KNOWN_FAULTS)
+    drawing = (case for case in cases if set(case.body) & set(random_steps.DRAWS))
+    assert any((fault := random_steps.check(case)) and fault.kind == "wrong" for case in drawing)
+    longer = dataclasses.replace(DROPOUTS, body=("seen(x.sum().item())", *DROPOUTS.body))
+    shrunk, fault = random_steps.shrink(longer, random_steps.check(longer))
+    assert fault.kind == "wrong"
+    assert set(shrunk.body) == set(DROPOUTS.body)
+
+
+def test_a_plan_for_too_large_a_budget_is_found(monkeypatch):
+    case, make_plan = dataclasses.replace(DROPOUTS, budget=70), sharing.make_plan
+    assert random_steps.check(case) is None
+
+    def with_more_room(capture, seeds, sizes, job):
+        limit = dataclasses.replace(job.options.limit, amount=2 * job.options.limit.amount)
+        options = dataclasses.replace(job.options, limit=limit)
+        return make_plan(capture, seeds, sizes, dataclasses.replace(job, options=options))
+
+    monkeypatch.setattr(sharing, "make_plan", with_more_room)
+    monkeypatch.setattr(taping, "warn_of_excess", lambda *_: None)
+    assert random_steps.check(case).kind == "overrun"
