@@ -29,7 +29,7 @@ _CAP_TRIES = 4
 class InfeasibleError(Exception):
     """The budget is below `minimum`, which works as a budget. `schedule` has that peak."""
 
-    def __init__(self, minimum: int, schedule: Schedule, finished: bool = True) -> None:
+    def __init__(self, minimum: int, schedule: Schedule, finished: bool) -> None:
         super().__init__(minimum, schedule, finished)
         self.minimum, self.schedule, self.finished = minimum, schedule, finished
 
@@ -111,7 +111,7 @@ def solve(
             else _lowest(problem, budget, clock, reorder, spares)
         )
         if budget is not None and peak > budget:
-            raise InfeasibleError(peak, schedule)
+            raise InfeasibleError(peak, schedule, finished=True)
         budget = int(min(peak, least)) if budget is None else budget
         known.append(schedule)
 

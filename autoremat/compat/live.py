@@ -135,6 +135,12 @@ def parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
     return (tensor,) if is_dense(tensor) else ()
 
 
+def is_in_custom_function() -> bool:
+    """In its forward, for which `apply` turns forward-mode gradients off, or in its backward."""
+    node = running_node()
+    return not torch._C._is_fwd_grad_enabled() or (node is not None and bool(function_of(node)))
+
+
 def is_weight(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 

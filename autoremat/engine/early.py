@@ -65,7 +65,7 @@ class Prediction:
         self.is_clear = False
         """Whether the piece's stages can run ahead."""
         self.is_split = False
-        """Whether the path ends at a read, and more of the model came after that."""
+        """Whether the path ends at a read, in a step that would gain from having one plan."""
         self.peak = 0
         """Of the last step, which stands for a budget that is not known until the step is."""
         self.previews = 0.0
@@ -79,7 +79,8 @@ class Prediction:
 
     def note_step(self, step: OpenStep) -> None:
         trained = [part for part in step.parts if part.is_trained]
-        self.is_split = len(trained) > 1 and step.parts[0].cut.reason == READS
+        is_tight = 2 * step.ledger.peak > (step.ledger.budget or 0)
+        self.is_split = is_tight and len(trained) > 1 and step.parts[0].cut.reason == READS
         self.peak = step.ledger.peak
 
 

@@ -409,7 +409,7 @@ class Engine:
         elif len(step.parts) > 1 or step.is_block:
             cause = taping.NOTHING_TO_DROP
         elif step.parts and self.options.limit.kind not in ("min", "policy"):
-            plan = step.parts[0].reported
+            plan = step.parts[0].plan
             budget = plan.solution.budget if plan.job.allowance is None else budget
         if budget and peak > budget + self._history.libraries and not step.has_warned:
             taping.warn_of_excess(peak, budget + self._history.libraries, cause)

@@ -7,6 +7,7 @@ subclass, which hears of every function that is applied to it, and passes on to 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,15 +18,15 @@ from autoremat import compat
 from autoremat.compat import live, patches
 from autoremat.engine.ledger import Ledger
 from autoremat.ir.spec import leaves
+from autoremat.runtime.tape.notes import gone
 
 _followed: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def follow(ledger: Ledger, tree: Any) -> None:
-    is_inside = not torch.is_grad_enabled()  # A custom function's forward, or a metric.
     for tensor in leaves(tree, torch.Tensor) if ledger.is_outside else ():
-        if type(tensor) is torch.Tensor and (tensor.grad_fn or is_inside) and tensor.dim():
-            _followed[tensor], tensor.__class__ = ledger, _Followed
+        if type(tensor) is torch.Tensor and tensor.dim():
+            _followed[tensor], tensor.__class__ = weakref.ref(ledger), _Followed
 
 
 def let_go(tree: Any) -> list[tuple[torch.Tensor, Ledger]]:
@@ -33,14 +34,15 @@ def let_go(tree: Any) -> list[tuple[torch.Tensor, Ledger]]:
     found = [*leaves(tree, _Followed)] if _followed else []
     for tensor in found:
         tensor.__class__ = torch.Tensor
-    return [(tensor, ledger) for tensor in found if (ledger := _followed.pop(tensor, None))]
+    owners = ((tensor, _followed.pop(tensor, gone)()) for tensor in found)
+    return [(tensor, ledger) for tensor, ledger in owners if ledger is not None]
 
 
 def stop(ledger: Ledger) -> None:
     """The model is called again, or its backward pass begins."""
     if ledger.is_outside:
         ledger.is_outside = False
-        let_go([tensor for tensor, owner in list(_followed.items()) if owner is ledger])
+        let_go([tensor for tensor, owner in list(_followed.items()) if owner() is ledger])
 
 
 def counted(ledger: Ledger, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -49,6 +49,8 @@ class Ledger(live.QuickMode, live.Transparent):
         self._loose = self._loose_before = self._lent_to_tape = 0
         self._weights: dict[int, int] = {}
         """The bytes of the gradients that a loss's own weights will get."""
+        self._scratch: weakref.WeakSet[Storage] = weakref.WeakSet()
+        """What a custom function in the loss works on, and may have made where nobody saw it."""
 
     @property
     def runs(self) -> list[ProgramRun]:
@@ -94,6 +96,7 @@ class Ledger(live.QuickMode, live.Transparent):
     def free_up(self, nbytes: int, planned: int | None = None) -> None:
         """As `make_room`, for a guess. `planned` is a plan's budget, for a step that has none."""
         budget = planned if self.budget is None else self.budget
+        nbytes += self.scratch_bytes() if self._scratch else 0
         if self.tape is not None and self.is_outside:
             self._loose_storages()
             self.tape.expect(sum(self._weights.values()), self._loose - self._loose_before + nbytes)
@@ -113,7 +116,7 @@ class Ledger(live.QuickMode, live.Transparent):
         tape = self.tape
         if tape is None or self._lent_to_tape or not (self._runs or self._loose):
             return
-        self.tape = None
+        self.tape = self._in_programs = None
         self.tape, self._lent_to_tape = tape, self.held_bytes()
         self._loose_before = self._loose
         tape.store.live[0] += self._lent_to_tape
@@ -133,6 +136,7 @@ class Ledger(live.QuickMode, live.Transparent):
             given = _parts((args, kwargs))
             for weight in (x for x in given if x.requires_grad and live.is_weight(x)):
                 self._weights[id(weight.untyped_storage())] = weight.nbytes
+            unseen = self.scratch_bytes(given) if self.is_outside else 0
             need, workspace = self._need(func, args, kwargs, given)
             self.largest = max(self.largest, need)
             self.free_up(need + loop_scalars(self.device))
@@ -141,8 +145,19 @@ class Ledger(live.QuickMode, live.Transparent):
             old = {part.untyped_storage() for part in given}
             for part in (p for p in _parts(returned) if p.untyped_storage() not in old):
                 self.add(part)
-            self._note(workspace, max(need - (self._loose - before), workspace))
+            self._note(workspace, max(need - (self._loose - before), workspace) + unseen)
         return returned
+
+    def scratch_bytes(self, given: Sequence[torch.Tensor] = ()) -> int:
+        """Room for a custom function's other operands, which now include `given`, and for as much
+        again. They may be older than the step, so `peak` is without them."""
+        if given and live.is_in_custom_function():
+            self.held_bytes()
+            known = {*(self._in_programs or ()), *map(id, self._loose_storages())}
+            known.update(self.tape.store.blocks if self.tape else ())
+            storages = (part.untyped_storage() for part in given if not live.is_weight(part))
+            self._scratch.update(storage for storage in storages if id(storage) not in known)
+        return 2 * sum(self._sizes(self._scratch).values())
 
     def _note(self, passing: int, to_reserve: int) -> None:
         """So much is taken now on top of what is held, and so much may be in another step."""

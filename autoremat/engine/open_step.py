@@ -25,12 +25,13 @@ from autoremat.passes.capture.captures import Match
 from autoremat.passes.lowering.lower import loss_room
 from autoremat.planning.plan import Plan
 from autoremat.runtime.program import ProgramRun
-from autoremat.runtime.recipes.recipe import Recipe
 from autoremat.runtime.tape.tape import Tape
 from autoremat.stream.handler import Cut
 
 _CONSTANT_COPIES = 2
 """A loss on a teacher's logits scales them, and then takes their softmax."""
+_MOST_COPIES = 64
+"""With room for so many copies of the outputs, a loss need not be followed."""
 
 
 def room_for_constants(returned: Any) -> int:
@@ -154,10 +155,13 @@ class OpenStep:
             self.ledger.make_room(passing)  # It has ended after a cut, so no plan has left room.
         elif plan is not None:
             self.parts[-1].guessed = lasting, passing
-        is_tight = plan is None or 2 * plan.solution.peak > plan.solution.budget
-        if follows and (is_tight if seeds else any(isinstance(root, Recipe) for root in roots)):
+        tensors = leaves(outputs.fields(returned) or returned, torch.Tensor) if follows else ()
+        trained = [tensor for tensor in tensors if tensor.requires_grad and tensor.dim()]
+        nbytes = _MOST_COPIES * sum(t.nbytes for t in trained if live.is_dense(t))
+        peak = 0 if plan is None else plan.solution.peak
+        if trained and (plan is None or peak + max(peak, nbytes) > plan.solution.budget):
             self.ledger.is_outside = True
-            following.follow(self.ledger, roots)
+            following.follow(self.ledger, trained)
 
     def on_backward(self) -> None:
         """A program's backward pass begins."""

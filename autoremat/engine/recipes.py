@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from autoremat import compat, devices
-from autoremat.compat import streaming
+from autoremat.compat import live, streaming
 from autoremat.compat.patches import confined
 from autoremat.engine import following
 from autoremat.engine.ledger import Ledger
@@ -113,7 +113,8 @@ class Recipes:
             traced = self._tracing.traced(stream, cut, job, has_recipes=False)
             match = traced.match.without_tensors()
             plan = self._plan(match, match.capture.seeds, job)
-        if (ledger := self._ledger) is not None and ledger.tape is None:
+        ledger = self._ledger
+        if ledger is not None and (ledger.tape is None or ledger.is_outside):
             kept = sum(run.held_bytes() for run in self._runs)
             ledger.make_room(kept + plan.solution.peak, reserved=int(job.options.limit.amount))
         again = Replay(traced.piece, [*traced.outputs], plan.program(), lambda run, _: run())
@@ -125,6 +126,8 @@ class Recipes:
                 fill(pending, real)
         if any(match.capture.differentiable_outputs):
             self._runs.add(run)
+            if ledger is not None:
+                run.node().register_prehook(functools.partial(_count_replay, ledger, again))
 
     def _backward(
         self, match: Match, plan: Plan, _: Any, seeds: Seeds, kept: frozenset[str], __: Any
@@ -161,6 +164,12 @@ class _Piece(Handler):
         if cut.reason:
             super().run(stream, cut)
         self._launch(stream, cut)
+
+
+def _count_replay(ledger: Ledger, replay: Replay, _: object) -> None:
+    """A second derivative makes the calls again without a plan."""
+    if torch.is_grad_enabled() or replay.has_run:
+        live.enter_for_this_node(ledger, None)
 
 
 def _kind(recipe: Recipe) -> Kind:

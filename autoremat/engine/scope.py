@@ -25,11 +25,11 @@ from autoremat.planning.offload import pool_of
 from autoremat.planning.plan import Plan
 from autoremat.planning.tracing import Traced
 from autoremat.runtime.program import ProgramRun, run_program
-from autoremat.runtime.recipes.heads import recipe_of
+from autoremat.runtime.recipes.heads import recipes_of
 from autoremat.runtime.second_order import Replay
 from autoremat.stream import heads
 from autoremat.stream.handler import Cut, Handler, Overwrite
-from autoremat.stream.pending import fill
+from autoremat.stream.pending import OpenPiece, fill
 from autoremat.stream.request import Request
 from autoremat.stream.rules import BACKWARD, MOST_CUTS, SHAPES, WATCHES
 from autoremat.stream.stream import Stream
@@ -142,7 +142,7 @@ class Scope(Handler):
             # Later steps have each function as one operator and need less, so none is refused.
             self._step.size = sys.maxsize
         for run in self._step.ledger.runs if isinstance(error, Overwrite) else ():
-            run.move_to_tape(error)
+            self._step.tape.adopt(run.move_to_tape(error))
 
     def run(self, stream: Stream, cut: Cut) -> None:
         piece = stream.piece
@@ -151,7 +151,7 @@ class Scope(Handler):
         if self._step.ledger.runs and self.reads(piece.written_storages()):
             raise Overwrite("writes to a tensor that was read before a cut", "", cut.origin)
         if not (self._early and self._early.plan) and self._is_small(stream, cut):
-            nbytes = piece.nbytes * piece.is_differentiable
+            nbytes = _with_gradients(piece) * piece.is_differentiable
             with patches.plain_composites(), self.counting():
                 stream.run_eagerly()
             self.watch(stream)
@@ -221,7 +221,8 @@ class Scope(Handler):
         elif piece.nbytes + step.ledger.held_bytes() <= step.ledger.budget:
             return True
         largest = max((part.nbytes for part in step.parts), default=0)
-        return piece.nbytes <= max(min(step.ledger.budget or largest, largest) // _SMALL, _TINY)
+        small = min(step.ledger.budget or largest, largest) // _SMALL
+        return _with_gradients(piece) <= max(small, _TINY)
 
     def _prepare(
         self, stream: Stream, cut: Cut, room: Allowance | None
@@ -314,7 +315,6 @@ class Scope(Handler):
                 for pending, real in zip(traced.outputs.values(), made, strict=True):
                     is_leaf = real.is_leaf and stream.recorder.kind(pending).requires_grad
                     fill(pending, real.requires_grad_() if is_leaf else real)
-                traced.match.capture.exits.watch([*traced.outputs.values()])
                 run.watch_outputs([*traced.outputs.values()])
                 given = {
                     t.untyped_storage() for t in traced.piece.inputs if type(t) is torch.Tensor
@@ -323,10 +323,17 @@ class Scope(Handler):
                     if type(output) is torch.Tensor and output.untyped_storage() not in given:
                         step.ledger.add(output)
                 step.add_part(part, run)
-            for pending, head in traced.recipes:
-                fill(pending, recipe_of(head, engine.recipes))
+            recipes = recipes_of([head for _, head in traced.recipes], engine.recipes)
+            for (pending, _), recipe in zip(traced.recipes, recipes, strict=True):
+                fill(pending, recipe)
         seeded = zip(traced.outputs.values(), program.seeds.layouts, strict=True)
         step.waiting += sum(output.nbytes for output, layout in seeded if layout is not None)
         if cut.reason and step.ledger.budget is None and plan.job.options.limit.kind == "share":
             step.ledger.budget = plan.solution.budget
         engine.note_part(step, part)
+
+
+def _with_gradients(piece: OpenPiece) -> int:
+    """The bytes of all that it allocates, and of the gradients that its inputs will get."""
+    inputs = piece.input_kinds if piece.is_differentiable else ()
+    return piece.nbytes + sum(kind.spec.nbytes for kind in inputs if kind.requires_grad)

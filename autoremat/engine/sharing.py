@@ -7,10 +7,10 @@ is missing or wrong, the earlier pieces let go of what they can recompute.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,8 +60,6 @@ class Sharing:
 
     def __init__(self, rank: Rank) -> None:
         self._rank, self._plans, self._plain = rank, PerCapture(1 << 14), PerCapture(1 << 14)
-        self._seeds: weakref.WeakKeyDictionary[Capture, Seeds] = weakref.WeakKeyDictionary()
-        """Where a backward pass has started from other seeds than the likely ones."""
         self._forecasts: dict[Hashable, Forecast] = {}
         self._least: dict[Hashable, float] = {}
         """For the pieces that have found too little room: their minimum, over their size."""
@@ -69,7 +67,7 @@ class Sharing:
     def plan_alone(self, match: Match, job: Job) -> Plan | None:
         """None for a sharded model in which nothing needs a gradient."""
         capture, sizes = match.capture, match.binding.sizes
-        seeds = self._seeds.get(capture, capture.seeds)
+        seeds = job.history.seeds_of(capture)
         uses = next(self._plans.get(capture, sizes, lambda: itertools.count(1)))
         compiles = job.options.compile and (not capture.is_symbolic or uses >= _COMPILED_AT)
         job = dataclasses.replace(job, compiles=compiles)
@@ -89,8 +87,28 @@ class Sharing:
 
         `coming` is what the step will hold outside its plans by the time that the piece ends.
         """
-        forecast = None if is_final else self._forecasts.get(key)
         unit = 1 << max(min(step.ledger.budget or nbytes, nbytes) // MARGIN, 1).bit_length() - 1
+        attempt = functools.partial(self._plan_beside, key, match, nbytes, job, step, is_final)
+        if unit > 1 and job.is_loss_seen and not is_final:
+            # The margin grows with the budget, so a minimum that included it might not work.
+            with contextlib.suppress(BudgetError):
+                return attempt(coming, unit)
+            unit = 1
+        return attempt(coming, unit)
+
+    def _plan_beside(
+        self,
+        key: Hashable,
+        match: Match,
+        nbytes: int,
+        job: Job,
+        step: OpenStep,
+        is_final: bool,
+        coming: int,
+        unit: int,
+    ) -> Plan | None:
+        """What else the step holds is rounded up to `unit`, which is also the margin at a cut."""
+        forecast = None if is_final else self._forecasts.get(key)
         margin = unit * (job.is_loss_seen and not is_final)
         if forecast is not None and forecast.peak + forecast.lasting <= margin:
             forecast = None
@@ -152,7 +170,8 @@ class Sharing:
         others -= 0 if job.is_loss_seen else min(part.guessed[0], max(others - part.held_before, 0))
         unplanned = others + part.outside - job.besides - job.loss.lasting
         is_limited = step.ledger.budget is not None or job.options.limit.kind == "share"
-        is_tight = is_limited and plan.can_resume and unplanned > solution.budget - solution.peak
+        scratch, slack = step.ledger.scratch_bytes(), solution.budget - solution.peak
+        is_tight = is_limited and plan.can_resume and unplanned + scratch > slack
         is_expected = (seeds, kept) == (program.seeds, program.kept) and not is_tight
         votes = job.setting.votes(None if is_expected else (seeds, (*sorted(kept),)))
         if votes is None:
@@ -170,14 +189,15 @@ class Sharing:
             allowance=job.allowance
             if step.ledger.budget is None or job.allowance is None
             else Allowance(step.ledger.budget),
-            besides=part.outside + _rounded(others, 1) * is_limited,
+            besides=part.outside + _rounded(others + scratch, 1) * is_limited,
             loss=job.loss._replace(passing=0, lasting=part.reserved),
         )
         resume = functools.partial(_lenient_plan, capture, seeds, sizes, job)
         resumed = self._plans.get(capture, (plan, votes, job.besides, job.allowance), resume)
-        step.ledger.peak = max(step.ledger.peak, resumed.solution.peak)
-        if seeds != program.seeds and kept == program.kept:
-            self._seeds[capture], part.resumed = seeds, resumed
+        step.ledger.peak = max(step.ledger.peak, resumed.solution.peak - scratch)
+        if seeds != program.seeds and not run.has_had_a_backward:
+            job.history.seeds[capture] = seeds
+            part.resumed = resumed if kept == program.kept else None
         return resumed.program()
 
     def _plan(self, match: Match, seeds: Seeds, job: Job, key: Hashable) -> Plan:
@@ -255,10 +275,7 @@ def _attempt(capture: Capture, seeds: Seeds, sizes: Any, job: Job) -> Plan | Bud
 
 
 def _lenient_plan(capture: Capture, seeds: Seeds, sizes: Any, job: Job) -> Plan:
-    """Where it is the rest of the step that leaves too little, the step goes on, and warns."""
-    try:
+    """A step that has begun is not refused. It goes on with the least that it can, and warns."""
+    with contextlib.suppress(BudgetError):
         return make_plan(capture, seeds, sizes, job)
-    except BudgetError:
-        if not (job.besides or any(job.loss) or job.is_loss_seen):
-            raise
     return make_plan(capture, seeds, sizes, dataclasses.replace(job, allowance=Allowance(None)))

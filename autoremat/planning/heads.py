@@ -16,15 +16,15 @@ def may_defer(job: Job) -> bool:
 
 def should_defer(match: Match, job: Job) -> bool:
     """Whether the results of the capture's heads are in the way of the budget."""
-    deferrals = job.history.deferrals
-    return deferrals.get(match.capture, match.binding.sizes, lambda: _helps(match, job))
+    key = match.binding.sizes, job.history.seeds_of(match.capture)
+    return job.history.deferrals.get(match.capture, key, lambda: _helps(match, job))
 
 
 def _helps(match: Match, job: Job) -> bool:
     if job.options.plan is not None:
         return any(reserve.cause == RECIPES for reserve in job.options.plan._problem.reserves)
     capture = match.capture
-    graph = joint_at(capture, capture.seeds, match.binding.sizes)
+    graph = joint_at(capture, job.history.seeds_of(capture), match.binding.sizes)
 
     def is_in_the_way(head: Head, room: int) -> bool:
         rows = graph.values[graph.outputs[head.output]].spec.numel // head.width

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from autoremat.devices import Device
 from autoremat.devices.pool import Pool
 from autoremat.ir.graph import JointGraph
+from autoremat.ir.seeds import Seeds
+from autoremat.passes.capture.capture import Capture
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.passes.variants.changes import Variant
 from autoremat.passes.variants.stash import StashFinder
@@ -67,6 +70,11 @@ class History:
     contests: Counter[bytes] = field(default_factory=Counter)
     """By that outline, how many there have been."""
     pools: dict[Device, Pool] = field(default_factory=dict)
+    seeds: WeakKeyDictionary[Capture, Seeds] = field(default_factory=WeakKeyDictionary)
+    """Where a backward pass has started from other seeds than the likely ones."""
+
+    def seeds_of(self, capture: Capture) -> Seeds:
+        return self.seeds.get(capture, capture.seeds)
 
 
 class Loss(NamedTuple):

@@ -54,7 +54,13 @@ def run_program(step: ProgramRun, accumulated: Collection[int] | None = None) ->
         token = _Link.apply(
             functools.partial(step.gradients, group, group is groups[-1]), token, *inputs
         )
-    *outputs, _ = _Head.apply(step, functools.partial(step.forward, binding.tensors), token)
+    *outputs, anchor = _Head.apply(step, functools.partial(step.forward, binding.tensors), token)
+    step.node = weakref.ref(anchor.grad_fn) if anchor.grad_fn else step.node
+    if sum(capture.differentiable_outputs) > 1:
+        outputs = [
+            _Output.apply(functools.partial(step.watch, n), x) if x.requires_grad else x
+            for n, x in enumerate(outputs)
+        ]
     places = capture.placements.outputs
     if places:
         pairs = zip(outputs, capture.joint(program.seeds).outputs, strict=True)
@@ -109,7 +115,10 @@ class ProgramRun:
         self._seeded: set[int] = set()
         self._freed: set[int] = set()
         """The outputs that a backward pass without `retain_graph` has passed."""
-        self._unreached: dict[int, weakref.ref[torch.Tensor]] = {}
+        self.node: Callable[[], Any] = lambda: None
+        """The autograd node that all its outputs come from."""
+        self._unreached: dict[int, list[weakref.ref[Any]]] = {}
+        """For the other outputs, what lives as long as a backward pass may still start there."""
         self._is_spent = False
         """Whether it only lives on for those."""
         self._pending: set[int] = set()
@@ -146,6 +155,8 @@ class ProgramRun:
     ) -> None:
         self._seeded = {n for n, gradient in enumerate(gradients) if gradient is not None}
         self._is_spent = False
+        if self._replay is None and not self._seeded:
+            return None
         if self._replay is None or (self._seeded and self._seeded <= self._freed):
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors have "
@@ -219,10 +230,15 @@ class ProgramRun:
         return [self._ready.pop(slot, None) for slot in group]
 
     def watch_outputs(self, outputs: Sequence[torch.Tensor]) -> None:
-        """Each that needs a gradient may start a backward pass of its own, as a GAN's losses do."""
-        wanted = [n for n, is_so in enumerate(self.match.capture.differentiable_outputs) if is_so]
+        """These are the tensors that Python holds for them."""
+        self.match.capture.exits.watch(outputs, self.node())
+        for n in self._unreached:
+            self.watch(n, outputs[n])
+
+    def watch(self, output: int, holder: object) -> None:
+        """While `holder` lives, a backward pass may start at this output, as in a GAN."""
         on_gone = functools.partial(_free_if_unwanted, weakref.ref(self))
-        self._unreached = {n: weakref.ref(outputs[n], on_gone) for n in wanted if len(wanted) > 1}
+        self._unreached.setdefault(output, []).append(weakref.ref(holder, on_gone))
 
     def _free_reached(self) -> None:
         """As autograd frees only the nodes that it has passed, the other outputs stay usable."""
@@ -230,7 +246,8 @@ class ProgramRun:
         reached = self._seeded | exits.passed_by(self._seeded)
         self._freed |= reached
         self._unreached = {n: each for n, each in self._unreached.items() if n not in reached}
-        if self.owners is None and any(each() is not None for each in self._unreached.values()):
+        holders = (holder() for each in self._unreached.values() for holder in each)
+        if self.owners is None and any(holder is not None for holder in holders):
             self._end_copies()
             self._state = {name: held for name, held in self._state.items() if name in self._base}
         else:
@@ -281,11 +298,12 @@ class ProgramRun:
             if name in self._versions and self._state[name].untyped_storage() in storages:
                 self._versions[name] = -1
 
-    def move_to_tape(self, why: CaptureError) -> None:
+    def move_to_tape(self, why: CaptureError) -> list[torch.Tensor]:
         """From code that is on the tape: make the calls again there, while their inputs last."""
-        if self._replay is not None and not self._replay.has_run:
-            self.shed()
-            self._replay.run(self.match.capture.differentiable_outputs, why, is_on_tape=True)
+        if self._replay is None or self._replay.has_run:
+            return []
+        self.shed()
+        return self._replay.run(self.match.capture.differentiable_outputs, why, is_on_tape=True)
 
     def _end_copies(self) -> None:
         """Whatever was offloaded stays so, for any backward pass to fetch."""
@@ -341,3 +359,20 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Gradient) -> tuple[Gradient, ...]:
         ctx.step.begin_backward(gradients[:-1], lambda: ctx.saved_tensors[0])
         return None, None, torch.empty(0, device=ctx.device)
+
+
+class _Output(torch.autograd.Function):
+    """One of several outputs. It tells how long any graph leads to it, and takes its hooks."""
+
+    @staticmethod
+    def forward(ctx: Any, watch: Callable[[object], None], output: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.holder = set()
+        watch(ctx.holder)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Gradient) -> tuple[Gradient, ...]:  # type: ignore[override]
+        if gradient is None and not compat.backward_retains_graph():
+            ctx.holder = None  # All that leads here has been passed, and did not need it.
+        return None, gradient

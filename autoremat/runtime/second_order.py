@@ -63,7 +63,7 @@ class Replay:
 
     def run(
         self, differentiable: Sequence[bool], why: CaptureError, is_on_tape: bool = False
-    ) -> None:
+    ) -> list[torch.Tensor]:
         piece, written = self.piece, {id(tensor) for tensor, _ in self._written}
         for tensor, version in zip(piece.inputs, self.versions, strict=True):
             if id(tensor) not in written and compat.version(tensor) != version:
@@ -76,8 +76,9 @@ class Replay:
             with self._as_then():
                 return [*replay(piece.calls, values, piece.extras, wanted).values()]
 
-        again = iter(forward() if is_on_tape else self._on_tape(forward, why))
+        again = iter(made := forward() if is_on_tape else self._on_tape(forward, why))
         self._outputs = [next(again) if is_so else None for is_so in differentiable]
+        return made
 
     def differentiate(
         self, seeds: Sequence[Gradient], anchor: Callable[[], torch.Tensor]

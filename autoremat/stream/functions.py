@@ -132,7 +132,9 @@ def _attached(stream: Stream, use: Use, tensors: Sequence[Tensor], first: Ref) -
         return attach(use, *tensors)
     memory, roles = stream.recorder.memory, use.roles
     kept = [tensors[n] for n in (*roles.saved, *roles.attributes)]
-    if roles.function not in memory.functions and roles.function not in memory.unrecorded:
+    has_recipes = any(hasattr(type(tensor), "runs_at_once") for tensor in tensors)
+    is_known = roles.function in memory.functions or roles.function in memory.unrecorded
+    if not (is_known or has_recipes):
         given = [*kept, *(tensors[n] for n in roles.outputs)]
         kinds = [plain_kind(stream.recorder.kind(tensor).spec) for tensor in given]
         try:
@@ -141,7 +143,7 @@ def _attached(stream: Stream, use: Use, tensors: Sequence[Tensor], first: Ref) -
                 use.record(kinds, is_rehearsal=True)
         except Exception:  # If the fault is the function's own, its real backward raises it again.
             memory.unrecorded.add(roles.function)
-    if roles.function not in memory.unrecorded:
+    if not (roles.function in memory.unrecorded or has_recipes):
         stream.restarts_in = stream.restarts_in if stream.function_depth else None
         return stream.call(attach, (use, *tensors))  # type: ignore[no-any-return]
     reason = f"calls {roles.function.__name__}, whose backward cannot be recorded"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoremat import compat
 from autoremat.ir.graph import Head
-from autoremat.passes.capture.piece import Ref, TorchCall
+from autoremat.passes.capture.piece import TENSOR, Ref, TorchCall
 from autoremat.passes.capture.rows import LEAST_NUMBERS, is_head
 from autoremat.stream.pending import OpenPiece
 from autoremat.stream.recorder import Recorder
@@ -23,7 +23,8 @@ _AFTERWARDS = frozenset(
 )
 """The methods that a model may apply to its head's result, with plain numbers for arguments."""
 
-Method = tuple[str, tuple[Any, ...], dict[str, Any]]
+Method = tuple[Ref, Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]
+"""A call's result, its function and its arguments, among which a `Slot` stands for the tensor."""
 
 
 class Chain(NamedTuple):
@@ -52,10 +53,17 @@ class Deferred(NamedTuple):
 
 
 def find(piece: OpenPiece, held: Mapping[Ref, Tensor]) -> dict[Ref, Chain]:
+    """The held tensors that can be recipes. None shares its memory with one that cannot."""
     kinds = piece.kinds
     wide = [ref for ref in held if kinds[ref].spec.numel >= LEAST_NUMBERS and not kinds[ref].place]
-    chains = {ref: chain for ref in wide if (chain := _chain(ref, piece)) is not None}
-    return {ref: chain for ref, chain in chains.items() if _is_intact(piece, chain)}
+    if not any(_chain(ref, piece) for ref in wide):
+        return {}
+    owners = piece.storages()
+    storages = {owners.get(ref, ref) for ref in wide}
+    found = ((ref, _chain(ref, piece)) for ref in held if owners.get(ref, ref) in storages)
+    chains = {ref: chain for ref, chain in found if chain and _is_intact(piece, chain)}
+    whole = {owners.get(ref, ref) for ref in held if ref not in chains}
+    return {ref: chain for ref, chain in chains.items() if owners.get(ref, ref) not in whole}
 
 
 def defer(recorder: Recorder, chains: Mapping[Ref, Chain]) -> dict[Ref, Deferred]:
@@ -66,11 +74,16 @@ def defer(recorder: Recorder, chains: Mapping[Ref, Chain]) -> dict[Ref, Deferred
     for ref, (linear, methods) in chains.items():
         if linear.first_result not in copies:
             copies[linear.first_result] = _copies(recorder, linear)
-        given = (c.signature.bind([None], iter(piece.extras[c.first_extra :])) for c in methods)
-        named = zip((call.signature.func.__name__ for call in methods), given, strict=True)
-        calls = tuple((name, args[1:], kwargs) for name, (args, kwargs) in named)
+        calls = tuple(
+            (c.first_result, c.signature.func, *c.signature.bind([TENSOR], _extras(piece, c)))
+            for c in methods
+        )
         found[ref] = copies[linear.first_result]._replace(methods=calls, has_readers=ref in read)
     return found
+
+
+def _extras(piece: OpenPiece, call: TorchCall) -> Iterator[Any]:
+    return iter(piece.extras[call.first_extra :])
 
 
 def _copies(recorder: Recorder, linear: TorchCall) -> Deferred:
@@ -103,7 +116,9 @@ def _chain(ref: Ref, piece: OpenPiece) -> Chain | None:
         is_known = signature.func in (getattr(owner, name, None) for owner in (torch, Tensor))
         if name not in _AFTERWARDS or not is_known or len(call.operands) != 1:
             return None
-        if signature.results[0].spec.device != signature.operands[0].spec.device:
+        before, after = signature.operands[0].spec, signature.results[0].spec
+        is_autocast = before.dtype != after.dtype and name not in ("float", "to")
+        if is_autocast or before.device != after.device:
             return None
         ref, methods = call.operands[0], [call, *methods]
     return None

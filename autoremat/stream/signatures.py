@@ -86,11 +86,14 @@ def infer(
         for kind in kinds:
             for buffer in dtensors.mask_buffers(kind.place):
                 dtensors.set_mask(buffer, tracer.placeholder("mask", _mask_for(kind, buffer)))
+        nodes = [proxy.grad_fn for proxy in proxies]
         settings.apply()
         torch.set_autocast_cache_enabled(False)
         returned = call_traced(func, *call.bind(proxies, iter(extras)))
         tensors = list(leaves(returned, torch.Tensor))
         after, results = ([_kind(tracer, t) for t in each] for each in (proxies, tensors))
+        # A custom function that works in place changes nothing but its operand's history.
+        is_rebased = [p.grad_fn is not node for p, node in zip(proxies, nodes, strict=True)]
         made = [tracer.values[dtensors.local(tensor).node].root for tensor in tensors]  # type: ignore[attr-defined]
     for kind in (*kinds, *results):
         for buffer in dtensors.mask_buffers(kind.place):
@@ -98,7 +101,11 @@ def infer(
                 _MASK_DIMS[id(buffer)] = buffer.data.dim()
             dtensors.set_mask(buffer, None)
     computations = tracer.computations
-    changes = tuple((n, new) for n, new in enumerate(after) if new is not before[n])
+    changes = tuple(
+        (n, new)
+        for n, new in enumerate(after)
+        if new is not before[n] or (is_rebased[n] and not computations)
+    )
     if not (tensors or computations or changes):
         return None
     written = {root for computation in computations.values() for root in computation.writes}

@@ -18,7 +18,6 @@ from autoremat.passes.capture import sources
 
 _MISSING = object()
 _COLLECTIONS = list, set, collections.deque
-_GENERATORS: Any = np.random.RandomState, torch.Generator
 _LARGEST_ARRAY = 1 << 24
 
 
@@ -102,7 +101,10 @@ class Snapshot:
         """Arrays and random generators."""
         if target is random or type(target) is random.Random:
             self._undo.append(functools.partial(target.setstate, target.getstate()))
-        elif target is np.random or isinstance(target, _GENERATORS):
+        elif isinstance(target, torch.Generator):  # Its state as a tensor would count in the peak.
+            saved = target.clone_state()
+            self._undo.append(lambda: target.set_state(saved.get_state()))
+        elif target is np.random or isinstance(target, np.random.RandomState):
             self._undo.append(functools.partial(target.set_state, target.get_state()))
         elif isinstance(target, np.random.Generator):
             bits = target.bit_generator

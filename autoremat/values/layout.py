@@ -7,13 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from autoremat import _released
-
 if TYPE_CHECKING:
     import torch
 
 
-@_released.pickled
 @dataclass(frozen=True, kw_only=True)
 class PipelineLayout:
     """A split of `layers` layers into `pp * vpp` chunks. Chunk c lives on rank c mod pp.

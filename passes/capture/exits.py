@@ -44,11 +44,10 @@ class Exits:
         """The outputs that the `seeded` ones are computed from."""
         return {index for index, later in self._later.items() if any(n in seeded for n in later)}
 
-    def watch(self, outputs: Sequence[torch.Tensor]) -> None:
-        """Have the backward from a step's real `outputs` raise, rather than differ from eager's."""
+    def watch(self, outputs: Sequence[torch.Tensor], node: Any) -> None:
+        """Have `node`, the maker of a step's real `outputs`, raise where eager would differ."""
         watched = {index: _Output(outputs[index]) for index in {*self._later, *self._twins}}
         if watched:
-            node: Any = outputs[next(iter(watched))].grad_fn
             node.register_prehook(functools.partial(self._check, watched))
 
     def _check(self, watched: dict[int, _Output], gradients: Sequence[Any]) -> None:

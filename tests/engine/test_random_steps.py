@@ -19,19 +19,9 @@ DROPOUTS = Case(
     turns="0",
 )
 
-KNOWN_FAULTS = {
-    2: "the gradients of a small piece's large inputs are not counted",
-    4: "logits that are not a function's first argument cannot be a recipe",
-    6: "the report of a plan with a read inside raises",
-    11: "a backward pass frees a piece that another loss still needs",
-    **dict.fromkeys((5, 12, 14), "a custom function that works in place loses its backward"),
-}
-
 
 @pytest.mark.parametrize("seed", range(25))
-def test_a_random_loop_does_what_plain_pytorch_does(seed, request):
-    if seed in KNOWN_FAULTS:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_FAULTS[seed]))
+def test_a_random_loop_does_what_plain_pytorch_does(seed):
     case = random_steps.generate(seed)
     fault = random_steps.check(case)
     assert fault is None, f"{fault}\n{case}"
@@ -46,7 +36,7 @@ def test_plain_pytorch_can_run_nearly_all_loops():
 def test_a_rerun_that_draws_anew_is_found_and_shrunk(monkeypatch):
     assert random_steps.check(DROPOUTS) is None
     monkeypatch.setattr(randomness, "replay", lambda _, __, op, *args, **named: op(*args, **named))
-    cases = (random_steps.generate(seed) for seed in range(25) if seed not in KNOWN_FAULTS)
+    cases = (random_steps.generate(seed) for seed in range(25))
     drawing = (case for case in cases if set(case.body) & set(random_steps.DRAWS))
     assert any((fault := random_steps.check(case)) and fault.kind == "wrong" for case in drawing)
     longer = dataclasses.replace(DROPOUTS, body=("seen(x.sum().item())", *DROPOUTS.body))

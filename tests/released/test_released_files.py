@@ -146,7 +146,12 @@ def test_a_stored_plan_runs_in_place_of_a_solve(name):
     path = FIXTURES / f"plan-{name}.json"
     model = autoremat.optimize(kit.build(kind), budget, plan=path, **options)
     report = assert_trains(model, **({} if options.get("exact") else CLOSE))
-    assert report.solves == 0 and "same decision" in report.diff(autoremat.load_plan(path))
+    changes = report.diff(autoremat.load_plan(path)).rpartition("\n\n")[2].splitlines()
+    assert report.solves == 0
+    if name == "head":  # The stored plan makes a choice twice.
+        assert [line.split()[:3] for line in changes[1:]] == [["argmax", "kept", "freed"]]
+    else:
+        assert "same decision" in changes[-1]
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*plan*.json")), ids=lambda path: path.stem)

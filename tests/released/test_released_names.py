@@ -14,7 +14,6 @@ import torch
 import autoremat
 from autoremat import _released
 from autoremat.cli import main
-from autoremat.distributed import PipelineLayout
 
 LISTING = json.loads((kit.FIXTURES / "listing.json").read_text())
 PICKLES = sorted(kit.FIXTURES.glob("*.pt"))
@@ -104,8 +103,7 @@ def test_every_recorded_home_is_still_found():
 
 
 def test_a_new_pickle_of_a_model_a_step_or_a_report_names_one_function():
-    layout = PipelineLayout(layers=4, pp=1)
-    policy = autoremat.Policy(recompute_granularity="full", pipeline=layout)
+    policy = autoremat.Policy(recompute_granularity="full")
     report = autoremat.load_plan(kit.FIXTURES / "plan-head.json")
     options = {"policy": policy, "offload": "1GiB"}
     model = autoremat.optimize(kit.build(kit.Stack), "min", plan=report, **options)

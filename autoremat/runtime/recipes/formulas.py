@@ -12,7 +12,7 @@ from torch import Tensor
 from autoremat import compat, devices
 from autoremat.ir.graph import Head
 from autoremat.ir.seeds import Autocast, autocast_as, autocast_state
-from autoremat.ir.spec import leaves, substitute
+from autoremat.ir.spec import Spec, leaves, substitute
 from autoremat.passes.capture.piece import Signature
 from autoremat.passes.lowering.lower import recipe_room
 
@@ -22,6 +22,10 @@ class Leaf:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self._version = tensor, compat.version(tensor)
+        with torch.enable_grad():
+            self._alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+        """Keeps its data and its history, which Python may replace with no new version."""
+        self._identity = _identity(tensor)
 
     def checked(self) -> Tensor:
         if compat.version(self.tensor) != self._version:
@@ -30,7 +34,11 @@ class Leaf:
                 "tensor that it comes from has been changed in place since. Read it before that "
                 "change, or pass exact=True, under which outputs are made at once."
             )
-        return self.tensor
+        return self.tensor if _identity(self.tensor) == self._identity else self._alias
+
+
+def _identity(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.requires_grad, tensor.grad_fn, tensor.untyped_storage(), Spec.of(tensor)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,8 +14,9 @@ from torch.nn import functional
 from autoremat import compat
 from autoremat.compat import live, patches
 from autoremat.ir.graph import Head
-from autoremat.ir.spec import Spec
+from autoremat.ir.spec import Spec, substitute
 from autoremat.passes.capture import sources
+from autoremat.passes.capture.piece import Slot
 from autoremat.passes.lowering.lower import loss_room
 from autoremat.passes.variants.tile.rows import contiguous
 from autoremat.runtime.recipes.formulas import Formula, Leaf, Runner
@@ -41,7 +42,7 @@ def lazy_heads(
             x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
             values = weight.detach().to(dtype, copy=weight.requires_grad)
             bias = None if bias is None else bias.to(dtype, copy=True)
-            return recipe_of(Deferred(x, weight, values, bias), runner)
+            return _linear(Deferred(x, weight, values, bias), runner)
 
     return patches.patched(functional, "linear", linear)
 
@@ -77,7 +78,27 @@ def room_for(tensors: Sequence[Tensor], device: object) -> tuple[int, int]:
     return lasting, passing
 
 
-def recipe_of(head: Deferred, runner: Runner) -> Tensor:
+def recipes_of(heads: Sequence[Deferred], runner: Runner) -> list[Tensor]:
+    """A call that several of them come from is made once, so that views share their memory."""
+    made: dict[object, Tensor] = {}
+    results = []
+    for head in heads:
+        with compat.no_autocast():
+            if (key := ("head", id(head.x))) not in made:
+                made[key] = _linear(head, runner)
+            result = made[key]
+            for ref, function, *given in head.methods:
+                if ref not in made:
+                    args, kwargs = substitute(given, Slot, lambda _, x=result: x)  # type: ignore[misc]
+                    made[ref] = function(*args, **kwargs)
+                result = made[ref]
+        if isinstance(result, Recipe):
+            result.store.is_bypassed |= head.has_readers
+        results.append(result)
+    return results
+
+
+def _linear(head: Deferred, runner: Runner) -> Tensor:
     """Only the head's `values` may be shared with other code."""
     x, weight, values, bias = head[:4]
     if weight.requires_grad:
@@ -87,14 +108,8 @@ def recipe_of(head: Deferred, runner: Runner) -> Tensor:
     parts = Leaf(x), Leaf(values), None if bias is None else Leaf(bias)
     formula = Formula(linear, parts, autocast=(), head=sizes)
     requires_grad = any(tensor.requires_grad for tensor in formula.tensors())
-    with compat.no_autocast():
-        spec = contiguous(Spec.of(x), (*x.shape[:-1], width))
-        result = later(formula, spec, requires_grad and torch.is_grad_enabled(), runner)
-        for name, args, kwargs in head.methods:
-            result = getattr(result, name)(*args, **kwargs)
-    if isinstance(result, Recipe):
-        result.store.is_bypassed = head.has_readers
-    return result
+    spec = contiguous(Spec.of(x), (*x.shape[:-1], width))
+    return later(formula, spec, requires_grad and torch.is_grad_enabled(), runner)
 
 
 class _Snapshot(torch.autograd.Function):

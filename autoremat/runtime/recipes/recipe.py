@@ -14,11 +14,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from autoremat import compat
-from autoremat.compat import live
+from autoremat.compat import live, streaming
 from autoremat.ir import operators
 from autoremat.ir.spec import Spec, leaves, substitute, view_specs
 from autoremat.passes.capture.rows import ROW_WISE
@@ -209,12 +210,19 @@ def _without_filling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if signature is None or {kind.spec.device for kind in signature.results} != {wide.device}:
         return None
 
-    def part(tensor: Tensor) -> Formula | Leaf | None:
-        if isinstance(tensor, Recipe):
-            return tensor.formula
-        return Leaf(tensor.clone() if _NARROW * tensor.numel() <= wide.numel() else tensor)
+    def part(given: Any) -> Any:
+        """What the formula keeps of an argument, which the caller may go on to change."""
+        if isinstance(given, Recipe):
+            return given.formula
+        if isinstance(given, slice):
+            bounds = given.start, given.stop, given.step
+            return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+        if isinstance(given, np.ndarray):
+            return given.copy()
+        is_narrow = _NARROW * given.numel() <= wide.numel()
+        return Leaf(given.clone() if is_narrow or streaming.has_foreign_memory(given) else given)
 
-    formula = Formula(func, *substitute((tuple(args), kwargs), Tensor, part))
+    formula = Formula(func, *substitute((tuple(args), kwargs), Tensor | slice | np.ndarray, part))
     if len(formula.order()) > _MOST_PARTS:
         return None
     if any(alias is not None for alias in signature.aliases):
@@ -283,10 +291,15 @@ class _Later(torch.autograd.Function):
             given = [x.view_as(x) if nests else x.detach().requires_grad_(n) for x, n in pairs]
             product = Formula(_product, (formula, Leaf(seed)), autocast=())
             # A graph of the backward pass would keep every tile anyway.
-            total = (Formula.run if nests else ctx.runner.run)(product, [*given, seed])
+            run = functools.partial(_whole, ctx.runner) if nests else ctx.runner.run
+            total = run(product, [*given, seed])
         wanted = [x for x in given if x.requires_grad]
         found = iter(torch.autograd.grad(total, wanted, create_graph=nests, allow_unused=True))
         return None, *(next(found) if x.requires_grad else None for x in given)
+
+
+def _whole(runner: Runner, formula: Formula, tensors: Sequence[Tensor]) -> Any:
+    return runner.counted(formula.run, (tensors,), {})
 
 
 def _product(wide: Tensor, seed: Tensor) -> Tensor:

@@ -62,6 +62,7 @@ class Tape:
         """In the metadata of the nodes that have their hook."""
         self._results: list[torch.Tensor] = []
         """Stand for what a pass with create_graph hands out, which a loss may be made of."""
+        self._adopted: list[torch.Tensor] = []
         self.gatherer = WeightGatherer()
         store.set_aside(besides + loop_scalars(store.devices[0]), 0, _UNSEEN)
 
@@ -101,7 +102,12 @@ class Tape:
         with live.no_function():
             self._leave_room(model_outputs.likely_roots(given[0]), self.store.working - before)
             given[0] = hook = self._hook()
-            self._hook_nodes(outputs, hook, since)
+            self._hook_nodes([*outputs, *self._adopted], hook, since)
+            self._adopted.clear()
+
+    def adopt(self, results: Sequence[torch.Tensor]) -> None:
+        """The open call has made these too, and its outputs' history does not lead to them."""
+        self._adopted += results
 
     def expect(self, lasting: int, passing: int) -> None:
         """Code outside the model is about to take this much."""
