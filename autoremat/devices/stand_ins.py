@@ -154,7 +154,8 @@ def _indices(name: str, given: dict[str, Any]) -> list[tuple[Any, int]]:
     """Each argument that picks from a dimension, with that dimension's size."""
     source = given.get("self")
     if "embedding" in name and "indices" in given:
-        return [(given["indices"], given.get("num_weights") or len(given["weight"]))]
+        table = given.get("weight", given.get("self"))
+        return [(given["indices"], given.get("num_weights") or len(table))]
     if source is None or not source.dim():
         return []
     if isinstance(given.get("indices"), list | tuple):

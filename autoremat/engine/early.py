@@ -66,6 +66,8 @@ class Prediction:
         """Whether the piece's stages can run ahead."""
         self.is_split = False
         """Whether the path ends at a read, in a step that would gain from having one plan."""
+        self.is_merged = False
+        """Whether a piece has gone on after a read."""
         self.peak = 0
         """Of the last step, which stands for a budget that is not known until the step is."""
         self.previews = 0.0
@@ -130,7 +132,7 @@ class EarlyStart:
         is_planned = is_planned and prediction.is_clear
         if not is_wanted or not (is_planned or self._may_preview(piece, is_forced)):
             return None
-        self._reads += 1
+        self._reads, prediction.is_merged = self._reads + 1, True
         stream.recorder.note(reads.signature(tuple(map(stream.recorder.kind, tensors))), tensors)
         if is_planned and (values := self._run(piece, to_read=True)) is not None:
             self.watch(stream)

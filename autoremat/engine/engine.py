@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 import warnings
 import weakref
@@ -77,13 +78,15 @@ class Engine:
         self._parts: list[Part] = []
         """Of the latest step. Empty while steps are on the tape."""
         self._taping, self._thread = Taping(), threading.local()
-        self.fallback, self.recipes = Fallback(), Recipes(self._open_ledger)
+        self.fallback, self.recipes = Fallback(), Recipes(self._latest_ledger)
         self._is_shared = False
         """Whether a sharded model's last step had several calls, which need the tape."""
         self.is_busy = False
         self._measured: int | None = None
         self._peak = 0
         """The latest step's, if what ran outside its plans has raised it."""
+        self.latest_budget = 0
+        """What a share or "min" has come to in bytes."""
         self._device: devices.Device | None = None
         self.others = 0
         """Bytes that code outside the model holds throughout the step."""
@@ -356,9 +359,9 @@ class Engine:
                 self._thread.step = weakref.ref(step)
         return step
 
-    def _open_ledger(self) -> Ledger | None:
+    def _latest_ledger(self) -> Ledger | None:
         step = getattr(self._thread, "step", gone)()
-        return step.ledger if step is not None and step.is_open else None
+        return None if step is None else step.ledger
 
     def _new_step(
         self, device: devices.Device, on_end: Callable[[OpenStep], None], is_block: bool = False
@@ -387,32 +390,36 @@ class Engine:
         return self.others + self.rank.reducing * self._is_in_bytes
 
     def _end(self, step: OpenStep) -> None:
-        tape, measured = step.tape, step.measured_peak()
-        is_shared = self._is_shared or step.ledger.is_crowded or step.count(only_large=True) > 1
-        self._is_shared = (is_shared and step.count() > 1) or step.has_guests
-        self._measured = max(filter(None, (measured, self._measured)), default=None)
-        self.prediction.note_step(step)
-        self.fallback.end_step(self._history.captures > step.captures)
-        planned = max(
-            (part.reported.solution.peak for part in step.parts), default=step.ledger.peak
-        )
-        self._peak = step.ledger.peak if step.ledger.peak > planned else 0
+        measured = None if step.has_ended else step.measured_peak()
+        if not step.has_ended:
+            self._learn_from(step)
+            self._measured = measured
+        tape, planned = step.tape, [part.reported.solution.peak for part in step.parts]
         peak, budget, cause = measured or step.ledger.peak, step.ledger.budget, _OUTSIDE
+        self._peak = step.ledger.peak if step.ledger.peak > max(planned, default=math.inf) else 0
         if tape is not None:
             peak, budget = measured or max(tape.store.peak, step.ledger.peak), tape.store.allowed
             cause = taping.NOTHING_TO_DROP if tape.store.peak > budget else cause
-            self._taping.end(tape, self.job(tape.store.devices[0]), step.size)
-            if not step.parts:
-                self._parts = []
-            elif not self._is_in_bytes:
+            if step.parts and not self._is_in_bytes:
                 return
         elif len(step.parts) > 1 or step.is_block:
             cause = taping.NOTHING_TO_DROP
         elif step.parts and self.options.limit.kind not in ("min", "policy"):
             plan = step.parts[0].plan
             budget = plan.solution.budget if plan.job.allowance is None else budget
+        self.latest_budget = budget or max(step.ledger.peak, self.latest_budget)
         if budget and peak > budget + self._history.libraries and not step.has_warned:
+            step.has_warned = True
             taping.warn_of_excess(peak, budget + self._history.libraries, cause)
+
+    def _learn_from(self, step: OpenStep) -> None:
+        is_shared = self._is_shared or step.ledger.is_crowded or step.count(only_large=True) > 1
+        self._is_shared = (is_shared and step.count() > 1) or step.has_guests
+        self.prediction.note_step(step)
+        self.fallback.end_step(self._history.captures > step.captures)
+        if step.tape is not None:
+            self._taping.end(step.tape, self.job(step.tape.store.devices[0]), step.size)
+            self._parts = self._parts if step.parts else []
 
     def _places(self, request: Request) -> list[torch.device]:
         return places_of(self.model, request.args, request.kwargs)

@@ -18,9 +18,15 @@ from autoremat import compat
 from autoremat.compat import live, patches
 from autoremat.engine.ledger import Ledger
 from autoremat.ir.spec import leaves
+from autoremat.runtime.program import is_a_program
 from autoremat.runtime.tape.notes import gone
 
 _followed: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def start(ledger: Ledger, outputs: Sequence[torch.Tensor]) -> None:
+    ledger.is_outside, ledger.since = True, compat.last_sequence_number()
+    follow(ledger, outputs)
 
 
 def follow(ledger: Ledger, tree: Any) -> None:
@@ -53,28 +59,29 @@ def counted(ledger: Ledger, func: Any, args: Sequence[Any], kwargs: dict[str, An
     if live.backward_number() >= 0:  # A custom function has saved it.
         live.enter_for_this_node(ledger, None)
         return func(*args, **kwargs)
-    since = compat.last_sequence_number()
     with patches.plain_composites(), ledger:
         returned = func(*args, **kwargs)
     with live.no_function():
         todo = [tensor.grad_fn for tensor in leaves(returned, torch.Tensor)]
-    seen = set()
-    while todo:
+    while todo:  # Back to the outputs, since a custom function makes its node unseen.
         node = todo.pop()
-        if node is not None and node not in seen and node.next_functions:
-            seen.add(node)
-            if compat.sequence_number(node) > since:
-                node.register_prehook(functools.partial(_enter, ledger))
-                todo += (following for following, _ in node.next_functions)
+        is_outside = node and node.next_functions and compat.sequence_number(node) > ledger.since
+        if is_outside and __name__ not in node.metadata:
+            node.metadata[__name__] = True
+            node.register_prehook(functools.partial(_enter, ledger))
+            todo += (following for following, _ in node.next_functions)
     follow(ledger, returned)
     return returned
 
 
 def _enter(ledger: Ledger, gradients: Sequence[torch.Tensor | None]) -> None:
-    if live.running_node().name().startswith(live.MODE_SENSITIVE_NODES):
+    node, given = live.running_node(), [*leaves(gradients, torch.Tensor)]
+    for gradient in given:
+        ledger.add(gradient)
+    if node.name().startswith(live.MODE_SENSITIVE_NODES):
         # Under a mode it would take another formula.
-        ledger.make_room(2 * sum(gradient.nbytes for gradient in leaves(gradients, torch.Tensor)))
-    elif ledger.is_outside:
+        ledger.make_room(2 * sum(gradient.nbytes for gradient in given))
+    elif not is_a_program(node):
         live.enter_for_this_node(ledger, None)
 
 

@@ -38,6 +38,8 @@ class Ledger(live.QuickMode, live.Transparent):
         """Whether a program has had to give up what it kept."""
         self.is_outside = False
         """Whether a call has returned, and the code after it is being followed."""
+        self.since = 0
+        """The number of the last autograd node from before that."""
         self.largest = 0
         """The most that one operator has taken."""
         self.passing = 0

@@ -25,6 +25,7 @@ from autoremat.passes.capture.captures import Match
 from autoremat.passes.lowering.lower import loss_room
 from autoremat.planning.plan import Plan
 from autoremat.runtime.program import ProgramRun
+from autoremat.runtime.recipes.recipe import Recipe
 from autoremat.runtime.tape.tape import Tape
 from autoremat.stream.handler import Cut
 
@@ -84,7 +85,7 @@ class OpenStep:
     def __init__(self, ledger: Ledger, on_end: Callable[[OpenStep], None], is_block: bool) -> None:
         self.ledger, self.device, self.is_block = ledger, ledger.device, is_block
         self.measured_peak = self.device.watch()
-        self._on_end: Callable[[OpenStep], None] | None = on_end
+        self._on_end = on_end
         self._guard = Guard.shared()
         self.parts: list[Part] = []
         self.size = 0
@@ -93,7 +94,7 @@ class OpenStep:
         """In its pieces."""
         self.captures = 0
         """How many there had been when it began."""
-        self.has_guests = self.is_in_backward = self.has_warned = False
+        self.has_guests = self.is_in_backward = self.has_warned = self.has_ended = False
         self.waiting = 0
         """The bytes of the gradients that will wait for earlier pieces during a later one's."""
         self.unplanned = 0
@@ -111,7 +112,7 @@ class OpenStep:
     def is_open(self) -> bool:
         """A step whose outputs have all gone, or whose backward has failed, is over too."""
         has_failed = self.is_in_backward or (self.tape is not None and self.tape.store.in_backward)
-        return self._on_end is not None and not has_failed and self.count() > 0
+        return not (self.has_ended or has_failed) and self.count() > 0
 
     def count(self, only_large: bool = False) -> int:
         """The calls whose graphs are alive. A large one is of a module that has others inside."""
@@ -159,9 +160,9 @@ class OpenStep:
         trained = [tensor for tensor in tensors if tensor.requires_grad and tensor.dim()]
         nbytes = _MOST_COPIES * sum(t.nbytes for t in trained if live.is_dense(t))
         peak = 0 if plan is None else plan.solution.peak
-        if trained and (plan is None or peak + max(peak, nbytes) > plan.solution.budget):
-            self.ledger.is_outside = True
-            following.follow(self.ledger, trained)
+        is_tight = plan is None or peak + max(peak, nbytes) > plan.solution.budget
+        if trained and (is_tight or any(isinstance(tensor, Recipe) for tensor in trained)):
+            following.start(self.ledger, trained)
 
     def on_backward(self) -> None:
         """A program's backward pass begins."""
@@ -171,10 +172,12 @@ class OpenStep:
             live.at_end_of_backward(self.end)
 
     def end(self) -> None:
+        """Again after each later backward pass, such as that of a second loss."""
         following.stop(self.ledger)
-        on_end, self._on_end = self._on_end, None
-        if on_end is not None:
-            on_end(self)
+        try:
+            self._on_end(self)
+        finally:
+            self.has_ended, self.is_in_backward = True, False
 
     def _on_tape_backward_end(self, has_made_a_graph: bool) -> None:
         if not (has_made_a_graph or self.streams):

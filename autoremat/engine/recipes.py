@@ -50,15 +50,15 @@ _SECONDS = 0.5
 class Recipes:
     """The `Runner` of one engine's recipes, which may outlive that engine."""
 
-    def __init__(self, open_ledger: Callable[[], Ledger | None]) -> None:
-        self._open_ledger = weakref.WeakMethod(open_ledger)
+    def __init__(self, latest_ledger: Callable[[], Ledger | None]) -> None:
+        self._latest_ledger = weakref.WeakMethod(latest_ledger)
         self._tracing, self._history, self._plans = Tracing(), History(), PerCapture(1 << 10)
         self._runs: weakref.WeakSet[ProgramRun] = weakref.WeakSet()
 
     @property
     def _ledger(self) -> Ledger | None:
-        open_ledger = self._open_ledger()
-        return open_ledger() if open_ledger else None
+        latest_ledger = self._latest_ledger()
+        return latest_ledger() if latest_ledger else None
 
     def counted(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         ledger = self._ledger

@@ -123,6 +123,9 @@ class Scope(Handler):
         else:  # Under a mode, some of torch's derivatives would take other formulas.
             self.expect_backward(3 * (nbytes + ledger.largest))
 
+    def count(self, tensor: torch.Tensor) -> None:
+        self._step.ledger.add(tensor)
+
     def stop_counting(self, tensor: torch.Tensor) -> None:
         self._step.ledger.discard(tensor)
 
@@ -288,6 +291,8 @@ class Scope(Handler):
         step, is_whole = self._step, self._request.model is job.model
         if step.is_block or step.ledger.runs or step.tape or not is_whole:
             return False
+        if self._engine.prediction.is_merged and not self._needs_one_graph:
+            return False  # Earlier steps have run these calls in pieces.
         others = step.ledger.held_bytes() + job.besides + job.loss.lasting + job.loss.passing
         if others and error.minimum - others <= 1.1 * (step.ledger.budget or 0):
             return False

@@ -177,6 +177,7 @@ class Sharing:
         if votes is None:
             step.ledger.peak = max(step.ledger.peak, solution.peak + unplanned)
             return program
+        scratch += solution.budget // MARGIN if others else 0
         job = dataclasses.replace(
             job,
             compiles=False,
@@ -194,7 +195,8 @@ class Sharing:
         )
         resume = functools.partial(_lenient_plan, capture, seeds, sizes, job)
         resumed = self._plans.get(capture, (plan, votes, job.besides, job.allowance), resume)
-        step.ledger.peak = max(step.ledger.peak, resumed.solution.peak - scratch)
+        peak = resumed.solution.peak + (-scratch if is_limited else others)
+        step.ledger.peak = max(step.ledger.peak, peak)
         if seeds != program.seeds and not run.has_had_a_backward:
             job.history.seeds[capture] = seeds
             part.resumed = resumed if kept == program.kept else None

@@ -41,7 +41,7 @@ def make_guide(step: TapedStep, job: Job, online_peak: int) -> Guided:
         try:
             solution = solves.within_or_more(candidate, room, job)
         except BudgetError as error:
-            room = Allowance(None)
+            has_fitted, room = online_peak <= (room.step or 0), Allowance(None)
             solution = solves.within(candidate, room, job)
             minimum, text = error.minimum + max(online_peak - solution.budget, 0), [str(error)]
             if minimum > error.minimum:
@@ -52,7 +52,7 @@ def make_guide(step: TapedStep, job: Job, online_peak: int) -> Guided:
                 )
                 least = solves.within(with_room(traced, lean, room), room, lean).budget
                 text += offload.advice(least, error.minimum)
-            refusal = BudgetError(" ".join(text), minimum)
+            refusal = None if has_fitted else BudgetError(" ".join(text), minimum)
         is_strict = room.step is None or job.options.policy is not None
         simulation = simulate(candidate.problem, solution.schedule)
         emitted = guide(step, candidate.source, simulation, is_strict)

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 from autoremat import compat
-from autoremat.compat import dtensors
+from autoremat.compat import dtensors, live
 from autoremat.devices import sampling
 from autoremat.devices.pool import Pool
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Layout, Spec, leaves
 from autoremat.passes.capture.captures import Match
-from autoremat.passes.capture.exits import modified_error
+from autoremat.passes.capture.exits import is_users, modified_error
 from autoremat.passes.emit.rewrite import POOL, SYMBOLS, Program, Segment, parcel_of
 from autoremat.runtime.second_order import Replay
 from autoremat.values.errors import CaptureError
@@ -69,6 +69,11 @@ def run_program(step: ProgramRun, accumulated: Collection[int] | None = None) ->
         ]
     step.match = step.match.without_tensors()
     return outputs
+
+
+def is_a_program(node: Any) -> bool:
+    """Whether an autograd node runs a plan, which counts its own bytes."""
+    return live.function_of(node) in (_Head, _Link, _Output)
 
 
 def initial_state(
@@ -225,6 +230,9 @@ class ProgramRun:
                 if segment is None:
                     break
                 self._take(segment.gradients, segment.run(self._state))
+        for slot in group if self._replay is not None else ():
+            if slot not in self._ready:
+                _skip_hooks_on_none(self._replay.piece.inputs[self.program.slot_inputs[slot]])
         if last and (self.owners is not None or not compat.backward_retains_graph()):
             self._free_reached()
         return [self._ready.pop(slot, None) for slot in group]
@@ -318,6 +326,18 @@ def _free_if_unwanted(reference: weakref.ref[ProgramRun], _: object) -> None:
     run = reference()
     if run is not None and run._is_spent and not run.is_over:
         run._free_reached()
+
+
+def _skip_hooks_on_none(tensor: torch.Tensor) -> None:
+    """In plain PyTorch this pass would not reach the tensor. Here its hooks would get None."""
+    hooks = compat.tensor_hooks(tensor) or {}
+    for key, hook in hooks.items():
+        if is_users(hook) and getattr(hook, "func", None) is not _unless_none:
+            hooks[key] = functools.update_wrapper(functools.partial(_unless_none, hook), hook)
+
+
+def _unless_none(hook: Callable[[torch.Tensor], Any], gradient: Gradient) -> Any:
+    return None if gradient is None else hook(gradient)
 
 
 def _without_gaps(gradient: Gradient) -> Gradient:

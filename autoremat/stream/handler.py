@@ -78,6 +78,9 @@ class Handler:
     def count_backward(self, node: Any, nbytes: int) -> None:
         """A call that has run by itself has made `node`, whose gradients take so much."""
 
+    def count(self, tensor: Tensor) -> None:
+        """It has been made in the step, unseen by any mode."""
+
     def stop_counting(self, tensor: Tensor) -> None:
         """A plan will count this result of such a call."""
 

@@ -94,7 +94,10 @@ def _generator(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> A
     if compat.generator_id(args[0]) in drawn if is_own else drawn:
         stream.cut("reads or sets a generator")
     with stream.paused():
-        return original(*args, **kwargs)
+        returned = original(*args, **kwargs)
+        if isinstance(returned, torch.Tensor):  # A state, which no operator has made.
+            stream.handler.count(returned)
+        return returned
 
 
 def _settings(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ weights. A planned backward passes through it without autograd seeing it.
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
@@ -77,7 +78,7 @@ class _Output:
         tensor = self._tensor()
         if tensor is not None and tensor.retains_grad and type(tensor.grad_fn) is self._maker:
             return "retain_grad() was called"
-        return "A hook was put" if any(map(_is_users, (self._hooks or {}).values())) else None
+        return "A hook was put" if any(map(is_users, (self._hooks or {}).values())) else None
 
     def may_have_been_written(self) -> bool:
         tensor = self._tensor()
@@ -100,11 +101,12 @@ def modified_error(tensor: torch.Tensor, version: int, now: int | None = None) -
 def has_users_hook(tensor: torch.Tensor) -> bool:
     """Whether it is a leaf with a hook that may make a new gradient from the one that it gets."""
     hooks = compat.tensor_hooks(tensor)
-    return bool(hooks and tensor.is_leaf and any(map(_is_users, hooks.values())))
+    return bool(hooks and tensor.is_leaf and any(map(is_users, hooks.values())))
 
 
-def _is_users(hook: Any) -> bool:
+def is_users(hook: Any) -> bool:
     """Libraries put hooks on all outputs, only to learn that the backward has begun."""
+    hook = inspect.unwrap(hook)
     package = str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0]
     return package not in ("autoremat", "deepspeed", "torch", "lightning", "lightning_fabric")
 

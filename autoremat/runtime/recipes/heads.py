@@ -78,6 +78,12 @@ def room_for(tensors: Sequence[Tensor], device: object) -> tuple[int, int]:
     return lasting, passing
 
 
+def sources_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Where a backward pass arrives that goes around the recipes among `tensors`."""
+    formulas = (x.formula for x in tensors if isinstance(x, Recipe) and x.formula is not None)
+    return [source for formula in formulas for source in formula.tensors()]
+
+
 def recipes_of(heads: Sequence[Deferred], runner: Runner) -> list[Tensor]:
     """A call that several of them come from is made once, so that views share their memory."""
     made: dict[object, Tensor] = {}

@@ -22,7 +22,7 @@ from autoremat.compat.patches import patched, plain_composites
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs as model_outputs
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
-from autoremat.runtime.recipes.heads import room_for
+from autoremat.runtime.recipes.heads import room_for, sources_of
 from autoremat.runtime.tape import functions, gathered, unwatched
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.recorder import Recorder
@@ -102,7 +102,7 @@ class Tape:
         with live.no_function():
             self._leave_room(model_outputs.likely_roots(given[0]), self.store.working - before)
             given[0] = hook = self._hook()
-            self._hook_nodes([*outputs, *self._adopted], hook, since)
+            self._hook_nodes([*outputs, *sources_of(outputs), *self._adopted], hook, since)
             self._adopted.clear()
 
     def adopt(self, results: Sequence[torch.Tensor]) -> None:
