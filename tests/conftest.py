@@ -2,7 +2,6 @@ import gc
 import os
 import time
 import types
-from pathlib import Path
 
 import pytest
 
@@ -13,17 +12,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers share the cores.
 
 
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests in tests/slow.txt")
-
-
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """A slow test runs with --slow or when it is named. Files that take minutes start first."""
-    if not (config.getoption("slow") or any("::" in argument for argument in config.args)):
-        slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
-        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in slow])
-        items[:] = [item for item in items if item.nodeid not in slow]
+def pytest_collection_modifyitems(items):
+    """Files that take minutes start first."""
     items.sort(key=lambda item: not item.nodeid.startswith(_LONGEST))
 
 

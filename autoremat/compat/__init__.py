@@ -86,6 +86,14 @@ def version(tensor: torch.Tensor) -> int:
         return 0
 
 
+@contextlib.contextmanager
+def without_inference_mode() -> Iterator[None]:
+    """torch's own switch also turns gradients on."""
+    has_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+        yield
+
+
 def version_holder(tensor: torch.Tensor, empty: torch.Tensor | None = None) -> torch.Tensor:
     """A tensor that shares the version counter of `tensor`, and none of its memory."""
     holder = tensor.detach()

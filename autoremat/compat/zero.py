@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,17 +13,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from autoremat.compat import live
+from autoremat.compat import accumulation_hooks, live
 from autoremat.compat.gathering import FreedWeight, WeightGatherer, without_modes
 from autoremat.compat.patches import patched
 
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
+_STAGES_1_AND_2 = "deepspeed.runtime.zero.stage_1_and_2"
 _LISTS = nn.ModuleList, nn.Sequential
 
 
 def reduction_bytes(model: nn.Module) -> int:
     """What stages 1 and 2 allocate in each backward pass: buckets, copies and a rank's share."""
-    optimizer = _optimizer(model, "_zero_optimizer")
+    optimizer = _hooking_optimizer(model)
     if optimizer is None:
         return 0
     trained = [weight for weight in model.parameters() if weight.requires_grad]
@@ -77,9 +79,12 @@ class Zero3(WeightGatherer):
         ]
 
 
-def _optimizer(model: nn.Module, link: str) -> Any:
-    weights = model.parameters() if "deepspeed" in sys.modules else ()
-    return next((found for w in weights if (found := getattr(w, link, None)) is not None), None)
+def _hooking_optimizer(model: nn.Module) -> Any:
+    """That of stages 1 and 2. Nothing links a weight to it but the closure of its hook."""
+    weights = model.parameters() if _STAGES_1_AND_2 in sys.modules else ()
+    hooks = (hook for weight in weights for hook in (accumulation_hooks(weight) or {}).values())
+    own = (hook for hook in hooks if getattr(hook, "__module__", None) == _STAGES_1_AND_2)
+    return next((inspect.getclosurevars(hook).nonlocals["self"] for hook in own), None)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -114,7 +119,8 @@ def _most_held(model: nn.Module, units: frozenset[nn.Module]) -> int:
     def numel(module: nn.Module) -> int:
         return sum(getattr(weight, "ds_numel", 0) for weight in module.parameters())
 
-    total, optimizer = numel(model), _optimizer(model, "_z3_optimizer")
+    links = (getattr(weight, "_z3_optimizer", None) for weight in model.parameters())
+    total, optimizer = numel(model), next(filter(None, links), None)
     kept = ahead = total
     if optimizer is not None:
         settings = optimizer.parameter_offload

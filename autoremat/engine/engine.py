@@ -30,6 +30,7 @@ from autoremat.engine.rehearsal.rehearsal import Rehearsal
 from autoremat.engine.scope import Scope
 from autoremat.engine.sharing import Sharing
 from autoremat.engine.taping import Taping
+from autoremat.engine.updating import UpdateHooks
 from autoremat.ir.spec import leaves
 from autoremat.planning.allowance import without_graph
 from autoremat.planning.job import Allowance, History, Job
@@ -78,6 +79,7 @@ class Engine:
         self._parts: list[Part] = []
         """Of the latest step. Empty while steps are on the tape."""
         self._taping, self._thread = Taping(), threading.local()
+        self.hooks = UpdateHooks()
         self.fallback, self.recipes = Fallback(), Recipes(self._latest_ledger)
         self._is_shared = False
         """Whether a sharded model's last step had several calls, which need the tape."""
@@ -98,10 +100,10 @@ class Engine:
         """Whether a step involves other ranks."""
         return self.rank.refresh()
 
-    @property
-    def is_mid_step(self) -> bool:
+    def open_step(self) -> OpenStep | None:
+        """This thread's step, between its first call and its backward pass."""
         step = getattr(self._thread, "step", gone)()
-        return step is not None and step.is_open
+        return step if step is not None and step.is_open else None
 
     def report(self) -> PlanReport | None:
         if self._stages:
@@ -112,6 +114,8 @@ class Engine:
         elif self._parts:
             report = reporting.of_parts(self._parts, self.rank, self.sharing)
             report = reporting.with_peak(report, self._peak, self.options)
+            if self._is_in_bytes and self.latest_budget:  # A piece may have had to take more.
+                report = dataclasses.replace(report, budget=min(report.budget, self.latest_budget))
             if self.fallback.reason is not None:
                 report = reporting.on_the_tape(report, self.fallback.reason, self.options)
         history = self._history
@@ -123,7 +127,8 @@ class Engine:
         """Plan for an example call. One that has a cut, or needs the tape, is run and undone."""
         is_sharded = self.rank.refresh()
         example = self._request(*self.rank.example((args, kwargs)))
-        if not self.rank.together(functools.partial(self._plan_example, example)):
+        is_planned = self.rank.together(functools.partial(self._plan_example, example))
+        if not self.rank.on_all(is_planned):
             request = self._request(args, kwargs)
             if is_sharded and self.options.update is None:
                 request.forward = self.model  # FSDP's hooks are around the forward.
@@ -171,7 +176,7 @@ class Engine:
             engine = self._stages.pop(request.model, None)
             engine = engine or Engine(request.model, request.forward, self.options, self.suspended)
             self._stages[request.model] = engine
-            with self._busy():
+            with self.busy():
                 return engine.run(request.args, request.kwargs)
         # Under the user's own checkpoint, its recomputation has to save what its first run did.
         if is_taping() or live.backward_number() >= 0 or compat.saved_tensor_packer():
@@ -192,6 +197,13 @@ class Engine:
         ):
             step.ledger.shed()
         return returned
+
+    def run_alone(self, request: Request, device: devices.Device, is_loss: bool) -> tuple[Any, int]:
+        """A call that is a whole step. Gives its result, and its peak as plain PyTorch."""
+        step = self._new_step(device, self._end, is_block=True)
+        returned = self._run(request, is_loss=is_loss, step=step)
+        step.end()
+        return returned, max(step.plain_peak, step.tape.store.peak if step.tape else 0)
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
@@ -307,7 +319,7 @@ class Engine:
         following.stop(step.ledger)
         is_taken = rank.is_part and (not is_own or self._is_shared or step.count(True) > 0)
         reason = None if rank.has_fixed_shapes else self.fallback.reason
-        with self._busy():
+        with self.busy():
             if is_taken or reason is not None or step.tape is not None:
                 check = not (is_taken or step.tape or step.parts) and (is_own or is_loss)
                 rank.together(
@@ -317,7 +329,7 @@ class Engine:
             else:
                 returned = streamed.run(self, request, step, is_own, is_loss)
         if not is_loss:
-            is_alone = not (rank.is_part or compat.in_cuda_graph())
+            is_alone = not (rank.is_stage or compat.in_cuda_graph())
             step.expect_loss(returned, follows=self._is_in_bytes and is_alone)
         return returned
 
@@ -330,7 +342,7 @@ class Engine:
         """Whether the call is one piece, for which there is a plan now."""
         job = self.job_for_piece(devices.of(self._places(request)[0]), room, False)
         try:
-            with self.rank.traceable(True) as forward, self._busy():
+            with self.rank.traceable(True) as forward, self.busy():
                 if (obstacle := streamed.obstacle()) is not None:
                     raise obstacle
                 request = dataclasses.replace(request, forward=forward)
@@ -347,16 +359,21 @@ class Engine:
 
     def _step(self, request: Request) -> OpenStep:
         """The step that a call belongs to. A pipeline's micro-batches share a budget otherwise."""
-        is_apart = self.rank.has_fixed_shapes or live.backward_number() >= 0
+        in_backward = live.backward_number() >= 0
+        # Under the user's own checkpoint, the call repeats one that the step has had.
+        is_apart = self.rank.has_fixed_shapes or (in_backward and compat.saved_tensor_packer())
         step = None if is_apart else getattr(self._thread, "step", gone)()
-        if step is None or not step.is_open:
+        if step is None or not (step.is_open or (in_backward and not step.has_ended)):
             first = next(self.model.parameters(), None)
             if self._device is None or (first is not None and first.device != self._device.place):
                 self._device = devices.of(self._places(request)[0])
-            step = self._new_step(self._device, (lambda _: None) if is_apart else self._end)
+            is_checked = not (is_apart and (in_backward or self.rank.is_stage))
+            step = self._new_step(self._device, self._end if is_checked else lambda _: None)
             step.size = _size(request)
             if not is_apart:
                 self._thread.step = weakref.ref(step)
+        if in_backward and not is_apart:
+            step.hold_open()
         return step
 
     def _latest_ledger(self) -> Ledger | None:
@@ -373,7 +390,8 @@ class Engine:
         return step
 
     @contextlib.contextmanager
-    def _busy(self) -> Iterator[None]:
+    def busy(self) -> Iterator[None]:
+        """Meanwhile a call of one of the model's modules is part of a larger call."""
         was_busy, self.is_busy = self.is_busy, True
         try:
             yield
@@ -416,7 +434,8 @@ class Engine:
         is_shared = self._is_shared or step.ledger.is_crowded or step.count(only_large=True) > 1
         self._is_shared = (is_shared and step.count() > 1) or step.has_guests
         self.prediction.note_step(step)
-        self.fallback.end_step(self._history.captures > step.captures)
+        if not self.rank.has_fixed_shapes:
+            self.fallback.end_step(self._history.captures > step.captures)
         if step.tape is not None:
             self._taping.end(step.tape, self.job(step.tape.store.devices[0]), step.size)
             self._parts = self._parts if step.parts else []

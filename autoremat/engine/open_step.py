@@ -99,6 +99,9 @@ class OpenStep:
         """The bytes of the gradients that will wait for earlier pieces during a later one's."""
         self.unplanned = 0
         """The most that a hook, or a call that has run by itself, will take in the backward."""
+        self.plain_peak = 0
+        """The most that a piece without gradients would take, and all beside it, with no plan."""
+        self._is_held = False
         self.streams = 0
         """How many are open."""
         self._calls: list[tuple[Callable[[], object], bool]] = []
@@ -170,6 +173,17 @@ class OpenStep:
         if not (self.streams or self.is_in_backward):
             self.is_in_backward = True
             live.at_end_of_backward(self.end)
+
+    def hold_open(self) -> None:
+        """A hook calls the model. The step lasts until the backward pass that runs it is over."""
+        if not self._is_held:
+            self._is_held, self.streams = True, self.streams + 1
+            live.at_end_of_backward(self._release)
+
+    def _release(self) -> None:
+        self._is_held, self.streams = False, self.streams - 1
+        if not self.streams:
+            self.end()
 
     def end(self) -> None:
         """Again after each later backward pass, such as that of a second loss."""

@@ -17,6 +17,7 @@ from torch import nn
 from autoremat import _released, compat
 from autoremat.compat import wrappers
 from autoremat.engine.engine import Engine
+from autoremat.engine.inference import Inference
 from autoremat.passes.capture import sources
 from autoremat.passes.capture.tracer import current_tracer
 from autoremat.planning.options import Options, refuse_data_parallel
@@ -80,15 +81,17 @@ class PartForward(_Forward):
         self.name, self.owner = name, owner
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.owner is None or self.owner.is_busy or not self.owner.is_planning():
+        owner = self.owner
+        if owner is None or owner.is_busy or not owner.is_planning():
             return self.original(*args, **kwargs)
-        return self.owner.run_part(Request(self.__self__, self.original, args, kwargs))
+        run = owner.run_part if torch.is_grad_enabled() else owner.run_without_gradients
+        return run(Request(self.__self__, self.original, args, kwargs))
 
 
 class PlannedForward(_Forward):
     """In the model. Copies keep the options and plan again, as a plan is tied to its objects."""
 
-    _TRANSIENT = ("engine",)
+    _TRANSIENT = "engine", "_inference"
 
     def __init__(
         self, model: nn.Module, options: Options, inner: Callable[..., Any] | None
@@ -136,14 +139,23 @@ class PlannedForward(_Forward):
         return "engine" in vars(self) and self.engine.is_busy
 
     def is_planning(self) -> bool:
-        return self.is_active and torch.is_grad_enabled() and not in_a_tracer()
+        """Under `torch.compile`, calls without gradients are left to that."""
+        is_compiled = torch.compiler.is_compiling() and not torch.is_grad_enabled()
+        return self.is_active and not (is_compiled or in_a_tracer())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_planning():
-            if self.is_active and "engine" in vars(self) and not in_a_tracer():
-                self.engine.note_plain_call()
             return self.original(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return self.run_without_gradients(Request(self.__self__, self.original, args, kwargs))
         return self._run(args, kwargs)
+
+    @compat.hidden_from_dynamo
+    def run_without_gradients(self, request: Request, is_loss: bool = False) -> Any:
+        inference = vars(self).get("_inference")
+        if inference is None or inference.trainer is not self.engine:
+            inference = self._inference = Inference(self.engine)
+        return inference.run(request, is_loss)
 
     @compat.hidden_from_dynamo
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -274,7 +286,8 @@ def _remove(model: nn.Module) -> None:
     patch = vars(model).pop(_ATTRIBUTE, None)
     if patch is not None:
         patch.is_active = False
-        vars(patch).pop("engine", None)
+        for name in patch._TRANSIENT:
+            vars(patch).pop(name, None)
         del vars(model)[compat.DATA_PARALLEL_HOOK]
         for forward in (patch, *reversed(patch.children)):
             forward.take_out()

@@ -25,23 +25,10 @@ class Preview:
 
     def need(self, piece: OpenPiece, device: Device) -> int | None:
         """The most bytes that `run` would add. None if the calls must not run twice."""
-        calls, owners = piece.calls[self._done :], piece.storages()
+        calls = piece.calls[self._done :]
         is_once = any(call.signature.is_shared or call.signature.chooses for call in calls)
-        if is_once or min(piece.written(), default=0) < 0:
-            return None
-        last = {owners.get(r, r): n for n, c in enumerate(calls) for r in (*c.results, *c.operands)}
-        last |= {owners.get(ref, ref): len(calls) for ref in piece.held()}
-        peak = alive = 0
-        freed: collections.Counter[int] = collections.Counter()
-        for n, call in enumerate(calls):
-            made = {r: piece.kinds[r].spec.nbytes for r in call.results if r not in owners}
-            passing = max(call.signature.nbytes - sum(made.values()), 0)
-            for ref, nbytes in made.items():
-                alive += device.footprint(nbytes)
-                freed[last[ref]] += device.footprint(nbytes)
-            peak = max(peak, alive + device.footprint(passing))
-            alive -= freed[n]
-        return peak
+        is_repeatable = not is_once and min(piece.written(), default=0) >= 0
+        return plain_peak(piece, device, self._done) if is_repeatable else None
 
     def run(self, piece: OpenPiece) -> None:
         calls, self._done = piece.calls[self._done :], len(piece.calls)
@@ -53,6 +40,24 @@ class Preview:
         nothing_saved = torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing)
         with piece.running_ahead(generators), nothing_saved:
             self.values = replay(calls, values, piece.extras, held, make=_without_cached_casts)
+
+
+def plain_peak(piece: OpenPiece, device: Device, start: int = 0) -> int:
+    """The most bytes that the calls from `start` on add, if they save nothing for a backward."""
+    calls, owners = piece.calls[start:], piece.storages()
+    last = {owners.get(r, r): n for n, c in enumerate(calls) for r in (*c.results, *c.operands)}
+    last |= {owners.get(ref, ref): len(calls) for ref in piece.held()}
+    peak = alive = 0
+    freed: collections.Counter[int] = collections.Counter()
+    for n, call in enumerate(calls):
+        made = {r: piece.kinds[r].spec.nbytes for r in call.results if r not in owners}
+        passing = max(call.signature.nbytes - sum(made.values()), 0)
+        for ref, nbytes in made.items():
+            alive += device.footprint(nbytes)
+            freed[last[ref]] += device.footprint(nbytes)
+        peak = max(peak, alive + device.footprint(passing))
+        alive -= freed[n]
+    return peak
 
 
 def _nothing(_: Any) -> Any:

@@ -56,8 +56,8 @@ def of_parts(parts: Sequence[Part], rank: Rank, sharing: Sharing) -> PlanReport:
     return dataclasses.replace(
         report,
         budget=max(own.budget for own in reports),
-        predicted_peak=max(own.predicted_peak for own in reports),
-        unplanned_peak=unplanned,
+        predicted_peak=(predicted := max(own.predicted_peak for own in reports)),
+        unplanned_peak=max(unplanned, predicted),
         overhead=mean("overhead"),
         lower_bound=mean("lower_bound"),
         saving=mean("saving"),

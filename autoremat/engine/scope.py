@@ -16,6 +16,8 @@ from autoremat.compat import live, patches
 from autoremat.devices import Device, sampling
 from autoremat.engine.early import EarlyStart
 from autoremat.engine.open_step import OpenStep, Part
+from autoremat.engine.preview import plain_peak
+from autoremat.engine.updating import hooked_inputs
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture.captures import Match
 from autoremat.passes.capture.functions import attach
@@ -44,6 +46,8 @@ _LONG = 24
 _SMALL = 256
 """A piece without weights that allocates one part in so many of the budget is not worth a plan."""
 _TINY = 1 << 16
+_LOSS_COPIES = 3
+"""What a loss or a metric is taken to make of logits that need no gradient."""
 
 
 class NothingToPlan(Exception):
@@ -160,7 +164,8 @@ class Scope(Handler):
             self.watch(stream)
             return self.expect_backward(2 * nbytes)
         self._check_cut(stream, cut)
-        outcome = self.agree(functools.partial(self._prepare, stream, cut))
+        with compat.without_inference_mode():
+            outcome = self.agree(functools.partial(self._prepare, stream, cut))
         if isinstance(outcome, CaptureError):
             raise type(outcome)(*outcome.args)
         return self._launch(stream, cut, *outcome)
@@ -178,6 +183,7 @@ class Scope(Handler):
     def _plan_again(self, part: Part) -> Plan:
         self._step.unplanned = max(self._step.unplanned, part.unplanned)
         job = self._job(part.plan.job.device, None, part.cut)
+        job = dataclasses.replace(job, hooked=part.plan.job.hooked)
         plan = self._plan(part.key, part.match, part.nbytes, job, part.cut, part.held_before)
         assert plan is not None
         return plan
@@ -217,12 +223,16 @@ class Scope(Handler):
             is_only = cut.reason in ("", BACKWARD) and not step.parts
             if piece.has_weights or is_only:
                 return False
-        elif not (self._sees_loss or cut.reason) and heads.find(piece, piece.held()):
-            return False  # A teacher's logits may have to be a recipe, as the student's are.
-        elif step.ledger.budget is None:
-            return not step.ledger.runs or not piece.has_weights
-        elif piece.nbytes + step.ledger.held_bytes() <= step.ledger.budget:
-            return True
+        else:
+            ledger, wide = step.ledger, 0 if self._sees_loss or cut.reason else _wide_bytes(piece)
+            need = plain_peak(piece, step.device) + ledger.held_bytes() + _LOSS_COPIES * wide
+            step.plain_peak = max(step.plain_peak, need)
+            if wide and (ledger.runs or ledger.budget is None):
+                return False  # A teacher's logits may have to be a recipe, as the student's are.
+            if ledger.budget is None:
+                return not ledger.runs or not piece.has_weights
+            if need + self._engine.others <= ledger.budget:
+                return True
         largest = max((part.nbytes for part in step.parts), default=0)
         small = min(step.ledger.budget or largest, largest) // _SMALL
         return _with_gradients(piece) <= max(small, _TINY)
@@ -253,6 +263,8 @@ class Scope(Handler):
             return type(error)(*error.args)
         key, nbytes = (len(step.ledger.runs), traced.captures), piece.nbytes
         held = step.ledger.held_bytes()
+        hooked = frozenset() if self._rank.is_part else hooked_inputs(traced.piece.inputs)
+        job = dataclasses.replace(job, hooked=hooked)
         with sampling.beside(step.ledger.held_bytes, step.ledger.free_up):
             plan = (early and early.plan) or self._plan(key, traced.match, nbytes, job, cut)
         if plan is None:
@@ -276,9 +288,14 @@ class Scope(Handler):
         """Where it is the rest of the step that leaves too little, the step goes on, and warns."""
         step, sharing = self._step, self._engine.sharing
         is_final = cut.reason == BACKWARD or (self._sees_loss and not cut.reason)
+        hooks = self._engine.hooks
+        job = dataclasses.replace(job, hooks_free=bool(job.hooked and hooks.free))
         try:
             return sharing.plan(key, match, nbytes, job, step, is_final, coming)
         except BudgetError as error:
+            if job.hooked and hooks.free is None:
+                hooks.free = True  # Only so can it fit. The backward pass will show.
+                return self._plan(key, match, nbytes, job, cut, coming)
             if self._refuses(error, key, match, job, cut):
                 raise
             if step.ledger.budget is None and not step.parts:
@@ -289,7 +306,8 @@ class Scope(Handler):
     def _refuses(self, error: BudgetError, key: Any, match: Match, job: Job, cut: Cut) -> bool:
         """Whether it is the piece alone that does not fit, before anything of the step has run."""
         step, is_whole = self._step, self._request.model is job.model
-        if step.is_block or step.ledger.runs or step.tape or not is_whole:
+        has_begun = step.ledger.runs or step.tape or live.backward_number() >= 0
+        if step.is_block or has_begun or not is_whole:
             return False
         if self._engine.prediction.is_merged and not self._needs_one_graph:
             return False  # Earlier steps have run these calls in pieces.
@@ -328,6 +346,9 @@ class Scope(Handler):
                     if type(output) is torch.Tensor and output.untyped_storage() not in given:
                         step.ledger.add(output)
                 step.add_part(part, run)
+                if plan.job.hooked:
+                    weights = [traced.piece.inputs[at] for at in plan.job.hooked]
+                    engine.hooks.watch(run.node(), weights, step.ledger, plan.job.hooks_free)
             recipes = recipes_of([head for _, head in traced.recipes], engine.recipes)
             for (pending, _), recipe in zip(traced.recipes, recipes, strict=True):
                 fill(pending, recipe)
@@ -336,6 +357,11 @@ class Scope(Handler):
         if cut.reason and step.ledger.budget is None and plan.job.options.limit.kind == "share":
             step.ledger.budget = plan.solution.budget
         engine.note_part(step, part)
+
+
+def _wide_bytes(piece: OpenPiece) -> int:
+    """Of the outputs that could be recipes, in fp32."""
+    return sum(4 * piece.kinds[ref].spec.numel for ref in heads.find(piece, piece.held()))
 
 
 def _with_gradients(piece: OpenPiece) -> int:

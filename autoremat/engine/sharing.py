@@ -205,7 +205,7 @@ class Sharing:
     def _plan(self, match: Match, seeds: Seeds, job: Job, key: Hashable) -> Plan:
         capture, sizes = match.capture, match.binding.sizes
         own = job.compiles, job.allowance, job.besides, job.loss, job.is_loss_seen
-        key = seeds, sizes, own, job.options.update, key
+        key = seeds, sizes, own, job.options.update, job.hooks_free and job.hooked, key
         found = self._plans.get(capture, key, lambda: _attempt(capture, seeds, sizes, job))
         if isinstance(found, BudgetError):
             raise BudgetError(str(found), found.minimum)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from autoremat import devices
+from autoremat import compat, devices
+from autoremat.compat import live
+from autoremat.engine.ledger import Ledger
+from autoremat.passes.capture.exits import is_users
 from autoremat.planning import optimizers
 from autoremat.values.update import Update
 
@@ -75,3 +78,25 @@ def as_gradients_arrive(optimizer: Optimizer) -> Iterator[None]:
                 hook = functools.partial(update, group)
                 hooks.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
         yield
+
+
+def hooked_inputs(inputs: Sequence[torch.Tensor]) -> frozenset[int]:
+    """The positions of those with a hook of the user's that runs once they have their gradient."""
+    found = enumerate(map(compat.accumulation_hooks, inputs))
+    return frozenset(at for at, hooks in found if hooks and any(map(is_users, hooks.values())))
+
+
+class UpdateHooks:
+    """Learns whether a model's hooks free its gradients, as an optimizer in the backward does."""
+
+    def __init__(self) -> None:
+        self.free: bool | None = None
+
+    def watch(self, node: Any, weights: Sequence[torch.Tensor], ledger: Ledger, bet: bool) -> None:
+        """`node` begins the backward of these `weights`. With `bet`, their plan counts on it."""
+
+        def note() -> None:
+            kept = sum(weight.grad.nbytes for weight in weights if weight.grad is not None)
+            self.free, ledger.peak = not kept, ledger.peak + kept * bet
+
+        node.register_prehook(lambda _: live.at_end_of_backward(note))

@@ -28,6 +28,11 @@ class LightningCallback(Callback, _base()):  # type: ignore[misc]
             steps.is_whole = _has_several_parts(module)
             wrapper = steps.loss if module.automatic_optimization else steps.loop
             self._wrap(trainer.strategy, "training_step", wrapper)
+            self._wrap(trainer.strategy, "backward", steps.loop)
+            self._wrap(trainer.strategy, "validation_step", steps.loss)
+
+    def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
+        self.on_train_start(trainer, module)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
         if self._steps is not None and not trainer.barebones:

@@ -63,6 +63,8 @@ class Steps:
         self._kind = limit_of(budget, options.get("policy")).kind
         self._patches: dict[nn.Module, PlannedForward] = {}
         self._latest: Callable[[], PlannedForward | None] = lambda: None
+        self._idle: PlannedForward | None = None
+        """Holds the budget for the calls before the first step."""
         self._report: PlanReport | None = None
         self._constants: dict[int, int] = {}
         """By model, the room for what it has returned without gradients since the last step."""
@@ -77,8 +79,11 @@ class Steps:
     def loss(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the function that makes a step's calls and returns its loss."""
         assert self._root is not None
-        if not torch.is_grad_enabled() or is_under_a_budget():
+        if is_under_a_budget():
             return compute(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            with watching.calls_go_to(None):
+                return self._without_gradients(Request(self._root, compute, args, kwargs), True)
         self._calls = 0
         self._constants.clear()
         if not self._needs_the_models_call():
@@ -99,7 +104,8 @@ class Steps:
 
     def loop(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a function that has backward passes of its own, and so may be several steps."""
-        with watching.calls_go_to(self.call):
+        # A backward hook may call the model, which is seen only on this thread.
+        with watching.calls_go_to(self.call), torch.autograd.set_multithreading_enabled(False):
             return step(*args, **kwargs)
 
     def call(self, request: Request) -> Any:
@@ -151,7 +157,7 @@ class Steps:
         if self._root is not None:
             COVERED[self._root] = functools.partial(copy.copy, self._report)
         self._patches, self._latest, self._root = {}, lambda: None, None
-        self._optimizers, self._others = [], []
+        self._optimizers, self._others, self._idle = [], [], None
         if found is not None and folder is not None:
             try:
                 Path(folder).mkdir(parents=True, exist_ok=True)
@@ -167,14 +173,24 @@ class Steps:
 
     def _open_step(self) -> PlannedForward | None:
         planned = self._latest()
-        return planned if planned is not None and planned.engine.is_mid_step else None
+        return planned if planned is not None and planned.engine.open_step() else None
 
     def _before_a_step(self, request: Request) -> Any:
         """Evaluation, generation, or a teacher whose outputs the coming step will hold."""
-        returned = request.run()
+        returned = self._without_gradients(request)
         if self._kept(request.model) is None and request.model is not self._root:
             self._constants[id(request.model)] = 3 * room_for_constants(returned) // 2
         return returned
+
+    def _without_gradients(self, request: Request, is_loss: bool = False) -> Any:
+        planned = self._latest() or self._idle
+        if planned is None:  # No step has been taken, so only a budget in bytes is known.
+            if self._kind not in ("bytes", "total", "auto") or is_optimized(request.model):
+                return request.run()
+            options = {k: v for k, v in self._options.items() if k in ("exact", "time_limit")}
+            model = nn.Module() if self._root is None else nn.Sequential(self._root)
+            planned = self._idle = patch.detached(optimize(model, self._budget, **options))
+        return planned.run_without_gradients(request, is_loss)
 
     def _is_left_alone(self, module: nn.Module) -> bool:
         if getattr(compat.saved_tensor_packer(), "__module__", "") == "torch.utils.checkpoint":

@@ -28,6 +28,7 @@ class TrainerCallback(Callback, transformers.TrainerCallback):
             # With adapters, TRL's reference is the model itself, and the attribute is None.
             steps.is_whole = bool(others) or hasattr(trainer, "ref_model")
             self._wrap(trainer, "training_step", steps.loop)  # Not all trainers use the next.
+            self._wrap(trainer, "prediction_step", steps.loop)
             self._wrap(trainer, "compute_loss", steps.loss)
             self._wrap(trainer, "log", functools.partial(_log, steps))
 

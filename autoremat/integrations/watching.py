@@ -18,6 +18,7 @@ from autoremat import compat
 from autoremat.compat import live, wrappers
 from autoremat.compat.patches import patched
 from autoremat.engine.patch import in_a_tracer
+from autoremat.runtime.program import is_a_program
 from autoremat.stream.request import Request
 
 Listener = Callable[[Request], Any]
@@ -72,9 +73,18 @@ def _on_call(call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwarg
     if not has_weights or wrappers.only_calls_another(module):
         return call(module, *args, **kwargs)
     with calls_go_to(None):
-        if listener is None or live.backward_number() >= 0 or in_a_tracer():
+        if listener is None or _is_recomputing() or in_a_tracer():
             return call(module, *args, **kwargs)
         return listener(Request(module, functools.partial(_called, module), args, kwargs))
+
+
+def _is_recomputing() -> bool:
+    """Whether a checkpoint makes the call in a backward pass, and not a hook of the user's."""
+    if live.backward_number() < 0:
+        return False
+    node = live.running_node()
+    is_reentrant = live.function_of(node) is not None and not is_a_program(node)
+    return is_reentrant or compat.saved_tensor_packer() is not None
 
 
 def _called(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,10 @@ from autoremat.planning import offload
 from autoremat.planning.job import Allowance, Job
 from autoremat.policies import pins
 from autoremat.policies.pins import Pins
+from autoremat.values.update import Update
+
+_IN_A_HOOK = Update(copies=3, extra=0, early=True)
+"""Nothing is known of that optimizer. Adam needs two copies, and one more for weight decay."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ def with_room(candidate: Candidate, job: Job, room: Allowance) -> Candidate:
     lowered, update = candidate.source, job.options.update
     if update is not None:
         lowered = updates.with_update(lowered, update, required(candidate.problem))
+    elif job.hooks_free:
+        lowered = updates.with_update(lowered, _IN_A_HOOK, required(candidate.problem), job.hooked)
     less = [Reserve(n, 0, None, "a fuller device", pool) for pool, n in enumerate(room.less) if n]
     start = 0 if job.kept is None else lowered.problem.boundary
     others = [Reserve(job.besides, start, None, "the step's other calls")] if job.besides else []

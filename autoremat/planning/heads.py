@@ -34,5 +34,5 @@ def _helps(match: Match, job: Job) -> bool:
         return False
     candidates = Candidates(graph, job)
     room = candidates.room.step or 0
-    is_tight = room < candidates.unplanned_peak or job.is_one_of_several
+    is_tight = room < candidates.unplanned_peak or job.is_one_of_several or not graph.tangents
     return is_tight and any(is_in_the_way(head, room) for head in capture.heads)

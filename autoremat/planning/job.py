@@ -155,6 +155,10 @@ class Job:
     """Whether the code after the piece is in the stream too, so that no room is guessed for it."""
     is_one_of_several: bool = False
     """Whether the step has other pieces, which leave it a different room from time to time."""
+    hooked: frozenset[int] = frozenset()
+    """The inputs with a hook of the user's that runs once they have their gradient."""
+    hooks_free: bool = False
+    """Whether those hooks are taken to update the weight and free that gradient."""
     assumed_pool: Pool | None = None
     """In place of the one that `offload=` gives."""
 

@@ -36,7 +36,8 @@ class Chain(NamedTuple):
     def head(self, output: int) -> Head:
         weight, last = self.linear.signature.operands[1], (self.linear, *self.methods)[-1]
         (width, inner), itemsize = weight.spec.shape, last.signature.results[0].spec.dtype.itemsize
-        return Head(output, inner, width, itemsize, weight.spec.nbytes * weight.requires_grad)
+        is_trained = weight.requires_grad and self.linear.signature.settings.grad
+        return Head(output, inner, width, itemsize, weight.spec.nbytes * is_trained)
 
 
 class Deferred(NamedTuple):
@@ -96,20 +97,21 @@ def _copies(recorder: Recorder, linear: TorchCall) -> Deferred:
     def cast(tensor: Tensor, **options: Any) -> Tensor:
         return recorder.record(Tensor.to, (tensor, dtype), options)  # type: ignore[no-any-return]
 
-    with torch.enable_grad(), compat.no_autocast():
+    with torch.set_grad_enabled(has_grad := linear.signature.settings.grad), compat.no_autocast():
         values = weight
         if is_trained or dtype != weight.dtype:
             values = cast(recorder.record(Tensor.detach, (weight,), None), copy=is_trained)
         x = cast(x, copy=True, memory_format=torch.contiguous_format)
+        weight = weight if has_grad else values
         return Deferred(x, weight, values, cast(bias[0], copy=True) if bias else None)
 
 
 def _chain(ref: Ref, piece: OpenPiece) -> Chain | None:
     methods: list[TorchCall] = []
-    while (
-        ref >= 0 and (call := piece.maker(ref)).first_result == ref and call.signature.settings.grad
-    ):
+    while ref >= 0 and (call := piece.maker(ref)).first_result == ref:
         signature = call.signature
+        if methods and methods[0].signature.settings.grad != signature.settings.grad:
+            return None
         if is_head(signature):
             return Chain(call, (*methods,))
         name = signature.func.__name__

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+from collections.abc import Collection
 
 from autoremat.passes.lowering.lower import Lowered
 from autoremat.planner.constraints import Reserve, Window
@@ -12,8 +13,13 @@ from autoremat.planner.problem import Runs
 from autoremat.values.update import Update
 
 
-def with_update(lowered: Lowered, update: Update, required: Runs) -> Lowered:
-    """`required` has the recomputations that must happen, which an update then waits for."""
+def with_update(
+    lowered: Lowered, update: Update, required: Runs, only: Collection[int] | None = None
+) -> Lowered:
+    """`required` has the recomputations that must happen, which an update then waits for.
+
+    `only` has the positions of the inputs that are updated, if not all are.
+    """
     joint, problem = lowered.joint, lowered.problem
     ops, storages = list(problem.ops), list(problem.storages)
     numbers = {name: number for number, name in enumerate(lowered.names)}
@@ -28,6 +34,8 @@ def with_update(lowered: Lowered, update: Update, required: Runs) -> Lowered:
     room: dict[int, int] = {}
     early, windows = {}, []
     for slot, node in joint.gradients.items():
+        if only is not None and joint.slot_inputs[slot] not in only:
+            continue
         parameter, at = joint.inputs[joint.slot_inputs[slot]], len(ops) - 1
         if update.early and slot not in joint.split:
             name = lowered.flow.gradients[joint.values[node].root]

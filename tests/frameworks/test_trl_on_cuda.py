@@ -1,5 +1,6 @@
 """Stock TRL with the callback, and the command line's answers for it."""
 
+import functools
 import gc
 import json
 import subprocess
@@ -65,13 +66,17 @@ def dpo(tokens):
     return trl.DPOTrainer, trl.DPOConfig, row
 
 
-def train(model, task, steps, budget, folder):
-    """Gives the model with its LoRA, the bytes resident before each step, and the peaks above."""
+def train(model, task, steps, budget, folder, evaluates=False):
+    """Gives the model with its LoRA, the bytes resident before each step, and the peaks above.
+
+    If it `evaluates`, it does so after each step, and those batches count as steps too.
+    """
     kind, config, row = task
     settings = config(
         str(folder), max_steps=steps, per_device_train_batch_size=1, max_length=None, report_to=[],
         save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
-        train_sampling_strategy="sequential",
+        train_sampling_strategy="sequential", per_device_eval_batch_size=1,
+        eval_strategy="steps" if evaluates else "no", eval_steps=1,
     )  # fmt: skip
     trainer = kind(
         model,
@@ -79,23 +84,25 @@ def train(model, task, steps, budget, folder):
         callbacks=[autoremat.integrations.TrainerCallback(budget)],
         peft_config=peft.LoraConfig(r=16, target_modules="all-linear"),
         train_dataset=datasets.Dataset.from_list([row] * steps),
+        eval_dataset=datasets.Dataset.from_list([row]),
         processing_class=tokenizer(),
     )
-    training_step, count, resident, peaks = trainer.training_step, kit.counter("count"), [], []
+    count, resident, peaks = kit.counter("count"), [], []
 
-    def metered(model, inputs, *more):
-        losses = []
+    def metered(step, model, inputs, *more, **named):
+        found = []
         resident.append(torch.cuda.memory_allocated())
         count.value = inputs["input_ids"].numel() - 2  # TRL's head takes the rows with a label.
         try:
             # Not kit.peak, which would collect the garbage that a step leaves.
-            peak = meter.peak(lambda: losses.append(training_step(model, inputs, *more)), "cuda")
+            peak = meter.peak(lambda: found.append(step(model, inputs, *more, **named)), "cuda")
         finally:
             count.value = 0
         peaks.append(peak)
-        return losses.pop()
+        return found.pop()
 
-    trainer.training_step = metered
+    trainer.training_step = functools.partial(metered, trainer.training_step)
+    trainer.prediction_step = functools.partial(metered, trainer.prediction_step)
     trainer.train()
     return trainer.model, resident, peaks
 
@@ -128,8 +135,8 @@ def _without_the_collector():
 
 @pytest.mark.parametrize("task", [sft, dpo])
 def test_every_step_is_within_the_budget_and_nothing_is_opaque(task, tmp_path):
-    model, _, peaks = train(qwen(layers=2), task(8192), 3, "2GiB", tmp_path)
-    assert max(peaks) <= 2 * GIB, in_gib(peaks)
+    model, _, peaks = train(qwen(layers=2), task(8192), 3, "2GiB", tmp_path, evaluates=True)
+    assert len(peaks) == 6 and max(peaks) <= 2 * GIB, in_gib(peaks)
     assert autoremat.report(model).opaque == ()
 
 

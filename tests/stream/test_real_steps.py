@@ -109,11 +109,10 @@ def of_kind(model, *suffixes):
     return [module for module in model.modules() if type(module).__name__.endswith(suffixes)]
 
 
-def llama(layers=6, intermediate_size=192, use_cache=False):
-    config = hf.LlamaConfig(
-        vocab_size=128, hidden_size=64, intermediate_size=intermediate_size,
-        num_hidden_layers=layers, num_attention_heads=4, num_key_value_heads=2, use_cache=use_cache,
-    )  # fmt: skip
+def llama(layers=6, **changes):
+    settings = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 192, "use_cache": False}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = hf.LlamaConfig(num_hidden_layers=layers, **heads, **settings | changes)
     return hf.LlamaForCausalLM(config)
 
 
@@ -227,3 +226,22 @@ def test_a_coefficient_that_changes_at_every_step_is_planned_once():
         return model, loss_of, []
 
     assert_holds(make, steps=10, by_hand=False)
+
+
+@both
+def test_hooks_that_update_each_weight_and_free_its_gradient(in_block):
+    """The gradients alone would not fit. The head is tied to the embedding."""
+
+    def update(optimizer, _):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def make():
+        sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 512}
+        model, data = llama(8, **sizes, tie_word_embeddings=True), torch.randint(512, (4, 2, 64))
+        for weight in model.parameters():
+            optimizer = torch.optim.SGD([weight], lr=0.1)
+            weight.register_post_accumulate_grad_hook(functools.partial(update, optimizer))
+        return model, lambda n: model(data[n], labels=data[n]).loss, model.model.layers
+
+    assert_holds(make, steps=4, in_block=in_block)

@@ -6,9 +6,10 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from autoremat import devices
@@ -159,6 +160,10 @@ class Rank:
                 )
                 return plan(Allowance(None))
 
+    def on_all(self, is_so: bool) -> bool:
+        """Whether it is so on every rank that has a shard of the model. They must all ask."""
+        return all(self._replicas().share(is_so).values()) if self._sharding else is_so
+
     def plan(self, match: Match, seeds: Seeds, job: Job, planned: Planned) -> Plan | None:
         """None if it involves other ranks and nothing needs a gradient."""
         capture, is_trained = match.capture, any(match.capture.differentiable_outputs)
@@ -178,7 +183,7 @@ class Rank:
             key = stage.pipeline.version, stage.uses_least
         stage, own = None if job.runs_as_written else stage, stage
         if peers:
-            entry = seeds, match.binding.sizes, key
+            entry = seeds, match.binding.sizes, key, job.besides, job.loss, job.allowance
             mine = self._known.get(capture, entry, lambda: (next(self._serials), found.digests()))
             graphs = peers.each(lambda: mine)
             agreement.compare(
@@ -219,7 +224,9 @@ class Rank:
         if not process_groups.is_started():
             return Peers()
         wrapper = process_groups.replicating_wrapper(self._model)
-        groups = self._sharding.groups if self._sharding else ()
+        groups: Iterable[Any] = self._sharding.groups if self._sharding else ()
+        if self._gatherer is not None or self.reducing:  # Those libraries span all the ranks.
+            groups = [torch.distributed.group.WORLD]
         return Peers([*groups, *([wrapper.process_group] if wrapper else [])])
 
     def _among(self, replicas: Peers, work: Callable[[], Any]) -> Any:

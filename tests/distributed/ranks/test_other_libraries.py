@@ -1,7 +1,6 @@
 """FSDP1, DeepSpeed's ZeRO and collectives inside a forward, on two real ranks."""
 
 import functools
-import importlib.util
 import os
 import sys
 
@@ -66,14 +65,14 @@ def fsdp1(**options):
     return functools.partial(wrap, auto_wrap_policy=policy, device_id=place, **options)
 
 
-def zero(stage):
+def zero(stage, bucket=4096):
     def wrap(model):
         os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
         import deepspeed
 
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It takes minutes.
         settings = {
-            "stage": stage, "reduce_bucket_size": 4096, "stage3_prefetch_bucket_size": 4096,
+            "stage": stage, "reduce_bucket_size": bucket, "stage3_prefetch_bucket_size": 4096,
             "stage3_param_persistence_threshold": 64, "stage3_max_reuse_distance": 0,
             "stage3_max_live_parameters": 8192,
         }  # fmt: skip
@@ -156,9 +155,7 @@ CASES = {
     ),
 }
 ZERO = {f"zero{n}": compared(Transformer, zero(n), n != 1, tokens=128) for n in (1, 2, 3)}
-HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
-CASES |= {**ZERO, "zero3_weights": zero3_holds_no_more_than_a_block} if HAS_DEEPSPEED else {}
-needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="needs deepspeed")
+CASES |= {**ZERO, "zero3_weights": zero3_holds_no_more_than_a_block}
 
 
 @pytest.fixture(scope="module")
@@ -173,9 +170,9 @@ def results():
         ("sync_batch_norm", "()"),
         ("fsdp1", "FullyShardedDataParallel"),
         ("fsdp1_inside", "FullyShardedDataParallel"),
-        pytest.param("zero1", "()", marks=needs_deepspeed),
-        pytest.param("zero2", "()", marks=needs_deepspeed),
-        pytest.param("zero3", "ZeRO-3", marks=needs_deepspeed),
+        ("zero1", "()"),
+        ("zero2", "()"),
+        ("zero3", "ZeRO-3"),
     ],
 )
 def test_the_same_training_within_the_budget(results, case, reason):
@@ -183,6 +180,5 @@ def test_the_same_training_within_the_budget(results, case, reason):
         assert peak <= budget and reason in why
 
 
-@needs_deepspeed
 def test_zero3_gets_its_weights_back(results):
     assert all(peak < weights for peak, weights in results["zero3_weights"])

@@ -34,7 +34,7 @@ RUNNER = Recipes(Step().ledger)
 
 def recipe_of(x, weight, bias):
     head = Deferred(x.clone(), weight, weight.detach().clone(), bias.clone(), (), False)
-    return heads.recipe_of(head, RUNNER)
+    return heads.recipes_of([head], RUNNER)[0]
 
 
 def compare(use):

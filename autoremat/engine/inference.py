@@ -1,0 +1,110 @@
+"""Holds a model's calls without gradients, such as those of an evaluation, to its budget.
+
+Each is a step of its own, in an engine of its own, so that training learns nothing from it. A call
+that is known to fit runs as plain PyTorch, which keeps a token of `generate` as quick as it was.
+"""
+
+from __future__ import annotations
+
+import weakref
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from autoremat import compat, devices
+from autoremat.compat import live
+from autoremat.devices.placement import places_of
+from autoremat.distributed.ranks.rank import Rank
+from autoremat.engine import streamed
+from autoremat.engine.engine import Engine, is_under_a_budget
+from autoremat.ir.spec import leaves
+from autoremat.planning.allowance import without_graph
+from autoremat.planning.options import Options
+from autoremat.stream.request import Request
+from autoremat.values.budgets import Limit
+
+
+class _Seen(NamedTuple):
+    """The largest call of one module so far."""
+
+    size: int
+    """The elements of its inputs."""
+    peak: int
+    """Its bytes as plain PyTorch."""
+
+    def scaled(self, size: int) -> float:
+        """Memory falls at least in proportion to the inputs, and may grow as their square."""
+        ratio = size / self.size
+        return self.peak * max(ratio, ratio**2)
+
+
+class Inference:
+    """The calls without gradients that share the budget of one `Engine` for training."""
+
+    def __init__(self, trainer: Engine) -> None:
+        self.trainer, self._budget = trainer, 0
+        self._engine: Engine | None = None
+        self._seen: weakref.WeakKeyDictionary[nn.Module, _Seen] = weakref.WeakKeyDictionary()
+
+    def run(self, request: Request, is_loss: bool = False) -> Any:
+        """`is_loss` if nothing more will be computed from its outputs."""
+        if is_under_a_budget():
+            return request.run()
+        trainer, seen, size = self.trainer, self._seen.get(request.model), _elements(request)
+        step = trainer.open_step()
+        if step is not None:
+            trainer.note_plain_call()
+        held = step.ledger.held_bytes() if step else 0
+        is_known = seen is not None and held + seen.scaled(size) <= self._budget
+        with trainer.busy():
+            device = None if is_known else self._device(request)
+            if device is None:
+                returned = request.run()
+            else:
+                if step is not None:
+                    step.ledger.free_up(int(seen.scaled(size)) if seen else self._budget)
+                    held = step.ledger.held_bytes()
+                returned, peak = self._within(held).run_alone(request, device, is_loss)
+                if size and (seen is None or peak > seen.scaled(size) or size >= seen.size):
+                    self._seen[request.model] = _Seen(size, peak)
+        for tensor in leaves(returned, torch.Tensor) if step is not None else ():
+            if type(tensor) is torch.Tensor:
+                step.ledger.add(tensor)  # type: ignore[union-attr]
+        return returned
+
+    def _device(self, request: Request) -> devices.Device | None:
+        """Of a call that can be recorded, and whose budget is known in bytes."""
+        is_transformed = compat.in_functorch_transform() or compat.in_forward_mode()
+        if is_transformed or compat.in_cuda_graph() or streamed.obstacle():
+            return None
+        if live.is_in_custom_function() and not torch.is_inference_mode_enabled():
+            return None  # A checkpoint, which will make the call again.
+        try:
+            device = devices.of(places_of(request.model, request.args, request.kwargs)[0])
+        except ValueError:  # Its modules are lazy, or it is on a device that has no budget.
+            return None
+        trainer = self.trainer
+        self._budget = without_graph(trainer.job(device), [device]) or trainer.latest_budget
+        is_sharded = Rank(request.model, request.forward).refresh() or trainer.is_sharded
+        return device if self._budget > 0 and not is_sharded else None
+
+    def _within(self, held: int) -> Engine:
+        """An engine for the current budget, of which the open step holds so much."""
+        limit, own = Limit("bytes", Fraction(self._budget)), self.trainer.options
+        if self._engine is None or self._engine.options.limit != limit:
+            options = Options(limit=limit, exact=own.exact, time_limit=own.time_limit)
+            self._engine = Engine(nn.Module(), _no_forward, options)
+        self._engine.others = held
+        return self._engine
+
+
+def _elements(request: Request) -> int:
+    """A mask is left out, as it covers the cached tokens too."""
+    named = [value for name, value in request.kwargs.items() if "mask" not in name]
+    return sum(tensor.numel() for tensor in leaves((request.args, named), torch.Tensor))
+
+
+def _no_forward() -> None:
+    """The engine has no model of its own."""
