@@ -19,7 +19,7 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import OpOverload
-from autoremat.devices import randomness, stand_ins
+from autoremat.devices import beside, randomness, stand_ins
 from autoremat.ir import operators
 from autoremat.ir.spec import Call, Outcome, Result, describe_results, leaves
 from autoremat.values.budgets import BudgetError, parse
@@ -103,7 +103,11 @@ def _started(
 ) -> tuple[list[torch.Tensor], Outcome]:
     tensors = stand_ins.of_call(call, divides)
     try:
-        return tensors, _first_run(call, device, tensors)
+        outcome = _first_run(call, device, tensors)
+        results = leaves(outcome.returns, Result)
+        made = sum(r.nbytes for r in results if r.operand is None and r.sibling is None)
+        beside.current().took(stand_ins.allocated_bytes(call) + made + outcome.workspace)
+        return tensors, outcome
     except RuntimeError as error:
         if divides or "ZeroDivisionError" not in str(error):
             raise

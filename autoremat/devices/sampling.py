@@ -6,17 +6,14 @@ elementwise result over its operand, and may run the operators on the logits in 
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from autoremat.devices import Device, stand_ins
+from autoremat.devices import Device, beside, stand_ins
 from autoremat.ir import operators
 from autoremat.ir.spec import (
     Call,
@@ -66,31 +63,6 @@ _FILL = 0.75
 """The share of the room for a sample's tensors. The rest is for workspace and rounding."""
 
 
-class _Beside(NamedTuple):
-    """The arguments of the innermost `beside`."""
-
-    held: Callable[[], int]
-    free_up: Callable[[int], None]
-
-
-_step = contextvars.ContextVar("step", default=_Beside(int, lambda _: None))  # noqa: B039
-
-
-@contextlib.contextmanager
-def beside(
-    held: Callable[[], int], free_up: Callable[[int], None] = lambda _: None
-) -> Iterator[None]:
-    """Within it, measuring shares the budget with the bytes that a step under way has `held`.
-
-    `free_up` hears what an operator that has to be measured whole is about to take.
-    """
-    token = _step.set(_Beside(held, free_up))
-    try:
-        yield
-    finally:
-        _step.reset(token)
-
-
 @dataclass(frozen=True)
 class _RowAxis:
     """How a call can be cut into rows."""
@@ -134,7 +106,7 @@ class Sampler:
         if call.signature not in self._whole:
             self._whole.add(call.signature)
             operands = sum(o.spec.nbytes for o in call.operands if o.resident is None)
-            _step.get().free_up(3 * operands)  # With results and workspace.
+            beside.current().free_up(3 * operands)  # With results and workspace.
         outcome = self._probe(call)
         needed = stand_ins.allocated_bytes(call) + sum(_made(outcome.returns))
         self._floor = max(self._floor, needed)
@@ -163,7 +135,7 @@ class Sampler:
         return rows
 
     def _sampled(self, call: Call, rows: _RowAxis) -> Outcome:
-        room = (self._floor if self._room is None else self._room) - _step.get().held()
+        room = (self._floor if self._room is None else self._room) - beside.current().held()
 
         def needed(sample: Call, count: int) -> int:
             return (

@@ -56,6 +56,10 @@ _OUTSIDE = (
     "code that the plan does not see, such as a loss outside the model, took the rest. Put the "
     "whole step in autoremat.within or compile_step."
 )
+_MEASURING = (
+    "an operator had to be measured whole before the step could be planned. Later steps fit. With "
+    "example_inputs, planning happens before the first."
+)
 
 
 def is_under_a_budget() -> bool:
@@ -85,6 +89,7 @@ class Engine:
         """Whether a sharded model's last step had several calls, which need the tape."""
         self.is_busy = False
         self._measured: int | None = None
+        self._measured_kind: object = None
         self._peak = 0
         """The latest step's, if what ran outside its plans has raised it."""
         self.latest_budget = 0
@@ -410,8 +415,7 @@ class Engine:
     def _end(self, step: OpenStep) -> None:
         measured = None if step.has_ended else step.measured_peak()
         if not step.has_ended:
-            self._learn_from(step)
-            self._measured = measured
+            self._learn_from(step, measured)
         tape, planned = step.tape, [part.reported.solution.peak for part in step.parts]
         peak, budget, cause = measured or step.ledger.peak, step.ledger.budget, _OUTSIDE
         self._peak = step.ledger.peak if step.ledger.peak > max(planned, default=math.inf) else 0
@@ -424,13 +428,20 @@ class Engine:
             cause = taping.NOTHING_TO_DROP
         elif step.parts and self.options.limit.kind not in ("min", "policy"):
             plan = step.parts[0].plan
-            budget = plan.solution.budget if plan.job.allowance is None else budget
+            if plan.job.allowance is None:
+                budget = max(plan.solution.budget, 0 if self._is_in_bytes else budget or 0)
+        if budget and peak <= budget < step.ledger.measuring_peak and not measured:
+            peak, cause = step.ledger.measuring_peak, _MEASURING
         self.latest_budget = budget or max(step.ledger.peak, self.latest_budget)
         if budget and peak > budget + self._history.libraries and not step.has_warned:
             step.has_warned = True
             taping.warn_of_excess(peak, budget + self._history.libraries, cause)
 
-    def _learn_from(self, step: OpenStep) -> None:
+    def _learn_from(self, step: OpenStep, measured: int | None) -> None:
+        kind = step.size, [part.plan for part in step.parts]
+        # CUDA shows only a new high, so a step that is like the last keeps that one's figure.
+        earlier = self._measured if kind == self._measured_kind else None
+        self._measured, self._measured_kind = measured or earlier, kind
         is_shared = self._is_shared or step.ledger.is_crowded or step.count(only_large=True) > 1
         self._is_shared = (is_shared and step.count() > 1) or step.has_guests
         self.prediction.note_step(step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from autoremat.compat import dtensors, live
-from autoremat.devices import Device
+from autoremat.devices import Device, beside
 from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.lowering.lower import loop_scalars
@@ -33,6 +34,8 @@ class Ledger(live.QuickMode, live.Transparent):
         self.device, self.budget = device, budget
         """In bytes, once that is known."""
         self.peak = 0
+        self.measuring_peak = 0
+        """The most that the step has held while an operator was measured for its plans."""
         self.tape: Tape | None = None
         self.is_crowded = False
         """Whether a program has had to give up what it kept."""
@@ -104,6 +107,13 @@ class Ledger(live.QuickMode, live.Transparent):
             self.tape.expect(sum(self._weights.values()), self._loose - self._loose_before + nbytes)
         elif self.runs and budget is not None and self.held_bytes() + nbytes > budget:
             self.shed()
+
+    def measuring(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, measuring an operator shares the budget with the step."""
+        return beside.step(beside.Step(self.held_bytes, self.free_up, self._note_measuring))
+
+    def _note_measuring(self, nbytes: int) -> None:
+        self.measuring_peak = max(self.measuring_peak, self.held_bytes() + nbytes)
 
     def shed(self) -> int:
         """Have the programs let go of all that they can recompute, and say how many bytes."""

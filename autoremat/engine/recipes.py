@@ -109,7 +109,7 @@ class Recipes:
         return dataclasses.replace(job, loss=Loss(passing=passing), is_loss_seen=True)
 
     def _launch(self, job: Job, stream: Stream, cut: Cut) -> None:
-        with compat.without_modes():
+        with compat.without_modes(), compat.without_inference_mode():
             traced = self._tracing.traced(stream, cut, job, has_recipes=False)
             match = traced.match.without_tensors()
             plan = self._plan(match, match.capture.seeds, job)

@@ -13,7 +13,7 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import live, patches
-from autoremat.devices import Device, sampling
+from autoremat.devices import Device
 from autoremat.engine.early import EarlyStart
 from autoremat.engine.open_step import OpenStep, Part
 from autoremat.engine.preview import plain_peak
@@ -190,7 +190,7 @@ class Scope(Handler):
 
     @staticmethod
     def _measure(probe: Probe, step: OpenStep, call: Any) -> Any:
-        with sampling.beside(step.ledger.held_bytes, step.ledger.free_up):
+        with step.ledger.measuring():
             return probe(call)
 
     def _check_cut(self, stream: Stream, cut: Cut) -> None:
@@ -252,7 +252,7 @@ class Scope(Handler):
         try:
             with (
                 self._rank.failing_together(),
-                sampling.beside(step.ledger.held_bytes, step.ledger.free_up),
+                step.ledger.measuring(),
             ):
                 has_recipes = not self._rank.is_part and cut.reason != WATCHES
                 traced = engine.tracing.traced(stream, cut, job, has_recipes)
@@ -265,7 +265,7 @@ class Scope(Handler):
         held = step.ledger.held_bytes()
         hooked = frozenset() if self._rank.is_part else hooked_inputs(traced.piece.inputs)
         job = dataclasses.replace(job, hooked=hooked)
-        with sampling.beside(step.ledger.held_bytes, step.ledger.free_up):
+        with step.ledger.measuring():
             plan = (early and early.plan) or self._plan(key, traced.match, nbytes, job, cut)
         if plan is None:
             raise NothingToPlan

@@ -141,15 +141,15 @@ class Sharing:
         """Whether anything came between this piece and its backward in the last step."""
         return key in self._forecasts and any(self._forecasts[key][1:])
 
-    def plain(self, match: Match) -> Plain:
-        capture, sizes = match.capture, match.binding.sizes
+    def plain(self, match: Match, seeds: Seeds | None = None) -> Plain:
+        capture, sizes, seeds = match.capture, match.binding.sizes, seeds or match.capture.seeds
 
         def simulated() -> Plain:
-            problem = without_outside_loss(lowered_at(capture, capture.seeds, sizes).graph.eager)
+            problem = without_outside_loss(lowered_at(capture, seeds, sizes).graph.eager)
             run = simulate(problem, range(len(problem.ops)))
             return Plain(sum(problem.storages[storage].size for storage in run.kept), run.peak)
 
-        return self._plain.get(capture, sizes, simulated)
+        return self._plain.get(capture, (seeds, sizes), simulated)
 
     def backward(
         self,
@@ -177,6 +177,9 @@ class Sharing:
         if votes is None:
             step.ledger.peak = max(step.ledger.peak, solution.peak + unplanned)
             return program
+        if job.options.limit.kind == "share" and job.history.declared is None:
+            share = int(job.options.limit.amount * self.plain(part.match, seeds).peak)
+            step.ledger.budget = max(step.ledger.budget or 0, share, solution.budget)
         scratch += solution.budget // MARGIN if others else 0
         job = dataclasses.replace(
             job,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -9,6 +11,7 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.devices import Device
+from autoremat.passes.capture import sources
 from autoremat.passes.lowering.taped import MARGIN, TapedStep
 from autoremat.planning import offload
 from autoremat.planning.allowance import without_graph
@@ -111,9 +114,13 @@ def _trained(job: Job) -> list[nn.Parameter]:
 
 
 def warn_of_excess(peak: int, budget: int, cause: str) -> None:
+    """The warning names the user's line, such as the one that calls `backward`."""
+    frames = enumerate((frame for frame, _ in traceback.walk_stack(sys._getframe())), 1)
+    theirs = ((n, f.f_code.co_filename) for n, f in frames if not sources.is_framework(f))
+    level = next((n for n, file in theirs if sources.is_users_file(file)), 1)
     warnings.warn(
         f"This step peaked at {format_bytes(peak)} ({peak} bytes), above its budget of "
         f"{format_bytes(budget)}: {cause}",
         BudgetWarning,
-        stacklevel=1,
+        stacklevel=level,
     )

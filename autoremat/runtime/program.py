@@ -16,7 +16,7 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import dtensors, live
-from autoremat.devices import sampling
+from autoremat.devices import beside
 from autoremat.devices.pool import Pool
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.spec import Layout, Spec, leaves
@@ -174,7 +174,7 @@ class ProgramRun:
         if self._symbols.specs:
             given = [_without_gaps(gradient) for gradient in given]
         seeds, kept = Seeds.of(given), None
-        with sampling.beside(lambda: self.held_bytes(given), self.free_up):
+        with beside.step(beside.Step(lambda: self.held_bytes(given), self.free_up)):
             try:
                 found = self._run_functions(seeds, self._replay.piece.extras)
             except CaptureError as error:

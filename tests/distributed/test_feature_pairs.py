@@ -119,6 +119,8 @@ def case(features):
         with contextlib.ExitStack() as stack:
             # Times decide what is fused and compiled, and here it must not be left to them.
             stack.enter_context(mock.patch.object(inductor, "_is_faster", return_value=True))
+            if "tensor" in features:  # On a busy machine, collectives are most of the step.
+                stack.enter_context(mock.patch.object(inductor, "_WORTH_COMPILING", 0))
             if "fused" in features:
                 stack.enter_context(mock.patch.object(choices, "pick", every_fusion))
             return run(set(features), rank)
