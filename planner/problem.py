@@ -146,6 +146,14 @@ class Problem:
             windows=(*self.windows, *windows),
         )
 
+    def fits_within(self, other: Problem) -> bool:
+        """Whether every schedule needs no more memory here than it does in `other`."""
+        return self is other or (
+            self.outline == other.outline
+            and all(a.size <= b.size for a, b in zip(self.storages, other.storages, strict=True))
+            and all(a.workspace <= b.workspace for a, b in zip(self.ops, other.ops, strict=True))
+        )
+
     def dependencies(self) -> nx.DiGraph[int]:
         """The operators, with an edge from each producer to each of its readers."""
         import networkx as nx  # Half a second, which a solve does without.

@@ -334,8 +334,9 @@ class Engine:
             else:
                 returned = streamed.run(self, request, step, is_own, is_loss)
         if not is_loss:
+            is_all = is_own and len(step.parts) <= 1  # Then a share has room for the usual loss.
             is_alone = not (rank.is_stage or compat.in_cuda_graph())
-            step.expect_loss(returned, follows=self._is_in_bytes and is_alone)
+            step.expect_loss(returned, follows=is_alone and (self._is_in_bytes or not is_all))
         return returned
 
     def run_on_tape(self, request: Request, step: OpenStep) -> Any:
@@ -426,10 +427,12 @@ class Engine:
                 return
         elif len(step.parts) > 1 or step.is_block:
             cause = taping.NOTHING_TO_DROP
-        elif step.parts and self.options.limit.kind not in ("min", "policy"):
-            plan = step.parts[0].plan
-            if plan.job.allowance is None:
-                budget = max(plan.solution.budget, 0 if self._is_in_bytes else budget or 0)
+        first = step.parts[0].plan if step.parts and tape is None else None
+        if first is not None and first.job.allowance is None:
+            if self.options.limit.kind == "share":  # It grows as more of the step is seen.
+                budget = max(first.solution.budget, budget or 0)
+            elif self._is_in_bytes and len(step.parts) == 1:
+                budget = first.solution.budget
         if budget and peak <= budget < step.ledger.measuring_peak and not measured:
             peak, cause = step.ledger.measuring_peak, _MEASURING
         self.latest_budget = budget or max(step.ledger.peak, self.latest_budget)

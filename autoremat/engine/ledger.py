@@ -115,10 +115,10 @@ class Ledger(live.QuickMode, live.Transparent):
     def _note_measuring(self, nbytes: int) -> None:
         self.measuring_peak = max(self.measuring_peak, self.held_bytes() + nbytes)
 
-    def shed(self) -> int:
+    def shed(self, but: ProgramRun | None = None) -> int:
         """Have the programs let go of all that they can recompute, and say how many bytes."""
         runs = (run() for run, can_shed in self._runs if can_shed)
-        freed = sum(run.shed() for run in runs if run is not None)
+        freed = sum(run.shed() for run in runs if run is not None and run is not but)
         self._lent_to_tape = max(self._lent_to_tape - freed, 0)
         self.is_crowded, self._in_programs = self.is_crowded or freed > 0, None
         return freed
@@ -192,7 +192,8 @@ class Ledger(live.QuickMode, live.Transparent):
             made = demands.on_paper(op, call, device)[0] if self.is_outside else None
             if self.is_outside and made is None and operators.name(op) not in _SELECTIONS:
                 made = (self.budget or 0) // (1 if self.tape is None else 2)
-            make_room = self.free_up if made is None else lambda _: self.free_up(made)
+            is_open = made is None or demands.traits(op).writes
+            make_room = self.free_up if is_open else lambda _: self.free_up(made or 0)
             found = demands.demand(op, call, key, given, device, make_room)
             self._note(found.made + found.workspace, 0)
         # Other values may make more.

@@ -300,8 +300,9 @@ class Scope(Handler):
                 raise
             if step.ledger.budget is None and not step.parts:
                 step.ledger.budget = int(job.options.limit.amount * sharing.plain(match).peak)
-        least = dataclasses.replace(job, allowance=Allowance(None))
-        return sharing.plan(key, match, nbytes, least, step, is_final, coming)
+        # There is no room for what may follow. The ledger counts what does.
+        least = dataclasses.replace(job, allowance=Allowance(None), is_loss_seen=True)
+        return sharing.plan(key, match, nbytes, least, step, True, coming)
 
     def _refuses(self, error: BudgetError, key: Any, match: Match, job: Job, cut: Cut) -> bool:
         """Whether it is the piece alone that does not fit, before anything of the step has run."""

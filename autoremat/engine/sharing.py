@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -198,6 +199,8 @@ class Sharing:
         )
         resume = functools.partial(_lenient_plan, capture, seeds, sizes, job)
         resumed = self._plans.get(capture, (plan, votes, job.besides, job.allowance), resume)
+        if resumed.solution.peak > (step.ledger.budget or math.inf) and step.ledger.shed(but=run):
+            return self.backward(step, part, run, seeds, kept, given)
         peak = resumed.solution.peak + (-scratch if is_limited else others)
         step.ledger.peak = max(step.ledger.peak, peak)
         if seeds != program.seeds and not run.has_had_a_backward:

@@ -148,7 +148,9 @@ def test_restore_leaves_nothing_behind(trained):
 )
 def test_exporting_sees_the_model_as_written(export):
     model, plain = twins(models.Wrapped(unchanged), "90%")
-    assert export(model, models.rows())(*models.rows()) == plain(*models.rows())
+    exported = export(model, models.rows())
+    with torch.no_grad():
+        assert exported(*models.rows()) == plain(*models.rows())
     assert_trains_alike(model, plain, step, steps=1)
     assert not autoremat.report(model).opaque
 

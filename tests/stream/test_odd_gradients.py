@@ -123,6 +123,7 @@ def test_byte_labels_on_a_recipe():
     assert_same_gradients(with_loss_outside(loss_of), RECIPE_BUDGET)
 
 
+@pytest.mark.filterwarnings("ignore::autoremat.BudgetWarning")  # The hook needs it whole.
 def test_a_hook_on_the_node_of_a_recipe():
     def loss_of(logits, labels):
         logits.grad_fn.register_prehook(lambda grads: (grads[0] * 3,))
