@@ -189,6 +189,8 @@ PASSES = (
     "seen(loss_of(m, x, y, t).item()); loss = loss_of(m, x, y, t); loss.backward()",
     "loss = loss_of(m, x, y, t)\nif t != 2: loss.backward()",
     "loss = loss_of(m, x, y, t)\nwith torch.no_grad(): loss_of(m, x, y, t)\nloss.backward()",
+    "again = torch.enable_grad()(lambda _: loss_of(m, x, y, t + 1).backward())\n"
+    "loss = loss_of(m, x, y, t) + 0; loss.register_hook(again); loss.backward()",
 )
 TURNS = "0000", "0001", "0001", "00010", "00111", "0101"
 """For each step, whether its length or its branches are the other ones."""
@@ -490,7 +492,8 @@ def _entered(case: Case, budget: Any, model: nn.Module, names: dict[str, Any]) -
 
 def _allowed(case: Case, budget: Any, planned: Any, t: int) -> int | None:
     """A share and "min" have a size only once a step has been planned, and only for what it saw."""
-    if "no_grad" in case.passes:  # A call without gradients is not held to the budget.
+    if "no_grad" in case.passes and case.entry == "optimize" and case.outside:
+        # What is computed from outputs that need no gradient is no part of the step.
         return None
     if type(budget) is int:
         return budget

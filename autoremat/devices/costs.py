@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _OUTCOMES: dict[str, Outcome] = {}
 _GLANCES: dict[str, Outcome] = {}
+_MOST_GLANCES = 1 << 12
 _LIKE: dict[str, tuple[float, Outcome]] = {}
 """By a call's signature without its sizes, the work and the outcome of the latest one timed."""
 
@@ -62,6 +63,8 @@ def glanced(device: Device, call: Call) -> Outcome:
     runner = device.running(call)
     key = machine(runner) + call.signature
     if key not in _GLANCES:
+        if len(_GLANCES) >= _MOST_GLANCES:
+            del _GLANCES[next(iter(_GLANCES))]
         _GLANCES[key] = glance(call, runner)
     return _GLANCES[key]
 

@@ -40,7 +40,8 @@ from autoremat.stream.origins import Marks, Origins
 from autoremat.stream.pending import OpenPiece, Pending, Reseeded, Spare, change_kind, note_of
 from autoremat.values.errors import CaptureError, Origin
 
-_MOST_SIGNATURES = 1 << 15
+_MOST_SIGNATURES = 1 << 13
+"""About 2.5 KB each, and some dozens for each length."""
 _MOST_KINDS = 256
 _MOST_SITES = 1 << 20
 _CONSTANTS = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.memory_format})

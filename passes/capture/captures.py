@@ -21,7 +21,7 @@ _log = logging.getLogger("autoremat")
 
 _MOST_CAPTURES = 64
 """The one used longest ago goes first."""
-_MOST_LOOKUPS = 256
+_MOST_LOOKUPS = 128
 
 
 @dataclass(frozen=True)

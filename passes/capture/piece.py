@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -68,7 +69,12 @@ class Kind:
         return kind_of(*(changes.get(n, getattr(self, n)) for n in self.__dataclass_fields__))
 
 
-kind_of: Callable[..., Kind] = functools.lru_cache(maxsize=1 << 16)(Kind)
+_kinds: weakref.WeakValueDictionary[tuple[Any, ...], Kind] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def kind_of(*fields: Any) -> Kind:
+    return _kinds.get(fields) or _kinds.setdefault(fields, Kind(*fields))
 
 
 def plain_kind(spec: Spec) -> Kind:
