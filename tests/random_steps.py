@@ -37,6 +37,9 @@ BATCH, WIDTH, CLASSES = 8, 32, 576
 """With 64 positions, the logits are large enough to come back as a recipe."""
 ROUNDING = 2e-4
 """Of a tensor's largest element."""
+NOT_FROM_OUTPUTS = 16 << 10
+"""The most that a loss here makes without the model's outputs: masks of the labels, and the states
+of generators. Under `optimize` alone that is no part of the step."""
 
 # In the model: `h` is the activation, `s` an earlier one, and `aux` a term of the loss.
 LAYERS = (
@@ -464,6 +467,8 @@ def _train(case: Case, budget: int | float | str | None) -> Iterator[Outcome]:
         if allowed is not None and (case.entry, case.passes) == ("optimize", MICRO_BATCHES):
             # Those are two steps, and the second's budget does not count the first's gradients.
             allowed += sum(p.nbytes for p in model.parameters() if p.grad is not None)
+        if allowed is not None and case.entry == "optimize" and case.outside:
+            allowed += NOT_FROM_OUTPUTS
         yield Outcome(_values(model, read), peak, allowed)
         read.clear()
         model.zero_grad()

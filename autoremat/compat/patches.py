@@ -167,15 +167,18 @@ def uncompiled() -> Scope:
 def plain_composites() -> Scope:
     """Some composite operators take another path under any mode. Under ours they keep to theirs."""
 
-    def make() -> _Patch:
-        library = torch.library.Library("aten", "IMPL")
-        kernels = [*itertools.product(composites.KERNELS.items(), ("AutogradCPU", "AutogradCUDA"))]
-        return _Patch(
-            lambda: [library.impl(name, kernel, key) for (name, kernel), key in kernels],
-            library._destroy,
-        )
+    return _used("composites", _composites)
 
-    return _used("composites", make)
+
+@functools.cache
+def _composites() -> _Patch:
+    """One library serves every use, since torch leaks a little for each that is made."""
+    library: Any = torch.library.Library("aten", "IMPL")
+    kernels = [*itertools.product(composites.KERNELS.items(), ("AutogradCPU", "AutogradCUDA"))]
+    return _Patch(
+        lambda: [library.m.impl(name, key, kernel, False) for (name, kernel), key in kernels],
+        library.m.reset,
+    )
 
 
 @contextlib.contextmanager

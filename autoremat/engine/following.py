@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,21 @@ def counted(ledger: Ledger, func: Any, args: Sequence[Any], kwargs: dict[str, An
             todo += (following for following, _ in node.next_functions)
     follow(ledger, returned)
     return returned
+
+
+def counted_hook(ledger: Ledger, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A hook on a weight may outlive the step, and then runs as it is."""
+    reference = weakref.ref(ledger)
+
+    @functools.wraps(hook)
+    def run(gradient: Any) -> Any:
+        alive = reference()
+        if alive is None or alive.tape is not None or alive in compat.dispatch_modes():
+            return hook(gradient)
+        with patches.plain_composites(), alive:
+            return hook(gradient)
+
+    return run
 
 
 def _enter(ledger: Ledger, gradients: Sequence[torch.Tensor | None]) -> None:

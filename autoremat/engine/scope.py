@@ -14,12 +14,14 @@ import torch
 from autoremat import compat
 from autoremat.compat import live, patches
 from autoremat.devices import Device
+from autoremat.engine import following
 from autoremat.engine.early import EarlyStart
 from autoremat.engine.open_step import OpenStep, Part
 from autoremat.engine.preview import plain_peak
 from autoremat.engine.updating import hooked_inputs
 from autoremat.ir.spec import Probe
 from autoremat.passes.capture.captures import Match
+from autoremat.passes.capture.exits import is_users
 from autoremat.passes.capture.functions import attach
 from autoremat.planning import tracing
 from autoremat.planning.job import Allowance, Job, Loss
@@ -127,6 +129,11 @@ class Scope(Handler):
         else:  # Under a mode, some of torch's derivatives would take other formulas.
             self.expect_backward(3 * (nbytes + ledger.largest))
 
+    def counted_hook(self, hook: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+        """In a block, where a model that it calls has no plan."""
+        is_needed = self._step.is_block and is_users(hook)
+        return following.counted_hook(self._step.ledger, hook) if is_needed else hook
+
     def count(self, tensor: torch.Tensor) -> None:
         self._step.ledger.add(tensor)
 
@@ -149,6 +156,7 @@ class Scope(Handler):
             # Later steps have each function as one operator and need less, so none is refused.
             self._step.size = sys.maxsize
         for run in self._step.ledger.runs if isinstance(error, Overwrite) else ():
+            self.prefer_tape(error)  # Even if this step cannot go on.
             self._step.tape.adopt(run.move_to_tape(error))
 
     def run(self, stream: Stream, cut: Cut) -> None:

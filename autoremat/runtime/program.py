@@ -136,7 +136,8 @@ class ProgramRun:
 
     def take_over(self, state: dict[str, Any], stages: int) -> None:
         """So many stages of the forward have run already, and have left `state`."""
-        self._state, self._stages = state, stages
+        self._state, self._stages = dict(state), stages
+        state.clear()
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         program = self.program

@@ -15,7 +15,7 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import live
-from autoremat.devices import randomness
+from autoremat.devices import HOST, randomness
 from autoremat.passes.capture.exits import modified_error
 from autoremat.passes.capture.piece import Piece, Ref, replay
 from autoremat.passes.emit.rewrite import Program
@@ -30,6 +30,12 @@ _SECOND_ORDER = (
     "This step has run as a captured graph, which cannot be differentiated twice because {}. Run "
     "the step again: from now on steps run on the tape, which can."
 )
+_OVERWRITTEN = (
+    "This step {}, so its forward has to run again, but it has overwritten a large buffer that it "
+    "had read. Run the step again: from now on steps run on the tape, which needs no second run."
+)
+_LARGEST_COPY = 1 << 20
+_MOVE_STATISTICS = "batch_norm", "instance_norm"
 
 
 def second_order_error(reason: str) -> RuntimeError:
@@ -45,12 +51,13 @@ class Replay:
         self.piece, self._refs, self._on_tape = piece, outputs, on_tape
         self._inputs = list(piece.inputs)
         self._draws = [(g, randomness.save(g)) for g in set(program.generators.values())]
-        named = zip(program.inputs, piece.inputs, strict=False)
-        written = [tensor for name, tensor in named if name in program.written]
-        # Only a leaf among the arguments makes a second order likely enough to pay for copies.
-        kinds = piece.input_kinds if written else ()
-        is_likely = any(k.is_leaf and k.requires_grad and not k.is_weight for k in kinds)
-        self._written = [(t, t.detach().clone() if is_likely else None) for t in written]
+        named = enumerate(zip(program.inputs, piece.inputs, strict=False))
+        written = {-1 - at: tensor for at, (name, tensor) in named if name in program.written}
+        read = _read(piece) if written else set()
+        self._written = [
+            (t, _earlier(t, piece) if ref in read else t) for ref, t in written.items()
+        ]
+        """Each with its earlier values: itself where they do not matter, and None if lost."""
         self.versions: Sequence[int] = ()
         """Of the inputs, when the piece ran."""
         self._outputs: list[Gradient] = []
@@ -68,6 +75,8 @@ class Replay:
         for tensor, version in zip(piece.inputs, self.versions, strict=True):
             if id(tensor) not in written and compat.version(tensor) != version:
                 raise modified_error(tensor, version)
+        if any(earlier is None for _, earlier in self._written):
+            raise RuntimeError(_OVERWRITTEN.format(why.reason))
         values = {r: new_branch(t) if t.grad_fn else t for r, t in piece.input_values().items()}
         self._inputs = [*values.values()]
         wanted = [ref for ref, is_so in zip(self._refs, differentiable, strict=True) if is_so]
@@ -121,9 +130,34 @@ class Replay:
             for tensor, earlier in self._written:
                 data = compat.unversioned(tensor)
                 stack.callback(data.copy_, data.clone())
-                data.copy_(data if earlier is None else earlier)
+                data.copy_(earlier)  # type: ignore[arg-type]
             stack.callback(torch.clear_autocast_cache)
             yield
+
+
+def _read(piece: Piece) -> set[Ref]:
+    """The owners of the memory that its results may depend on. A norm's statistics are not."""
+    owners, found = piece.storages(), set()
+    for call in piece.calls:
+        signature = call.signature
+        is_norm = getattr(signature.func, "__name__", "") in _MOVE_STATISTICS
+        for n, ref in enumerate(call.operands):
+            if n not in signature.writes or (signature.fresh and not is_norm):
+                found.add(owners.get(ref, ref))
+    return found
+
+
+def _earlier(tensor: torch.Tensor, piece: Piece) -> torch.Tensor | None:
+    """A copy. A small one is kept outside the allocator that the budget is for."""
+    tensor, kinds = tensor.detach(), piece.input_kinds
+    if 0 < tensor.nbytes <= _LARGEST_COPY and live.is_dense(tensor) and not compat.in_cuda_graph():
+        if tensor.device != HOST:
+            return tensor.to(HOST, non_blocking=True)
+        copy = torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype)
+        return copy.view(tensor.shape).copy_(tensor)
+    # Only a leaf among the arguments makes a second order likely enough to pay for a large one.
+    is_likely = any(k.is_leaf and k.requires_grad and not k.is_weight for k in kinds)
+    return tensor.clone() if is_likely or not tensor.nbytes else None
 
 
 class _Handed(torch.autograd.Function):

@@ -78,6 +78,10 @@ class Handler:
     def count_backward(self, node: Any, nbytes: int) -> None:
         """A call that has run by itself has made `node`, whose gradients take so much."""
 
+    def counted_hook(self, hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        """`hook`, with what it allocates counted in the step."""
+        return hook
+
     def count(self, tensor: Tensor) -> None:
         """It has been made in the step, unseen by any mode."""
 

@@ -288,6 +288,8 @@ def _watch(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any
         stream.handler.expect_backward(2 * stream.recorder.kind(args[0]).spec.nbytes)
         stream.cut_after(args[0], WATCHES)
     is_pending = type(args[0]) is Pending
+    if func is Tensor.register_hook and len(args) == 2 and not stream.is_on_tape:
+        args = args[0], stream.handler.counted_hook(args[1])
     with stream.paused(), compat.no_subclass_functions() if is_pending else stream.paused():
         return func(*args, **kwargs)
 

@@ -329,3 +329,18 @@ def test_the_first_step_holds_no_copy_of_the_state_of_a_models_generator():
 
     first_peak(None)
     assert first_peak(torch.Generator()) == first_peak(None)
+
+
+def test_a_piece_that_runs_again_reads_a_buffer_as_it_was():
+    def body(m, h):
+        h = (h + m.frozen.weight[0]).tanh()
+        m.frozen.weight.add_(1)
+        h.sum().item()
+        return m.b(h.add(1).sin()).square().mean()
+
+    def loss_of(m):
+        (slope,) = torch.autograd.grad(m(X), m.a.bias, create_graph=True)
+        return slope.square().sum()
+
+    with pytest.warns(UserWarning, match="differentiated twice"):
+        same(body, loss_of, 50_000_000)
