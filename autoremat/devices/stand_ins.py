@@ -154,7 +154,7 @@ def _indices(name: str, given: dict[str, Any]) -> list[tuple[Any, int]]:
     """Each argument that picks from a dimension, with that dimension's size."""
     source = given.get("self")
     if "embedding" in name and "indices" in given:
-        table = given.get("weight", given.get("self"))
+        table: Any = given.get("weight", source)
         return [(given["indices"], given.get("num_weights") or len(table))]
     if source is None or not source.dim():
         return []

@@ -231,8 +231,8 @@ class ProgramRun:
                 if segment is None:
                     break
                 self._take(segment.gradients, segment.run(self._state))
-        for slot in group if self._replay is not None else ():
-            if slot not in self._ready:
+        for slot in group:
+            if slot not in self._ready and self._replay is not None:
                 _skip_hooks_on_none(self._replay.piece.inputs[self.program.slot_inputs[slot]])
         if last and (self.owners is not None or not compat.backward_retains_graph()):
             self._free_reached()

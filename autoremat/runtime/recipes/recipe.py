@@ -111,6 +111,7 @@ class Recipe(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with compat.no_subclass_functions():
             if name in _RAW and isinstance(args[0], Recipe):
+                args[0].store.runner.counted(_fill, (args[0].store,), {})
                 real = _real(args[0]).requires_grad_(args[0].requires_grad)
                 return (
                     copy.deepcopy(real)
@@ -165,6 +166,10 @@ class Recipe(Tensor):
 
 def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
+
+
+def _fill(store: Store) -> None:
+    store.filled()
 
 
 def _spec(recipe: Recipe) -> Spec:
