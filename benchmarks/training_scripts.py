@@ -209,6 +209,9 @@ def main():
     parser.add_argument("--zero", type=int, choices=[1, 2, 3])
     arguments = parser.parse_args()
     more = {"deepspeed": zero(arguments.zero), "use_cpu": False} if arguments.zero else {}
+    # In its second step, DDP frees the buckets that it was made with and allocates others.
+    wrapper = nn.parallel.DistributedDataParallel
+    wrapper.__init__ = meter.remembering()(wrapper.__init__)
     for kind in arguments.kinds:
         options = {"exact": True, "time_limit": 1}
         record, _ = run(kind, arguments.out, arguments.callback, options, **more)

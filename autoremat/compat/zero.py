@@ -122,8 +122,9 @@ def _most_held(model: nn.Module, units: frozenset[nn.Module]) -> int:
     links = (getattr(weight, "_z3_optimizer", None) for weight in model.parameters())
     total, optimizer = numel(model), next(filter(None, links), None)
     kept = ahead = total
-    if optimizer is not None:
-        settings = optimizer.parameter_offload
+    # An engine that trains nothing, as a reference model's, has these in place of an optimizer.
+    settings: Any = optimizer.parameter_offload if optimizer else getattr(model, "optimizer", None)
+    if hasattr(settings, "_prefetch_bucket_sz"):
         ahead = min(settings._prefetch_bucket_sz, total)
         # Each module's call fetches another bucket ahead, until the most allowed are there.
         kept = settings._max_available_parameters_in_numel + settings._max_reuse_distance_in_numel

@@ -24,6 +24,8 @@ from torch import nn
 from autoremat import compat, devices
 from autoremat.api.optimizing import COVERED, optimize
 from autoremat.compat import process_groups
+from autoremat.compat.gathering import Fsdp1
+from autoremat.compat.zero import Zero3
 from autoremat.engine import patch
 from autoremat.engine.engine import is_under_a_budget
 from autoremat.engine.open_step import room_for_constants
@@ -34,6 +36,7 @@ from autoremat.planning import live, resident
 from autoremat.planning.options import limit_of
 from autoremat.reports import PlanReport
 from autoremat.stream import checkpointing
+from autoremat.stream.pending import storages_of
 from autoremat.stream.request import Request
 from autoremat.values.budgets import BudgetLike
 
@@ -68,6 +71,10 @@ class Steps:
         self._report: PlanReport | None = None
         self._constants: dict[int, int] = {}
         """By model, the room for what it has returned without gradients since the last step."""
+        self._given: set[torch.UntypedStorage] | None = None
+        """Those of the arguments of the open `loop`."""
+        self._batch = 0
+        """The bytes of the loss's arguments that it has made, as by moving the batch."""
         self.count, self._calls, self._has_told = 0, 0, False
         self.is_whole = False
         """Whether the function given to `loss` goes on the tape as one call."""
@@ -86,6 +93,8 @@ class Steps:
                 return self._without_gradients(Request(self._root, compute, args, kwargs), True)
         self._calls = 0
         self._constants.clear()
+        made = () if self._given is None else _storages((args, kwargs)) - self._given
+        self._batch = sum(devices.of(s.device).footprint(s.nbytes()) for s in made)
         if not self._needs_the_models_call():
             with watching.calls_go_to(None), checkpointing.replaced(self._tell):
                 planned = self._open_step() or self._begin(self._root)
@@ -106,7 +115,11 @@ class Steps:
         """Run a function that has backward passes of its own, and so may be several steps."""
         # A backward hook may call the model, which is seen only on this thread.
         with watching.calls_go_to(self.call), torch.autograd.set_multithreading_enabled(False):
-            return step(*args, **kwargs)
+            before, self._given = self._given, _storages((args, kwargs))
+            try:
+                return step(*args, **kwargs)
+            finally:
+                self._given = before
 
     def call(self, request: Request) -> Any:
         """Run an outermost call of a module that has weights."""
@@ -227,7 +240,8 @@ class Steps:
             libraries, planned = _start_libraries(module), self._planned(module)
             self._keep(module, planned)
         in_bytes = self._kind in ("bytes", "total", "auto")
-        others = (sum(self._constants.values()) + libraries) * in_bytes
+        others = sum(self._constants.values()) + libraries + self._batch + self._gathered
+        others *= in_bytes
         planned.engine.others = others + self._resident(module)
         self._constants.clear()
         self._latest, self.count = weakref.ref(planned), self.count + 1
@@ -236,6 +250,12 @@ class Steps:
             for listener in on_first_step:
                 listener()
         return planned
+
+    @functools.cached_property
+    def _gathered(self) -> int:
+        """The most that ZeRO-3 or FSDP1 holds of the other models' weights."""
+        found = (Fsdp1.of(other) or Zero3.of(other) for other in self._others)
+        return sum(gatherer.nbytes for gatherer in found if gatherer is not None)
 
     def _planned(self, module: nn.Module) -> PlannedForward:
         own = set(module.parameters())
@@ -290,6 +310,12 @@ def is_optimized(model: nn.Module) -> bool:
 
 def weights_of(optimizer: Any) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _storages(tree: Any) -> set[torch.UntypedStorage]:
+    """Also in the mappings that collators return, which are no dictionaries."""
+    trees = [dict(each) for each in leaves(tree, Mapping)]
+    return storages_of([*leaves((tree, trees), torch.Tensor)])
 
 
 def _innermost(optimizer: Any) -> Any:
