@@ -29,9 +29,11 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import autoremat
+from autoremat.ir.operators import chooses
 from autoremat.passes.lowering.taped import MARGIN
 
 import meter
@@ -122,6 +124,17 @@ class Crowded(nn.Module):
         return filler.sum()
 
 
+class Choices(TorchDispatchMode):
+    """Counts the results of `sort` and its like. They are never made again, and so must be kept."""
+
+    nbytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made = func(*args, **kwargs or {})
+        self.nbytes += sum(t.nbytes for t in tree_leaves(made)) if chooses(func) else 0
+        return made
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -184,6 +197,9 @@ def on_tape(case: Case, plain_peak: int) -> Iterator[str]:
     budget = room + int(MARGIN * steps[0][1]) + _SCALARS
     if "sparse" in case.name:  # The tape counts sparse tensors, and does not drop them.
         budget += plain_peak
+    with Choices() as choices:
+        plain.inner.call()
+    budget += choices.nbytes
     running: list[Callable[[], None]] = []
 
     @autoremat.within(budget, exact=True, time_limit=0.1)
