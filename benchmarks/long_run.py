@@ -53,10 +53,12 @@ def main() -> int:
     readings = []
     print("| Steps | Host, MiB | Device, MiB | Solves |\n|--:|--:|--:|--:|")
     for step in range(1, options.steps + 1):
-        model(**batch(rng.randint(16, options.longest))).loss.backward()
+        is_read = step % (options.steps // 10) == 0  # At one length, so that readings compare.
+        length = options.longest if is_read else rng.randint(16, options.longest)
+        model(**batch(length)).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % (options.steps // 10) == 0:
+        if is_read:
             solves = autoremat.report(model).solves
             on_device = torch.cuda.memory_allocated() if options.device == "cuda" else 0
             readings.append((host_bytes() / MIB, on_device / MIB))

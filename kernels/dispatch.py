@@ -30,7 +30,8 @@ _replays: dict[Hashable, Function | int | None] = {}
 """By call, its recording, or how often it has come so far, or None if it cannot have one."""
 _RECORDED_AT = 8
 """A recording takes as long as some tens of launches."""
-_MOST_REPLAYS = 1 << 14
+_MOST_REPLAYS = 1 << 9
+"""Each length has calls of its own, about ten."""
 
 
 class KernelWarning(RuntimeWarning):

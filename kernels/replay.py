@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -107,7 +108,7 @@ class _Recorder(compat.TorchDispatchMode):
         # An operand that is given twice need not be so in the next call.
         self._is_whole = len(self._nodes) == len(given)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if not isinstance(result, Tensor):
             self._is_whole &= op is torch.ops.aten.promote_types.default
@@ -136,7 +137,12 @@ class _Recorder(compat.TorchDispatchMode):
         for view in reversed(self._bases):
             if not view.users:
                 self._graph.erase_node(view)
-        return fx.GraphModule(self._constants, self._graph).forward if self._is_whole else None
+        if not self._is_whole:
+            return None
+        # A GraphModule would keep the graph, and fx keeps the source of each one for good.
+        code = self._graph.python_code("self")
+        exec(code.src, names := dict(code.globals))
+        return types.MethodType(names.pop("forward"), self._constants)
 
     def _held(self, tree: Any) -> Any:
         def node(leaf: Any) -> Any:

@@ -74,6 +74,7 @@ def solve(
     time_limit: float = 10.0,
     gap: float = 0.01,
     reorder: bool = True,
+    is_brief: bool = False,
     start: Schedule = (),
     spares: Spares = tuple,
     tick: Callable[[], None] | None = None,
@@ -87,6 +88,7 @@ def solve(
             first one, which has a limit on its work instead, may go on for longer.
         gap: Stop once the added time is within this share of the bound.
         reorder: Whether first runs may change places, each within its own pass.
+        is_brief: Give up on a long graph sooner, for a comparison of problems.
         start: A schedule to improve on. If it fits, the result is never slower.
         spares: Gives more such schedules, with first runs in order. It is called only if the
             search finds nothing, or ends short of its bound.
@@ -106,9 +108,9 @@ def solve(
     least = min((peak for peak, _ in _valid(problem, known)), default=math.inf)
     if budget is None or least > budget:
         peak, schedule = (
-            linked.lowest(budget or 0)
+            linked.lowest(budget or 0, is_brief)
             if linked
-            else _lowest(problem, budget, clock, reorder, spares)
+            else _lowest(problem, budget, clock, reorder, spares, is_brief)
         )
         if budget is not None and peak > budget:
             raise InfeasibleError(peak, schedule, finished=True)
@@ -140,14 +142,21 @@ def solve(
 
 
 def _lowest(
-    problem: Problem, budget: int | None, clock: Clock, reorder: bool, spares: Spares
+    problem: Problem,
+    budget: int | None,
+    clock: Clock,
+    reorder: bool,
+    spares: Spares,
+    is_brief: bool,
 ) -> tuple[int, Schedule]:
     """A schedule within `budget`, or else the lowest, and its peak."""
 
     def within(budget: int | None) -> tuple[int, Schedule]:
         uncapped, enough = _uncapped(problem, budget), budget or 0
         parts = pools.split(uncapped)
-        found = [lowest(part, enough, clock, reorder and len(parts) == 1) for part in parts]
+        found = [
+            lowest(part, enough, clock, reorder and len(parts) == 1, is_brief) for part in parts
+        ]
         best = max(peak for peak, _ in found), pools.merged(runs for _, runs in found)
         others = _valid(uncapped, spares()) if best[0] > enough else ()
         return min([best, *others], key=lambda pair: pair[0])

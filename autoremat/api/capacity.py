@@ -21,16 +21,16 @@ from torch import nn
 from autoremat.compat import fsdp
 from autoremat.distributed.cluster import cluster, offline
 from autoremat.distributed.cluster.offline import Example
-from autoremat.passes.variants.changes import Variant, with_change
+from autoremat.passes.variants.changes import Tile, Variant, with_change
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation
-from autoremat.planner.solver import solve
+from autoremat.planner.solver import peak_floor, solve
 from autoremat.planning import choices
 from autoremat.planning.candidates import Candidates
 from autoremat.planning.depth import LEFT_OUT, Stack, host_bytes
 from autoremat.planning.options import Inputs, Options, check_model
 from autoremat.planning.programs import joint_at
-from autoremat.reports import blockwise
+from autoremat.reports import PlanReport, blockwise
 from autoremat.values.budgets import BudgetError
 from autoremat.values.costed import CostedGraph
 from autoremat.values.text import format_bytes
@@ -39,6 +39,10 @@ Levels = NDArray[np.int64]
 
 _MARGIN = 0.01
 """Left free where blocks are left out: the search for a least peak stops within half of this."""
+_GAP, _NEAR, _MOST_PLANS = 0.1, 0.1, 6
+_TILE_SHARE = 32
+_CHUNK_ROWS = 1024
+"""For a vocabulary of 128,000, about the logits that TRL's loss holds at once."""
 _GROWTH, _MEASURED_GROWTH = 1024, 16
 """The next size is at most so many times one that fits, since inputs and measuring take memory."""
 
@@ -87,6 +91,9 @@ class Capacity:
         self.stack = stack = None if options.policy or fsdp.states_in(model) else Stack.of(model)
         """If there is one, only its first blocks are traced."""
         self._traced: dict[int, tuple[Example, Candidates]] = {}
+        self._reports: dict[int, PlanReport | None] = {}
+        self._variants: dict[int, Variant] = {}
+        self._deep = functools.lru_cache(1)(self._example_at)
         if stack is not None and not self._stands_for_all(stack):
             self.stack, self._traced = None, {}
         first = self._candidates(sizes.first)
@@ -105,9 +112,8 @@ class Capacity:
         sizes, low, high, stride = self._sizes, 0, None, 1
         size = self.estimate or 1
         while low < sizes.most and (high is None or sizes.after(low) < high):
-            example = self._example_at if self.stack else lambda size: self._example(size)[0]
             try:
-                example(size).plan(gap=math.inf)
+                self._whole(size).plan(gap=math.inf)
                 low = size
             except BudgetError:
                 if size == 1:
@@ -116,6 +122,61 @@ class Capacity:
             reach, stride = stride * (sizes.after(size) - size), 2 * stride
             aim = low + reach if high is None else max(high - reach, (low + high) // 2)
             size = max(sizes.below(aim), sizes.after(low))
+        return low
+
+    def largest(self) -> int:
+        """As `estimate`, by the least peak of all the blocks, whose inputs take room too."""
+        room, fixed, best = self._room * (1 - _MARGIN), self._gradient_bytes(), 0
+        size, most = self._largest(self._floors, room) or 1, self._sizes.most
+        for attempt in itertools.count():
+            if size <= best:
+                break
+            variant = _usual_variants(self._candidates(size))[-1]
+            least = choices.least_peak(_candidates_of(self._whole(size)), variant)
+            if least <= room:
+                best, self._variants[size] = size, variant
+            if best and (attempt >= _MOST_PLANS // 2 or room * (1 - _MARGIN) <= least <= room):
+                break
+            most = most if least <= room else size - 1
+            share = max((room * (1 - _MARGIN / 4) - fixed) / max(least - fixed, 1), 0.25)
+            size = self._sizes.below(min(size * share, most))
+        return best
+
+    def plan(self, size: int) -> PlanReport | None:
+        """For the whole model, with a variant that its first blocks pick. None if there is none."""
+        if size not in self._reports:
+            variant = self._variants.get(size)
+            if self.stack is not None and variant is None:
+                least, candidates = int(self._floors(size).max()), self._candidates(size)
+                spare = max(self._room - least, 0) * self.stack.kept // len(self.stack.blocks)
+                variant = choices.best_of(candidates, _usual_variants(candidates), least + spare)
+            self._reports[size] = None
+            with contextlib.suppress(BudgetError):
+                self._reports[size] = self._whole(size).plan(gap=_GAP, variant=variant).report()
+        return self._reports[size]
+
+    def within(self, overhead: float, plain: int, most: int) -> int:
+        """About the largest size whose plan adds at most that share of time.
+
+        It lies between `plain`, which adds none, and `most`. Only sizes that have been planned are
+        given: the share may fall again with the length, as attention comes to dominate the step.
+        """
+
+        def added(size: int) -> float:
+            report = self.plan(size)
+            return math.inf if report is None else report.overhead
+
+        added(most)
+        for left in reversed(range(_MOST_PLANS)):
+            known = {plain: 0.0} | {size: added(size) for size in self._reports if size <= most}
+            low = max(size for size in known if known[size] <= overhead)
+            high = min((size for size in known if size > low), default=low)
+            is_near = high <= max(low * (1 + _NEAR), self._sizes.after(low))
+            if is_near or not left or known[low] >= overhead * (1 - _NEAR):
+                break
+            share = (overhead * (1 - _NEAR / 2) - known[low]) / (known[high] - known[low])
+            aim = max(low, 1) * (high / max(low, 1)) ** min(max(share, 0.25), 0.75)
+            added(max(self._sizes.below(aim), self._sizes.after(low)))
         return low
 
     def plain(self) -> int:
@@ -127,9 +188,20 @@ class Capacity:
             return None
         return self._largest(functools.partial(self._levels, blockwise.simulated), self._room)
 
-    def with_inputs_kept(self) -> int | None:
+    def chunked(self) -> int | None:
+        """As `checkpointed`, with the logits made in chunks. None if the model has no such head."""
+        size = self.checkpointed()
+        groups = self._candidates(max(size or 0, self._sizes.first)).variants.groups
+        heads = [group.name for group in groups if "*" not in group.name]
+        if size is None or not heads:
+            return None
+        variant = (Tile(heads[0], _CHUNK_ROWS),)
+        levels = functools.partial(self._levels, blockwise.simulated, variant=variant)
+        return max(self._largest(levels, self._room), size)
+
+    def with_inputs_kept(self, size: int) -> int | None:
         """Roughly where the blocks' inputs stop fitting beside the least peak, or on the host."""
-        size, stack = self.estimate, self.stack
+        stack = self.stack
         run = blockwise.simulated(self._graph(size)) if stack and size else None
         if stack is None or run is None or size == self._sizes.most:
             return None
@@ -176,22 +248,26 @@ class Capacity:
             with self.stack.shortened() if self.stack else contextlib.nullcontext():
                 example = self._example_at(size)
             job = self.stack.job_for(example.job) if self.stack else example.job
-            capture = example.match.capture
-            graph = joint_at(capture, capture.seeds, example.match.binding.sizes)
-            self._traced[size] = example, Candidates(graph, job)
+            self._traced[size] = example, _candidates_of(dataclasses.replace(example, job=job))
         return self._traced[size]
+
+    def _whole(self, size: int) -> Example:
+        return self._deep(size) if self.stack else self._example(size)[0]
 
     def _candidates(self, size: int) -> Candidates:
         return self._example(size)[1]
 
-    def _graph(self, size: int) -> CostedGraph:
+    def _graph(self, size: int, variant: Variant = ()) -> CostedGraph:
         """As plain PyTorch runs it, with what other ranks add."""
-        graph = self._candidates(size).traced.source.graph
+        candidates = self._candidates(size)
+        graph = (candidates.candidate(variant) if variant else candidates.traced).source.graph
         reserves = tuple(r for r in graph.eager.reserves if r.cause != LEFT_OUT)
         return dataclasses.replace(graph, eager=dataclasses.replace(graph.eager, reserves=reserves))
 
-    def _levels(self, run_of: Callable[[CostedGraph], Simulation | None], size: int) -> Levels:
-        graph = self._graph(size)
+    def _levels(
+        self, run_of: Callable[[CostedGraph], Simulation | None], size: int, variant: Variant = ()
+    ) -> Levels:
+        graph = self._graph(size, variant)
         run = run_of(graph) or graph.unplanned
         if self.stack is not None:
             return self.stack.levels(graph, run, self._device)
@@ -203,6 +279,13 @@ class Capacity:
         found = solve(problem, None, time_limit=candidates.job.options.time_limit, gap=math.inf)
         floors = Tables(problem).floors
         return floors + (found.peak - floors.max())
+
+    def _floors(self, size: int) -> Levels:
+        """What each operator needs in any plan that keeps their order."""
+        candidates = self._candidates(size)
+        problem = candidates.candidate(_frugal(candidates)).problem
+        floors = Tables(problem).floors
+        return floors + (peak_floor(problem) - floors.max())
 
     def _largest(self, levels_at: Callable[[int], Levels], room: float, start: int = 0) -> int:
         sizes, known = self._sizes, {}
@@ -239,7 +322,19 @@ def _reaching(known: dict[int, Levels], room: float, near: int) -> float:
     return float(large + ((room - after) / slopes).min())
 
 
+def _candidates_of(example: Example) -> Candidates:
+    capture, sizes = example.match.capture, example.match.binding.sizes
+    return Candidates(joint_at(capture, capture.seeds, sizes), example.job)
+
+
 def _frugal(candidates: Candidates) -> Variant:
     """Every tile at its smallest and every fusion, which is near the least peak's variant."""
     offers = candidates.tiles(None)
     return with_change((), *(offers[-1].sizes[-1] if offers else ()), *candidates.fusions())
+
+
+def _usual_variants(candidates: Candidates) -> list[Variant]:
+    """Every fusion, with more and more of the spans in large tiles."""
+    offers = candidates.tiles((candidates.room.step or 0) // _TILE_SHARE)
+    tilings = [offer.sizes[0] for offer in offers] or [()]
+    return [with_change((), *tiles, *candidates.fusions()) for tiles in tilings]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import nn
 
 from autoremat.compat.patches import confined
@@ -70,9 +72,11 @@ class Block:
                 "This code is already under a budget, from another within or an optimized model. "
                 "Use only the outer one."
             )
-        running = self._engine.block()
-        running.__enter__()
-        self._open.running = running
+        with contextlib.ExitStack() as stack:
+            # The block's patches hold for this thread, so a backward pass has to stay on it.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(self._engine.block())
+            self._open.running = stack.pop_all()
         return self
 
     def __exit__(self, *failure: Any) -> None:

@@ -70,6 +70,10 @@ model = together(
     ),
     click.option("--gpu-memory", metavar="SIZE", help="In place of the GPU's usual memory."),
     click.option("--offload", metavar="SIZE", help="Host memory in which to park tensors."),
+    click.option("--images", type=_COUNT, metavar="N", help="Images in each sample's tokens."),
+    click.option(
+        "--image-size", type=_COUNT, metavar="PIXELS", help="Their side, if the model takes any."
+    ),
     click.option("--lora", type=_COUNT, metavar="R", help="Train only rank-R adapters."),
     click.option(
         "--quantize",

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from autoremat.cli.console import require
+from autoremat.cli.images import Images
 from autoremat.values.text import format_bytes, suggestion
 
 DEFAULT_LENGTH = 1024
@@ -82,7 +83,9 @@ def positions(model: Any) -> tuple[int | None, bool]:
     return most, False
 
 
-def batches(model: Any, batch: int, seq: int | None) -> tuple[Callable[..., dict[str, Any]], str]:
+def batches(
+    model: Any, batch: int, seq: int | None, images: Images | None = None
+) -> tuple[Callable[..., dict[str, Any]], str]:
     """What makes inputs with labels and may be given other sizes, and what one sample is."""
     config, kind = model.config.get_text_config(), type(model).__name__
     weight = next(model.parameters())
@@ -108,19 +111,23 @@ def batches(model: Any, batch: int, seq: int | None) -> tuple[Callable[..., dict
     if model.main_input_name != "input_ids":
         raise ValueError(f"Cannot make up inputs for {kind}. Give module:function instead.")
     most, _ = positions(model)
-    length = seq or min(most or DEFAULT_LENGTH, DEFAULT_LENGTH)
+    least = images.least_length if images else 1
+    length = seq or min(most or DEFAULT_LENGTH, DEFAULT_LENGTH) + least - 1
+    if length < least:
+        raise click.UsageError(f"--seq {seq} has no room for the images, which take {least - 1}.")
     if most and length > most:
         warnings.warn(f"--seq {length} is more than the model's {most} positions.", stacklevel=1)
 
     def tokens(batch: int = batch, seq: int = length) -> dict[str, Any]:
+        seq = max(seq, least)
         labels = classes(batch) if "SequenceClassification" in kind else integers(batch, seq)
-        is_padding = getattr(config, "pad_token_id", None) == 1
-        return {"input_ids": integers(batch, seq) + is_padding, "labels": labels}
+        ids = integers(batch, seq) + (getattr(config, "pad_token_id", None) == 1)
+        return (images.with_text(ids) if images else {"input_ids": ids}) | {"labels": labels}
 
-    if hasattr(model.config, "vision_config"):
+    if hasattr(model.config, "vision_config") and images is None:
         warnings.warn(
             "The inputs are text alone. The vision tower's weights are counted, but not its "
-            "activations or gradients: for those, give module:function with your own images.",
+            "activations or gradients: for those, give --images.",
             stacklevel=1,
         )
     return tokens, f"{length} tokens"

@@ -71,6 +71,8 @@ def asking(
     batch: int | None = None,
     seq: int | None = None,
     optimizer: str | None = None,
+    images: int | None = None,
+    image_size: int | None = None,
     is_length_open: bool = False,
     **settings: Any,
 ) -> Iterator[Question]:
@@ -94,8 +96,9 @@ def asking(
             from autoremat.cli import optimizers, subjects
             from autoremat.devices.placement import device_of
 
-            subject = subjects.load(model, batch, seq, lora, dtype, quantize)
+            subject = subjects.load(model, batch, seq, lora, dtype, quantize, images, image_size)
         finally:
+            gc.freeze()
             gc.enable()
         if card is None and any(weight.is_meta for weight in subject.model.parameters()):
             card = find(_DEFAULT_HARDWARE)
@@ -103,9 +106,11 @@ def asking(
         settings |= {"hardware": card, "outputs": outputs}
         if optimizer is not None:
             settings["optimizer"] = optimizers.of(subject.model, optimizer)
+        each = subject.images
         assumed = _listed(
             batch and f"batch {batch}",
             not is_length_open and subject.sample,
+            each and f"{images} images of {each.side} pixels and {each.tokens} tokens",
             subject.weights,
             autocast and f"{autocast} autocast",
             lora and f"LoRA rank {lora}",

@@ -20,6 +20,9 @@ _PIECE = 256
 _LENGTH_BITS = 8
 """A length is rounded down by less than 1%."""
 _STEEP = 0.9
+_SHARES = 0.25, 0.1
+"""Of added time. The search for the second starts from the plans of the first."""
+_OF_THE_PLAN = "overhead", "predicted_peak", "within", "steep_from"
 _FEW_BLOCKS = 12
 """So many are quick to plan whole."""
 _CHECKPOINTING = 'model.gradient_checkpointing_enable({"use_reentrant": True})'
@@ -61,9 +64,15 @@ def _answer(key: str, budget: str, total: bool, whole: bool, as_json: bool, **re
             )
         size, found, notes = _search(key, asked, limit, whole, request.get("batch") or 1)
     card, line = asked.settings["hardware"], asked.line(limit)
-    rows = {"plain PyTorch": found["plain"], "full checkpointing": found["checkpointing"]}
+    rows = [
+        ("plain PyTorch", found["plain"], ""),
+        ("full checkpointing", found["checkpointing"], ""),
+    ]
+    rows += [("with a chunked loss", found["chunked"], "")]
     if asked.subject.is_traceable:
-        rows["autoremat"] = size
+        for share, fits in sorted(found["within"].items()):
+            rows += [("autoremat", fits, f"within {share} of added time")] * (0 < fits < size)
+        rows += [("autoremat", size, f"with {found['overhead']:.0%} of added time")]
     else:
         line, notes = _CHECKPOINTING, [*notes, f"The answer is checkpointing's: {UNTRACEABLE}"]
     if as_json:
@@ -73,9 +82,9 @@ def _answer(key: str, budget: str, total: bool, whole: bool, as_json: bool, **re
     click.echo(size)
     unit = _WORDS[key][1]
     lines = [f"An estimate for {card.name}. {asked.assumed}" if card else asked.assumed]
-    for name, fits in rows.items():
+    for name, fits, time in rows:
         figure = f"{fits:>11,} {unit}" if fits else "does not fit".rjust(18)
-        lines += [] if fits is None else [f"  {name:<20}{figure}"]
+        lines += [] if fits is None else [f"  {name:<20}{figure}  {time}".rstrip()]
     if found["steep_from"] is not None:
         lines += [
             f"Above about {found['steep_from']:,} {unit} the blocks' inputs no longer all fit, and "
@@ -83,7 +92,7 @@ def _answer(key: str, budget: str, total: bool, whole: bool, as_json: bool, **re
         ]
     if found["traced_blocks"] is not None:
         traced, blocks = found["traced_blocks"]
-        lines += [f"Worked out from {traced} of the {blocks} blocks. --whole plans them all."]
+        lines += [f"The rows without autoremat come from {traced} of the {blocks} blocks."]
     click.echo("\n".join([*lines, *notes, f"To train so: {line}"]), err=True)
 
 
@@ -94,13 +103,15 @@ def _search(
     from autoremat.api.capacity import Capacity, Sizes
     from autoremat.api.estimates import options_of, resizer
     from autoremat.cli import huggingface
+    from autoremat.devices import prices
 
     subject, settings, notes = asked.subject, dict(asked.settings), []
     mesh, options = settings.pop("mesh"), options_of(budgets.parse(limit), **settings)
     has_tokens = key == "seq" and subject.is_made_up
     positions, is_firm = huggingface.positions(subject.model) if has_tokens else (None, False)
     most = positions if positions and is_firm else Sizes.most
-    sizes = Sizes(min(_PIECE, most), most, _LENGTH_BITS) if key == "seq" else Sizes()
+    least = subject.images.least_length if subject.images else 0
+    sizes = Sizes(min(max(_PIECE, least), most), most, _LENGTH_BITS) if key == "seq" else Sizes()
 
     def whole_samples(size: int) -> Any:
         return subject.inputs_at(**{key: size})
@@ -110,7 +121,7 @@ def _search(
 
     inputs_of = whole_samples if key in subject.sizes else resizer(subject.inputs)
     capacity = Capacity(subject.model, options, inputs_of, sizes, mesh)
-    if has_tokens and capacity.is_unrolled():
+    if has_tokens and not least and capacity.is_unrolled():
         sizes = dataclasses.replace(sizes, unit=_PIECE)
         capacity = Capacity(subject.model, options, pieces, sizes, mesh)
         notes += [
@@ -118,6 +129,8 @@ def _search(
             f"{_PIECE}. That leaves out whatever grows with the square of the length."
         ]
     size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2])
+    if options.hardware and (basis := prices.of(options.hardware).basis):
+        notes += [basis]
     if size == Sizes.most:
         what = "length" if key == "seq" else "batch size"
         raise ValueError(f"The step's memory does not grow with the {what}.")
@@ -131,19 +144,31 @@ def _search(
 def _figures(
     capacity: Capacity, is_traceable: bool, whole: bool, smallest: str
 ) -> tuple[int, dict[str, Any]]:
-    stack, steep = capacity.stack, None
-    if whole or not is_traceable or (stack and len(stack.blocks) <= _FEW_BLOCKS):
-        stack = None
-    if is_traceable:
-        if not (size := capacity.estimate if stack else capacity.confirmed()):
-            raise capacity.shortfall(smallest)
-        steep = capacity.with_inputs_kept()
+    stack, found = capacity.stack, dict.fromkeys(_OF_THE_PLAN)
+    is_quick = is_traceable and stack is not None and len(stack.blocks) > _FEW_BLOCKS and not whole
+    _tell("plain PyTorch and checkpointing")
     plain, checkpointing = capacity.plain(), capacity.checkpointed()
-    if not is_traceable and not (size := checkpointing or plain):
+    size = checkpointing or plain
+    if is_traceable:
+        _tell("the largest size")
+        size = capacity.largest() if is_quick else capacity.confirmed()
+        if (report := capacity.plan(size) if size else None) is None:
+            raise capacity.shortfall(smallest)
+        steep, within = capacity.with_inputs_kept(size) or size, {}
+        for share in _SHARES:
+            _tell(f"the largest within {share:.0%} of added time")
+            within[f"{share:.0%}"] = capacity.within(share, min(plain, size), size)
+        figures = report.overhead, report.predicted_peak, within
+        found = dict(zip(found, (*figures, steep if steep < _STEEP * size else None), strict=True))
+    elif not size:
         raise ValueError(f"Not even {smallest} fits with checkpointing. {UNTRACEABLE}")
-    return size, {
+    return size, found | {
         "plain": plain,
         "checkpointing": checkpointing,
-        "steep_from": steep if steep is not None and steep < _STEEP * size else None,
-        "traced_blocks": (stack.kept, len(stack.blocks)) if stack else None,
+        "chunked": capacity.chunked(),
+        "traced_blocks": (stack.kept, len(stack.blocks)) if stack and is_quick else None,
     }
+
+
+def _tell(stage: str) -> None:
+    click.echo(f"Sizing {stage} ...", err=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import re
@@ -18,6 +19,7 @@ import click
 from torch import nn
 
 from autoremat.cli import huggingface, quantized
+from autoremat.cli.images import Images
 from autoremat.planning.options import Inputs
 
 _DEFAULTS = {"batch": 1, "seq": huggingface.DEFAULT_LENGTH}
@@ -43,6 +45,7 @@ class Subject:
     """Whether the inputs were made up here, for a transformers model that returns its loss."""
     is_traceable: bool = True
     """False where layers that can be traced stand in for some that cannot."""
+    images: Images | None = None
 
 
 def load(
@@ -52,10 +55,17 @@ def load(
     lora: int | None,
     dtype: str | None,
     quantize: str | None,
+    images: int | None = None,
+    image_size: int | None = None,
 ) -> Subject:
+    if image_size and not images:
+        raise click.UsageError("--image-size would have no effect without --images.")
+    described = functools.partial(_from_transformers, batch, seq, images, image_size)
     function = _FUNCTION.fullmatch(name)
     if function and not Path(name).exists():
-        subject = _from_function(name, _find(*function.groups()), batch, seq)
+        subject = _from_function(name, _find(*function.groups()), batch, seq, described)
+        if images and not subject.is_made_up:
+            raise click.UsageError(f"--images would have no effect: {name} gives the inputs.")
         if dtype is not None:
             raise click.UsageError(f"--dtype is for Hugging Face models. Set the type in {name}.")
     else:
@@ -63,7 +73,7 @@ def load(
         quantize = quantize or (quantized.named_in(stored) if lora else None)
         if stored and not quantize:
             warnings.warn("The weights are counted unquantized.", stacklevel=1)
-        subject = _from_transformers(model, batch, seq)
+        subject = described(model)
     if quantize is not None:
         if not hasattr(subject.model, "main_input_name"):
             raise click.UsageError(f"--quantize is for Hugging Face models. Quantize in {name}.")
@@ -75,11 +85,14 @@ def load(
     return subject
 
 
-def _from_transformers(model: Any, batch: int | None, seq: int | None) -> Subject:
-    inputs_at, sample = huggingface.batches(model, batch or 1, seq)
+def _from_transformers(
+    batch: int | None, seq: int | None, count: int | None, side: int | None, model: Any
+) -> Subject:
+    images = Images.of(model, count, side) if count else None
+    inputs_at, sample = huggingface.batches(model, batch or 1, seq, images)
     sizes = {"batch", "seq"} if model.main_input_name == "input_ids" else {"batch"}
     weights = str(model.dtype).removeprefix("torch.")
-    return Subject(model, inputs_at(), inputs_at, sizes, sample, weights, is_made_up=True)
+    return Subject(model, inputs_at(), inputs_at, sizes, sample, weights, True, images=images)
 
 
 def _find(place: str, name: str) -> Callable[..., Any]:
@@ -95,8 +108,13 @@ def _find(place: str, name: str) -> Callable[..., Any]:
 
 
 def _from_function(
-    name: str, function: Callable[..., Any], batch: int | None, seq: int | None
+    name: str,
+    function: Callable[..., Any],
+    batch: int | None,
+    seq: int | None,
+    described: Callable[[Any], Subject],
 ) -> Subject:
+    """`described` makes up the inputs of a transformers model."""
     takes = inspect.signature(function).parameters
     given = {key: size for key, size in (("batch", batch), ("seq", seq)) if size is not None}
     needed = {key for key, taken in takes.items() if taken.default is inspect.Parameter.empty}
@@ -110,7 +128,7 @@ def _from_function(
 
     made = call()
     if isinstance(made, nn.Module) and hasattr(made, "main_input_name"):
-        return _from_transformers(made, batch, seq)
+        return described(made)
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise ValueError(
             f"{name} must return a model and its example inputs, as in `return model, (x,)`, "

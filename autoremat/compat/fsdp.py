@@ -129,6 +129,7 @@ class State:
     def _sizes_of(self, group: Any, footprint: Callable[[int], int]) -> Mapping[str, int]:
         policy, ranks = self._state._mp_policy, getattr(group.mesh_info, "shard_mesh_size", 1)
         sizes = collections.Counter[str]()
+        is_replicated = hasattr(group.mesh_info, "replicate_mesh_size")
         for param in group.fsdp_params:
             weight, stored = self.gathered[param], param.sharded_param.dtype
             count, size = math.prod(param.padded_sharded_param_size), weight.dtype.itemsize
@@ -151,7 +152,9 @@ class State:
             sizes["reduce_input"] += count * ranks * reducing
             sizes["reduce_scratch"] += copied + whole * size * is_summed
             sizes["reduce_scratch"] += whole * reducing * is_widened * (1 + is_summed)
-            sizes["reduce_scratch"] += count * reducing if reducing != stored.itemsize else 0
+            # A result that is cast afterwards is held for its all-reduce until the backward ends.
+            uncast = "reduced" if is_replicated else "reduce_scratch"
+            sizes[uncast] += count * reducing if reducing != stored.itemsize else 0
             sizes["reduced"] += count * stored.itemsize
         for name in ("gather_scratch", "reduce_input", "reduce_scratch", "reduced"):
             sizes[name] = footprint(sizes[name])

@@ -95,3 +95,9 @@ def pin(block: torch.Tensor, place: torch.device) -> str | None:
     with contextlib.suppress(RuntimeError):
         torch.zeros(1, device=place).add_(1)
     return str(runtime.cudaGetErrorString(status))
+
+
+def unpin(block: torch.Tensor, place: torch.device) -> None:
+    """From any thread, without making a context on that thread's own device."""
+    with torch.cuda.device(place):
+        torch.cuda.cudart().cudaHostUnregister(block.data_ptr())

@@ -302,10 +302,9 @@ def compiled_call_target() -> Target | None:
     return None if frames is None else (frames, "_callback_from_stance")
 
 
-def current_cuda_stream() -> int | None:
-    """The same for the default streams of all devices."""
-    is_used = torch.cuda.is_initialized()
-    return _native._cuda_getCurrentRawStream(_native._cuda_getDevice()) if is_used else None
+def current_cuda_stream(device: int = -1) -> int | None:
+    """The same for the default streams of all devices. -1 is this thread's device."""
+    return _native._cuda_getCurrentRawStream(device) if torch.cuda.is_initialized() else None
 
 
 def is_higher_order(func: Any) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autoremat.devices import cuda, links, pinned
+from autoremat.devices import links, pinned, prices
 from autoremat.devices.as_cuda import cuda_operators
 from autoremat.devices.cuda_allocator import Rounding
 from autoremat.devices.device import HOST, Device, Work
@@ -28,12 +28,15 @@ class Absent(Device):
 
     hardware: Hardware
 
-    speeds = cuda.Cuda.speeds
     is_estimate = True
 
     @property
     def name(self) -> str:
         return self.hardware.name
+
+    @property
+    def prices(self) -> prices.Prices:
+        return prices.of(self.hardware)
 
     def identity(self) -> str:
         return repr(self.hardware)
@@ -65,7 +68,7 @@ class Absent(Device):
             if collectives.is_blocking(call.op):
                 return links.outcome(call, self)
             if call.signature not in known:
-                known[call.signature] = estimate(call, self.hardware, self.place)
+                known[call.signature] = estimate(call, self.prices, self.place)
             return known[call.signature]
 
         return probe

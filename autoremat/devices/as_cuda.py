@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from autoremat.compat.patches import patched
+from autoremat.devices.attention import directly
 from autoremat.ir.spec import substitute
 
 aten = torch.ops.aten
@@ -32,7 +33,8 @@ _AUTOCAST_TO_FP32 = frozenset(
 @contextlib.contextmanager
 def cuda_operators(capability: float = 8.0) -> Iterator[None]:
     # The mode does not see the calls inside torch's own Python functions, so replace the name too.
-    name, attention = "scaled_dot_product_attention", functools.partial(_attention, capability)
+    name = "scaled_dot_product_attention"
+    attention = functools.partial(directly, functools.partial(_attention, capability))
     with patched(functional, name, lambda _, *a, **k: attention(*a, **k)), _AsCuda(attention):
         yield
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -11,21 +10,16 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import psutil
 import torch
 
 from autoremat import cache
-from autoremat.devices import costs, heap
-from autoremat.devices.device import Device, Speeds, Work
+from autoremat.devices import costs, heap, host, prices
+from autoremat.devices.device import Device, Work
 from autoremat.devices.folder import Folder
 from autoremat.devices.pool import Pool, capacity
 from autoremat.ir.spec import Call
 from autoremat.values.offload import Offload
 
-_CGROUP_FILES = (
-    ("memory.max", "memory.current"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-)
 _OF_ONE_THREAD = range(17, 2049)
 """The bytes that a kernel's thread may take for itself: more than a scalar, and at most a row."""
 
@@ -33,10 +27,13 @@ _OF_ONE_THREAD = range(17, 2049)
 class Cpu(Device):
     """All the cores of the host, with its memory."""
 
-    speeds = Speeds(latency=2e-4, bandwidth=1e9, copying=1e10)  # Loopback TCP.
-    flops_a_byte = 10
+    latency = 2e-4
     is_host = True
     replay_bytes = len(torch.Generator().get_state())
+
+    @property
+    def prices(self) -> prices.Prices:
+        return prices.HOST
 
     def identity(self) -> str:
         return _processor()
@@ -45,18 +42,16 @@ class Cpu(Device):
         return nbytes
 
     def free_bytes(self, with_gaps: bool = False) -> int:
-        free = int(psutil.virtual_memory().available)
-        for limit, used in _CGROUP_FILES:
-            with contextlib.suppress(OSError, ValueError):
-                free = min(free, _cgroup(limit) - _cgroup(used))
-        return free
+        return host.free_bytes()
 
     def pool(self, offload: Offload) -> Pool:
+        """A file takes its room only when it is written, so no larger size can be tried."""
         folder = os.fspath(offload.folder or tempfile.gettempdir())
         free, what = shutil.disk_usage(folder).free, f"room in {folder!r}"
-        if offload.folder is None and self.free_bytes() < free:  # It may be in memory.
+        is_default = offload.folder is None and offload.nbytes is None
+        if (is_default or host.is_in_memory(folder)) and self.free_bytes() < free:
             free, what = self.free_bytes(), "free memory"
-        return Folder(folder, capacity(offload.nbytes, free, what))
+        return Folder(folder, min(capacity(offload.nbytes, free, what), free // host.ranks()))
 
     def seconds(self, call: Call | None, run: Work) -> float:
         return heap.seconds(run)
@@ -90,7 +85,3 @@ def _processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return f"{next(names, platform.processor())}, {torch.backends.cpu.get_cpu_capability()}"
-
-
-def _cgroup(name: str) -> int:
-    return int(Path("/sys/fs/cgroup", name).read_text())

@@ -15,13 +15,14 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import memory
-from autoremat.devices import cuda_allocator
-from autoremat.devices.cpu import Cpu
-from autoremat.devices.device import HOST, Device, Speeds, Work
+from autoremat.devices import cuda_allocator, prices
+from autoremat.devices.cuda_streams import on_stream
+from autoremat.devices.device import Device, Watch, Work
 from autoremat.devices.pinned import Pinned
-from autoremat.devices.pool import Pool, capacity
+from autoremat.devices.pool import Pool
 from autoremat.ir import operators
 from autoremat.ir.spec import Call
+from autoremat.values import hardware
 from autoremat.values.offload import Offload
 
 T = TypeVar("T")
@@ -31,12 +32,15 @@ _REPEATS = 4
 
 _thread = threading.local()
 _unsettled: collections.Counter[torch.device] = collections.Counter()
+_of_libraries: collections.Counter[torch.device] = collections.Counter()
 
 
 class Cuda(Device):
     """One card. Its work is timed on the current CUDA stream."""
 
-    speeds = Speeds(latency=2e-5, bandwidth=2e11, copying=2e12)  # NVLink.
+    @property
+    def prices(self) -> prices.Prices:
+        return _prices(self.place)
 
     @classmethod
     def in_use(cls) -> list[torch.device]:
@@ -57,30 +61,38 @@ class Cuda(Device):
 
     def free_bytes(self, with_gaps: bool = False) -> int:
         free, total = torch.cuda.mem_get_info(self.place)
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
         counters = self._statistics("reserved_bytes", "allocated_bytes", "inactive_split_bytes")
         reserved, allocated, gaps = (counter["current"] for counter in counters)
-        return min(free + reserved, allowed) - allocated - (0 if with_gaps else gaps)
+        unused, their_gaps = cuda_allocator.unused_in_private_pools(self.place, counters[0])
+        most = cuda_allocator.most_reserved(self.place, free + reserved, total)
+        return most - allocated - unused - (0 if with_gaps else gaps - their_gaps)
 
     def pool(self, offload: Offload) -> Pool:
         if offload.folder is not None:
             warnings.warn(
                 "A GPU offloads to host memory, so Offload's folder= is not used.", stacklevel=1
             )
-        room = capacity(offload.nbytes, Cpu(HOST).free_bytes(), "free host memory")
-        return Pinned(self.place, room, f"{_card(self.place)} as {self.place} of {platform.node()}")
+        card = f"{_card(self.place)} as {self.place} of {platform.node()}"
+        return Pinned(self.place, offload.nbytes, card)
 
     def stop_fragmenting(self) -> None:
         cuda_allocator.stop_fragmenting(self.place)
 
-    def watch(self) -> Callable[[], int | None]:
-        [before] = self._statistics("allocated_bytes")
+    def end_step(self) -> None:
+        cuda_allocator.lift_limit(self.place)
+
+    def watch(self) -> Watch:
+        [before], libraries = self._statistics("allocated_bytes"), _of_libraries[self.place]
 
         def peak() -> int | None:
             [now] = self._statistics("allocated_bytes")
             return now["peak"] - before["current"] if now["peak"] > before["peak"] else None
 
-        return peak
+        def held() -> int:
+            later = _of_libraries[self.place] - libraries
+            return self.allocated_bytes() - before["current"] - later
+
+        return Watch(peak, held)
 
     def prepare(self) -> int:
         """cuBLAS and cuBLASLt keep a workspace for each thread and stream."""
@@ -90,7 +102,8 @@ class Cuda(Device):
             before = self.allocated_bytes()
             with compat.real_tensors():
                 self.on_both_threads(self._multiply)
-            _unsettled[self.place] += max(self.allocated_bytes() - before, 0)
+            for counter in (_unsettled, _of_libraries):
+                counter[self.place] += max(self.allocated_bytes() - before, 0)
             seen.add(stream)
         return _unsettled[self.place]
 
@@ -112,13 +125,20 @@ class Cuda(Device):
     def on_both_threads(self, work: Callable[[], T]) -> list[T]:
         return [work()] if memory.is_autograd_thread() else [work(), self.aside(work)]
 
+    def on_thread_of(self, call: Call, work: Callable[[], T]) -> T:
+        """cuDNN builds a plan for each shape and thread, which takes milliseconds."""
+        name = operators.name(call.op)
+        is_cudnn = "backward" in name and ("convolution" in name or "cudnn" in name)
+        is_apart = torch.autograd.is_multithreading_enabled() and not memory.is_autograd_thread()
+        return self.aside(work) if is_cudnn and is_apart else work()
+
     def aside(self, work: Callable[[], T]) -> T:
         """On autograd's thread if that is free: any other would need a cuBLAS workspace too."""
         stream, is_taken = torch.cuda.current_stream(self.place), memory.is_autograd_thread()
         results: list[T] = []
 
         def start() -> None:
-            with torch.cuda.stream(stream):
+            with on_stream(stream):
                 if is_taken:
                     results.append(work())
                     return
@@ -161,3 +181,9 @@ class Cuda(Device):
 @functools.cache
 def _card(place: torch.device) -> str:
     return f"{torch.cuda.get_device_name(place)}, cuDNN {torch.backends.cudnn.version()}"
+
+
+@functools.cache
+def _prices(place: torch.device) -> prices.Prices:
+    major, minor = torch.cuda.get_device_capability(place)
+    return prices.of(hardware.like(torch.cuda.get_device_name(place), major + minor / 10))

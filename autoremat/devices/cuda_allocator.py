@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from autoremat.compat import memory
+from autoremat.devices.cuda_streams import on_stream
 
 _log = logging.getLogger("autoremat")
 
@@ -18,6 +19,12 @@ _BLOCK = 512
 _LARGE_SEGMENT_MIB = 20
 _WHOLE_FROM_MIB = 32
 """A little above the segments that middling requests share, which have to stay splittable."""
+_PAGES = 2 * _LARGE_SEGMENT_MIB * _MIB
+"""What an expandable segment may map beyond a request."""
+
+_own_limits: dict[torch.device, float] = {}
+"""The memory fractions that have been set here, and not by the user."""
+_without_pools: dict[torch.device, dict[str, int]] = {}
 
 
 @dataclass(frozen=True)
@@ -70,8 +77,50 @@ def _rounding(_: str) -> Rounding:
     )
 
 
+def unused_in_private_pools(place: torch.device, reserved: dict[str, int]) -> tuple[int, int]:
+    """The free bytes that only a `MemPool` or a CUDA graph can use, and the gaps among them.
+
+    A snapshot takes milliseconds. Where it has shown no such pool, none can have memory before the
+    statistics of the `reserved` bytes have changed.
+    """
+    if not is_native() or _without_pools.get(place) == reserved:
+        return 0, 0
+    segments = torch.cuda.memory_snapshot(include_traces=False)  # type: ignore[no-untyped-call]
+    own = [s for s in segments if s["device"] == place.index and any(s["segment_pool_id"])]
+    if not own:
+        _without_pools[place] = reserved
+    unused = [(s["total_size"] - s["allocated_size"], s) for s in own]
+    gaps = (size for size, s in unused if s["allocated_size"] and not s["is_expandable"])
+    return sum(size for size, _ in unused), sum(gaps)
+
+
+def most_reserved(place: torch.device, possible: int, total: int) -> int:
+    """What the allocator may reserve, of the bytes that the driver would let it have in all.
+
+    On a crowded card its limit follows those. It then gives back cached memory before it asks for
+    more, and not after the driver has refused, which it would print each time.
+    """
+    share = torch.cuda.get_per_process_memory_fraction(place)
+    if share not in (1, _own_limits.get(place)):
+        return min(possible, int(total * share))
+    if place in _own_limits:
+        share = max(possible - _PAGES, 0) / total if possible <= total else 1.0
+        torch.cuda.set_per_process_memory_fraction(share, place)
+        _own_limits[place] = torch.cuda.get_per_process_memory_fraction(place)
+    return possible
+
+
+def lift_limit(place: torch.device) -> None:
+    """After a step, so that other code can have what other processes free."""
+    own = _own_limits.get(place, 1)
+    if own < 1 and torch.cuda.get_per_process_memory_fraction(place) == own:
+        torch.cuda.set_per_process_memory_fraction(1.0, place)
+
+
 def stop_fragmenting(place: torch.device) -> None:
     """Make free memory usable in one piece, so that allocated bytes are all that has to fit."""
+    if is_native():
+        _own_limits.setdefault(place, 1.0)
     now = rounding()
     if now.splits_exactly or now.whole_from:
         return
@@ -97,7 +146,7 @@ def _expands(place: torch.device) -> bool:
     try:
         if rounding().splits_exactly:
             # A new stream has no cached block, so this has to map one.
-            with torch.cuda.stream(torch.cuda.Stream(place)):
+            with on_stream(torch.cuda.Stream(place)):
                 torch.empty(1, device=place)
             return True
     except RuntimeError:

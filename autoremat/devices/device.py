@@ -10,13 +10,14 @@ import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 
 from autoremat.compat import memory
 from autoremat.devices import costs, randomness
 from autoremat.devices.pool import Pool
+from autoremat.devices.prices import Prices
 from autoremat.ir.seeds import autocast_as, autocast_state
 from autoremat.ir.spec import Call, Outcome, Probe
 from autoremat.values.offload import Offload
@@ -27,15 +28,13 @@ Work = Callable[[], object]
 HOST = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Speeds:
-    """Assumed for a group of ranks that has not been measured."""
+class Watch(NamedTuple):
+    """What the allocator says of the bytes above those that were held when the watch began."""
 
-    latency: float
-    bandwidth: float
-    """Bytes per second that each rank sends."""
-    copying: float
-    """Bytes per second within one device."""
+    peak: Callable[[], int | None] = lambda: None
+    """None where the device keeps no peak, and while an earlier one stands, which hides it."""
+    held: Callable[[], int] = int
+    """Now, without libraries' workspaces. 0 where the device does not tell."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,8 @@ class Device(abc.ABC):
     place: torch.device
     """Where the traced tensors are, or claim to be."""
 
-    speeds: ClassVar[Speeds]
-    flops_a_byte: ClassVar[float] = 200
-    """Assumed: how many FLOPs of a matrix product take as long as moving one byte."""
+    latency: ClassVar[float] = 2e-5
+    """Assumed for a collective on no data."""
     is_estimate: ClassVar[bool] = False
     """Whether its figures are worked out rather than measured."""
     is_host: ClassVar[bool] = False
@@ -59,6 +57,11 @@ class Device(abc.ABC):
     def name(self) -> str:
         """As reports give it."""
         return str(self.place)
+
+    @property
+    @abc.abstractmethod
+    def prices(self) -> Prices:
+        """For what cannot be timed, as on an absent card or in the middle of a step."""
 
     @abc.abstractmethod
     def identity(self) -> str:
@@ -85,16 +88,16 @@ class Device(abc.ABC):
         """Whether it works while the host goes on, so that an early launch saves time."""
         return not self.is_host
 
-    def watch(self) -> Callable[[], int | None]:
-        """A function that gives the peak from now on, above what is held now.
-
-        It changes no statistics and waits for nothing. So it gives None where the device keeps no
-        peak, and while an earlier peak stands, which hides a lower one.
-        """
-        return lambda: None
+    def watch(self) -> Watch:
+        """Reads the allocator from now on. It changes no statistics and waits for nothing."""
+        return Watch()
 
     def stop_fragmenting(self) -> None:
         """Set up the allocator so that all of `free_bytes` can be used."""
+        return
+
+    def end_step(self) -> None:
+        """Undo what was set up only for the step."""
         return
 
     def prepare(self) -> int:
@@ -139,10 +142,6 @@ class Device(abc.ABC):
         """The part of an operator's time that a result costs only because it is so large."""
         return 0.0
 
-    def seconds_for(self, flops: int, nbytes: int) -> float:
-        """An estimate for an operator that cannot be timed, as it runs in the middle of a step."""
-        return (nbytes + flops / self.flops_a_byte) / self.speeds.copying
-
     @classmethod
     def in_use(cls) -> list[torch.device]:
         """The accelerators of this kind on which the process has tensors."""
@@ -174,6 +173,10 @@ class Device(abc.ABC):
     def on_both_threads(self, work: Callable[[], T]) -> list[T]:
         """Run `work` here, and on the thread of its backward passes if that is another."""
         return [work()]
+
+    def on_thread_of(self, call: Call, work: Callable[[], T]) -> T:
+        """Run `work` on the thread that will make `call`, if its kernel keeps state for each."""
+        return work()
 
     def aside(self, work: Callable[[], T]) -> T:
         """Run `work` on another thread, and wait for it."""

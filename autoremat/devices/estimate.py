@@ -1,4 +1,4 @@
-"""What an operator call would do on a GPU that is not here: meta kernels and a roofline."""
+"""What an operator call would do on a GPU that is not here: meta kernels and the card's prices."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.utils.flop_counter import flop_registry
 from autoremat import compat
 from autoremat.compat import OpOverload
 from autoremat.devices import workspaces
+from autoremat.devices.prices import Prices
 from autoremat.ir import operators
 from autoremat.ir.spec import (
     Call,
@@ -23,20 +24,20 @@ from autoremat.ir.spec import (
     substitute,
 )
 from autoremat.values.errors import CaptureError
-from autoremat.values.hardware import Hardware
-
-# Assumed, not measured: round figures for what tuned kernels reach of a data sheet's peaks.
-_MATRIX_EFFICIENCY = 0.65
-_BANDWIDTH_EFFICIENCY = 0.8
-_LAUNCH_SECONDS = 4e-6
 
 _GATHERS = frozenset({"embedding", "gather", "index", "index_select", "nll_loss_forward"})
+_PRODUCTS = {
+    **dict.fromkeys(("mm", "bmm", "_grouped_mm"), ("self", "mat2")),
+    **dict.fromkeys(("addmm", "addmm_"), ("mat1", "mat2")),
+    **dict.fromkeys(("baddbmm", "baddbmm_"), ("batch1", "batch2")),
+}
+"""With the names of their two factors."""
 _QUANTIZED_PRODUCTS = ("gemm_4bit", "int8_scaled_mm")
 """bitsandbytes'."""
 _SHAPE_ONLY = ("_like", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros")
 
 
-def estimate(call: Call, hardware: Hardware, device: torch.device) -> Outcome:
+def estimate(call: Call, prices: Prices, device: torch.device) -> Outcome:
     """`device` is where the traced tensors claim to be."""
     assert isinstance(call.op, OpOverload)
     with compat.real_tensors(), torch.no_grad():
@@ -61,12 +62,13 @@ def estimate(call: Call, hardware: Hardware, device: torch.device) -> Outcome:
             lambda result: dataclasses.replace(result, spec=result.spec._replace(device=device)),
         )
     name, arguments = operators.name(call.op), named_arguments(call.op, args, kwargs)
-    if name.startswith("linear_cross_entropy"):
-        seconds = _loss_head_seconds(arguments, hardware)
-    else:
-        flops = _flops(call.op, args, kwargs, returned)
+    seconds = _product_seconds(name, arguments, prices)
+    if seconds is None:
+        count = flop_registry.get(call.op.overloadpacket)
+        flops = count(*args, **kwargs, out_val=returned) if count else 0
         dtype = call.operands[0].spec.dtype if flops else torch.float32
-        seconds = _roofline(name, flops, dtype, _traffic(call, returns), hardware)
+        kind = "conv" if "convolution" in name else "matmul"
+        seconds = prices.other(flops, _traffic(call, returns), dtype, kind)
     reusable = [
         index
         for index in operators.overwritable(call, returns)
@@ -86,46 +88,39 @@ def _grouped_product(
     return left.new_empty_strided((*padded.shape[:-1], columns), padded.stride())
 
 
-def _flops(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any) -> float:
-    """Of its matrix products."""
-    name, given = operators.name(op), named_arguments(op, args, kwargs)
-    if name in _QUANTIZED_PRODUCTS:
-        return float(2 * returned.numel() * given["A"].shape[-1])
-    if name == "_grouped_mm":
-        return float(2 * args[0].numel() * args[1].shape[-1])
-    if op.overloadpacket not in flop_registry:
-        return 0.0
-    if "query" in given:
-        flops = 4 * given["query"].numel() * given["key"].shape[-2]
-        return float(
-            flops * (2.5 if "backward" in name else 1) / (1 + bool(given.get("is_causal")))
+def _product_seconds(name: str, given: dict[str, Any], prices: Prices) -> float | None:
+    """None for an operator that is neither made of plain matrix products nor attention."""
+    if name.startswith("linear_cross_entropy"):
+        return _loss_head_seconds(given, prices)
+    if "attention" in name and given.keys() >= {"query", "key"} and given["key"].dim() == 4:
+        is_causal = bool(given.get("is_causal"))
+        return prices.attention(given["query"], given["key"], is_causal, "backward" in name)
+    if name in _QUANTIZED_PRODUCTS:  # The weight is unpacked first.
+        x = given["A"]
+        n, k = given.get("shapeB") or given["B"].shape
+        unpacking = prices.traffic(given["B"].nbytes + n * k * x.itemsize)
+        return unpacking + prices.product(x.numel() // k, n, k, x.dtype)
+    if name not in _PRODUCTS:
+        return None
+    left, right = (given[operand] for operand in _PRODUCTS[name])
+    (m, k), n, offsets = left.shape[-2:], right.shape[-1], given.get("offs")
+    count = len(offsets) if offsets is not None else len(left) if left.dim() == 3 else 1
+    if offsets is not None and count:  # The groups share out one size.
+        m, k, n = {(2, 3): (m / count, k, n), (2, 2): (m, k / count, n)}.get(
+            (left.dim(), right.dim()), (m, k, n / count)
         )
-    return float(flop_registry[op.overloadpacket](*args, **kwargs, out_val=returned))
+    return prices.product(m, n, k, left.dtype, count)
 
 
-def _roofline(
-    name: str, flops: float, dtype: torch.dtype, nbytes: int, hardware: Hardware
-) -> float:
-    peak, fp32 = hardware.flops, hardware.fp32_flops or hardware.flops / 16
-    if hardware.capability < 8 and (dtype.itemsize > 2 or dtype == torch.bfloat16):
-        peak = fp32
-    elif dtype.itemsize > 2:
-        uses_tf32 = compat.allows_tf32("conv" if "convolution" in name else "matmul")
-        peak = peak / 2 if uses_tf32 else fp32
-    moving = nbytes / (hardware.bandwidth * _BANDWIDTH_EFFICIENCY)
-    return _LAUNCH_SECONDS + max(flops / (peak * _MATRIX_EFFICIENCY), moving)
-
-
-def _loss_head_seconds(given: dict[str, Any], hardware: Hardware) -> float:
+def _loss_head_seconds(given: dict[str, Any], prices: Prices) -> float:
     """Each chunk has a product for its logits, and one for each gradient."""
     x, weight, chunk = given["x"], given["weight"], given["chunk"]
-    of_x, of_weight, _ = given.get("wanted", [False] * 3)
-    rows, logits = chunk * x.shape[1] * x.itemsize, chunk * len(weight) * x.itemsize
-    flops = 2 * chunk * weight.numel()
-    product = _roofline("mm", flops, x.dtype, rows + weight.nbytes + logits, hardware)
-    total = workspaces.weight_total(x, weight, chunk, of_weight)
-    traffic = 3 * logits + 2 * of_weight * max(total, weight.nbytes)
-    each = (1 + of_x + of_weight) * product + traffic / hardware.bandwidth
+    (classes, width), (of_x, of_weight, _) = weight.shape, given.get("wanted", [False] * 3)
+    rows, total = min(chunk, len(x)), workspaces.weight_total(x, weight, chunk, of_weight)
+    traffic = 3 * rows * classes * x.itemsize + 2 * of_weight * max(total, weight.nbytes)
+    each = prices.product(rows, classes, width, x.dtype) + prices.traffic(traffic)
+    each += of_x * prices.product(rows, width, classes, x.dtype)
+    each += of_weight * prices.product(classes, width, rows, x.dtype)
     return float(math.ceil(len(x) / chunk) * each)
 
 

@@ -24,7 +24,7 @@ class Folder(Pool):
     """Its blocks are offsets in the file, and a thread copies each way."""
 
     def __init__(self, folder: str, capacity: int) -> None:
-        self._folder, self._size = folder, 0
+        self._folder = folder
         try:
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -61,10 +61,6 @@ class Folder(Pool):
                 raise self._failure(error) if isinstance(error, OSError) else error
 
         return wait
-
-    def _allocate(self, nbytes: int) -> int:
-        self._size += nbytes
-        return self._size - nbytes
 
     def _move(self, memory: memoryview, offset: int, is_out: bool) -> None:
         while len(memory):

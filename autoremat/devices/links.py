@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 _IMAGINED = "imagined "
 _SMALL_PROBE, _LARGEST_PROBE, _PROBE_REPEATS = 64, 1 << 25, 3
+_ON_A_HOST, _NETWORK = 8, 50e9
+"""Assumed: a larger group spans hosts, whose cards each have 400 Gbit/s."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ _measured: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
 
 
 def assumed_link(size: int, device: Device) -> Link:
-    return Link(size, device.speeds.latency, device.speeds.bandwidth)
+    card = device.prices.hardware
+    bandwidth = card.interconnect or card.link
+    return Link(size, device.latency, min(bandwidth, _NETWORK) if size > _ON_A_HOST else bandwidth)
 
 
 def imagined(link: Link) -> str:
@@ -88,7 +92,8 @@ def measure_link(group: Any, nbytes: int, device: Device) -> None:
             latency, large = seconds(_SMALL_PROBE), seconds(nbytes)
         sent = 2 * nbytes * (group.size() - 1) / group.size()
         # A probe that is mostly latency says nothing about the bandwidth.
-        bandwidth = sent / (large - latency) if large > 2 * latency else device.speeds.bandwidth
+        assumed = assumed_link(group.size(), device).bandwidth
+        bandwidth = sent / (large - latency) if large > 2 * latency else assumed
         _measured[group] = Link(group.size(), latency, bandwidth)
 
 
@@ -98,14 +103,14 @@ def outcome(call: Call, device: Device) -> Outcome:
     spec = contiguous(given._replace(shape=_shape(op, given.shape, call.args, device)))
     copies = [] if given.same_layout(contiguous(given)) else [given.nbytes]
     if op is shard:
-        return Outcome(Result(spec, spec.nbytes), 2 * spec.nbytes / device.speeds.copying)
+        return Outcome(Result(spec, spec.nbytes), device.prices.traffic(2 * spec.nbytes))
     if op is unshard:
         spec = spec._replace(stride=tuple(call.args[2]))
     if op is transfer:
         moves, me = json.loads(call.args[-1])["moves"], dist.get_rank()
         sizes = (size for a, b, *_, size in moves if (a == me) != (b == me))
         copies = [math.prod(size) * given.dtype.itemsize for size in sizes]
-        seconds = device.speeds.latency + sum(copies) / device.speeds.bandwidth
+        seconds = device.latency + sum(copies) / assumed_link(2, device).bandwidth
     else:
         link, largest = link_of(call.args[-1], device), max(given.nbytes, spec.nbytes)
         is_sum = op is all_reduce or (op is reduce_scatter and device.is_host)

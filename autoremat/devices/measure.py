@@ -31,10 +31,14 @@ if TYPE_CHECKING:
 
 _TIMINGS = ((3, 0.5), (7, 0.015))
 """A call is timed until, for each pair, it has run so many times or for so many seconds."""
+_FOR_FINDERS = ' A batch-size finder takes this for "CUDA out of memory."'
 
 
-class DeviceFullError(BudgetError, torch.OutOfMemoryError):
-    """Whatever makes way for running out of memory makes way for this too."""
+class OutOfMemoryBudgetError(BudgetError, torch.OutOfMemoryError):
+    """A smaller batch may fit. Batch-size finders know that by its type, or by words in it."""
+
+    def __init__(self, message: str, minimum: int) -> None:
+        super().__init__(message.replace(_FOR_FINDERS, "") + _FOR_FINDERS, minimum)
 
 
 def glance(call: Call, device: Device) -> Outcome:
@@ -81,11 +85,11 @@ def _alone(call: Call, device: Device) -> Iterator[None]:
                 generator.set_state(saved.get_state())
 
 
-def _full(call: Call, device: Device, error: Exception) -> DeviceFullError:
+def _full(call: Call, device: Device, error: Exception) -> OutOfMemoryBudgetError:
     operands, free = stand_ins.allocated_bytes(call), device.free_bytes()
     asked = re.search(r"Tried to allocate ([\d.]+ [KMG]iB)", str(error))
     needed = max(operands, int(parse(asked[1]).amount) if asked else 0, free + 1)
-    return DeviceFullError(
+    return OutOfMemoryBudgetError(
         f"The step cannot fit on {device.name}: {operators.name(call.op)} alone needs at least "
         f"{format_bytes(needed)}, and {format_bytes(free)} is free. Use a smaller batch or shorter "
         "inputs, or free other tensors.",
@@ -133,7 +137,7 @@ def _first_run(call: Call, device: Device, tensors: Sequence[torch.Tensor]) -> O
         # A rerun happens on the backward's thread, which must not search in the middle of a step.
         workspace = max(device.on_both_threads(after_tuning))
     else:
-        workspace = device.scratch(described)
+        workspace = device.on_thread_of(call, lambda: device.scratch(described))
     if shapes != [tensor.shape for tensor in tensors]:
         raise CaptureError(f"calls {call.op}, which resizes one of its inputs")
     random = operators.may_draw(call) or randomness.has_moved(generator, saved)

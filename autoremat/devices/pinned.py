@@ -7,6 +7,8 @@ either, as it makes the peak depend on timing: a parcel holds its storage until 
 from __future__ import annotations
 
 import functools
+import mmap
+import os
 import time
 import warnings
 import weakref
@@ -15,33 +17,76 @@ import torch
 
 from autoremat import cache, compat
 from autoremat.compat import memory
-from autoremat.devices.pool import Extent, Pool, Wait
+from autoremat.devices import host
+from autoremat.devices.cuda_streams import on_stream
+from autoremat.devices.pool import Arena, Extent, Pool, Wait, capacity
 
 LATENCY = 1e-5
 """Assumed, for a copy's launch and its event."""
 _SAMPLE, _REPEATS = 1 << 22, 16
+_LEFT_FREE = 0.05
+"""The share of the host's free memory that is never pinned."""
+
+_arenas: weakref.WeakValueDictionary[torch.device, PinnedArena] = weakref.WeakValueDictionary()
+_never_unmapped: list[torch.Tensor] = []
+
+
+class PinnedArena(Arena):
+    """The host tensors of all of a device's pools. They stay pinned until the last pool goes."""
+
+    def __init__(self, place: torch.device) -> None:
+        super().__init__()
+        self._place, self.can_pin = place, True
+        self._left_free = int(_LEFT_FREE * host.free_bytes())
+        self._pageable = 0
+        self._registered: list[torch.Tensor] = []
+        release = weakref.finalize(self, _unpin, self._registered, place, os.getpid())
+        release.atexit = False
+
+    def room(self) -> int:
+        """Pinning takes a block's pages at once. Those of a pageable block are taken later."""
+        return (host.free_bytes() - self._pageable - self._left_free) // host.ranks()
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        block = torch.frombuffer(pages, dtype=torch.uint8)
+        failure = memory.pin(block, self._place) if self.can_pin else None
+        if failure is not None:
+            self.can_pin = False
+            warnings.warn(
+                f"autoremat cannot pin more host memory ({failure}), so it offloads to pageable "
+                "memory. The results are the same, but those copies will not overlap with compute.",
+                stacklevel=1,
+            )
+        if not self.can_pin:
+            self._pageable += nbytes
+            return block
+        self._registered.append(block)
+        if hasattr(mmap, "MADV_DONTFORK"):  # Linux copies pinned pages into each loader's worker.
+            pages.madvise(mmap.MADV_DONTFORK)
+        return block
 
 
 class Pinned(Pool):
-    """Its blocks are host tensors, which stay registered until the pool goes."""
+    """Copies on the device's side streams. `card` is the key of the link's speed in the cache."""
 
-    def __init__(self, place: torch.device, capacity: int, card: str) -> None:
-        self._place, self._streams, self._can_pin = place, _streams(place), True
-        self._registered: list[torch.Tensor] = []
-        weakref.finalize(self, _unpin, self._registered, self._streams).atexit = False
+    def __init__(self, place: torch.device, asked: int | None, card: str) -> None:
+        self._place = place
+        self._arena = arena = _arenas.get(place) or _arenas.setdefault(place, PinnedArena(place))
         speed = cache.load("links", card)
         if speed is None:
             speed = self._measured_speed()
-            if self._can_pin:
+            if arena.can_pin:
                 cache.store("links", card, speed)
-        super().__init__(capacity, speed, LATENCY)
+        most = capacity(asked, host.free_bytes(), "free host memory", arena.size)
+        super().__init__(most, speed, LATENCY, arena)
 
     def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
-        main, side = torch.cuda.current_stream(self._place), self._streams[is_out]
+        main, side = torch.cuda.current_stream(self._place), _streams(self._place)[is_out]
         rest = torch.empty(0, dtype=torch.uint8, device=self._place).set_(storage)
         # Going out, for the kernel that writes it. Coming in, for those that had this memory.
         side.wait_stream(main)
-        with torch.cuda.stream(side):
+        with on_stream(side):
             for block, start, size in extents:
                 here, there, rest = rest[:size], block[start : start + size], rest[size:]
                 (there if is_out else here).copy_(here if is_out else there, non_blocking=True)
@@ -53,32 +98,18 @@ class Pinned(Pool):
 
         return wait
 
-    def _allocate(self, nbytes: int) -> torch.Tensor:
-        block = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        failure = memory.pin(block, self._place) if self._can_pin else None
-        if failure is not None:
-            self._can_pin = False
-            warnings.warn(
-                f"autoremat cannot pin more host memory ({failure}), so it offloads to pageable "
-                "memory. The results are the same, but those copies will not overlap with compute.",
-                stacklevel=1,
-            )
-        elif self._can_pin:
-            self._registered.append(block)
-        return block
-
     def _measured_speed(self) -> float:
         """Of the slower direction."""
         with compat.real_tensors():
             storage, seconds = torch.UntypedStorage(_SAMPLE, device=self._place), []
-            extents = [Extent(self._allocate(_SAMPLE), 0, _SAMPLE)]
+            extents = self._arena.take(_SAMPLE)
             for is_out in (True, True, False):  # The first round warms up.
                 start = time.perf_counter()
                 for _ in range(_REPEATS):
                     self.copy(storage, extents, is_out)
-                self._streams[is_out].synchronize()
+                _streams(self._place)[is_out].synchronize()
                 seconds.append(time.perf_counter() - start)
-        _unpin(self._registered, self._streams)
+        self._arena.give_back(extents)
         return _SAMPLE * _REPEATS / max(seconds[1:])
 
 
@@ -87,9 +118,11 @@ def _streams(place: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]
     return torch.cuda.Stream(place), torch.cuda.Stream(place)
 
 
-def _unpin(blocks: list[torch.Tensor], streams: tuple[torch.cuda.Stream, ...]) -> None:
-    for stream in streams if blocks else ():
+def _unpin(blocks: list[torch.Tensor], place: torch.device, process: int) -> None:
+    if os.getpid() != process:  # A forked process lacks the pages, and may use their addresses.
+        return _never_unmapped.extend(blocks)
+    for stream in _streams(place) if blocks else ():
         stream.synchronize()
     while blocks:
-        torch.cuda.cudart().cudaHostUnregister(blocks[-1].data_ptr())
-        blocks.pop()
+        memory.unpin(blocks.pop(), place)
+    return None

@@ -6,7 +6,6 @@ that change from step to step leave no gaps.
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,49 +14,63 @@ from typing import Any, NamedTuple
 import torch
 
 from autoremat import compat
+from autoremat.devices import host
 from autoremat.ir.spec import Spec
-from autoremat.values.budgets import BudgetWarning
+from autoremat.values.budgets import BudgetError, BudgetWarning
 from autoremat.values.text import format_bytes
 
 Wait = Callable[[], object]
 """Whatever the device does after a call of this finds the copy over."""
 
-_LARGEST_BLOCK = 1 << 30
+_LEAST_BLOCK, _LARGEST_BLOCK = 1 << 24, 1 << 30
 _USABLE = 0.8
 
 
 class Extent(NamedTuple):
-    """A range of bytes in one of a pool's blocks."""
+    """A range of bytes in one of an arena's blocks."""
 
     block: Any
     start: int
     size: int
 
 
-class Pool:
-    """On its own, only the figures to plan with. A subclass carries the copies."""
+class Arena:
+    """Hands out extents of blocks that it adds as they are needed. On its own they are offsets."""
 
-    def __init__(self, capacity: int, speed: float, latency: float) -> None:
-        self.capacity, self.speed, self.latency = capacity, speed, latency
+    def __init__(self) -> None:
+        self.size = 0
         self._blocks: list[Extent] = []
         self._free: list[Extent] = []
-        self.used = 0
-        self._lock = threading.RLock()
+        self._taken, self._lock = 0, threading.RLock()
+
+    def room(self) -> int:
+        """The most that it may add now."""
+        return _LARGEST_BLOCK
+
+    def allocate(self, nbytes: int) -> Any:
+        return self.size
+
+    def grow(self, nbytes: int) -> int:
+        """Have `nbytes` free if there is room, and say how many are."""
+        with self._lock:
+            while (missing := nbytes - self.size + self._taken) > 0:
+                size = min(missing, _LARGEST_BLOCK, self.room())
+                if size < min(missing, _LEAST_BLOCK):
+                    break
+                self._blocks.append(Extent(self.allocate(size), 0, size))
+                self._free.append(self._blocks[-1])
+                self.size += size
+            return self.size - self._taken
 
     def take(self, nbytes: int) -> list[Extent]:
         with self._lock:
-            if self.used <= self.capacity < self.used + nbytes:
-                warnings.warn(
-                    f"Offloaded tensors exceed their limit of {format_bytes(self.capacity)}, since "
-                    "another step of this model still has its own. Let go of that step's outputs.",
-                    BudgetWarning,
-                    stacklevel=1,
+            if self.grow(nbytes) < nbytes:
+                raise BudgetError(
+                    f"The host has no room for another {format_bytes(nbytes)} of offloaded "
+                    "tensors. Let go of the outputs of earlier steps, or give offload= less.",
+                    self._taken + nbytes,
                 )
-            while (missing := nbytes - sum(extent.size for extent in self._free)) > 0:
-                size = min(missing, _LARGEST_BLOCK)
-                self._blocks.append(Extent(self._allocate(size), 0, size))
-                self._free.append(self._blocks[-1])
-            self.used += nbytes
+            self._taken += nbytes
             extents = []
             while nbytes:
                 block, start, size = self._free.pop(0)
@@ -69,15 +82,45 @@ class Pool:
 
     def give_back(self, extents: list[Extent]) -> None:
         with self._lock:
-            self.used -= sum(extent.size for extent in extents)
-            self._free = [*self._free, *extents] if self.used else [*self._blocks]
+            self._taken -= sum(extent.size for extent in extents)
+            self._free = [*self._free, *extents] if self._taken else [*self._blocks]
+
+
+class Pool:
+    """One model's share of an arena. On its own, only figures: a subclass carries the copies."""
+
+    def __init__(
+        self, capacity: int, speed: float, latency: float, arena: Arena | None = None
+    ) -> None:
+        self.capacity, self.speed, self.latency = capacity, speed, latency
+        self.used, self._arena = 0, arena or Arena()
+
+    def reserve(self, nbytes: int) -> bool:
+        """Whether it can hold so much in all. If the host cannot, `capacity` is lowered."""
+        if nbytes <= self.capacity:
+            most = self.used + self._arena.grow(nbytes - self.used)
+            self.capacity = most if most < nbytes else self.capacity
+        return nbytes <= self.capacity
+
+    def take(self, nbytes: int) -> list[Extent]:
+        if self.used <= self.capacity < self.used + nbytes:
+            warnings.warn(
+                f"Offloaded tensors exceed their limit of {format_bytes(self.capacity)}, since "
+                "another step of this model still has its own. Let go of that step's outputs.",
+                BudgetWarning,
+                stacklevel=1,
+            )
+        extents = self._arena.take(nbytes)
+        self.used += nbytes
+        return extents
+
+    def give_back(self, extents: list[Extent]) -> None:
+        self.used -= sum(extent.size for extent in extents)
+        self._arena.give_back(extents)
 
     def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
         """Start a copy, behind all that the device has been given so far."""
         raise RuntimeError("Nothing can be offloaded from a device that is only estimated for.")
-
-    def _allocate(self, nbytes: int) -> Any:
-        return None
 
 
 class Parcel:
@@ -157,17 +200,20 @@ def take(parcel: Parcel) -> torch.Tensor:
     return tensor
 
 
-def capacity(asked: int | None, free: int, what: str) -> int:
-    """The ranks on one host share what is `free`. A size that was `asked` for is trusted."""
-    share = max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+def capacity(asked: int | None, free: int, what: str, owned: int = 0) -> int:
+    """The ranks on one host share what is `free`, and this one has `owned` bytes already.
+
+    A size that was `asked` for is tried: a pool finds out as it grows.
+    """
+    share = max(free, 0) // host.ranks()
     if asked is None:
-        usable = int(_USABLE * share)
+        usable = int(_USABLE * (share + owned))
         unit = 1 << max(usable.bit_length() - 4, 0)  # So that a cached plan is found again.
         return usable // unit * unit
-    if asked > share:
+    if asked > share + owned:
         warnings.warn(
             f"offload= allows {format_bytes(asked)}, but this process has only "
-            f"{format_bytes(share)} of {what}. A plan that uses more will fail.",
+            f"{format_bytes(share)} of {what}. Plans recompute what turns out not to fit.",
             stacklevel=1,
         )
     return asked

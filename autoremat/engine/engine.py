@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,13 +17,14 @@ from torch import nn
 from autoremat import compat, devices
 from autoremat.compat import dtensors, live, streaming
 from autoremat.compat.patches import confined
+from autoremat.devices.measure import OutOfMemoryBudgetError
 from autoremat.devices.placement import in_use, places_of
 from autoremat.distributed.ranks.rank import Rank
 from autoremat.engine import following, reporting, streamed, taping
 from autoremat.engine.early import Prediction
 from autoremat.engine.fallback import Fallback
 from autoremat.engine.ledger import Ledger
-from autoremat.engine.open_step import OpenStep, Part, room_for_constants
+from autoremat.engine.open_step import OpenStep, Part, StepsByThread, room_for_constants
 from autoremat.engine.recipes import Recipes
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
 from autoremat.engine.scope import Scope
@@ -39,13 +39,12 @@ from autoremat.planning.tracing import Tracing
 from autoremat.reports import PlanReport
 from autoremat.runtime.recipes.heads import lazy_heads
 from autoremat.runtime.second_order import second_order_error
-from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.tape import is_taping
 from autoremat.stream import interception, rules, stream
 from autoremat.stream.handler import Cut, FailedCall, unseen_access
 from autoremat.stream.pending import storages_of
 from autoremat.stream.request import Request
-from autoremat.values.budgets import BudgetWarning
+from autoremat.values.budgets import BudgetError, BudgetWarning
 from autoremat.values.errors import CaptureError, Origin
 from autoremat.values.text import printable
 from autoremat.values.update import Update
@@ -82,7 +81,7 @@ class Engine:
         self.tracing, self.sharing, self.prediction = Tracing(), Sharing(self.rank), Prediction()
         self._parts: list[Part] = []
         """Of the latest step. Empty while steps are on the tape."""
-        self._taping, self._thread = Taping(), threading.local()
+        self._taping, self._steps = Taping(), StepsByThread()
         self.hooks = UpdateHooks()
         self.fallback, self.recipes = Fallback(), Recipes(self._latest_ledger)
         self._is_shared = False
@@ -107,7 +106,7 @@ class Engine:
 
     def open_step(self) -> OpenStep | None:
         """This thread's step, between its first call and its backward pass."""
-        step = getattr(self._thread, "step", gone)()
+        step = self._steps.current()
         return step if step is not None and step.is_open else None
 
     def report(self) -> PlanReport | None:
@@ -132,7 +131,8 @@ class Engine:
         """Plan for an example call. One that has a cut, or needs the tape, is run and undone."""
         is_sharded = self.rank.refresh()
         example = self._request(*self.rank.example((args, kwargs)))
-        is_planned = self.rank.together(functools.partial(self._plan_example, example))
+        with self.busy():
+            is_planned = self.rank.together(functools.partial(self._plan_example, example))
         if not self.rank.on_all(is_planned):
             request = self._request(args, kwargs)
             if is_sharded and self.options.update is None:
@@ -164,7 +164,7 @@ class Engine:
 
     def note_plain_call(self) -> None:
         """A call without gradients still moves running statistics on, and leaves their versions."""
-        step = getattr(self._thread, "step", gone)()
+        step = self._steps.current()
         if step is not None and step.ledger.runs and not stream.is_open():
             moving = (m for m in self.model.modules() if m.training and hasattr(m, "running_var"))
             changed = storages_of([b for module in moving for b in module.buffers(recurse=False)])
@@ -284,6 +284,7 @@ class Engine:
             besides = gatherer.nbytes + self._outside_bytes
             tape = self._taping.begin(self.job(several[0]), several, besides, is_alone)
             step.ledger.tape, tape.gatherer = tape, gatherer
+            tape.unseen_bytes = weakref.WeakMethod(step.ledger.unseen_bytes)
         assert step.tape is not None
         if self._is_in_bytes:
             largest = max((part.plan.solution.peak for part in step.parts), default=0)
@@ -348,7 +349,7 @@ class Engine:
         """Whether the call is one piece, for which there is a plan now."""
         job = self.job_for_piece(devices.of(self._places(request)[0]), room, False)
         try:
-            with self.rank.traceable(True) as forward, self.busy():
+            with self.rank.traceable(True) as forward:
                 if (obstacle := streamed.obstacle()) is not None:
                     raise obstacle
                 request = dataclasses.replace(request, forward=forward)
@@ -368,7 +369,7 @@ class Engine:
         in_backward = live.backward_number() >= 0
         # Under the user's own checkpoint, the call repeats one that the step has had.
         is_apart = self.rank.has_fixed_shapes or (in_backward and compat.saved_tensor_packer())
-        step = None if is_apart else getattr(self._thread, "step", gone)()
+        step = None if is_apart else self._steps.current()
         if step is None or not (step.is_open or (in_backward and not step.has_ended)):
             first = next(self.model.parameters(), None)
             if self._device is None or (first is not None and first.device != self._device.place):
@@ -377,13 +378,13 @@ class Engine:
             step = self._new_step(self._device, self._end if is_checked else lambda _: None)
             step.size = _size(request)
             if not is_apart:
-                self._thread.step = weakref.ref(step)
+                self._steps.begin(step)
         if in_backward and not is_apart:
             step.hold_open()
         return step
 
     def _latest_ledger(self) -> Ledger | None:
-        step = getattr(self._thread, "step", gone)()
+        step = self._steps.current()
         return None if step is None else step.ledger
 
     def _new_step(
@@ -401,6 +402,10 @@ class Engine:
         was_busy, self.is_busy = self.is_busy, True
         try:
             yield
+        except BudgetError as error:
+            if was_busy or not self._is_in_bytes:  # A smaller batch is no cure for a share.
+                raise
+            raise OutOfMemoryBudgetError(str(error), error.minimum) from error.__cause__
         finally:
             self.is_busy = was_busy
 
@@ -414,7 +419,7 @@ class Engine:
         return self.others + self.rank.reducing * self._is_in_bytes
 
     def _end(self, step: OpenStep) -> None:
-        measured = None if step.has_ended else step.measured_peak()
+        measured = None if step.has_ended else step.ledger.watch.peak()
         if not step.has_ended:
             self._learn_from(step, measured)
         tape, planned = step.tape, [part.reported.solution.peak for part in step.parts]

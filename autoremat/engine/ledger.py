@@ -21,6 +21,8 @@ from autoremat.runtime.tape.tape import Tape
 Storage = torch.UntypedStorage
 _SELECTIONS = frozenset({"index", "masked_select", "nonzero", "_unique2"})
 """Their sizes depend on data, but are at most about their operands'."""
+_NOTABLE = 0.002
+"""A smaller share of the budget is within the allocator's rounding, and not worth a new plan."""
 
 
 class Ledger(live.QuickMode, live.Transparent):
@@ -33,7 +35,7 @@ class Ledger(live.QuickMode, live.Transparent):
         super().__init__()
         self.device, self.budget = device, budget
         """In bytes, once that is known."""
-        self.peak = 0
+        self.watch, self.peak = device.watch(), 0
         self.measuring_peak = 0
         """The most that the step has held while an operator was measured for its plans."""
         self.tape: Tape | None = None
@@ -92,6 +94,14 @@ class Ledger(live.QuickMode, live.Transparent):
             sizes = {key: sizes[key] for key in sizes.keys() - map(id, own)}
         on_tape = 0 if self.tape is None else self.tape.store.live[0] - self._lent_to_tape
         return sum(sizes.values()) + max(on_tape, 0)
+
+    def unseen_bytes(self, counted: int = 0) -> int:
+        """What the allocator has given out since the step began, beyond all that is counted here
+        and `counted`. Its peak does not show that while an earlier, higher one stands."""
+        held = self.watch.held()
+        self.peak = max(self.peak, held)
+        unseen = held - counted - self.held_bytes() if held > counted else 0
+        return unseen if unseen > _NOTABLE * max(self.budget or 0, self.peak) else 0
 
     def make_room(self, need: int, reserved: int = 0) -> None:
         """Code outside all plans is about to allocate so much. They have `reserved` a part."""

@@ -7,6 +7,7 @@ it. A `within` block is one step, however many backward passes it has.
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from autoremat import compat
-from autoremat.compat import live
+from autoremat.compat import live, memory
 from autoremat.engine import following
 from autoremat.engine.interrupts import Guard
 from autoremat.engine.ledger import Ledger
@@ -26,6 +27,7 @@ from autoremat.passes.lowering.lower import loss_room
 from autoremat.planning.plan import Plan
 from autoremat.runtime.program import ProgramRun
 from autoremat.runtime.recipes.recipe import Recipe
+from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.tape import Tape
 from autoremat.stream.handler import Cut
 
@@ -84,7 +86,6 @@ class OpenStep:
 
     def __init__(self, ledger: Ledger, on_end: Callable[[OpenStep], None], is_block: bool) -> None:
         self.ledger, self.device, self.is_block = ledger, ledger.device, is_block
-        self.measured_peak = self.device.watch()
         self._on_end = on_end
         self._guard = Guard.shared()
         self.parts: list[Part] = []
@@ -188,6 +189,8 @@ class OpenStep:
     def end(self) -> None:
         """Again after each later backward pass, such as that of a second loss."""
         following.stop(self.ledger)
+        for device in self.tape.store.devices if self.tape else [self.device]:
+            device.end_step()
         try:
             self._on_end(self)
         finally:
@@ -196,3 +199,18 @@ class OpenStep:
     def _on_tape_backward_end(self, has_made_a_graph: bool) -> None:
         if not (has_made_a_graph or self.streams):
             self.end()
+
+
+class StepsByThread:
+    """Refers weakly to each thread's latest step. CUDA's backward threads get the latest of all."""
+
+    def __init__(self) -> None:
+        self._own = threading.local()
+        self._latest: Callable[[], OpenStep | None] = gone
+
+    def begin(self, step: OpenStep) -> None:
+        self._own.step = self._latest = weakref.ref(step)
+
+    def current(self) -> OpenStep | None:
+        is_backward = memory.is_autograd_thread() and live.backward_number() >= 0
+        return (self._latest if is_backward else getattr(self._own, "step", gone))()

@@ -165,7 +165,9 @@ class Sharing:
         step.on_backward()
         plan, (capture, sizes) = part.plan, (part.match.capture, part.match.binding.sizes)
         job, program, solution = plan.job, plan.program(), plan.solution
-        others = step.ledger.held_bytes(run, given)
+        seeded = sum(job.device.footprint(g.nbytes) for g in given if g is not None)
+        unseen = step.ledger.unseen_bytes(seeded + part.outside) * plan.can_resume
+        others = step.ledger.held_bytes(run, given) + unseen
         if not run.has_had_a_backward:
             self._note_forecast(step, part, others)
         others -= 0 if job.is_loss_seen else min(part.guessed[0], max(others - part.held_before, 0))

@@ -51,6 +51,7 @@ def calls_go_to(listener: Listener | None) -> Iterator[None]:
 def other_calls_go_to(listener: Listener) -> None:
     """For good, and for the calls that are in no `calls_go_to`."""
     _thread.listeners.insert(0, listener)
+    torch.autograd.set_multithreading_enabled(False)  # Or a backward hook's calls are not seen.
     _settle()
 
 

@@ -55,12 +55,12 @@ def _advice(candidates: Candidates, minimum: int) -> list[str]:
     """What the options that are off would reach."""
     job, found, besides = candidates.job, [], candidates.room.resident + candidates.room.libraries
     if groups := candidates.groups(None) if job.options.exact else []:
-        least = _trial(candidates, TileSizes.of(groups, None).sizes[-1], 0).peak + besides
+        least = least_peak(candidates, TileSizes.of(groups, None).sizes[-1]) + besides
         if least < (1 - _MARGIN_WITH_ROOM) * minimum:
             found.append(f"Without exact=True, tiles would reach {format_bytes(int(least))}.")
     if job.options.offload is None and job.setting.can_offload:
         variant = pick(candidates, 0) if job.variant is None else job.variant
-        least = _trial(candidates.for_job(offload.without_limit(job)), variant, 0).peak + besides
+        least = least_peak(candidates.for_job(offload.without_limit(job)), variant) + besides
         found += offload.advice(least, minimum)
     return found
 
@@ -316,6 +316,17 @@ class _Comparison:
         return _trial(self._candidates, variant, self._budget)
 
 
+def best_of(candidates: Candidates, variants: Sequence[Variant], budget: int) -> Variant:
+    """The fastest within `budget`, or else the lowest."""
+    trials = (_trial(candidates, variant, budget) for variant in variants)
+    return min(trials, key=lambda trial: (trial.seconds, trial.peak)).variant
+
+
+def least_peak(candidates: Candidates, variant: Variant) -> float:
+    """By a brief search. A full one reaches at least that."""
+    return _trial(candidates, variant, 0).peak
+
+
 def _trial(candidates: Candidates, variant: Variant, budget: int | None) -> _Trial:
     problem = None
     with contextlib.suppress(BudgetError):
@@ -330,7 +341,9 @@ def _trial(candidates: Candidates, variant: Variant, budget: int | None) -> _Tri
     limit = candidates.job.options.time_limit
     limit = min(limit, max(limit * _TRIAL_SHARE, len(problem.ops) * _TRIAL_SECONDS_PER_OP))
     try:
-        found = solve(problem, budget, time_limit=limit, gap=math.inf, tick=candidates.tick)
+        found = solve(
+            problem, budget, time_limit=limit, gap=math.inf, is_brief=True, tick=candidates.tick
+        )
     except InfeasibleError as failure:
         return _Trial(variant, failure.minimum)
     except ScheduleError:  # A pin cannot be met. The full solve says so, if nothing else wins.

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Collection, Iterable
 
 from autoremat.devices.pool import Pool
-from autoremat.planner.constraints import Link
+from autoremat.planner.constraints import Link, Move
 from autoremat.planner.problem import Problem
-from autoremat.planning.job import Job
+from autoremat.planning.job import Job, Solved
 from autoremat.values.text import format_bytes
 
 _NOTABLE = 0.05
@@ -44,6 +44,14 @@ def linked(problem: Problem, job: Job, storages: Iterable[int]) -> Problem:
     return dataclasses.replace(
         problem, link=Link(pool.capacity, pool.speed, (*movable,), pool.latency)
     )
+
+
+def is_reserved(solved: Solved) -> bool:
+    """Whether the host has given what the plan offloads. If not, the pool has shrunk."""
+    pool, storages = pool_of(solved.job), solved.candidate.problem.storages
+    sent = (e.storage for e in solved.solution.schedule if isinstance(e, Move) and e.kind == "send")
+    nbytes = sum(storages[storage].size for storage in sent)
+    return pool is None or not solved.job.is_run or pool.reserve(nbytes)
 
 
 def without_limit(job: Job) -> Job:

@@ -26,6 +26,7 @@ from autoremat.passes.variants.fuse.costs import for_variants
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import Solution
+from autoremat.planning import offload
 from autoremat.planning.allowance import check_fits
 from autoremat.planning.candidates import Candidates
 from autoremat.planning.choices import choose
@@ -56,11 +57,9 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
 
         def solve(job: Job) -> Solved:
             candidates = Candidates(graph, job)  # find_changes, alias, lower, constrain, allowance
-            solved = choose(
-                candidates, capture.is_symbolic
-            )  # apply_variant to solve, for each candidate
+            solved = choose(candidates, capture.is_symbolic)  # apply_variant to solve, for each
             check_fits(solved)
-            return solved
+            return solved if offload.is_reserved(solved) else solve(job)
 
         solved = job.setting.agree(solve, graph, job)
         fusion = _compile(solved, capture, graph, sizes)
@@ -123,6 +122,8 @@ def _describe(
             f"Inductor runs {len(fusion.fused)} of the {fusion.segments} segments that it "
             "compiled; the rest were slower or did not fit."
         ]
+    if job.device.is_estimate and job.device.prices.basis:
+        notes += [job.device.prices.basis]
     if pools := solved.candidate.problem.pools:
         notes += [f"The budget holds on each of {', '.join(pools)}. Peaks are the fullest one's."]
 

@@ -21,6 +21,8 @@ from autoremat.values.text import format_bytes
 _CROWDED = 2 / 3
 _MARGIN = 0.1
 """The share of free memory that "auto" leaves for fragmentation and for the libraries."""
+_PAGES = 320 << 20
+"""On a card it leaves up to twice that to reach this. Memory is mapped in pages of 20 MiB."""
 _NEAR = 0.85
 """A plan for this share of what is free is not worth making again."""
 
@@ -39,7 +41,8 @@ def total_bytes(model: nn.Module, optimizer: torch.optim.Optimizer | None, devic
 
 def free_bytes(optimizer: torch.optim.Optimizer | None, device: Device, taken: int = 0) -> int:
     """What a step can use, less the margin and the optimizer state yet to be made."""
-    return int((device.free_bytes() - taken) * (1 - _MARGIN)) - future_state(optimizer, device)
+    free = device.free_bytes() - taken
+    return free - _margin(free, device) - future_state(optimizer, device)
 
 
 def steady_free_bytes(
@@ -50,7 +53,8 @@ def steady_free_bytes(
     Other allocations come and go between steps, and each new answer means planning again.
     """
     free, future = device.free_bytes(), future_state(optimizer, device)
-    wanted, most = int(free * (1 - _MARGIN)) - future, free * (1 - _MARGIN / 2) - future
+    wanted = free - _margin(free, device) - future
+    most = wanted + free * _MARGIN / 2
     near = [nbytes for nbytes in earlier if wanted * _NEAR <= nbytes <= most]
     if not near and wanted > 0:
         earlier.append(wanted)
@@ -96,6 +100,10 @@ def tracing_probe(
         mind_fragments(int(options.limit.amount) - held, device)
         room = min(int(options.limit.amount) - held - device.prepare(), free_bytes(None, device))
     return Sampler(device.probe(tick, is_resized=not is_timed), device, room, not options.exact)
+
+
+def _margin(free: int, device: Device) -> int:
+    return int(min(max(_MARGIN * free, 0 if device.is_host else _PAGES), 2 * _MARGIN * free))
 
 
 def _scales(model: nn.Module) -> Iterator[torch.Tensor]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from autoremat import compat
 from autoremat.compat import patches, process_groups, streaming, wrappers
-from autoremat.ir.spec import Probe
+from autoremat.ir.spec import Probe, substitute
 from autoremat.passes.capture import launches
 from autoremat.passes.capture.piece import Settings, Signature
 from autoremat.stream import checkpointing, functions, rules
@@ -133,7 +133,25 @@ def _transform(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> A
         given = any(tensor.requires_grad for tensor in streaming.tensors_in((args, kwargs)))
     if torch.is_grad_enabled() and given:
         stream.fall_back(CaptureError("runs a torch.func transform"))
-    return stream.run_now(original, args, kwargs, "runs a torch.func transform")
+    if stream.recorder.place_of_meta is None:
+        return stream.run_now(original, args, kwargs, "runs a torch.func transform")
+    with stream.paused(), _OnMeta():  # An estimate needs only sizes, as of transformers' masks.
+        made = original(*substitute(args, torch.Tensor, _on_meta), **kwargs)
+    return substitute(made, torch.Tensor, stream.as_literal)
+
+
+class _OnMeta(torch.overrides.TorchFunctionMode):
+    """Makes each call on the meta device, whatever its tensors are."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = substitute((tuple(args), kwargs or {}), torch.Tensor, _on_meta)
+        return func(*args, **kwargs)
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    with compat.no_torch_function():
+        shape, dtype = tensor.shape, tensor.dtype
+        return tensor if tensor.is_meta else torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _compile(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:

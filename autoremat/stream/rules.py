@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autoremat import compat
 from autoremat.compat import streaming
+from autoremat.devices import attention
 from autoremat.passes.capture.piece import mapped
 from autoremat.passes.capture.tracer import NeedsValues
 from autoremat.stream.handler import Overwrite
@@ -356,6 +357,13 @@ def _backward(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, 
         return func(*args, **kwargs)
 
 
+def _attention(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(each: Any, given: Sequence[Any], named: dict[str, Any]) -> Any:
+        return stream.call(each, given, named) if stream.is_recording else each(*given, **named)
+
+    return attention.in_parts(call, func, args, kwargs)
+
+
 def _pass_through(_: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
@@ -382,6 +390,7 @@ RULES: dict[Any, Rule] = {
     _ATTRIBUTES["requires_grad"].__set__: _set_requires_grad,
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.storage_offset: _offset,
+    torch.nn.functional.scaled_dot_product_attention: _attention,
     Tensor.__getitem__: _index,
     **dict.fromkeys((*_methods(("index_select", "gather")), torch.index_select), _select),
 }

@@ -9,7 +9,7 @@ import re
 import reprlib
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from autoremat import _released
 
@@ -35,11 +35,11 @@ class BudgetError(RuntimeError):
     """No plan fits the budget. `minimum` is the least number of bytes found to work."""
 
     def __init__(self, message: str, minimum: int) -> None:
-        super().__init__(message, minimum)
+        super().__init__(message)
         self.minimum = minimum
 
-    def __str__(self) -> str:
-        return str(self.args[0])
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.minimum), vars(self)
 
 
 class BudgetWarning(RuntimeWarning):

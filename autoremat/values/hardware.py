@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +27,14 @@ class Hardware:
     """Bytes per second each way to the host, as copies reach it. The default is PCIe 4's."""
     capability: float = 8.0
     """CUDA's compute capability. Below 8 there is no flash attention, and bfloat16 is slow."""
+    interconnect: float | None = None
+    """Bytes per second each way to the host's other cards, in collectives. Or else `link`."""
 
     def __post_init__(self) -> None:
-        for field in ("flops", "bandwidth", "fp32_flops", "memory", "link", "capability"):
+        optional = "fp32_flops", "memory", "interconnect"
+        for field in ("flops", "bandwidth", "link", "capability", *optional):
             value = getattr(self, field)
-            if value is None and field in ("fp32_flops", "memory"):
+            if value is None and field in optional:
                 continue
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
             if not (is_number and 0 < value < math.inf):
@@ -50,7 +54,19 @@ _CARDS: tuple[tuple[Any, ...], ...] = (
     ("rtx5090", 209.5e12, 104.8e12, 1792e9, 32 * 2**30, 55e9, 12.0),
     ("t4", 65e12, 8.1e12, 320e9, 16e9, 12e9, 7.5),
 )
-KNOWN = {card[0]: Hardware(**dict(zip(_COLUMNS, card, strict=True))) for card in _CARDS}
+_NVLINK = {"a100": 240e9, "b200": 720e9, "h100": 360e9, "h200": 360e9}
+"""Assumed: four fifths of the data sheet's figure for one direction."""
+KNOWN = {
+    card[0]: Hardware(**dict(zip(_COLUMNS, card, strict=True)), interconnect=_NVLINK.get(card[0]))
+    for card in _CARDS
+}
+
+
+def like(product_name: str, capability: float) -> Hardware:
+    """The known card that a driver's name stands for, or else one of the nearest generation."""
+    words = re.findall(r"[a-z]*\d+s?", product_name.lower().replace("rtx ", "rtx"))
+    named = next((KNOWN[word] for word in words if word in KNOWN), None)
+    return named or min(KNOWN.values(), key=lambda card: abs(card.capability - capability))
 
 
 def find(hardware: str | Hardware) -> Hardware:

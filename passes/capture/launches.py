@@ -42,7 +42,7 @@ class Launch:
         # It is not run on made-up data, where it might follow a bad index. So its time is a guess.
         tracer = proxies[0].tracer
         specs = [tracer.values[proxy.node].spec for proxy in proxies]
-        seconds = devices.of(specs[0].device).seconds_for(0, sum(spec.nbytes for spec in specs))
+        seconds = devices.of(specs[0].device).prices.traffic(sum(spec.nbytes for spec in specs))
         tracer.record(self, (grid, *values), Outcome(None, seconds))
 
 

@@ -22,15 +22,21 @@ _WORK_PER_OP, _LEAST_WORK, _MOST_WORK = 130, 200_000, 900_000
 """For one descent. One that reaches a transformer's floor takes 20 to 60 units an operator."""
 _DESCENTS = 3
 """All descents together may take the work of so many."""
+_LONG, _BRIEF_WORK = 1500, 150_000
 _LOWER = 0.6
 """The share of the peak that the search for a low order aims at."""
 _STEP = 0.85
 """The share of the peak that a small step aims at."""
 
 
-def lowest(problem: Problem, enough: int, clock: Clock, reorder: bool) -> tuple[int, Runs]:
-    """The first schedule whose peak is at most `enough`, or else the lowest, with its peak."""
-    search = _Lowest(problem, clock)
+def lowest(
+    problem: Problem, enough: int, clock: Clock, reorder: bool, is_brief: bool = False
+) -> tuple[int, Runs]:
+    """The first schedule whose peak is at most `enough`, or else the lowest, with its peak.
+
+    On a long graph, a search that `is_brief` ends early in the series.
+    """
+    search = _Lowest(problem, clock, is_brief and len(problem.ops) > _LONG)
     for first_runs, timeline in search.series(reorder):
         if timeline.peak < search.peak:
             search.peak, best = timeline.peak, tuple(first_runs[op] for op in timeline.schedule)
@@ -42,13 +48,16 @@ def lowest(problem: Problem, enough: int, clock: Clock, reorder: bool) -> tuple[
 class _Lowest:
     """The series of schedules, with the work that it has left and the lowest peak so far."""
 
-    def __init__(self, problem: Problem, clock: Clock) -> None:
+    def __init__(self, problem: Problem, clock: Clock, is_brief: bool) -> None:
         size = [storage.size for storage in problem.storages]
         traffic = (1.0 + sum(size[s] for s in (*op.reads, *op.makes)) for op in problem.ops)
         ops = (dataclasses.replace(op, cost=c) for op, c in zip(problem.ops, traffic, strict=True))
         self._problem, self._clock = dataclasses.replace(problem, ops=tuple(ops)), clock
         self._work = min(_LEAST_WORK + _WORK_PER_OP * len(problem.ops), _MOST_WORK)
-        self._work_left = _DESCENTS * self._work
+        self._work_left, self._is_brief = (
+            _BRIEF_WORK if is_brief else _DESCENTS * self._work,
+            is_brief,
+        )
         self.peak = math.inf
 
     def series(self, reorder: bool) -> Iterator[tuple[Runs, Timeline]]:
@@ -63,7 +72,7 @@ class _Lowest:
         tabled = {o: tables if o == given else Tables(order.reordered(problem, o)) for o in orders}
         for first_runs, own in sorted(tabled.items(), key=lambda item: item[1].floors.max()):
             yield from ((first_runs, each) for each in self._bisection(own))
-        if order.has_choice(problem):
+        if order.has_choice(problem) and not self._is_brief:
             aim, clock = int(_LOWER * tables.unplanned.max()), self._clock.untimed()
             first_runs = shifts.low_order(tables, aim, clock) if reorder else given
             own = Tables(order.reordered(problem, first_runs))

@@ -61,7 +61,7 @@ class Offloading:
         largest = max((self._tables.size[s] for s in self._link.storages), default=0)
         self._worthwhile = {s for s in self._link.storages if self._size([s]) > _TRIFLE * largest}
 
-    def lowest(self, enough: int) -> tuple[int, Schedule]:
+    def lowest(self, enough: int, is_brief: bool) -> tuple[int, Schedule]:
         """As `lowest.lowest`, with `_leanest` offloaded and then with nothing."""
         best: tuple[float, Schedule] = math.inf, ()
         fitting = (s for s in self._link.storages if self._size([s]) <= self._link.capacity)
@@ -72,7 +72,7 @@ class Offloading:
             parked = Parked(self._problem, storages)
             # The moves may not go with a schedule on the way. Those of the last are then tried.
             for stop in (enough, -1) if best[0] > Tables(parked.problem).floors.max() else ():
-                peak, runs = lowest(parked.problem, stop, self._clock, self._reorder)
+                peak, runs = lowest(parked.problem, stop, self._clock, self._reorder, is_brief)
                 with contextlib.suppress(*[ScheduleError] * bool(storages)):
                     schedule = parked.schedule(runs, peak)
                     if (found := simulate(self._problem, schedule).peak) < best[0]:

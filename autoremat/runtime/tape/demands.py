@@ -11,7 +11,6 @@ import collections
 import contextlib
 import functools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +24,6 @@ from autoremat.devices.estimate import estimate
 from autoremat.ir import operators
 from autoremat.ir.spec import Call, Operand, Outcome, Result, Spec, leaves, substitute
 from autoremat.values.errors import CaptureError
-from autoremat.values.hardware import Hardware
 
 _MOST_KNOWN = 1 << 16
 _GROWING = ("resize_", "resize_as_")
@@ -35,8 +33,6 @@ _RECURRENT_COPIES, _RECURRENT_BYTES = 16, 1 << 16
 """A recurrent layer returns its gates and states in a buffer that its meta kernel leaves empty."""
 _IN_PLACE = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"})
 """Like elementwise operators, these have no workspace that is worth a copy of their operand."""
-_ATTENTION_EFFICIENCY = 0.65
-"""The estimate has no formula for the host's attention. This is its share for other products."""
 _IGNORED = frozenset({"record_stream", "is_pinned", "_record_function_exit"})
 
 
@@ -149,31 +145,25 @@ def _work_out(
     workspace = max(math.ceil(workspace * scale), state)
     if operators.name(op) == "nonzero":  # Its next data may have no zero.
         made, workspace = 0, workspace + torch.int64.itemsize * dense[0].numel() * dense[0].dim()
-    # By the larger of the two, a narrow product would be as cheap as an elementwise operator.
-    return Demand(made, workspace, seconds + device.seconds_for(0, sum(sizes) + made), is_guess)
+    return Demand(made, workspace, seconds or device.prices.traffic(sum(sizes) + made), is_guess)
 
 
 def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, float]:
-    """The bytes of its new results, if shapes tell them, and the seconds of its FLOPs."""
+    """The bytes of its new results, and its seconds, if shapes tell them."""
     if not traits(op).is_repeatable and operators.name(op) not in _GROWING:
         return None if operators.name(op) in _ONCE else 0, 0
     if not compat.schema(op).returns or operators.has_tag(op, torch.Tag.data_dependent_output):
         return 0, 0
     args, kwargs = substitute(call, torch.Generator, lambda _: None)
     args = substitute(args, torch.device, lambda _: "meta")
-    flops = device.flops_a_byte * device.speeds.copying
-    hardware = Hardware(flops=flops, fp32_flops=flops, bandwidth=sys.float_info.max)
     try:
         described = _described(op, args, kwargs)
         if not described.operands:
             described = _described(op, args, kwargs | {"device": device.place})
-        outcome = estimate(described, hardware, device.place)
+        outcome = estimate(described, device.prices, device.place)
     except Exception:  # No meta kernel, no dense operands, or what the real kernel will refuse too.
         return None, 0
-    seconds = outcome.seconds
-    if traits(op).is_heavy and op.overloadpacket not in flop_registry:  # The host's attention.
-        seconds += 4 * args[0].numel() * args[2].shape[-2] / (flops * _ATTENTION_EFFICIENCY)
-    return _made(described, outcome, device), seconds
+    return _made(described, outcome, device), outcome.seconds
 
 
 def _measured(op: Any, call: Any, device: Device, expected: int | None) -> tuple[int, int]:

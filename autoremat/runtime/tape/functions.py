@@ -181,7 +181,7 @@ class _Call:
                 watcher.versions.adopt(block.value, node if is_noted else None, index, None)
                 made.append((block, result))
         traffic = size + sum(value.size for value in self._inputs)
-        node.cost = self._seconds + store.devices[node.pool].seconds_for(0, traffic)
+        node.cost = self._seconds + store.devices[node.pool].prices.traffic(traffic)
         node.need = max(self._peak, size)
         if store.recorder is not None:
             op, old = Observed(self._function.__name__, is_noted), next(iter(self._inputs), None)

@@ -90,7 +90,9 @@ class Saved:
                     return leaf[0].detach()
                 if storage is None:
                     assert value is not None
+                    watcher.store.streams.enter()
                     storage = self._brought(value)
+                    watcher.store.streams.leave()
                 elif value is not None and value.pin() and value.size and _may_overwrite():
                     storage = watcher.store.copy(storage)
                 return self._view.on(storage)

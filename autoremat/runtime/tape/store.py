@@ -17,6 +17,7 @@ import torch
 
 from autoremat.compat import live
 from autoremat.devices import Device
+from autoremat.devices.cuda_streams import StreamOrder
 from autoremat.devices.pool import Parcel, Pool
 from autoremat.passes.emit.guide import Guide
 from autoremat.passes.lowering.taped import MARGIN, Key
@@ -48,6 +49,7 @@ class Store:
         self.devices, self.guide, self._host = devices, guide, host
         self._nbytes, self._share = nbytes, share
         self.pools = {device.place: pool for pool, device in enumerate(devices)}
+        self.streams = StreamOrder(self.pools)
         self._footprints = [functools.cache(device.footprint) for device in devices]
         self.blocks: dict[int, Block] = {}
         self._on_dead = functools.partial(_freed, weakref.ref(self))
@@ -172,7 +174,8 @@ class Store:
     def _send(self, value: TapeValue, storage: Storage) -> bool:
         """Whether the value has an offloaded copy now, or will have."""
         host, is_filled = self._host, not (value.is_blank or value.is_exposed)
-        if value.parcel is None and host and is_filled and host.used + value.size <= host.capacity:
+        if value.parcel is None and host and is_filled and host.reserve(host.used + value.size):
+            self.streams.enter()
             with live.no_dispatch():
                 value.parcel = Parcel(host, storage)
         return value.parcel is not None

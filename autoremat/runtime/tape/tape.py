@@ -19,6 +19,7 @@ from autoremat import compat
 from autoremat.compat import live
 from autoremat.compat.gathering import WeightGatherer
 from autoremat.compat.patches import patched, plain_composites
+from autoremat.devices import attention
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs as model_outputs
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
@@ -30,6 +31,7 @@ from autoremat.runtime.tape.saved import Saved
 from autoremat.runtime.tape.store import Store
 from autoremat.runtime.tape.watcher import Watcher
 
+_ATTENTION = nn.functional, "scaled_dot_product_attention"
 _OUTSIDE, _UNSEEN = "code outside the model", "what the tape cannot see"
 
 
@@ -51,6 +53,8 @@ class Tape:
         """Refers to what hears whether that backward pass has made a graph for another. Only the
         step's autograd nodes keep that alive, so that an abandoned step goes with them."""
         self.watcher.backward_listener = weakref.WeakMethod(self._on_backward)
+        self.unseen_bytes: Callable[[], Callable[[int], int] | None] = gone
+        """Refers to the ledger's method."""
         self._backward, self._has_spare_state = -1, False
         self._room = (0, 0)
         """What the code after the latest call is taken to leave, and to need for a while."""
@@ -76,6 +80,7 @@ class Tape:
             for name in live.RAW_ACCESS:
                 stack.enter_context(patched(torch.Tensor, name, self._raw_access))
             stack.enter_context(patched(torch, "get_rng_state", self._generator_state))
+            stack.enter_context(patched(*_ATTENTION, attention.directly))
             if self.store.recorder is not None:
                 stack.enter_context(patched(*compat.MODULE_CALL, self.store.recorder.call_module))
             stack.enter_context(self.gatherer.unwatched())
@@ -188,6 +193,7 @@ class Tape:
         # A step with units can hold more than its guide says, so its backward stays watched.
         is_planned = store.is_exact and store.recorder is None and not self.gatherer.units
         is_planned = is_planned and store.guide is not None and not store.guide.nests
+        is_planned &= not store.streams.has_several
         seen: set[Any] = set(todo)
         while todo:
             node = todo.pop()
@@ -230,7 +236,8 @@ class Tape:
             return
         self._backward, self.store.in_backward = live.backward_number(), True
         (lasting, passing), self._room = self._room, (0, 0)
-        recorder = self.store.recorder
+        recorder, unseen = self.store.recorder, self.unseen_bytes()
+        lasting = max(lasting, unseen(passing)) if unseen else lasting
         turn = 0 if recorder is None else recorder.turn()
         self.store.set_aside(lasting, turn, _OUTSIDE)
         if recorder is not None:

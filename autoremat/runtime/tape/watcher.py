@@ -64,7 +64,9 @@ class Watcher(live.QuickMode, live.Transparent):
                     self.versions.before_reshape(returned)
                 return returned
             with self.lock:
-                return self._run(func, kind, *call)
+                returned = self._run(func, kind, *call)
+                self.store.streams.leave()
+                return returned
 
     def _run(self, func: Any, kind: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         store, versions, recorder = self.store, self.versions, self.store.recorder
@@ -75,6 +77,8 @@ class Watcher(live.QuickMode, live.Transparent):
         if recorder is not None:
             recorder.look()
         tensors, views, read, key = self._operands(func, args, kwargs)
+        if torch.is_grad_enabled() or any(value and value.node for value in read):
+            store.streams.enter()
         pool, need = 0, demands.known.get(key)
         if len(store.devices) > 1:
             pool = store.pool_of(kwargs.get("device") or (tensors[0].device if tensors else None))
