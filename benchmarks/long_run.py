@@ -59,9 +59,9 @@ def main() -> int:
         optimizer.step()
         optimizer.zero_grad()
         if is_read:
-            solves = autoremat.report(model).solves
+            solves, on_host = autoremat.report(model).solves, host_bytes()
             on_device = torch.cuda.memory_allocated() if options.device == "cuda" else 0
-            readings.append((host_bytes() / MIB, on_device / MIB))
+            readings.append((on_host / MIB, on_device / MIB))
             print(
                 f"| {step} | {readings[-1][0]:.1f} | {readings[-1][1]:.3f} | {solves} |", flush=True
             )

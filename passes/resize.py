@@ -43,6 +43,8 @@ def resize(joint: JointGraph, symbols: Symbols, sizes: Sizes, device: Device) ->
 
 def _outcome(outcome: Outcome, traced: Call, call: Call, probe: Sampler) -> Outcome:
     """A workspace is measured, as kernels are picked by size and no formula bounds them all."""
+    if call.signature == traced.signature:  # Only another call's sizes or numbers have changed.
+        return outcome
     seconds = outcome.seconds * costs.work(call) / costs.work(traced)
     if operators.may_use_workspace(call.op, outcome):
         return dataclasses.replace(outcome, seconds=seconds, workspace=probe(call).workspace)

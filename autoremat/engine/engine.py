@@ -438,9 +438,11 @@ class Engine:
                 budget = max(first.solution.budget, budget or 0)
             elif self._is_in_bytes and len(step.parts) == 1:
                 budget = first.solution.budget
-        if budget and peak <= budget < step.ledger.measuring_peak and not measured:
-            peak, cause = step.ledger.measuring_peak, _MEASURING
+        is_settled = self.options.limit.kind == "min" and self.latest_budget > 0
         self.latest_budget = budget or max(step.ledger.peak, self.latest_budget)
+        promised = self.latest_budget if is_settled else budget
+        if promised and peak <= promised < step.ledger.measuring_peak and not measured:
+            peak, budget, cause = step.ledger.measuring_peak, promised, _MEASURING
         if budget and peak > budget + self._history.libraries and not step.has_warned:
             step.has_warned = True
             taping.warn_of_excess(peak, budget + self._history.libraries, cause)

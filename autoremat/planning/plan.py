@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 import weakref
@@ -65,6 +66,8 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
         fusion = _compile(solved, capture, graph, sizes)
         program = _emit(solved, capture, fusion)
         report = _describe(solved, capture, sizes, fusion, program)
+        # Garbage with a traceback would keep the callers' frames, and so the step's tensors.
+        gc.collect(0)
         return Plan(solved.job, solved.candidate.variant, solved.solution, program, report)
 
 

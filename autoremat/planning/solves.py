@@ -62,7 +62,7 @@ def within(candidate: Candidate, room: Allowance, job: Job, start: Schedule = ()
         with _within_windows():
             return search(candidate.problem, start=start, gap=job.gap, spares=spares)
     except InfeasibleError as error:
-        failure = error
+        failure = error.with_traceback(None)
     blame = ""
     if pins is not None and (pins.kept or pins.dropped):
         try:

@@ -43,8 +43,8 @@ _ONLY_READ = frozenset(
 )
 """Of the functions that need values, those that are known to write nothing and to draw nothing."""
 _NUMBERS = "__bool__", "__float__", "__index__", "__int__", "item"
-_ANSWERS = frozenset({*_NUMBERS, "__format__", "__repr__", "allclose", "equal", "tolist"})
-"""Of those, the ones that return no tensor."""
+_ANSWERS = frozenset({*_NUMBERS, "__format__", "__repr__", "tolist"})
+"""Of those, the ones that make no tensor, so that a plan need leave them no room."""
 _SIZED = "argwhere", "masked_select", "nonzero", "unique", "unique_consecutive", "where"
 _EXPOSE = (
     *("__array__", "__dlpack__", "apply_", "const_data_ptr", "data_ptr", "map_", "numpy"),

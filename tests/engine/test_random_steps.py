@@ -27,6 +27,18 @@ def test_a_random_loop_does_what_plain_pytorch_does(seed):
     assert fault is None, f"{fault}\n{case}"
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(78, id="a comparison's temporaries"),
+        pytest.param(193, id="garbage from planning that holds the step's frames"),
+        pytest.param(289, id="the logits measured again for a new coefficient"),
+    ],
+)
+def test_a_loop_that_is_near_a_silent_overrun(seed, empty_cache):
+    assert random_steps.check(random_steps.generate(seed)) is None
+
+
 def test_plain_pytorch_can_run_nearly_all_loops():
     """The others pass without testing anything."""
     cases = (dataclasses.replace(random_steps.generate(seed), turns="0") for seed in range(25))

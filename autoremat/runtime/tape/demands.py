@@ -33,6 +33,8 @@ _RECURRENT_COPIES, _RECURRENT_BYTES = 16, 1 << 16
 """A recurrent layer returns its gates and states in a buffer that its meta kernel leaves empty."""
 _IN_PLACE = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"})
 """Like elementwise operators, these have no workspace that is worth a copy of their operand."""
+_COMPARISONS = "allclose", "equal"
+"""They return no tensor, and make several on the way."""
 _IGNORED = frozenset({"record_stream", "is_pinned", "_record_function_exit"})
 
 
@@ -130,7 +132,8 @@ def _work_out(
     family = op, device, compat.kernel_settings(), repr(substitute(call, object, _roughly))
     can_try = traits(op).is_repeatable and op.namespace == "aten" and not traits(op).is_blank
     state = device.replay_bytes * traits(op).draws
-    if family not in _tried and can_try and (made != 0 or traits(op).writes):
+    compares = operators.name(op) in _COMPARISONS
+    if family not in _tried and can_try and (made != 0 or traits(op).writes or compares):
         is_light = operators.has_tag(op, torch.Tag.pointwise) and len({t.dtype for t in dense}) < 2
         is_light |= operators.name(op) in _IN_PLACE
         is_recurrent = operators.name(op) in ("mkldnn_rnn_layer", "_cudnn_rnn")
