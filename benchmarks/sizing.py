@@ -102,6 +102,25 @@ def predicted(shape: dict[str, Any], path: Path, budgets: Sequence[str]) -> dict
     return {"held": held, "plain": plan["unplanned_peak"]} | {b: found[b] for b in budgets}
 
 
+def quantize(model: torch.nn.Module, kind: str) -> None:
+    """As loading it with bitsandbytes would."""
+    import bitsandbytes as bnb
+
+    for name, old in list(model.model.layers.named_modules()):
+        if isinstance(old, torch.nn.Linear):
+            sizes = old.in_features, old.out_features, False
+            with torch.device("meta"):
+                new = (
+                    bnb.nn.Linear4bit(*sizes, model.dtype, quant_type="nf4")
+                    if kind == "nf4"
+                    else bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False)
+                )
+            extra = {"quant_type": "nf4", "module": new} if kind == "nf4" else {}
+            new.weight = type(new.weight)(old.weight.data, requires_grad=False, **extra).to("cuda")
+            model.model.layers.set_submodule(name, new)
+    model.is_loaded_in_4bit, model.is_loaded_in_8bit = kind == "nf4", kind == "int8"
+
+
 def built(shape: dict[str, Any]) -> torch.nn.Module:
     """As a user's script would have it, with none of the command line's code."""
     config = hf.AutoConfig.for_model(**shape["config"], use_cache=False)
@@ -109,23 +128,7 @@ def built(shape: dict[str, Any]) -> torch.nn.Module:
     with torch.device("cuda"):
         model = task.from_config(config)
     if kind := shape.get("quantize"):
-        import bitsandbytes as bnb
-
-        for name, old in list(model.model.layers.named_modules()):
-            if isinstance(old, torch.nn.Linear):
-                sizes = old.in_features, old.out_features, False
-                with torch.device("meta"):
-                    new = (
-                        bnb.nn.Linear4bit(*sizes, model.dtype, quant_type="nf4")
-                        if kind == "nf4"
-                        else bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False)
-                    )
-                extra = {"quant_type": "nf4", "module": new} if kind == "nf4" else {}
-                new.weight = type(new.weight)(old.weight.data, requires_grad=False, **extra).to(
-                    "cuda"
-                )
-                model.model.layers.set_submodule(name, new)
-        model.is_loaded_in_4bit, model.is_loaded_in_8bit = kind == "nf4", kind == "int8"
+        quantize(model, kind)
     if rank := shape.get("lora"):
         import peft
 

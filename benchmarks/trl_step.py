@@ -1,7 +1,7 @@
 """Memory a token of TRL's own training step, for Llama-3-8B's shape with LoRA.
 
     python tests/mock_gpu benchmarks/trl_step.py sft 65536
-    python tests/mock_gpu benchmarks/trl_step.py sft 65536 --by-hand
+    python tests/mock_gpu benchmarks/trl_step.py sft 65536 --by-hand offload liger
     python tests/mock_gpu benchmarks/trl_step.py sft 65536 --kib 120 --offload 64GiB
 
 The first runs TRL with its defaults, and the last adds `TrainerCallback`. A figure is the
@@ -34,10 +34,15 @@ import meter
 WORDS = ["<pad>", "<eos>", "w"]
 PROMPT = 8
 """Tokens that DPO's two sequences share."""
+QUIET = {
+    "per_device_train_batch_size": 1, "max_length": None, "bf16": True, "disable_tqdm": True,
+    "dataloader_pin_memory": False, "logging_strategy": "no", "save_strategy": "no",
+    "report_to": [],
+}  # fmt: skip
 
 
-def llama(layers: int, by_hand: bool) -> torch.nn.Module:
-    if by_hand:
+def llama(layers: int, has_liger: bool) -> torch.nn.Module:
+    if has_liger:
         from liger_kernel import transformers as liger
 
         # TRL has a chunked loss of its own.
@@ -71,13 +76,17 @@ def example(kind: str, tokens: int) -> dict[str, Any]:
 def build_trainer(args: argparse.Namespace, folder: str) -> hf.Trainer:
     is_sft = args.kind == "sft"
     config = (trl.SFTConfig if is_sft else trl.DPOConfig)(
-        output_dir=folder, max_steps=args.steps, per_device_train_batch_size=1, max_length=None,
-        bf16=True, dataloader_pin_memory=False, disable_tqdm=True, logging_strategy="no",
-        save_strategy="no", report_to=[],
-        activation_checkpointing_kwargs={"use_reentrant": False, "offload": args.by_hand},
-    )  # fmt: skip
+        output_dir=folder,
+        max_steps=args.steps,
+        activation_checkpointing_kwargs={
+            "use_reentrant": False,
+            "offload": "offload" in args.by_hand,
+            "every_n_layers": args.every,
+        },
+        **QUIET,
+    )
     trainer = (trl.SFTTrainer if is_sft else trl.DPOTrainer)(
-        llama(args.layers, args.by_hand),
+        llama(args.layers, "liger" in args.by_hand),
         args=config,
         train_dataset=datasets.Dataset.from_list([example(args.kind, args.tokens)] * args.steps),
         processing_class=tokenizer(),
@@ -129,8 +138,13 @@ def main() -> int:
     parser.add_argument("--kib", type=float, help="add the callback, with this budget a token")
     parser.add_argument("--offload", default=False, metavar="SIZE", help="the callback's offload=")
     parser.add_argument(
-        "--by-hand", action="store_true", help="offload the checkpoints and use Liger's tiled MLP"
+        "--by-hand",
+        nargs="+",
+        default=[],
+        choices=["offload", "liger"],
+        help="offload the checkpoints; use Liger's kernels and its tiled MLP",
     )
+    parser.add_argument("--every", type=int, default=1, help="checkpoint only every n-th layer")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()

@@ -108,6 +108,19 @@ def test_the_answer_alone_goes_to_standard_output():
         assert part in result.stderr
 
 
+def test_the_answer_has_its_added_time_and_the_sizes_that_add_less():
+    configure(LLAMA | {"vocab_size": 16384, "num_hidden_layers": 4})
+    options = "config.json --budget 512MiB --lora 4"
+    result = run(f"max-seq {options} --json")
+    found, within = json.loads(result.stdout), json.loads(result.stdout)["within"]
+    assert "Sizing the largest size" in result.stderr
+    assert found["plain"] <= found["checkpointing"] < found["chunked"] < found["seq"]
+    assert found["plain"] < within["10%"] <= within["25%"] <= found["seq"]
+    assert (found["overhead"] > 0.25) == (within["25%"] < found["seq"])
+    assert 0.95 * 2**29 < found["predicted_peak"] <= 2**29
+    assert answer(f"plan {options} --seq {within['10%']}")["overhead"] <= 0.11
+
+
 def test_learned_positions_end_the_search():
     configure({"model_type": "gpt2", "n_layer": 1, "n_embd": 48, "n_positions": 96})
     found = answer("max-seq config.json --budget auto --exact")
@@ -192,6 +205,29 @@ def test_vision_language_and_expert_models_are_planned(settings):
     assert "32 tokens, bfloat16" in " ".join(plan["notes"])
 
 
+@pytest.mark.parametrize(
+    ("kind", "vision", "tokens"),
+    [
+        ("llava", VISION | {"num_attention_heads": 2, "image_size": 56, "patch_size": 14}, 16),
+        (
+            "qwen2_5_vl",
+            {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 256},
+            256,
+        ),
+    ],
+)
+def test_images_are_sized_with_the_towers_activations(kind, vision, tokens):
+    rope = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 12, 12]}}
+    text = LLAMA if kind == "llava" else LLAMA | rope | {"model_type": "qwen2_5_vl_text"}
+    key = "image_token_index" if kind == "llava" else "image_token_id"
+    configure({"model_type": kind, "text_config": text, "vision_config": vision, key: 7})
+    options = "plan config.json --budget 4GiB --seq 1024 --exact --images"
+    one, three = answer(f"{options} 1"), answer(f"{options} 3")
+    assert f"and {tokens} tokens" in " ".join(three["notes"])
+    assert three["unplanned_peak"] > one["unplanned_peak"]
+    assert "has no room for the images" in run(f"{options} 100").stderr
+
+
 @pytest.mark.filterwarnings("ignore:The inputs are text alone")
 def test_a_nested_configuration_gives_its_dtype():
     text = {key: value for key, value in LLAMA.items() if key != "model_type"}
@@ -223,6 +259,8 @@ def test_sizes_keep_their_leading_digits_and_their_unit():
         ("max-seq config.json --budget auto --mesh 8", "as in dp=8,tp=2"),
         ("max-seq config.json --budget auto --mesh ep=8", "one each of dp"),
         ("max-seq config.json --budget auto --mesh pp=2", "Leave pp out"),
+        ("max-seq config.json --budget auto --images 1", "takes none with text"),
+        ("max-seq config.json --budget auto --image-size 64", "without --images"),
         ("max-seq nets.py:fixed --budget auto", "has no length to vary"),
         ("max-batch nets.py:deep --budget 20MiB --total --exact", "even for a batch of one"),
     ],

@@ -189,3 +189,75 @@ def test_running_out_of_memory_while_planning_leaves_the_model_as_it_was():
     assert torch.equal(torch.cuda.get_rng_state(), generator)
     assert all(weight.grad is None for weight in model.parameters())
     kit.step_of(kit.optimize(copy.deepcopy(model), "min"), x[:2])()
+
+
+def test_an_overrun_is_noticed_below_an_earlier_peak():
+    model = kit.optimize(blocks(4), 128)
+    kit.step_of(model, rows(4096))()
+    reserve(1024)
+    loss, _held = model(rows(4096)), reserve(256)
+    with pytest.warns(autoremat.BudgetWarning):
+        loss.backward()
+
+
+def test_optimizer_state_on_the_host_is_not_charged_to_the_card():
+    def room(has_optimizer):
+        model = blocks(4)
+        copies = [nn.Parameter(torch.zeros(weight.shape)) for weight in model.parameters()]
+        optimizer = torch.optim.Adam(copies) if has_optimizer else None
+        autoremat.optimize(model, autoremat.Budget(total="512MiB"), optimizer=optimizer)
+        kit.step_of(model, rows(1024))()
+        return autoremat.report(model).budget
+
+    kit.warm_up()
+    assert room(True) == room(False)
+
+
+@pytest.mark.mock_gpu
+def test_hybrid_sharding_fits_with_gradients_that_wait_for_their_all_reduce():
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    mesh = torch.distributed.init_device_mesh("cuda", (4, 2), mesh_dim_names=("copies", "shards"))
+    with torch.device("cuda"):
+        model = kit.Net(kit.block(2048) for _ in range(8)).bfloat16()
+        x = torch.zeros(4096, 2048, dtype=torch.bfloat16)
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(x.dtype, torch.float32))
+    with pytest.raises(autoremat.BudgetError) as refusal:
+        kit.optimize(model, 900, example_inputs=(x,))
+    autoremat.optimize(model, refusal.value.minimum, example_inputs=(x,), time_limit=1)
+    assert kit.peak(lambda: model(x).backward()) <= refusal.value.minimum / MIB
+
+
+@pytest.mark.mock_gpu(MOCK_MIB=2048)
+def test_auto_does_not_count_a_private_pool_as_free_and_prints_no_failed_mapping(capfd):
+    kit.warm_up()
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        reserve(1280)
+    model = kit.optimize(blocks(12), "auto")
+    for _ in range(2):
+        kit.step_of(model, rows(8192))()
+    assert autoremat.report(model).budget < (2048 - 1280) * MIB
+    assert "mapping failed" not in capfd.readouterr().err
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+
+
+@pytest.mark.mock_gpu(MOCK_MIB=1024)
+def test_batch_size_finders_take_a_refusal_for_running_out_of_memory():
+    from accelerate.utils import find_executable_batch_size
+    from lightning.pytorch.utilities.memory import is_oom_error
+
+    model, smaller = kit.optimize(blocks(4), "auto", exact=True), iter([2**15, 2**13, 2**11])
+
+    def train(count):
+        kit.step_of(model, rows(count))()
+        return count
+
+    with pytest.raises(autoremat.BudgetError) as refusal:
+        train(2**17)
+    assert is_oom_error(refusal.value)
+    del refusal
+    assert find_executable_batch_size(train, 2**17, smaller.__next__)() < 2**17

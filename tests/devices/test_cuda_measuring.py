@@ -81,7 +81,7 @@ def test_watching_a_step_gives_its_peak_when_that_is_a_record():
 
     def watch():
         for mib in (30, 12):
-            peak = card().watch()
+            peak = card().watch().peak
             reserve(mib)
             peaks.append(peak())
 

@@ -1,11 +1,13 @@
 import contextlib
+import re
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import autoremat
-from autoremat.devices import pinned
+from autoremat.devices import host, pinned
 from autoremat.runtime.program import ProgramRun
 
 from mock_gpu import kit
@@ -111,3 +113,55 @@ def _inside(log, method):
             return method(*args, **kwargs)
 
     return run
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """The bytes that are pinned at each address."""
+    found, runtime = {}, torch.cuda.cudart()
+    pin, unpin = runtime.cudaHostRegister, runtime.cudaHostUnregister
+    monkeypatch.setattr(runtime, "cudaHostRegister", lambda *a: found.update([a[:2]]) or pin(*a))
+    monkeypatch.setattr(runtime, "cudaHostUnregister", lambda at: (found.pop(at), unpin(at))[1])
+    return found
+
+
+def block_that_offloads(mib):
+    """Its products cost far more than copies."""
+    weight = torch.zeros(16384, 16384, device="cuda")
+    h = torch.zeros(64, 16384, device="cuda", requires_grad=True)
+    with autoremat.within(mib * kit.MIB, exact=True, offload="16MiB", time_limit=1) as block:
+        for _ in range(16):
+            h = (h @ weight).tanh()
+        h.sum().backward()
+    return block
+
+
+@pytest.mark.mock_gpu
+def test_a_forked_worker_does_not_get_the_pinned_pages(blocks):
+    kit.warm_up()
+    block = block_that_offloads(48)
+    assert autoremat.report(block).host_peak and blocks
+    pattern = r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$"
+    areas = re.findall(pattern, Path("/proc/self/smaps").read_text())
+    for address in blocks:
+        [flags] = (flags for start, end, flags in areas if int(start, 16) <= address < int(end, 16))
+        assert "dc" in flags.split()
+
+
+@pytest.mark.mock_gpu
+def test_blocks_with_changing_budgets_share_one_pool(blocks):
+    kit.warm_up()
+    for mib in range(40, 46):
+        block_that_offloads(mib)
+    assert 0 < sum(blocks.values()) <= 16 * kit.MIB
+
+
+@pytest.mark.mock_gpu
+@both
+def test_what_a_small_host_cannot_take_is_recomputed(on_tape, blocks, monkeypatch):
+    monkeypatch.setattr(host, "free_bytes", lambda: 80 * kit.MIB - sum(blocks.values()))
+    kit.warm_up()
+    model, step = planned(on_tape)
+    with pytest.warns(UserWarning, match="has only 7\\d.* of free host memory"):
+        assert max(kit.peak(step) for _ in range(3)) <= BUDGET
+    assert 0 < autoremat.report(model).host_peak <= sum(blocks.values()) < 80 * kit.MIB

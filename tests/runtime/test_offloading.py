@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import autoremat
-from autoremat.devices import cpu
+from autoremat.devices import host
 
 import meter
 import whole_steps
@@ -231,11 +231,8 @@ def test_a_missing_folder_is_refused_at_once(tmp_path):
         autoremat.optimize(Net(depth=1), "min", offload=autoremat.Offload(folder=tmp_path / "no"))
 
 
-def test_true_stays_within_the_cgroup_and_a_larger_size_warns(monkeypatch):
-    limits = {"memory.max": 108 * UNIT, "memory.current": 100 * UNIT}
-    monkeypatch.setattr(
-        cpu, "_cgroup", lambda name: limits.get(name, 1 << 50 if "limit" in name else 0)
-    )
+def test_true_stays_within_the_free_memory_and_a_larger_size_warns(monkeypatch):
+    monkeypatch.setattr(host, "free_bytes", lambda: 8 * UNIT)
     x = torch.ones(ROWS, 32)
     assert 0 < autoremat.plan(Net(), BUDGET, x, offload=True, time_limit=0.3).host_peak <= 8 * UNIT
     with pytest.warns(UserWarning, match=r"has only 256\.0 KiB of free memory"):
