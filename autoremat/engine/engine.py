@@ -393,7 +393,7 @@ class Engine:
         is_planned = not (self.rank.is_part or self.fallback.reason)
         budget = without_graph(self.job(device), [device]) if is_planned else None
         step = OpenStep(Ledger(device, budget), on_end, is_block)
-        step.captures = self._history.captures
+        step.captures, step.libraries = self._history.captures, self._history.libraries
         return step
 
     @contextlib.contextmanager

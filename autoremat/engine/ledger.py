@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ class Ledger(live.QuickMode, live.Transparent):
         self.device, self.budget = device, budget
         """In bytes, once that is known."""
         self.watch, self.peak = device.watch(), 0
+        self.reached = 0
+        """As `peak`, without the backward passes that its plans foresee."""
         self.measuring_peak = 0
         """The most that the step has held while an operator was measured for its plans."""
         self.tape: Tape | None = None
@@ -76,6 +78,12 @@ class Ledger(live.QuickMode, live.Transparent):
         for part in live.parts(dtensors.local(tensor)):
             self._storages.append(weakref.ref(storage := part.untyped_storage()))
             self._loose += sum(self._sizes([storage]).values())
+
+    def add_reserved(self, storages: Collection[Storage]) -> None:
+        """As `add`, for memory that the step's plans have left room for."""
+        self._storages += map(weakref.ref, storages)
+        nbytes = sum(self._sizes(storages).values())
+        self._loose, self._loose_before = self._loose + nbytes, self._loose_before + nbytes
 
     def discard(self, tensor: torch.Tensor) -> None:
         """Only for the latest one."""
@@ -185,7 +193,8 @@ class Ledger(live.QuickMode, live.Transparent):
         """So much is taken now on top of what is held, and so much may be in another step."""
         scalars = loop_scalars(self.device)
         if self._runs or self.tape is not None or self._loose + passing + scalars > self.peak:
-            self.peak = max(self.peak, self.held_bytes() + passing + scalars)
+            self.reached = max(self.reached, self.held_bytes() + passing + scalars)
+            self.peak = max(self.peak, self.reached)
             added = self._loose - self._loose_before + to_reserve + scalars
             self.passing = max(self.passing, added)
 

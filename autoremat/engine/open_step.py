@@ -7,6 +7,7 @@ it. A `within` block is one step, however many backward passes it has.
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -17,7 +18,7 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import live, memory
-from autoremat.engine import following
+from autoremat.engine import following, taping
 from autoremat.engine.interrupts import Guard
 from autoremat.engine.ledger import Ledger
 from autoremat.ir.spec import leaves
@@ -95,6 +96,8 @@ class OpenStep:
         """In its pieces."""
         self.captures = 0
         """How many there had been when it began."""
+        self.libraries = 0
+        """What has been taken off its budget for their workspaces."""
         self.has_guests = self.is_in_backward = self.has_warned = self.has_ended = False
         self.waiting = 0
         """The bytes of the gradients that will wait for earlier pieces during a later one's."""
@@ -107,6 +110,16 @@ class OpenStep:
         """How many are open."""
         self._calls: list[tuple[Callable[[], object], bool]] = []
         self._since = compat.last_sequence_number()
+
+    def __del__(self) -> None:
+        """A forward that no backward has followed may have gone over too."""
+        if self.has_ended or self.has_warned:
+            return
+        peak, budget = self.ledger.reached, self.ledger.budget
+        if self.tape is not None:
+            peak, budget = max(peak, self.tape.store.peak), self.tape.store.allowed
+        if budget and peak > budget + self.libraries:
+            taping.warn_of_excess(peak, budget + self.libraries, taping.NOTHING_TO_DROP)
 
     @property
     def tape(self) -> Tape | None:
@@ -130,6 +143,8 @@ class OpenStep:
         self.parts.append(part)
         self._calls.append((part.run, True))
         self.ledger.add_run(run, part.plan.can_resume, part.plan.solution.peak)
+        if part.plan.solution.peak > (self.ledger.budget or math.inf):
+            self.ledger.reached = max(self.ledger.reached, part.plan.forward_peak())
         if self.tape is not None:
             self.tape.stop_recording()
 

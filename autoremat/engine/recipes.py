@@ -116,7 +116,7 @@ class Recipes:
         ledger = self._ledger
         if ledger is not None and (ledger.tape is None or ledger.is_outside):
             kept = sum(run.held_bytes() for run in self._runs)
-            ledger.make_room(kept + plan.solution.peak, reserved=int(job.options.limit.amount))
+            ledger.make_room(plan.solution.peak, reserved=int(job.options.limit.amount) - kept)
         again = Replay(traced.piece, [*traced.outputs], plan.program(), lambda run, _: run())
         again.versions = stream.piece.versions
         backward = functools.partial(self._backward, match, plan)
@@ -127,6 +127,7 @@ class Recipes:
         if any(match.capture.differentiable_outputs):
             self._runs.add(run)
             if ledger is not None:
+                ledger.add_reserved(run.storages())
                 run.node().register_prehook(functools.partial(_count_replay, ledger, again))
 
     def _backward(

@@ -50,6 +50,11 @@ class Plan:
         """Whether its backward can start from less than its forward has kept."""
         return type(self.job.setting) is Setting and self.job.options.update is None
 
+    def forward_peak(self) -> int:
+        """The step's predicted bytes at their highest, before this piece's backward."""
+        curve = self.report()._ledger.curve
+        return max(curve.held[: curve.boundary], default=0)
+
 
 @confined
 def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:

@@ -33,6 +33,8 @@ def test_a_random_loop_does_what_plain_pytorch_does(seed):
         pytest.param(78, id="a comparison's temporaries"),
         pytest.param(193, id="garbage from planning that holds the step's frames"),
         pytest.param(289, id="the logits measured again for a new coefficient"),
+        pytest.param(361, id="what a loss on a recipe keeps"),
+        pytest.param(496, id="a forward that goes over and has no backward"),
     ],
 )
 def test_a_loop_that_is_near_a_silent_overrun(seed, empty_cache):
