@@ -113,7 +113,7 @@ class Capacity:
         size = self.estimate or 1
         while low < sizes.most and (high is None or sizes.after(low) < high):
             try:
-                self._whole(size).plan(gap=math.inf)
+                self._variants[size] = self._whole(size).plan(gap=math.inf).variant
                 low = size
             except BudgetError:
                 if size == 1:
@@ -146,10 +146,12 @@ class Capacity:
         """For the whole model, with a variant that its first blocks pick. None if there is none."""
         if size not in self._reports:
             variant = self._variants.get(size)
-            if self.stack is not None and variant is None:
-                least, candidates = int(self._floors(size).max()), self._candidates(size)
-                spare = max(self._room - least, 0) * self.stack.kept // len(self.stack.blocks)
-                variant = choices.best_of(candidates, _usual_variants(candidates), least + spare)
+            if variant is None:
+                candidates, room = self._candidates(size), self._room
+                if self.stack is not None:
+                    least = int(self._floors(size).max())
+                    room = least + max(room - least, 0) * self.stack.kept // len(self.stack.blocks)
+                variant = choices.best_of(candidates, _usual_variants(candidates), room)
             self._reports[size] = None
             with contextlib.suppress(BudgetError):
                 self._reports[size] = self._whole(size).plan(gap=_GAP, variant=variant).report()

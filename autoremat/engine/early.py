@@ -22,6 +22,7 @@ from autoremat.engine.open_step import OpenStep, Part
 from autoremat.engine.preview import Preview
 from autoremat.engine.sharing import MARGIN
 from autoremat.passes.capture import reads
+from autoremat.passes.capture.capture import Capture
 from autoremat.passes.capture.piece import Ref, Signature, Site
 from autoremat.planning.offload import pool_of
 from autoremat.planning.plan import Plan
@@ -162,6 +163,12 @@ class EarlyStart:
             self.give_up(stream)
         self._preview = None
         piece.rewind()
+
+    def check_capture(self, stream: Stream, capture: Capture) -> None:
+        """The same calls may end otherwise, as when their logits have since become a recipe."""
+        part = self._prediction.part
+        if self.plan is not None and part is not None and part.match.capture is not capture:
+            self.give_up(stream)
 
     def path(self, piece: OpenPiece, reason: str, device: Device) -> Path | None:
         """Of a piece that ends here, unless nothing would be gained by a bet on it."""

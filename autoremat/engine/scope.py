@@ -269,6 +269,8 @@ class Scope(Handler):
                 self.failure = error
                 raise
             return type(error)(*error.args)
+        if early is not None:
+            early.check_capture(stream, traced.match.capture)
         key, nbytes = (len(step.ledger.runs), traced.captures), piece.nbytes
         held = step.ledger.held_bytes()
         hooked = frozenset() if self._rank.is_part else hooked_inputs(traced.piece.inputs)

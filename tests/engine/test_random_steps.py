@@ -35,9 +35,10 @@ def test_a_random_loop_does_what_plain_pytorch_does(seed):
         pytest.param(289, id="the logits measured again for a new coefficient"),
         pytest.param(361, id="what a loss on a recipe keeps"),
         pytest.param(496, id="a forward that goes over and has no backward"),
+        pytest.param(592, id="a plan that runs ahead of logits that have become a recipe"),
     ],
 )
-def test_a_loop_that_is_near_a_silent_overrun(seed, empty_cache):
+def test_a_loop_of_a_rare_kind(seed, empty_cache):
     assert random_steps.check(random_steps.generate(seed)) is None
 
 
