@@ -1,4 +1,4 @@
-"""Can autoremat be trusted on this card? Answers in under 8 minutes, with no downloads.
+"""Can autoremat be trusted on this card? Answers in under 10 minutes, with no downloads.
 
     python benchmarks/gpu_check.py
     python tests/mock_gpu benchmarks/gpu_check.py    # on the mock GPU, which has no values
@@ -7,6 +7,8 @@
 lengths   changing lengths, padding and packing, under each kind of attention
 budgets   the budget while planning, on a full card, and under the allocator's settings
 features  kernels that write their inputs, Liger, experts, LSTMs, streams and CUDA graphs
+trainers  TRL's SFT with the callback, and DDP and FSDP2 over NCCL on this one card
+estimates the estimated times of products, attention and a step, beside measured ones
 training  the budget (allocated and reserved), exactness, and generator replay
 kernels   each against float64, and timed against eager, Inductor and a plain copy
 race      a 1B Llama in bf16, against each alternative at that alternative's peak
@@ -35,9 +37,11 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Read as torch is imported.
 import torch
 from gpu_checks.budgets import budget_checks
 from gpu_checks.common import Figures, Inapplicable, Setup, failure
+from gpu_checks.estimates import estimate_checks
 from gpu_checks.features import feature_checks
 from gpu_checks.lengths import length_checks
 from gpu_checks.operators import kernel_checks
+from gpu_checks.trainers import trainer_checks
 from gpu_checks.training import race_checks, training_checks
 
 from autoremat.kernels import dispatch, ops
@@ -46,14 +50,16 @@ import mock_gpu
 
 Row = dict[str, Any]
 STATUSES = ("ok", "FAILED", "unchecked", "skipped", "no time")
-ONLY_ON_CUDA = ("lengths", "budgets", "features")
+ONLY_ON_CUDA = ("lengths", "budgets", "features", "trainers", "estimates")
 PARTS = {
-    "lengths": (length_checks, 0.2),
-    "budgets": (budget_checks, 0.2),
-    "features": (feature_checks, 0.15),
-    "training": (training_checks, 0.15),
-    "kernels": (kernel_checks, 0.15),
-    "race": (race_checks, 0.15),
+    "lengths": (length_checks, 0.17),
+    "budgets": (budget_checks, 0.17),
+    "features": (feature_checks, 0.13),
+    "trainers": (trainer_checks, 0.12),
+    "estimates": (estimate_checks, 0.05),
+    "training": (training_checks, 0.12),
+    "kernels": (kernel_checks, 0.12),
+    "race": (race_checks, 0.12),
 }
 """Each with its share of the time. What a part leaves goes to those after it."""
 
@@ -151,7 +157,7 @@ def line(row: Row) -> str:
     apart = ("status", "part", "check", "traceback")
     figures = ((key, value) for key, value in row.items() if key not in apart)
     shown = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures)
-    return f"{row['status']:10}{row['part']:9}{row['check']:27} {', '.join(shown)}"
+    return f"{row['status']:10}{row['part']:10}{row['check']:29} {', '.join(shown)}"
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -160,7 +166,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", nargs="+", choices=PARTS)
-    parser.add_argument("--minutes", type=float, default=7.5, help="what is left is not run")
+    parser.add_argument("--minutes", type=float, default=9, help="what is left is not run")
     parser.add_argument(
         "--compile", action=argparse.BooleanOptionalAction, help="use Inductor (default on a card)"
     )

@@ -28,7 +28,7 @@ from autoremat.planning.job import Allowance, Job, Loss
 from autoremat.planning.offload import pool_of
 from autoremat.planning.plan import Plan
 from autoremat.planning.tracing import Traced
-from autoremat.runtime.program import ProgramRun, run_program
+from autoremat.runtime.program import ProgramRun, leads_to_saved_tensors, run_program
 from autoremat.runtime.recipes.heads import recipes_of
 from autoremat.runtime.second_order import Replay
 from autoremat.stream import heads
@@ -142,6 +142,9 @@ class Scope(Handler):
 
     def reads(self, storages: Collection[torch.UntypedStorage]) -> bool:
         return bool(storages) and any(run.reads(storages) for run in self._step.ledger.runs)
+
+    def joins_graphs(self) -> bool:
+        return any(map(leads_to_saved_tensors, self._step.ledger.runs))
 
     def start_tape(self, stream: Stream, error: CaptureError) -> None:
         self.failure = self.failure or type(error)(*error.args)

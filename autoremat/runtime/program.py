@@ -71,6 +71,21 @@ def run_program(step: ProgramRun, accumulated: Collection[int] | None = None) ->
     return outputs
 
 
+def leads_to_saved_tensors(run: ProgramRun) -> bool:
+    """Whether it has several outputs, and a history with nodes that autograd frees as it passes.
+
+    A backward pass from one of the outputs passes all of that history, also the others' part.
+    """
+    seen, todo = set(), [run.node()] * (sum(run.match.capture.differentiable_outputs) > 1)
+    while todo:
+        if (node := todo.pop()) is not None and node not in seen and node.next_functions:
+            if not is_a_program(node) and any(name.startswith("_raw_saved") for name in dir(node)):
+                return True
+            seen.add(node)
+            todo += (following for following, _ in node.next_functions)
+    return False
+
+
 def is_a_program(node: Any) -> bool:
     """Whether an autograd node runs a plan, which counts its own bytes."""
     return live.function_of(node) in (_Head, _Link, _Output)

@@ -58,6 +58,10 @@ class Handler:
         """Whether the backward of a piece that has run may read one of these."""
         return False
 
+    def joins_graphs(self) -> bool:
+        """Whether one loss's backward might free what PyTorch has saved for another's."""
+        return False
+
     def start_tape(self, stream: Stream, error: CaptureError) -> None:
         """Put all further calls on the tape, or raise if they cannot go there."""
         raise error

@@ -354,7 +354,8 @@ def _backward(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, 
             stream.cut_after(tensor, WATCHES)
     stream.cut(BACKWARD, streaming.tensors_in(args[0]))
     with stream.paused():
-        return func(*args, **kwargs)
+        retained = {"retain_graph": True} if stream.handler.joins_graphs() else {}
+        return func(*args, **kwargs | retained)
 
 
 def _attention(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import autoremat
+from autoremat.compat import dtensors
 from gpu_checks.common import MIB, Figures
 
 from mock_gpu import kit
@@ -43,7 +44,8 @@ def mlps() -> nn.Module:
 
 def results(model: nn.Module, loss: Tensor) -> list[Tensor]:
     """The loss and the gradients, on the host, where they take nothing from a budget."""
-    return [loss.detach().cpu(), *(p.grad.cpu() for p in model.parameters() if p.grad is not None)]
+    gradients = (dtensors.local(p.grad) for p in model.parameters() if p.grad is not None)
+    return [loss.detach().cpu(), *(gradient.cpu() for gradient in gradients)]
 
 
 def step(model: nn.Module, loss_of: Loss, seed: int, device: int = 0) -> tuple[float, list[Tensor]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 class Distribution:
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+        self._tracer: Any = weakref.ref(tracer)  # A cycle would keep the step of its probe alive.
         self.placements = dtensors.Placements()
         self._is_passing_on = False
 
@@ -37,7 +38,7 @@ class Distribution:
 
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Have DTensor run `op`, so that the tracer sees what it does to the local tensors."""
-        tracer = self._tracer
+        tracer = self._tracer()
         if self._is_passing_on:
             self._is_passing_on = False
             return NotImplemented
@@ -61,7 +62,7 @@ class Distribution:
 
     def local_gradient(self, position: int, gradient: Any) -> Proxy:
         """The proxy of a gradient for the input at `position`."""
-        tracer = self._tracer
+        tracer = self._tracer()
         if not dtensors.is_distributed(gradient):
             return dtensors.local(gradient)  # type: ignore[return-value]
         place = self.placements.gradients.get(position)

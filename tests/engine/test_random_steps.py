@@ -36,6 +36,7 @@ def test_a_random_loop_does_what_plain_pytorch_does(seed):
         pytest.param(361, id="what a loss on a recipe keeps"),
         pytest.param(496, id="a forward that goes over and has no backward"),
         pytest.param(592, id="a plan that runs ahead of logits that have become a recipe"),
+        pytest.param(814, id="one piece that has parts of two losses"),
     ],
 )
 def test_a_loop_of_a_rare_kind(seed, empty_cache):
