@@ -101,7 +101,9 @@ def moe(tiny: bool) -> tuple[nn.Module, Batch]:
 
 def vit(tiny: bool) -> tuple[nn.Module, Batch]:
     config = hf.ViTConfig(num_hidden_layers=4 if tiny else 12, num_labels=1000)
-    return hf.ViTForImageClassification(config), _images()
+    with torch.device("cpu"):  # The mock cannot draw its truncated normal.
+        model = hf.ViTForImageClassification(config)
+    return model.cuda(), _images()
 
 
 def resnet(tiny: bool) -> tuple[nn.Module, Batch]:
@@ -155,7 +157,6 @@ def fine_tune(gib: float, args: argparse.Namespace) -> Run:
 
 
 def halve(name: str, args: argparse.Namespace) -> Run:
-    # On the mock, ViT's truncated normal would otherwise draw again for ever.
     with torch.device("cuda"), kit.masks_have_padding():
         model, batch = HALVED[name](args.tiny)
     model.train()

@@ -324,22 +324,6 @@ def triton_targets() -> tuple[Target, Target] | None:
     return (runtime.JITFunction, "run"), (runtime.Autotuner, "_bench")
 
 
-def written_by_kernel(kernel: Any, arguments: Mapping[str, Any]) -> frozenset[str]:
-    """The pointer arguments that a Triton kernel stores to. If torch cannot tell, all of them."""
-    from torch._higher_order_ops import triton_kernel_wrap
-
-    analysis: Any = triton_kernel_wrap
-    with compat.real_tensors(), compat.quiet(analysis.__name__):
-        given = {
-            name: torch.empty(2, dtype=value.dtype) if isinstance(value, torch.Tensor) else value
-            for name, value in arguments.items()
-        }
-        if hasattr(analysis, "identify_mutated_tensors"):  # Up to torch 2.11.
-            return frozenset(analysis.identify_mutated_tensors(kernel, given, {}))
-        found = analysis.identify_accessed_tensors(kernel, given, {})
-    return frozenset(write.name for write in found.read_writes.writes)
-
-
 @functools.cache
 def has_setup_context(function: type) -> bool:
     base = inspect.getattr_static(torch.autograd.Function, "setup_context")

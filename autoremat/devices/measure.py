@@ -41,6 +41,9 @@ class OutOfMemoryBudgetError(BudgetError, torch.OutOfMemoryError):
         super().__init__(message.replace(_FOR_FINDERS, "") + _FOR_FINDERS, minimum)
 
 
+OutOfMemoryBudgetError.__name__ = BudgetError.__name__  # The one name that users know it by.
+
+
 def glance(call: Call, device: Device) -> Outcome:
     """Run `call` once on stand-ins for its operands, without waiting for it or timing it."""
     with _alone(call, device):

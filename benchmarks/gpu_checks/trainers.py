@@ -10,6 +10,7 @@ import tempfile
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks
 from torch.distributed.fsdp import fully_shard
 
 import autoremat
@@ -78,6 +79,8 @@ def _ranks(kind: str) -> Figures:
     model: nn.Module = twins.seeded(twins.mlps)
     if kind == "DDP":
         model = nn.parallel.DistributedDataParallel(model, [0], init_sync=backend == "nccl")
+        if backend == "fake":
+            model.register_comm_hook(None, debugging_hooks.noop_hook)
     else:
         mesh = dist.init_device_mesh("cuda", (1,))
         for module in (*model.layers, model):

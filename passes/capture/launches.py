@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autoremat import devices
-from autoremat.compat import streaming
+from autoremat.compat import triton_writes
 from autoremat.ir.spec import Outcome, leaves
 from autoremat.passes.capture.proxy import Proxy
 
@@ -72,6 +72,8 @@ def _launch(
         for kind in kinds
     )
     given = dict(constants) | dict(zip(names, samples, strict=True))
-    written = streaming.written_by_kernel(kernel, {name: given[name] for name in kernel.arg_names})
+    written = triton_writes.written_by_kernel(
+        kernel, {name: given[name] for name in kernel.arg_names}
+    )
     positions = (at for at, name in enumerate(names, start=1) if name in written)
     return Launch(kernel, names, constants, tuple(positions))

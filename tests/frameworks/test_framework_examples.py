@@ -38,7 +38,8 @@ def save_a_small_model(folder):
         eos_token="<end>",
         chat_template="{{ messages[0].content }}",
     ).save_pretrained(folder)
-    models.llama(layers=2)[0].save_pretrained(folder)
+    # Older torch has no fused attention for grouped queries in fp32.
+    models.llama(layers=2, num_key_value_heads=4)[0].save_pretrained(folder)
 
 
 @pytest.mark.cuda

@@ -118,6 +118,7 @@ def max_seq(config, architecture, folder, *options):
     stated = {"architectures": [architecture], "dtype": "bfloat16"}
     path.write_text(json.dumps(json.loads(path.read_text()) | stated))
     command = ["max-seq", folder, "--json", "--budget", "12GiB", "--lora", "16", *options]
+    command += ["--time-limit", "1"]
     done = subprocess.run(
         [sys.executable, "-m", "autoremat", *command], capture_output=True, text=True, check=False
     )

@@ -130,4 +130,7 @@ def step_of(model, *inputs):
 
 def warm_up():
     """Has cuBLAS allocate its workspaces, for this thread and for autograd's."""
-    step_of(Net([block()]).cuda(), torch.zeros(8, 256, device="cuda"))()
+    model, x = Net([block()]).cuda(), torch.zeros(8, 256, device="cuda")
+    loss = model(x)
+    loss.register_hook(lambda _: model.layers(x).new_ones(()))  # cuBLASLt may have its own.
+    loss.backward()

@@ -231,12 +231,14 @@ def test_a_missing_folder_is_refused_at_once(tmp_path):
         autoremat.optimize(Net(depth=1), "min", offload=autoremat.Offload(folder=tmp_path / "no"))
 
 
-def test_true_stays_within_the_free_memory_and_a_larger_size_warns(monkeypatch):
+def test_a_folder_in_memory_stays_within_what_is_free_and_a_larger_size_warns(monkeypatch):
     monkeypatch.setattr(host, "free_bytes", lambda: 8 * UNIT)
+    monkeypatch.setattr(host, "is_in_memory", lambda _: True)
     x = torch.ones(ROWS, 32)
     assert 0 < autoremat.plan(Net(), BUDGET, x, offload=True, time_limit=0.3).host_peak <= 8 * UNIT
     with pytest.warns(UserWarning, match=r"has only 256\.0 KiB of free memory"):
-        assert autoremat.plan(Net(), BUDGET, x, offload="1GiB", time_limit=0.3).host_peak > 8 * UNIT
+        report = autoremat.plan(Net(), BUDGET, x, offload="1GiB", time_limit=0.3)
+    assert 0 < report.host_peak <= 8 * UNIT
 
 
 @both

@@ -11,8 +11,8 @@ from autoremat.compat import live
 from autoremat.ir.operators import Observed
 
 _MARK = "autoremat.unwatched"
-_COPIES, _INDEX_BYTES = 6, 12
-"""For each number of the operand. The most measured was `cumprod`'s, with zeros: 6 and 11."""
+_COPIES, _INDEX_BYTES = 6, 29
+"""For each number of the operand. The most measured was `cumprod`'s, with zeros, in torch 2.11."""
 
 
 def need(operand: torch.Tensor) -> int:

@@ -10,6 +10,7 @@ from capture_kit import Tracing
 from torch import nn
 
 import autoremat
+from autoremat.passes.capture import launches
 
 from helpers import assert_same, outcome, train_step, twins
 from mock_gpu import kit
@@ -226,3 +227,20 @@ def test_other_architectures_are_traced(name):
             batch = {key: x.cuda() for key, x in draw(less).items()}
             tracing(**{k: x.bfloat16() if x.is_floating_point() else x for k, x in batch.items()})
     assert tracing.captures <= 3 and not tracing.latest.captures.fixed_shapes
+
+
+@pytest.mark.cuda
+def test_a_kernels_stores_are_found_in_every_branch_on_a_number():
+    triton, tl = map(pytest.importorskip, ("triton", "triton.language"))
+
+    @triton.jit
+    def kernel(source, count, small, scale, large):
+        value = tl.load(source) * scale.to(tl.float32)
+        if count > 100:
+            tl.store(large, value)
+        else:
+            tl.store(small, value)
+
+    x = torch.zeros(2, device="cuda")
+    launch, _ = launches.prepared(kernel, (1,), (x, 7, x, 0.5, x), {})
+    assert [launch.names[at - 1] for at in launch.written_arguments] == ["small", "large"]
