@@ -29,6 +29,7 @@ import torch
 import transformers as hf
 import trl
 import trl_step
+from transformers.initialization import no_init_weights
 
 import autoremat
 
@@ -86,8 +87,9 @@ def peak_under_trl(config: Any, flags: list[str], tokens: int, budget: int | Non
     gc.collect()
     torch.cuda.empty_cache()
     has_images, steps = hasattr(config, "vision_config"), 3 if budget else 1
-    with torch.device("cuda"):
+    with torch.device("cuda"), no_init_weights():
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.tie_weights()
     if "--quantize=nf4" in flags:
         sizing.quantize(model, "nf4")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):

@@ -198,7 +198,7 @@ class Capacity:
         if size is None or not heads:
             return None
         variant = (Tile(heads[0], _CHUNK_ROWS),)
-        levels = functools.partial(self._levels, blockwise.simulated, variant=variant)
+        levels = functools.partial(self._levels, blockwise.with_arguments_held, variant=variant)
         return max(self._largest(levels, self._room), size)
 
     def with_inputs_kept(self, size: int) -> int | None:

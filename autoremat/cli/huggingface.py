@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import nn
 
 from autoremat.cli.console import require
 from autoremat.cli.images import Images
+from autoremat.devices.placement import device_of
 from autoremat.values.text import format_bytes, suggestion
 
 DEFAULT_LENGTH = 1024
@@ -144,6 +146,30 @@ def add_lora(model: nn.Module, rank: int) -> None:
     for weight in model.parameters():
         if weight.requires_grad and weight.element_size() < 4:
             weight.data = weight.data.float()  # As `get_peft_model` does.
+
+
+@contextlib.contextmanager
+def as_under_trl(model: nn.Module) -> Iterator[bool]:
+    """TRL runs a 16-bit model's adapters under autocast, and casts those of a quantized one.
+
+    Gives whether there are such adapters.
+    """
+    frozen = {weight.dtype for weight in model.parameters() if not weight.requires_grad}
+    dtype = next((each for each in (torch.bfloat16, torch.float16) if each in frozen), None)
+    adapters = [weight for name, weight in model.named_parameters() if "lora_" in name]
+    if dtype is None or not adapters:
+        yield False
+        return
+    is_cast = dtype == torch.bfloat16 and getattr(model, "is_loaded_in_4bit", False)
+    before, place = [weight.data for weight in adapters], device_of(model, (), {}, meta_ok=True)
+    for weight in adapters if is_cast else ():
+        weight.data = weight.data.to(dtype)
+    try:
+        with torch.autocast(place.type, dtype):
+            yield True
+    finally:
+        for weight, data in zip(adapters, before, strict=True):
+            weight.data = data
 
 
 def _config_file(name: str) -> Path:

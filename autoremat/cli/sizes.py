@@ -122,13 +122,16 @@ def _search(
     inputs_of = whole_samples if key in subject.sizes else resizer(subject.inputs)
     capacity = Capacity(subject.model, options, inputs_of, sizes, mesh)
     if has_tokens and not least and capacity.is_unrolled():
-        sizes = dataclasses.replace(sizes, unit=_PIECE)
-        capacity = Capacity(subject.model, options, pieces, sizes, mesh)
+        sizes, inputs_of = dataclasses.replace(sizes, unit=_PIECE), pieces
+        capacity = Capacity(subject.model, options, inputs_of, sizes, mesh)
         notes += [
             f"The model loops over its tokens in Python, so a long sample was traced as pieces of "
             f"{_PIECE}. That leaves out whatever grows with the square of the length."
         ]
     size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2])
+    with huggingface.as_under_trl(subject.model) as is_changed:
+        rival = Capacity(subject.model, options, inputs_of, sizes, mesh) if is_changed else capacity
+        found["chunked"] = rival.chunked()
     if options.hardware and (basis := prices.of(options.hardware).basis):
         notes += [basis]
     if size == Sizes.most:
@@ -165,7 +168,6 @@ def _figures(
     return size, found | {
         "plain": plain,
         "checkpointing": checkpointing,
-        "chunked": capacity.chunked(),
         "traced_blocks": (stack.kept, len(stack.blocks)) if stack and is_quick else None,
     }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -15,6 +16,29 @@ def simulated(graph: CostedGraph) -> Simulation | None:
     """On the graph as plain PyTorch runs it."""
     runs = schedule(graph.eager, [origin.module for origin in graph.origins])
     return None if runs is None else simulate(graph.eager, runs)
+
+
+def with_arguments_held(graph: CostedGraph) -> Simulation | None:
+    """As `simulated`, where each module's arguments last until it returns, as they do in Python.
+
+    That counts where the peak is in a block's rerun.
+    """
+    problem, modules = graph.eager, [origin.module for origin in graph.origins]
+    if (runs := schedule(problem, modules)) is None:
+        return None
+    paths = [module.split(".") for module in modules[: problem.boundary]]
+    reads = [dict.fromkeys(op.reads) for op in problem.ops]
+    overwritten = {storage for op in problem.ops for storage in op.reuses}
+    for op, path in enumerate(paths):
+        for storage in set(problem.ops[op].reads) - overwritten:
+            maker = paths[problem.producer[storage]]
+            depth = next(n for n in itertools.count(1) if n > len(path) or path[:n] != maker[:n])
+            for later in range(op + 1, len(paths)) if depth <= len(path) else ():
+                if paths[later][:depth] != path[:depth] or storage in reads[later]:
+                    break
+                reads[later][storage] = None
+    ops = (dataclasses.replace(op, reads=(*r,)) for op, r in zip(problem.ops, reads, strict=True))
+    return simulate(dataclasses.replace(problem, ops=(*ops,)), runs)
 
 
 def schedule(problem: Problem, modules: Sequence[str]) -> Runs | None:
