@@ -49,6 +49,19 @@ def checkpointed(work: Workload, share: float = 1.0, keep: list[Any] | None = No
     return stepper(work.model, work.batch)
 
 
+def accumulated(work: Workload, parts: int = 4) -> meter.Step:
+    """Gradient accumulation. The loss is the same only if it is a mean over equal samples."""
+    columns = {name: tensor.chunk(parts) for name, tensor in work.batch.items()}
+    batches = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def step() -> None:
+        for batch in batches:
+            (work.model(**batch).loss / len(batches)).backward()
+        work.model.zero_grad(set_to_none=True)
+
+    return step
+
+
 def compiled(work: Workload, budget: float, backend: str = "inductor") -> meter.Step:
     """`torch.compile` with `activation_memory_budget`."""
     torch.compiler.reset()
@@ -136,5 +149,6 @@ SETTINGS: dict[str, Callable[[Workload], meter.Step]] = {
     **{f"inductor budget {b}": functools.partial(compiled, budget=b) for b in (1.0, 0.5, 0.2)},
     "inductor checkpoint 100%": compiled_blocks,
     "by hand": by_hand,
+    "accumulation": accumulated,
 }
 """Each changes the workload that it is given. Measure a compiled one before making the next."""

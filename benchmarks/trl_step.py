@@ -150,8 +150,11 @@ def main() -> int:
     args = parser.parse_args()
     datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as folder:
-        highest = max(train(build_trainer(args, folder), args.tokens))
-    budget = f" (budget {args.kib})" if args.kib else ""
+        highest = max(train(trainer := build_trainer(args, folder), args.tokens))
+    budget = ""
+    if args.kib:
+        added = autoremat.report(trainer.model).overhead
+        budget = f" (budget {args.kib}), for a predicted {added:.1%} of added time"
     print(f"{args.kind} at {args.tokens} tokens: {highest:.1f} KiB a token{budget}")
     return int(bool(args.kib) and highest > args.kib)
 

@@ -78,6 +78,10 @@ class Cuda(Device):
     def stop_fragmenting(self) -> None:
         cuda_allocator.stop_fragmenting(self.place)
 
+    def begin_step(self) -> None:
+        if cuda_allocator.is_crowded(self.place):
+            self.free_bytes()  # Which sets the allocator's limit.
+
     def end_step(self) -> None:
         cuda_allocator.lift_limit(self.place)
 

@@ -110,6 +110,10 @@ def most_reserved(place: torch.device, possible: int, total: int) -> int:
     return possible
 
 
+def is_crowded(place: torch.device) -> bool:
+    return place in _own_limits
+
+
 def lift_limit(place: torch.device) -> None:
     """After a step, so that other code can have what other processes free."""
     own = _own_limits.get(place, 1)

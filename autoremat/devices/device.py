@@ -96,6 +96,10 @@ class Device(abc.ABC):
         """Set up the allocator so that all of `free_bytes` can be used."""
         return
 
+    def begin_step(self) -> None:
+        """A step is about to allocate."""
+        return
+
     def end_step(self) -> None:
         """Undo what was set up only for the step."""
         return

@@ -63,6 +63,8 @@ def without_graph(job: Job, several: Sequence[devices.Device]) -> int | None:
             device.stop_fragmenting()
         elif limit.kind in ("bytes", "total") and not job.history.solves:
             resident.mind_fragments(int(limit.amount), device)
+        else:
+            device.begin_step()
     situation(job)
     if limit.kind in ("auto", "total"):
         return min(on_device(job, device)[0] for device in several) - job.history.libraries

@@ -18,7 +18,8 @@ from autoremat.planning.options import Options
 from autoremat.values.budgets import BudgetError
 from autoremat.values.text import format_bytes
 
-_CROWDED = 2 / 3
+_CROWDED = 0.4
+"""Above this share of the free memory, a step of large tensors may fail on the gaps it leaves."""
 _MARGIN = 0.1
 """The share of free memory that "auto" leaves for fragmentation and for the libraries."""
 _PAGES = 320 << 20

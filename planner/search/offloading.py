@@ -1,7 +1,8 @@
 """The search for a problem that has a link.
 
 The integer program proposes which storages to offload, and so do evenly spaced checkpoints, which
-hold up better near the least peak. Each proposal is a problem without a link, which the greedy
+hold up better near the least peak: alone, and beside the results that are dearest to make again.
+Each proposal is a problem without a link, which the greedy
 solves, and the simulator then prices its stalls. The best one gets the whole search.
 """
 
@@ -33,6 +34,8 @@ _TRIFLE = 1 / 4096
 """A storage below this share of the largest one is not worth a copy."""
 _NOTABLE = 0.05
 """Stalls above this share of the added time are worth making room against."""
+_DEAR, _FOR_THE_DEAR = 5, 0.82
+"""A dear result takes so many times the usual seconds for a byte. They get this share of a pool."""
 _CLOSE = 1.3
 """A plan without offload that is at most this much slower may still win once it is refined."""
 
@@ -118,6 +121,8 @@ class Offloading:
         if unplanned[worst] <= budget and not tables.dropped:
             yield frozenset()
         yield self._leanest()
+        if dearest := self._dearest():
+            yield self._leanest(dearest)
         yield self._rounded(PointProgram(tables, budget, integral=False), {worst})
         if self._gap < math.inf:
             points = {worst, *(point for point in tables.heavy if unplanned[point] > budget)}
@@ -140,7 +145,19 @@ class Offloading:
                 owed, room = owed - size, room - size
         return frozenset(chosen)
 
-    def _leanest(self) -> frozenset[int]:
+    def _dearest(self) -> frozenset[int]:
+        """The results that cost far more than others to make again, as long attention's do."""
+        forward = self._problem.ops[: self._problem.boundary]
+        usual = sum(op.cost for op in forward) / max(sum(self._size(op.makes) for op in forward), 1)
+        dear = (op for op in forward if op.cost > _DEAR * usual * self._size(op.makes))
+        chosen, room = set[int](), _FOR_THE_DEAR * self._link.capacity
+        for op in sorted(dear, key=lambda op: self._size(op.makes) / op.cost):
+            own = set(op.makes).intersection(self._link.storages)
+            if self._size(own) <= room:
+                chosen, room = chosen | own, room - self._size(own)
+        return frozenset(chosen)
+
+    def _leanest(self, besides: frozenset[int] = frozenset()) -> frozenset[int]:
         """All that the backward pass reads, or else as many checkpoints as the pool holds."""
         tables, turn = self._tables, self._problem.boundary
         if not tables.dropped.isdisjoint(self._link.storages):  # They have been sent already.
@@ -151,7 +168,7 @@ class Offloading:
         fixed = {storage for storage in saved if not tables.evictable[storage]}
 
         def kept(count: int) -> list[int]:
-            return sorted(self._worthwhile & (checkpoints.kept(tables, count) | fixed))
+            return sorted(self._worthwhile & (checkpoints.kept(tables, count) | fixed) | besides)
 
         counts = range(1, turn + 1)
         most = bisect.bisect(counts, self._link.capacity, key=lambda n: self._size(kept(n)))

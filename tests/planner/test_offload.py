@@ -19,6 +19,7 @@ from autoremat.planner import (
     solve,
 )
 from autoremat.planner.problem import GraphError
+from autoremat.planner.search import offloading
 from autoremat.planner.simulator import ScheduleError
 
 
@@ -173,3 +174,22 @@ def test_a_long_chain_gets_a_tight_plan_however_short_the_time():
     found = solve(problem, 1500, time_limit=0.5, gap=math.inf)
     assert simulate(problem, found.schedule).peak <= 1500
     assert found.added_cost < 1100
+
+
+def test_a_small_pool_takes_the_dear_results_and_few_checkpoints(monkeypatch):
+    """As in long attention. On a real graph, the integer program's proposal may not fit."""
+    monkeypatch.setattr(offloading.Offloading, "_rounded", lambda *_: frozenset())
+    layers, ops = 24, [Op("embed", 0.01, (), (0,))]
+    for x in range(0, 4 * layers, 4):
+        ops += [Op("project", 0.01, (x,), (x + 1,)), Op("attend", 1.0, (x + 1,), (x + 2,))]
+        ops += [Op("mix", 0.01, (x, x + 2), (x + 3,)), Op("add", 0.01, (x + 3,), (x + 4,))]
+    sizes, boundary = [100, *[400, 100, 400, 100] * layers, 100], len(ops)
+    ops.append(Op("seed", 0.01, (4 * layers,), (len(sizes) - 1,), recomputable=False))
+    for x in reversed(range(0, 4 * layers, 4)):
+        reads = len(sizes) - 1, x, x + 1, x + 2, x + 3
+        ops.append(Op("backward", 2.5, reads, (len(sizes),), recomputable=False))
+        sizes.append(100)
+    link = Link(30 * 100, 1e6, (*range(4 * layers + 1),), 0.0)
+    problem = Problem((*ops,), (*map(Storage, sizes),), boundary, link=link)
+    found = solve(problem, 1600, gap=math.inf)
+    assert found.peak <= 1600 and found.added_cost < 0.25 * layers
