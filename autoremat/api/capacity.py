@@ -40,6 +40,8 @@ Levels = NDArray[np.int64]
 _MARGIN = 0.01
 """Left free where blocks are left out: the search for a least peak stops within half of this."""
 _GAP, _NEAR, _MOST_PLANS = 0.1, 0.1, 6
+_PLANNED_OPS = 14_000
+"""The search for one share of added time makes plans of about so many operators in all."""
 _TILE_SHARE = 32
 _CHUNK_ROWS = 1024
 """For a vocabulary of 128,000, about the logits that TRL's loss holds at once."""
@@ -168,8 +170,8 @@ class Capacity:
             report = self.plan(size)
             return math.inf if report is None else report.overhead
 
-        added(most)
-        for left in reversed(range(_MOST_PLANS)):
+        operators = len(report._ledger.problem.ops) if (report := self.plan(most)) else 1
+        for left in reversed(range(min(max(_PLANNED_OPS // operators, 2), _MOST_PLANS) + 1)):
             known = {plain: 0.0} | {size: added(size) for size in self._reports if size <= most}
             low = max(size for size in known if known[size] <= overhead)
             high = min((size for size in known if size > low), default=low)

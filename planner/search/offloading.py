@@ -90,6 +90,13 @@ class Offloading:
         for schedule in known:
             self._offer(schedule, budget)
         tried = set()
+        if self.cost and self._gap < math.inf and (dearest := self._dearest()):
+            parked = Parked(self._problem, self._leanest(dearest))
+            # With so few checkpoints the greedy alone may find nothing.
+            peak, runs = lowest(parked.problem, budget, self._clock, self._reorder, True)
+            tried.add(parked.storages)
+            if peak <= budget:
+                self._attempt(parked, budget, known=[runs])
         if self._lowest is not None:
             tried.add(self._lowest[0].storages)
             self._attempt(self._lowest[0], budget, known=[self._lowest[1]])
@@ -121,8 +128,6 @@ class Offloading:
         if unplanned[worst] <= budget and not tables.dropped:
             yield frozenset()
         yield self._leanest()
-        if dearest := self._dearest():
-            yield self._leanest(dearest)
         yield self._rounded(PointProgram(tables, budget, integral=False), {worst})
         if self._gap < math.inf:
             points = {worst, *(point for point in tables.heavy if unplanned[point] > budget)}

@@ -191,5 +191,5 @@ def test_a_small_pool_takes_the_dear_results_and_few_checkpoints(monkeypatch):
         sizes.append(100)
     link = Link(30 * 100, 1e6, (*range(4 * layers + 1),), 0.0)
     problem = Problem((*ops,), (*map(Storage, sizes),), boundary, link=link)
-    found = solve(problem, 1600, gap=math.inf)
+    found = solve(problem, 1600, time_limit=1)
     assert found.peak <= 1600 and found.added_cost < 0.25 * layers
