@@ -132,6 +132,7 @@ def main() -> int:
     for shape in args.shapes:
         config, flags = config_of(shape, args.layers), SHAPES[shape][2]
         found = answer(config, [f"--budget={budget}", *flags, *more])
+        print(f"{shape}: {found}", file=sys.stderr)
         peak = peak_under_trl(config, flags, found["seq"], budget)
         alone = longest_alone(config, flags, found["chunked"], budget)
         error, chunked = peak / found["predicted_peak"] - 1, found["chunked"]

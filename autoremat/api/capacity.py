@@ -59,6 +59,8 @@ class Sizes:
     """How many of a size's leading binary digits count."""
     unit: int = 1
     """A power of two. A size above it is a multiple of it."""
+    least: int = 1
+    """No step is smaller, as its images take so many tokens."""
 
     def below(self, size: float) -> int:
         if size >= self.most:
@@ -293,7 +295,7 @@ class Capacity:
 
     def _largest(self, levels_at: Callable[[int], Levels], room: float, start: int = 0) -> int:
         sizes, known = self._sizes, {}
-        low, high, size = 0, sizes.most + 1, start or sizes.first
+        low, high, size = 0, sizes.most + 1, max(start or sizes.first, sizes.least)
         while True:
             try:
                 known[size] = levels_at(size)
@@ -301,7 +303,7 @@ class Capacity:
                 high = size
             else:
                 low, high = (size, high) if known[size].max() <= room else (low, size)
-            if low == sizes.most or sizes.after(low) >= high:
+            if low == sizes.most or max(sizes.after(low), sizes.least) >= high:
                 return low
             traced = [each for each in self._traced if each not in known and each != size]
             if len(known) == 1 and traced:
@@ -312,6 +314,7 @@ class Capacity:
                 return low
             growth = _GROWTH if self._device.is_estimate else _MEASURED_GROWTH
             size = sizes.below(min(max(aim, sizes.after(low)), high - 1, growth * (low or size)))
+            size = max(size, sizes.least)
 
 
 def _reaching(known: dict[int, Levels], room: float, near: int) -> float:

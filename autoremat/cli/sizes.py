@@ -111,7 +111,8 @@ def _search(
     positions, is_firm = huggingface.positions(subject.model) if has_tokens else (None, False)
     most = positions if positions and is_firm else Sizes.most
     least = subject.images.least_length if subject.images else 0
-    sizes = Sizes(min(max(_PIECE, least), most), most, _LENGTH_BITS) if key == "seq" else Sizes()
+    first = min(max(_PIECE, least), most)
+    sizes = Sizes(first, most, _LENGTH_BITS, least=least or 1) if key == "seq" else Sizes()
 
     def whole_samples(size: int) -> Any:
         return subject.inputs_at(**{key: size})
