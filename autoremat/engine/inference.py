@@ -25,6 +25,9 @@ from autoremat.planning.options import Options
 from autoremat.stream.request import Request
 from autoremat.values.budgets import Limit
 
+_LOCALS = 2
+"""Plain Python holds its variables past their last use, which a recorded call does not show."""
+
 
 class _Seen(NamedTuple):
     """The largest call of one module so far."""
@@ -57,7 +60,7 @@ class Inference:
         if step is not None:
             trainer.note_plain_call()
         held = step.ledger.held_bytes() if step else 0
-        is_known = seen is not None and held + seen.scaled(size) <= self._budget
+        is_known = seen is not None and held + _LOCALS * seen.scaled(size) <= self._budget
         with trainer.busy():
             device = None if is_known else self._device(request)
             if device is None:
@@ -67,7 +70,7 @@ class Inference:
                     step.ledger.free_up(int(seen.scaled(size)) if seen else self._budget)
                     held = step.ledger.held_bytes()
                 returned, peak = self._within(held).run_alone(request, device, is_loss)
-                if size and (seen is None or peak > seen.scaled(size) or size >= seen.size):
+                if size and (seen is None or peak > seen.scaled(size) or size > seen.size):
                     self._seen[request.model] = _Seen(size, peak)
         for tensor in leaves(returned, torch.Tensor) if step is not None else ():
             if type(tensor) is torch.Tensor:

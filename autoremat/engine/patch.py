@@ -316,7 +316,10 @@ def _call_class_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _unbound_forward(kind: type) -> Any:
-    return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+    for base in kind.__mro__:  # A generator would cost a token of `generate` several percent.
+        if "forward" in base.__dict__:
+            return base.__dict__["forward"]
+    raise AttributeError("forward")
 
 
 def _check_autograd_modes(warn: bool = True) -> None:

@@ -135,6 +135,7 @@ def _transform(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> A
         stream.fall_back(CaptureError("runs a torch.func transform"))
     if stream.recorder.place_of_meta is None:
         return stream.run_now(original, args, kwargs, "runs a torch.func transform")
+    stream.as_if_cut += stream.piece.held().values()
     with stream.paused(), _OnMeta():  # An estimate needs only sizes, as of transformers' masks.
         made = original(*substitute(args, torch.Tensor, _on_meta), **kwargs)
     return substitute(made, torch.Tensor, stream.as_literal)

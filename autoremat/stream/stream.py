@@ -79,6 +79,8 @@ class Stream(TorchFunctionMode):
         """Sees each call first. It gives None, or else a list with the call's result."""
         self.on_usual_call: Rule | None = None
         """What that is, as long as the kernel settings are those that the stream began with."""
+        self.as_if_cut: list[Tensor] = []
+        """In an estimate, what a real step would have to keep because Python holds it at a cut."""
         self.has_cut = False
         self.uncompiled = contextlib.ExitStack()
         """Closing it lets code under `torch.compile` be compiled again."""
@@ -305,7 +307,7 @@ class Stream(TorchFunctionMode):
     def abandon(self, runs_all: bool = False) -> None:
         """The piece gets no plan. Caches may hold its tensors, so the cheap ones are computed."""
         piece = self.piece
-        piece.aside = {}
+        piece.aside, self.as_if_cut = {}, []
         self._before_cut(None)
         with self.paused(), contextlib.suppress(Exception):
             if runs_all and not any(call.signature.is_shared for call in piece.calls):
