@@ -146,6 +146,14 @@ class Capacity:
             size = self._sizes.below(min(size * share, most))
         return best
 
+    def leaving(self, nbytes: int, size: int) -> int:
+        """Below a `size` that fits, one with room for something that takes `nbytes` there."""
+        growing = max(self._room - self._gradient_bytes(), 1)
+        smaller = self._sizes.below(size * growing / (growing + nbytes)) if nbytes else size
+        if size in self._variants:
+            self._variants[smaller] = self._variants[size]
+        return smaller
+
     def plan(self, size: int) -> PlanReport | None:
         """For the whole model, with a variant that its first blocks pick. None if there is none."""
         if size not in self._reports:

@@ -129,7 +129,9 @@ def _search(
             f"The model loops over its tokens in Python, so a long sample was traced as pieces of "
             f"{_PIECE}. That leaves out whatever grows with the square of the length."
         ]
-    size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2])
+    routed = huggingface.router_bytes(subject.model) if subject.is_made_up else 0
+    besides = routed and routed * (batch if key == "seq" else inputs_of(1)["input_ids"].numel())
+    size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2], besides)
     with huggingface.as_under_trl(subject.model) as is_changed:
         rival = Capacity(subject.model, options, inputs_of, sizes, mesh) if is_changed else capacity
         found["chunked"] = rival.chunked()
@@ -146,8 +148,9 @@ def _search(
 
 
 def _figures(
-    capacity: Capacity, is_traceable: bool, whole: bool, smallest: str
+    capacity: Capacity, is_traceable: bool, whole: bool, smallest: str, besides: int
 ) -> tuple[int, dict[str, Any]]:
+    """A trainer holds `besides` bytes more for each unit of the size."""
     stack, found = capacity.stack, dict.fromkeys(_OF_THE_PLAN)
     is_quick = is_traceable and stack is not None and len(stack.blocks) > _FEW_BLOCKS and not whole
     _tell("plain PyTorch and checkpointing")
@@ -156,12 +159,14 @@ def _figures(
     if is_traceable:
         _tell("the largest size")
         size = capacity.largest() if is_quick else capacity.confirmed()
+        size = capacity.leaving(besides * size, size) or size
         if (report := capacity.plan(size) if size else None) is None:
             raise capacity.shortfall(smallest)
-        steep, within = capacity.with_inputs_kept(size) or size, {}
+        steep, fitting = capacity.with_inputs_kept(size) or size, {}
         for share in _SHARES:
             _tell(f"the largest within {share:.0%} of added time")
-            within[f"{share:.0%}"] = capacity.within(share, min(plain, size), size)
+            fitting[share] = capacity.within(share, min(plain, size), size)
+        within = {f"{s:.0%}": max(n for less, n in fitting.items() if less <= s) for s in _SHARES}
         figures = report.overhead, report.predicted_peak, within
         found = dict(zip(found, (*figures, steep if steep < _STEEP * size else None), strict=True))
     elif not size:

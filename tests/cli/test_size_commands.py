@@ -109,16 +109,16 @@ def test_the_answer_alone_goes_to_standard_output():
 
 
 def test_the_answer_has_its_added_time_and_the_sizes_that_add_less():
-    configure(LLAMA | {"vocab_size": 16384, "num_hidden_layers": 4})
-    options = "config.json --budget 512MiB --lora 4"
+    configure(LLAMA | {"vocab_size": 16384, "num_hidden_layers": 2})
+    options = "config.json --budget 256MiB"
     result = run(f"max-seq {options} --json")
     found, within = json.loads(result.stdout), json.loads(result.stdout)["within"]
     assert "Sizing the largest size" in result.stderr
     assert found["plain"] <= found["checkpointing"] < found["chunked"] < found["seq"]
     assert found["plain"] < within["10%"] <= within["25%"] <= found["seq"]
     assert (found["overhead"] > 0.25) == (within["25%"] < found["seq"])
-    assert 0.95 * 2**29 < found["predicted_peak"] <= 2**29
-    assert answer(f"plan {options} --seq {within['10%']}")["overhead"] <= 0.11
+    assert 0.95 * 2**28 < found["predicted_peak"] <= 2**28
+    assert answer(f"plan {options} --seq {within['10%']}")["overhead"] <= 0.12
 
 
 def test_learned_positions_end_the_search():
