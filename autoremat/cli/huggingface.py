@@ -89,10 +89,8 @@ def router_bytes(model: Any) -> int:
     """For each token, what TRL holds for the loss that balances experts, if the model has one."""
     config = model.config.get_text_config()
     experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", 0)
-    is_balanced = hasattr(config, "output_router_logits") and getattr(
-        config, "router_aux_loss_coef", 0
-    )
-    return 4 * int(experts) * config.num_hidden_layers if is_balanced else 0
+    weight = getattr(config, "router_aux_loss_coef", 0)
+    return 4 * int(experts or 0) * config.num_hidden_layers if weight else 0
 
 
 def batches(

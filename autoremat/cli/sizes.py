@@ -130,7 +130,7 @@ def _search(
             f"{_PIECE}. That leaves out whatever grows with the square of the length."
         ]
     routed = huggingface.router_bytes(subject.model) if subject.is_made_up else 0
-    besides = routed and routed * (batch if key == "seq" else inputs_of(1)["input_ids"].numel())
+    besides = routed and routed * whole_samples(sizes.first)["input_ids"].numel() // sizes.first
     size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2], besides)
     with huggingface.as_under_trl(subject.model) as is_changed:
         rival = Capacity(subject.model, options, inputs_of, sizes, mesh) if is_changed else capacity
