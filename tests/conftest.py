@@ -6,7 +6,12 @@ import types
 import pytest
 
 pytest.register_assert_rewrite("helpers")
-_LONGEST = "tests/kernels/test_gpu_check.py", "tests/distributed/"
+_LONGEST = (
+    "tests/kernels/test_gpu_check.py",
+    "tests/distributed/",
+    "tests/stream/test_real_steps.py",
+    "tests/frameworks/test_trl_on_cuda.py",
+)
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers share the cores.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,8 @@ class Ledger(live.QuickMode, live.Transparent):
         self.passing = 0
         """The most that code outside all plans has added since the latest program's forward."""
         self._runs: list[tuple[weakref.ref[ProgramRun], bool]] = []
+        self.losses: weakref.WeakSet[ProgramRun] = weakref.WeakSet()
+        """The runs of losses on recipes. The step's plans have left room for what they keep."""
         self._in_programs: dict[int, int] | None = None
         """The sizes of their storages, which stay the same while a loss is followed."""
         self._storages: list[weakref.ref[Storage]] = []
@@ -78,12 +80,6 @@ class Ledger(live.QuickMode, live.Transparent):
         for part in live.parts(dtensors.local(tensor)):
             self._storages.append(weakref.ref(storage := part.untyped_storage()))
             self._loose += sum(self._sizes([storage]).values())
-
-    def add_reserved(self, storages: Collection[Storage]) -> None:
-        """As `add`, for memory that the step's plans have left room for."""
-        self._storages += map(weakref.ref, storages)
-        nbytes = sum(self._sizes(storages).values())
-        self._loose, self._loose_before = self._loose + nbytes, self._loose_before + nbytes
 
     def discard(self, tensor: torch.Tensor) -> None:
         """Only for the latest one."""
@@ -193,7 +189,8 @@ class Ledger(live.QuickMode, live.Transparent):
         """So much is taken now on top of what is held, and so much may be in another step."""
         scalars = loop_scalars(self.device)
         if self._runs or self.tape is not None or self._loose + passing + scalars > self.peak:
-            self.reached = max(self.reached, self.held_bytes() + passing + scalars)
+            kept = sum(run.held_bytes() for run in self.losses)
+            self.reached = max(self.reached, self.held_bytes() + kept + passing + scalars)
             self.peak = max(self.peak, self.reached)
             added = self._loose - self._loose_before + to_reserve + scalars
             self.passing = max(self.passing, added)

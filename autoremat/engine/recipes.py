@@ -116,6 +116,7 @@ class Recipes:
         ledger = self._ledger
         if ledger is not None and (ledger.tape is None or ledger.is_outside):
             kept = sum(run.held_bytes() for run in self._runs)
+            ledger.free_up(kept + plan.solution.peak)
             ledger.make_room(plan.solution.peak, reserved=int(job.options.limit.amount) - kept)
         again = Replay(traced.piece, [*traced.outputs], plan.program(), lambda run, _: run())
         again.versions = stream.piece.versions
@@ -127,7 +128,7 @@ class Recipes:
         if any(match.capture.differentiable_outputs):
             self._runs.add(run)
             if ledger is not None:
-                ledger.add_reserved(run.storages())
+                ledger.losses.add(run)
                 run.node().register_prehook(functools.partial(_count_replay, ledger, again))
 
     def _backward(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import io
+import os
 import tempfile
 
 import torch
@@ -24,7 +25,8 @@ TOKENS, STEPS = 8192, 3
 
 
 def trainer_checks(setup: Setup) -> Checks:
-    yield "TRL's SFT", alone(_sft)
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL refuses several.
+    yield "TRL's SFT", alone(_sft, CUDA_VISIBLE_DEVICES=first, MOCK_GPUS="1")
     for kind in ("DDP", "FSDP2"):
         yield kind, alone(_ranks, kind)
 
@@ -78,7 +80,9 @@ def _ranks(kind: str) -> Figures:
     dist.init_process_group(backend, store=store, rank=0, world_size=1)
     model: nn.Module = twins.seeded(twins.mlps)
     if kind == "DDP":
-        model = nn.parallel.DistributedDataParallel(model, [0], init_sync=backend == "nccl")
+        # On the mock, DDP must not read back what it has sent: shapes, and new buckets.
+        blind = {"init_sync": False, "find_unused_parameters": True} if backend == "fake" else {}
+        model = nn.parallel.DistributedDataParallel(model, [0], **blind)
         if backend == "fake":
             model.register_comm_hook(None, debugging_hooks.noop_hook)
     else:

@@ -6,7 +6,7 @@ import torch
 from click.testing import CliRunner
 
 from autoremat.api.capacity import Sizes
-from autoremat.cli import main, optimizers, subjects
+from autoremat.cli import main, optimizers, sizes, subjects
 from autoremat.devices import HOST, of
 from autoremat.planning import resident
 from autoremat.values import hardware
@@ -21,6 +21,7 @@ LLAMA = {
     "num_key_value_heads": 2,
     "dtype": "bfloat16",
 }
+SHARES = sizes._SHARES
 BLOCK = 2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 512
 WEIGHTS = BLOCK + 2 * 512 * 256
 FUNCTIONS = """
@@ -53,6 +54,7 @@ def fixed():
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sizes, "_SHARES", ())  # Their search takes most of a command's time.
     (tmp_path / "nets.py").write_text(FUNCTIONS)
     configure(LLAMA)
 
@@ -108,7 +110,8 @@ def test_the_answer_alone_goes_to_standard_output():
         assert part in result.stderr
 
 
-def test_the_answer_has_its_added_time_and_the_sizes_that_add_less():
+def test_the_answer_has_its_added_time_and_the_sizes_that_add_less(monkeypatch):
+    monkeypatch.setattr(sizes, "_SHARES", SHARES)
     configure(LLAMA | {"vocab_size": 16384, "num_hidden_layers": 2})
     options = "config.json --budget 256MiB"
     result = run(f"max-seq {options} --json")
@@ -242,9 +245,9 @@ def test_a_missing_package_names_its_extra(monkeypatch):
 
 
 def test_sizes_keep_their_leading_digits_and_their_unit():
-    sizes = Sizes(bits=4, unit=256)
-    assert [sizes.below(size) for size in (0.5, 13, 255, 700, 100_000)] == [0, 13, 240, 512, 98_304]
-    assert [sizes.after(size) for size in (13, 240, 256, 98_304)] == [14, 256, 512, 106_496]
+    grid = Sizes(bits=4, unit=256)
+    assert [grid.below(size) for size in (0.5, 13, 255, 700, 100_000)] == [0, 13, 240, 512, 98_304]
+    assert [grid.after(size) for size in (13, 240, 256, 98_304)] == [14, 256, 512, 106_496]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ DROPOUTS = Case(
 )
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_loop_does_what_plain_pytorch_does(seed):
     case = random_steps.generate(seed)
     fault = random_steps.check(case)

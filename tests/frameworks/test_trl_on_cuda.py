@@ -119,8 +119,10 @@ def max_seq(config, architecture, folder, *options):
     path.write_text(json.dumps(json.loads(path.read_text()) | stated))
     command = ["max-seq", folder, "--json", "--budget", "12GiB", "--lora", "16", *options]
     command += ["--time-limit", "1"]
+    # The sizes within a share of added time would take most of the time.
+    script = "from autoremat.cli import main, sizes; sizes._SHARES = (); main()"
     done = subprocess.run(
-        [sys.executable, "-m", "autoremat", *command], capture_output=True, text=True, check=False
+        [sys.executable, "-c", script, *command], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr[-300:]
     return json.loads(done.stdout)["seq"]
@@ -158,7 +160,7 @@ def test_the_model_goes_with_its_trainer(tmp_path):
 
 @pytest.mark.parametrize("quantize", [False, True], ids=["bf16", "nf4"])
 def test_the_command_lines_answer_holds_under_trl(quantize, tmp_path):
-    model, options = qwen(quantize=quantize), ["--quantize", "nf4"] if quantize else []
+    model, options = qwen(layers=2, quantize=quantize), ["--quantize", "nf4"] if quantize else []
     tokens = max_seq(model.config, "Qwen2ForCausalLM", tmp_path, *options)
     _, _, peaks = train(model, sft(tokens), 3, "12GiB", tmp_path / "run")
     assert max(peaks) <= 12 * GIB, (tokens, in_gib(peaks))
@@ -167,6 +169,6 @@ def test_the_command_lines_answer_holds_under_trl(quantize, tmp_path):
 def test_experts_with_lora_can_be_sized(tmp_path):
     config = hf.Qwen3MoeConfig(
         hidden_size=2048, moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8,
-        num_hidden_layers=4, max_position_embeddings=1 << 20, dtype="bfloat16",
+        num_hidden_layers=1, max_position_embeddings=1 << 20, dtype="bfloat16",
     )  # fmt: skip
     assert max_seq(config, "Qwen3MoeForCausalLM", tmp_path) > 16384

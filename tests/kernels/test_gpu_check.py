@@ -31,9 +31,11 @@ def test_the_toy_run_passes_every_part(tmp_path, capsys):
 
 @pytest.mark.skipif(bool(build.unavailable()), reason=str(build.unavailable()))
 def test_it_runs_to_its_end_on_the_mock_and_vouches_for_no_value(tmp_path):
-    log = tmp_path / "rows.jsonl"
+    """The parts that are left out take minutes, and tests/devices has their like."""
+    log, parts = tmp_path / "rows.jsonl", gpu_check.PARTS.keys() - {"lengths", "budgets"}
+    options = "--log", log, "--minutes", "60", "--only", *sorted(parts)
     done = subprocess.run(
-        [sys.executable, build.HERE, gpu_check.__file__, "--log", log, "--minutes", "60"],
+        [sys.executable, build.HERE, gpu_check.__file__, *options],
         env=os.environ | {"MOCK_GPUS": "2"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -43,7 +45,7 @@ def test_it_runs_to_its_end_on_the_mock_and_vouches_for_no_value(tmp_path):
     assert done.stdout.startswith("Can I trust this card? Not known."), done.stdout
     assert done.returncode == 0
     rows = rows_of(log).values()
-    assert {row["part"] for row in rows} == set(gpu_check.PARTS)
+    assert {row["part"] for row in rows} == parts
     for row in rows:
         assert row["status"] == ("unchecked" if "values" in row else "ok"), row
 

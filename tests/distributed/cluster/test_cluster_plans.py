@@ -49,9 +49,9 @@ def test_a_total_budget_counts_only_the_ranks_share_of_weights_and_optimizer_sta
 def test_reshard_nodes_add_less_time_than_the_best_plan_without_them():
     with torch.device("meta"):
         model = Transformer(6, dropout=0.0)
-    ours = planned("30%", {"tp": 4}, model)
+    ours = planned("30%", {"tp": 4}, model, hardware="l40s")  # Its collectives cross PCIe.
     with mock.patch.object(RankSetting, "stash_finders", return_value=[]):
-        without = planned("30%", {"tp": 4}, model)
+        without = planned("30%", {"tp": 4}, model, hardware="l40s")
     assert "gathered from 1/4" in str(ours) and "gathered from" not in str(without)
     assert ours.overhead < without.lower_bound
 
