@@ -155,7 +155,7 @@ class Capacity:
         return smaller
 
     def plan(self, size: int) -> PlanReport | None:
-        """For the whole model, with a variant that its first blocks pick. None if there is none."""
+        """For the whole model, with a known or a usual variant. None if that does not fit."""
         if size not in self._reports:
             variant = self._variants.get(size)
             if variant is None:

@@ -67,8 +67,8 @@ def _answer(key: str, budget: str, total: bool, whole: bool, as_json: bool, **re
     rows = [
         ("plain PyTorch", found["plain"], ""),
         ("full checkpointing", found["checkpointing"], ""),
+        ("with a chunked loss", found["chunked"], ""),
     ]
-    rows += [("with a chunked loss", found["chunked"], "")]
     if asked.subject.is_traceable:
         for share, fits in sorted(found["within"].items()):
             rows += [("autoremat", fits, f"within {share} of added time")] * (0 < fits < size)

@@ -316,7 +316,7 @@ def _call_class_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _unbound_forward(kind: type) -> Any:
-    for base in kind.__mro__:  # A generator would cost a token of `generate` several percent.
+    for base in kind.__mro__:  # No generator, as each token of `generate` comes here often.
         if "forward" in base.__dict__:
             return base.__dict__["forward"]
     raise AttributeError("forward")

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection, Iterable
 
 from autoremat.devices.pool import Pool
-from autoremat.planner.constraints import Link, Move
+from autoremat.planner.constraints import Link
 from autoremat.planner.problem import Problem
 from autoremat.planning.job import Job, Solved
 from autoremat.values.text import format_bytes
@@ -49,7 +49,7 @@ def linked(problem: Problem, job: Job, storages: Iterable[int]) -> Problem:
 def is_reserved(solved: Solved) -> bool:
     """Whether the host has given what the plan offloads. If not, the pool has shrunk."""
     pool, storages = pool_of(solved.job), solved.candidate.problem.storages
-    sent = (e.storage for e in solved.solution.schedule if isinstance(e, Move) and e.kind == "send")
+    sent = (move.storage for move in solved.solution.moves if move.kind == "send")
     nbytes = sum(storages[storage].size for storage in sent)
     return pool is None or not solved.job.is_run or pool.reserve(nbytes)
 

@@ -54,10 +54,8 @@ class _Lowest:
         ops = (dataclasses.replace(op, cost=c) for op, c in zip(problem.ops, traffic, strict=True))
         self._problem, self._clock = dataclasses.replace(problem, ops=tuple(ops)), clock
         self._work = min(_LEAST_WORK + _WORK_PER_OP * len(problem.ops), _MOST_WORK)
-        self._work_left, self._is_brief = (
-            _BRIEF_WORK if is_brief else _DESCENTS * self._work,
-            is_brief,
-        )
+        self._work_left = _BRIEF_WORK if is_brief else _DESCENTS * self._work
+        self._is_brief = is_brief
         self.peak = math.inf
 
     def series(self, reorder: bool) -> Iterator[tuple[Runs, Timeline]]:
