@@ -27,9 +27,10 @@ def main() -> int:
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     import random_steps
 
-    gc.freeze()
     seeds, by_kind = range(options.first, options.end), collections.defaultdict(list)
     for seed in seeds:
+        gc.collect()
+        gc.freeze()  # Each step collects, and torch goes on importing.
         case = random_steps.generate(seed)
         if fault := random_steps.check(case):
             if options.shrink:

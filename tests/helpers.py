@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 import autoremat
 from autoremat import compat
+from autoremat.engine.patch import find
 
 import meter
 
@@ -36,6 +37,15 @@ def train_step(model, inputs):
     return loss.detach()
 
 
+class Rounded(dict):
+    """The results of a model that may have tiles and fused operators."""
+
+
+def results_of(model, found):
+    options = [patch.options for patch in map(find, model.modules()) if patch]
+    return found if all(each.exact for each in options) else Rounded(found)
+
+
 def outcome(model, step, seed=1):
     """Everything that one step decides, by name. The gradients are cleared afterwards."""
     torch.manual_seed(seed)
@@ -43,12 +53,13 @@ def outcome(model, step, seed=1):
     found |= {f"grad {name}": p.grad for name, p in model.named_parameters()}
     found |= {f"buffer {name}": b.clone() for name, b in model.named_buffers()}
     model.zero_grad()
-    return found
+    return results_of(model, found)
 
 
 def assert_same(ours, plain, **tolerance):
     assert ours.keys() == plain.keys()
-    tolerance = tolerance or {"rtol": 0, "atol": 0}
+    rounding = 1e-5 * isinstance(ours, Rounded)
+    tolerance = tolerance or {"rtol": 10 * rounding, "atol": rounding}
     torch.testing.assert_close(ours, plain, equal_nan=True, **tolerance)
 
 
@@ -61,12 +72,11 @@ def peak(model, step):
 def twins(model, budget, **options):
     """`model` optimized, and a plain copy of it."""
     plain = copy.deepcopy(model)
-    options = {"exact": not options.get("compile"), "time_limit": QUICK} | options
-    return autoremat.optimize(model, budget, **options), plain
+    return autoremat.optimize(model, budget, **{"time_limit": QUICK} | options), plain
 
 
 def assert_trains_alike(model, plain, step, steps=2):
-    """Bit-identical steps, within the budget and the predicted peak. Returns the measured peak."""
+    """The same steps, within the budget and the predicted peak. Returns the measured peak."""
     for seed in range(steps):
         assert_same(outcome(model, step, seed), outcome(plain, step, seed))
     measured = peak(model, step)

@@ -38,6 +38,8 @@ AUTOCAST_DEVICES = ("cpu", "cuda")
 DATA_PARALLEL_HOOK = "_replicate_for_data_parallel"
 
 # Attributes that capture replaces while it runs, as (owner, name).
+LINEAR = torch._C._nn.linear
+"""`functional.linear`, which DeepSpeed and the tape replace."""
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 # Newer versions have a native `Function.apply`, which no longer goes through the base class.
 _HAS_NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
@@ -68,6 +70,17 @@ assert_on_device = torch.ops.aten._assert_async.msg
 def hidden_from_dynamo(function: F) -> F:
     """As `torch.compiler.disable`, without importing Dynamo until the first call."""
     return cast(F, _disable_dynamo(function))
+
+
+def compiles_one_graph() -> bool:
+    """For code that Dynamo is tracing: whether `fullgraph=True` forbids a break."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+# As `assume_constant_result`, which would import Dynamo.
+vars(compiles_one_graph)["_dynamo_marked_constant"] = True
 
 
 def schema(op: OpOverload) -> Any:

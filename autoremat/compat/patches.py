@@ -49,7 +49,6 @@ class _Patch:
     uses: tuple[_Use, ...] = ()
 
 
-_REPLACED = "autoremat_replaced"
 _LOCK = threading.RLock()
 _PATCHES: dict[Hashable, _Patch] = {}
 _NUMBERS = itertools.count()
@@ -141,11 +140,6 @@ def switched(key: Hashable, switch: tuple[Callable[[], object], Callable[[], obj
     return _used(key, lambda: _Patch(*switch))
 
 
-def unpatched(thing: Any) -> Any:
-    """What `thing` stands in for, if it is a patch, and else itself."""
-    return vars(thing).get(_REPLACED, thing) if type(thing) is types.FunctionType else thing
-
-
 def collector_paused() -> contextlib._GeneratorContextManager[None]:
     """A trace would take a finalizer for part of the forward, and graphs make collections slow."""
     return _used("gc", lambda: _Patch(gc.disable, gc.enable if gc.isenabled() else gc.disable))
@@ -227,7 +221,6 @@ def _function_patch(owner: Any, name: str) -> _Patch:
         elif name in vars(owner):
             delattr(owner, name)
 
-    vars(stand_in)[_REPLACED] = own
     new: Any = classmethod(stand_in) if takes_class else stand_in
     patch = _Patch(lambda: setattr(owner, name, new), take_out)
     its_patch = weakref.ref(patch)  # A cycle would leave garbage at every step that patches.

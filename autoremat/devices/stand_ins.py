@@ -70,8 +70,13 @@ def of(operands: Sequence[Operand], integers: int) -> list[torch.Tensor]:
 def allocated_bytes(call: Call) -> int:
     """What the operands of `call` take, other than those that are there anyway."""
     anew = [o for o in call.operands if o.value is not None and _borrowed(o) is None]
-    flats = (extent * dtype.itemsize for (_, dtype), (extent, _) in _extents(call.operands).items())
-    return sum(flats) + sum(operand.spec.nbytes for operand in anew)
+    return made_up_bytes(call) + sum(operand.spec.nbytes for operand in anew)
+
+
+def made_up_bytes(call: Call) -> int:
+    """What `of_call` allocates."""
+    extents = _extents(call.operands).items()
+    return sum(extent * dtype.itemsize for (_, dtype), (extent, _) in extents)
 
 
 def _extents(

@@ -59,6 +59,7 @@ _MEASURING = (
     "an operator had to be measured whole before the step could be planned. Later steps fit. With "
     "example_inputs, planning happens before the first."
 )
+_NO_SIZE_YET = f'"min" had no size yet, and {_MEASURING}'
 
 
 def is_under_a_budget() -> bool:
@@ -335,9 +336,7 @@ class Engine:
             else:
                 returned = streamed.run(self, request, step, is_own, is_loss)
         if not is_loss:
-            is_all = is_own and len(step.parts) <= 1  # Then a share has room for the usual loss.
-            is_alone = not (rank.is_stage or compat.in_cuda_graph())
-            step.expect_loss(returned, follows=is_alone and (self._is_in_bytes or not is_all))
+            step.expect_loss(returned, follows=not (rank.is_stage or compat.in_cuda_graph()))
         return returned
 
     def run_on_tape(self, request: Request, step: OpenStep) -> Any:
@@ -438,11 +437,10 @@ class Engine:
                 budget = max(first.solution.budget, budget or 0)
             elif self._is_in_bytes and len(step.parts) == 1:
                 budget = first.solution.budget
-        is_settled = self.options.limit.kind == "min" and self.latest_budget > 0
-        self.latest_budget = budget or max(step.ledger.peak, self.latest_budget)
-        promised = self.latest_budget if is_settled else budget
+        why = _MEASURING if budget or self.latest_budget else _NO_SIZE_YET
+        promised = self.latest_budget = budget or max(step.ledger.peak, self.latest_budget)
         if promised and peak <= promised < step.ledger.measuring_peak and not measured:
-            peak, budget, cause = step.ledger.measuring_peak, promised, _MEASURING
+            peak, budget, cause = step.ledger.measuring_peak, promised, why
         if budget and peak > budget + self._history.libraries and not step.has_warned:
             step.has_warned = True
             taping.warn_of_excess(peak, budget + self._history.libraries, cause)

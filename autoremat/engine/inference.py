@@ -6,6 +6,7 @@ that is known to fit runs as plain PyTorch, which keeps a token of `generate` as
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -14,19 +15,22 @@ import torch
 from torch import nn
 
 from autoremat import compat, devices
-from autoremat.compat import live
+from autoremat.compat import live, patches
 from autoremat.devices.placement import places_of
 from autoremat.distributed.ranks.rank import Rank
-from autoremat.engine import streamed
+from autoremat.engine import streamed, taping
 from autoremat.engine.engine import Engine, is_under_a_budget
+from autoremat.engine.ledger import Ledger
 from autoremat.ir.spec import leaves
 from autoremat.planning.allowance import without_graph
 from autoremat.planning.options import Options
+from autoremat.runtime.recipes.heads import lazy_heads
 from autoremat.stream.request import Request
 from autoremat.values.budgets import Limit
 
 _LOCALS = 2
 """Plain Python holds its variables past their last use, which a recorded call does not show."""
+_SHARDED = "a sharded model's layers run whole in a call without gradients. Use a smaller batch."
 
 
 class _Seen(NamedTuple):
@@ -51,6 +55,10 @@ class Inference:
         self._engine: Engine | None = None
         self._seen: weakref.WeakKeyDictionary[nn.Module, _Seen] = weakref.WeakKeyDictionary()
 
+    def runs_plainly(self, request: Request) -> bool:
+        """Whether it is known to fit, or cannot be held to a budget."""
+        return self.trainer.open_step() is None and self._device(request, 0) is None
+
     def run(self, request: Request, is_loss: bool = False) -> Any:
         """`is_loss` if nothing more will be computed from its outputs."""
         if is_under_a_budget():
@@ -60,16 +68,20 @@ class Inference:
         if step is not None:
             trainer.note_plain_call()
         held = step.ledger.held_bytes() if step else 0
-        is_known = seen is not None and held + _LOCALS * seen.scaled(size) <= self._budget
         with trainer.busy():
-            device = None if is_known else self._device(request)
+            device = self._device(request, held)
             if device is None:
                 returned = request.run()
             else:
                 if step is not None:
                     step.ledger.free_up(int(seen.scaled(size)) if seen else self._budget)
                     held = step.ledger.held_bytes()
-                returned, peak = self._within(held).run_alone(request, device, is_loss)
+                engine, rank = self._within(held), Rank(request.model, request.forward)
+                if rank.refresh() or trainer.is_sharded:
+                    rank = trainer.rank if trainer.rank.is_part else rank
+                    returned, peak = self._run_sharded(request, engine, rank, device)
+                else:
+                    returned, peak = engine.run_alone(request, device, is_loss)
                 if size and (seen is None or peak > seen.scaled(size) or size > seen.size):
                     self._seen[request.model] = _Seen(size, peak)
         for tensor in leaves(returned, torch.Tensor) if step is not None else ():
@@ -77,8 +89,31 @@ class Inference:
                 step.ledger.add(tensor)  # type: ignore[union-attr]
         return returned
 
-    def _device(self, request: Request) -> devices.Device | None:
-        """Of a call that can be recorded, and whose budget is known in bytes."""
+    @patches.confined
+    def _run_sharded(
+        self, request: Request, engine: Engine, rank: Rank, device: devices.Device
+    ) -> tuple[Any, int]:
+        """Call by call, so that it has the collectives of a rank that runs it as plain PyTorch."""
+        ledger, gatherer = Ledger(device, None), rank.gatherer(device, is_trained=False)
+        besides, heads = engine.others + gatherer.nbytes, list[int]()
+        with contextlib.ExitStack() as stack:
+            if not (engine.options.exact or rank.has_fixed_shapes):
+                room = self._budget - besides
+                heads = stack.enter_context(lazy_heads(request.model, room, engine.recipes, True))
+            for manager in (gatherer.unwatched(), patches.plain_composites(), ledger):
+                stack.enter_context(manager)
+            returned = request.run()
+        peak = ledger.peak + besides
+        if peak > self._budget:
+            taping.warn_of_excess(peak, self._budget, _SHARDED)
+        # Without its recipes it might not have fitted.
+        return returned, self._budget if heads else peak - engine.others
+
+    def _device(self, request: Request, held: int) -> devices.Device | None:
+        """Of a call that may not fit, can be recorded, and has a budget that is known in bytes."""
+        seen = self._seen.get(request.model)
+        if seen is not None and held + _LOCALS * seen.scaled(_elements(request)) <= self._budget:
+            return None
         is_transformed = compat.in_functorch_transform() or compat.in_forward_mode()
         if is_transformed or compat.in_cuda_graph() or streamed.obstacle():
             return None
@@ -90,8 +125,7 @@ class Inference:
             return None
         trainer = self.trainer
         self._budget = without_graph(trainer.job(device), [device]) or trainer.latest_budget
-        is_sharded = Rank(request.model, request.forward).refresh() or trainer.is_sharded
-        return device if self._budget > 0 and not is_sharded else None
+        return device if self._budget > 0 else None
 
     def _within(self, held: int) -> Engine:
         """An engine for the current budget, of which the open step holds so much."""

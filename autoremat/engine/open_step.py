@@ -27,15 +27,12 @@ from autoremat.passes.capture.captures import Match
 from autoremat.passes.lowering.lower import loss_room
 from autoremat.planning.plan import Plan
 from autoremat.runtime.program import ProgramRun
-from autoremat.runtime.recipes.recipe import Recipe
 from autoremat.runtime.tape.notes import gone
 from autoremat.runtime.tape.tape import Tape
 from autoremat.stream.handler import Cut
 
 _CONSTANT_COPIES = 2
 """A loss on a teacher's logits scales them, and then takes their softmax."""
-_MOST_COPIES = 64
-"""With room for so many copies of the outputs, a loss need not be followed."""
 
 
 def room_for_constants(returned: Any) -> int:
@@ -177,10 +174,7 @@ class OpenStep:
             self.parts[-1].guessed = lasting, passing
         tensors = leaves(outputs.fields(returned) or returned, torch.Tensor) if follows else ()
         trained = [tensor for tensor in tensors if tensor.requires_grad and tensor.dim()]
-        nbytes = _MOST_COPIES * sum(t.nbytes for t in trained if live.is_dense(t))
-        peak = 0 if plan is None else plan.solution.peak
-        is_tight = plan is None or peak + max(peak, nbytes) > plan.solution.budget
-        if trained and (is_tight or any(isinstance(tensor, Recipe) for tensor in trained)):
+        if trained:
             following.start(self.ledger, trained)
 
     def on_backward(self) -> None:

@@ -84,6 +84,8 @@ class PartForward(_Forward):
         owner = self.owner
         if owner is None or owner.is_busy or not owner.is_planning():
             return self.original(*args, **kwargs)
+        if torch.compiler.is_compiling() and not torch.is_grad_enabled():
+            return self.original(*args, **kwargs)  # The model's own call has been let through.
         run = owner.run_part if torch.is_grad_enabled() else owner.run_without_gradients
         return run(Request(self.__self__, self.original, args, kwargs))
 
@@ -139,23 +141,33 @@ class PlannedForward(_Forward):
         return "engine" in vars(self) and self.engine.is_busy
 
     def is_planning(self) -> bool:
-        """Under `torch.compile`, calls without gradients are left to that."""
-        is_compiled = torch.compiler.is_compiling() and not torch.is_grad_enabled()
-        return self.is_active and not (is_compiled or in_a_tracer())
+        return self.is_active and not in_a_tracer()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_planning():
             return self.original(*args, **kwargs)
-        if not torch.is_grad_enabled():
-            return self.run_without_gradients(Request(self.__self__, self.original, args, kwargs))
-        return self._run(args, kwargs)
+        if torch.is_grad_enabled():
+            return self._run(args, kwargs)
+        if torch.compiler.is_compiling() and (
+            compat.compiles_one_graph() or self._runs_plainly(args, kwargs)
+        ):
+            return self.original(*args, **kwargs)
+        return self.run_without_gradients(Request(self.__self__, self.original, args, kwargs))
 
     @compat.hidden_from_dynamo
     def run_without_gradients(self, request: Request, is_loss: bool = False) -> Any:
+        return self._current_inference().run(request, is_loss)
+
+    @compat.hidden_from_dynamo
+    def _runs_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        request = Request(self.__self__, self.original, args, kwargs)
+        return self._current_inference().runs_plainly(request)
+
+    def _current_inference(self) -> Inference:
         inference = vars(self).get("_inference")
         if inference is None or inference.trainer is not self.engine:
             inference = self._inference = Inference(self.engine)
-        return inference.run(request, is_loss)
+        return inference
 
     @compat.hidden_from_dynamo
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -40,7 +40,7 @@ class Taping:
         self._guided: Guided | None = None
         self._waiting: tuple[TapedStep, Job, int] | None = None
         """A step to plan from, and its peak under the online rule."""
-        self._refused_size = 0
+        self._refused_size, self._not_own = 0, list[int]()
         self._records, self._largest = True, 0.0
         self._pause = self._pauses = 0
         """Steps that differ from the plan may keep coming, so each solve waits twice as long."""
@@ -78,7 +78,7 @@ class Taping:
         if guided is not None:
             is_tighter = nbytes is not None and nbytes < guided.report.predicted_peak
             is_alike = has_gradients >= self._had_gradients and trained == self._trained
-            store.is_exact = is_alike and not is_tighter
+            store.is_exact, store.expected_not_own = is_alike and not is_tighter, self._not_own
         names = None
         if may_record and self._records:
             names = {module: name for name, module in job.model.named_modules()}
@@ -99,6 +99,7 @@ class Taping:
             recorder.reserve(int(MARGIN * store.plain_peak), 0, None, "a margin")
             step = recorder.finish(_trained(job))
             self._waiting, self._refused_size = (step, job, store.peak), size
+            self._not_own = store.not_own
             self._pause, self._pauses = self._pauses, max(2 * self._pauses, 4)
             self._records, (self._had_gradients, self._trained) = tape.began_late, self._before
         else:

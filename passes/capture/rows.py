@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from autoremat.compat import patches, streaming
+from autoremat import compat
+from autoremat.compat import streaming
 from autoremat.passes.capture.piece import Piece, Ref, Signature, Slot, TorchCall, mapped
 
 Select = Callable[[Tensor], Tensor]
@@ -45,7 +45,7 @@ Make = Callable[[TorchCall, tuple[Any, ...], dict[str, Any]], Any]
 
 def is_head(signature: Signature) -> bool:
     """Whether it is a linear layer that widens its rows several times."""
-    if signature.func is not patches.unpatched(functional.linear):
+    if signature.func is not compat.LINEAR:
         return False
     x, weight, *bias = (kind.spec for kind in signature.operands)
     is_wide = len(weight.shape) == 2 and weight.shape[0] >= _WIDENING * weight.shape[1] > 0

@@ -21,7 +21,7 @@ def test_architectures(name, budget):
     model, inputs = getattr(models, name)()
     outputs = ["loss"] if isinstance(inputs, dict) else None
     eager = peak(model, lambda m: train_step(m, inputs))
-    report, measured = check(model, inputs, budget, outputs=outputs)
+    report, measured = check(model, inputs, budget, outputs=outputs, exact=True)
     assert 0.97 * report.predicted_peak <= measured <= 0.6 * eager
     assert 0 <= report.lower_bound <= report.overhead
     assert (report.captures, report.solves) == (1, 1)
@@ -48,12 +48,12 @@ def test_autocast(backward_inside):
             loss.backward()
         return loss.detach()
 
-    assert_trains_alike(*twins(model, "50%"), step)
+    assert_trains_alike(*twins(model, "50%", exact=True), step)
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
 def test_a_loop_with_accumulation_and_clipping(optimizer):
-    pair = twins(models.gpt2()[0], "40%")
+    pair = twins(models.gpt2()[0], "40%", exact=True)
     batches = [models.tokens(4) for _ in range(6)]
     for model in pair:
         torch.manual_seed(0)
@@ -135,9 +135,9 @@ class Random(nn.Module):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_random_models(seed):
-    lowest, _ = check(Random(seed), models.rows(256), "min", time_limit=0.2)
+    lowest, _ = check(Random(seed), models.rows(256), "min", time_limit=0.2, exact=True)
     budget = (lowest.budget + max(lowest.unplanned_peak, lowest.budget)) // 2
-    check(Random(seed), models.rows(256), budget, time_limit=0.2)
+    check(Random(seed), models.rows(256), budget, time_limit=0.2, exact=True)
 
 
 CONSTRUCTS = {
@@ -173,13 +173,13 @@ CONSTRUCTS = {
 @pytest.mark.parametrize("name", CONSTRUCTS)
 def test_constructs(name):
     body, part = CONSTRUCTS[name]
-    report, _ = check(models.Wrapped(body, part=part()), models.rows(), "min")
+    report, _ = check(models.Wrapped(body, part=part()), models.rows(), "min", exact=True)
     assert not report.opaque
 
 
 def test_an_outside_loss_fits_too():
     model, inputs = models.bert()
-    model, plain = twins(model, "50%")
+    model, plain = twins(model, "50%", exact=True)
 
     def step(model):
         loss_of(model(**inputs)).backward()

@@ -149,3 +149,17 @@ def test_lightnings_validation_fits(tmp_path):
     loop._evaluation_step = lambda *given: peaks.append(meter.peak(lambda: step(*given)))
     trainer.fit(Module(), data, data)
     assert len(peaks) == 2 and max(peaks) <= 12 * MIB
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_model_is_compiled_where_it_fits(fullgraph):
+    model, plain, graphs = autoremat.optimize(language_model(), 12 * MIB), language_model(), []
+    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=fullgraph)
+    small, large, found = torch.randint(4096, (1, 8)), torch.randint(4096, (4, 256)), []
+    with torch.no_grad():
+        for _ in range(2):
+            assert torch.equal(compiled(small), plain(small))
+        assert graphs
+        peak = meter.peak(lambda: found.append(loss_of(compiled, large)))
+        torch.testing.assert_close(found[0], loss_of(plain, large))
+    assert fullgraph or peak <= 12 * MIB

@@ -321,3 +321,25 @@ for _ in range(3):
     run = [sys.executable, "-m", "autoremat", "run", "--budget", "2MiB", "--time-limit", "0.2"]
     done = subprocess.run([*run, str(script)], capture_output=True, text=True, timeout=120)
     assert "budget of 2.0 MiB" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("budget", [100 * 2**20, 1.0])
+def test_a_loss_far_larger_than_a_roomy_step_warns(budget):
+    model, x = (
+        autoremat.optimize(nn.Sequential(nn.Linear(64, 64), nn.Tanh()), budget),
+        torch.randn(4096, 64),
+    )
+    with pytest.warns(autoremat.BudgetWarning):
+        h = model(x)
+        nn.functional.cross_entropy(h @ h.T, torch.arange(4096)).backward()
+
+
+def test_a_first_step_that_measures_above_its_minimum_warns(empty_cache):
+    class Summed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).cumsum(-1).detach().sum(-1) * self.bias[0]
+
+    model, x = autoremat.optimize(Summed(8, 1024), "min"), torch.randn(1021, 8)
+    with pytest.warns(autoremat.BudgetWarning, match="no size yet"):
+        first = meter.peak(lambda: model(x).square().mean().backward())
+    assert first > autoremat.report(model).budget

@@ -40,7 +40,7 @@ def test_a_shared_budget_that_cannot_be_met_warns_and_finishes():
     example = torch.randn(32, 64, 32)
     model = autoremat.optimize(two_views()[0], "min", example_inputs=example, exact=True)
     with pytest.warns(autoremat.BudgetWarning, match=r"peaked at .* above its budget") as caught:
-        _, ours, _ = run(two_views, 3, autoremat.report(model).budget)
+        _, ours, _ = run(two_views, 3, autoremat.report(model).budget, exact=True)
     assert len(caught) == 3
     assert_same(ours, run(two_views, 3)[1])
 

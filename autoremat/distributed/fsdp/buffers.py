@@ -201,6 +201,12 @@ def at_most(sizes: Sequence[BufferSizes], copies: bool) -> int:
     return standing + freed + fetching + reducing
 
 
+def unseen_in_a_forward(sizes: Sequence[BufferSizes], copies: bool) -> int:
+    """The most that FSDP holds in a call without gradients, other than operators' results."""
+    freed = max(t.gathered - t.after_forward for t in sizes)
+    return sum(t.after_forward for t in sizes) + freed + copies * max(t.gathered for t in sizes)
+
+
 def in_a_pipeline(sizes: Sequence[BufferSizes], copies: bool) -> tuple[int, int]:
     """The bytes that FSDP holds all through a pipeline's step, and the most it adds at the end.
 

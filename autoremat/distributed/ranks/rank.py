@@ -99,14 +99,15 @@ class Rank:
     def is_stage(self) -> bool:
         return self._call is not None
 
-    def gatherer(self, device: devices.Device) -> WeightGatherer:
-        """For the tape: what gathers the weights."""
+    def gatherer(self, device: devices.Device, is_trained: bool = True) -> WeightGatherer:
+        """For a call that no graph drives: what gathers the weights."""
         if self._gatherer is not None:
             return self._gatherer
         if self._sharding is None:
             return WeightGatherer()
         units = self._sharding.units.values()
-        held = buffers.at_most([unit.buffer_sizes() for unit in units], device.is_host)
+        count = buffers.at_most if is_trained else buffers.unseen_in_a_forward
+        held = count([unit.buffer_sizes() for unit in units], device.is_host)
         return WeightGatherer(frozenset(module for unit in units for module in unit.modules), held)
 
     def example(self, inputs: Any) -> Any:

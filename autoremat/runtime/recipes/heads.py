@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,24 +27,40 @@ _WIDENING = 8
 """Python gives no sight of what follows a layer, so only its shape tells a head from an MLP."""
 
 
+@contextlib.contextmanager
 def lazy_heads(
-    model: nn.Module, budget: int, runner: Runner
-) -> contextlib.AbstractContextManager[None]:
-    """Within it, each head whose result would crowd `budget` gives a recipe."""
-    widest = max((len(p) for p in model.parameters() if p.dim() == 2), default=0)
+    model: nn.Module, budget: int, runner: Runner, is_evaluation: bool = False
+) -> Iterator[list[int]]:
+    """Within it, each head whose result would crowd `budget` gives a recipe. Lists their widths.
+
+    `is_evaluation` is for a sharded model's call without gradients, whose weights do not last.
+    """
+    widths = [m.out_features for m in model.modules() if isinstance(m, nn.Linear)]
+    widest = max([0, *widths, *(len(p) for p in model.parameters() if p.dim() == 2)])
+    made: list[int] = []
 
     def linear(plainly: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         x, given = input, (input, weight, bias)
-        if weight.dim() != 2 or len(weight) != widest or not _is_head(x, weight, bias, budget):
+        is_widest = weight.dim() == 2 and len(weight) == widest
+        if not (is_widest and (is_evaluation or _is_final()) and _is_head(*given, budget)):
             return plainly(*given)
+        made.append(widest)
         dtype = plainly(x.detach()[:0], weight.detach()[:0]).dtype  # As autocast has it.
         with compat.no_autocast():
             x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
-            values = weight.detach().to(dtype, copy=weight.requires_grad)
+            values = weight.detach().to(dtype, copy=weight.requires_grad or is_evaluation)
             bias = None if bias is None else bias.to(dtype, copy=True)
-            return _linear(Deferred(x, weight, values, bias), runner)
+            return _linear(Deferred(x, values if is_evaluation else weight, values, bias), runner)
 
-    return patches.patched(functional, "linear", linear)
+    with patches.patched(functional, "linear", linear):
+        yield made
+
+
+def _is_final() -> bool:
+    """The user's own checkpoint would run a call again as written, and find other tensors saved."""
+    packer = compat.saved_tensor_packer()
+    is_ours = packer is None or sources.is_ours(getattr(packer, "func", packer))
+    return torch.is_grad_enabled() and is_ours
 
 
 def _is_head(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) -> bool:
@@ -55,12 +71,6 @@ def _is_head(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) -> boo
         return False
     width, inner = weight.shape
     if x.dim() < 2 or x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):
-        return False
-    # The user's own checkpoint would run it again as it is written, and find other tensors saved.
-    packer = compat.saved_tensor_packer()
-    if not torch.is_grad_enabled() or (
-        packer is not None and not sources.is_ours(getattr(packer, "func", packer))
-    ):
         return False
     rows = math.prod(x.shape[:-1])
     is_wide = width >= _WIDENING * inner > 0 and x.is_floating_point()
@@ -109,7 +119,7 @@ def _linear(head: Deferred, runner: Runner) -> Tensor:
     x, weight, values, bias = head[:4]
     if weight.requires_grad:
         values = _Snapshot.apply(weight, [values])
-    linear, (width, inner) = patches.unpatched(functional.linear), values.shape
+    linear, (width, inner) = compat.LINEAR, values.shape
     sizes = Head(0, inner, width, x.element_size(), weight.nbytes * weight.requires_grad)
     parts = Leaf(x), Leaf(values), None if bias is None else Leaf(bias)
     formula = Formula(linear, parts, autocast=(), head=sizes)

@@ -58,6 +58,10 @@ class Store:
         self.peak = self.plain_peak = self.tick = self._moment = 0
         self.is_exact = guide is not None
         """Whether the step has had the guide's very sizes so far."""
+        self.not_own: list[int] = []
+        """At the start of each backward pass, the bytes that others than the tape have held."""
+        self.expected_not_own: Sequence[int] = ()
+        """The same of the step that the guide was made from."""
         self.has_improvised = self.has_overrun = self.in_backward = False
         self.frontier = 0
         """The number of the operator that is being run or differentiated."""
@@ -203,6 +207,14 @@ class Store:
     def release_unsaved(self) -> None:
         for value in [value for value in list(self._held) if not value.savers and not value.locks]:
             self.release(value)
+
+    def begin_backward(self) -> None:
+        """A step with the guide's operators still differs, if Python keeps more results."""
+        own = (v.size for v in list(self._held) if not (v.pool or live.is_shared(v.held)))  # type: ignore[arg-type]
+        expected = self.expected_not_own[len(self.not_own) :]
+        self.not_own.append(self.live[0] - sum(own))
+        self.is_exact &= bool(expected) and self.not_own[-1] <= expected[0]
+        self.in_backward = True
 
     @property
     def in_use(self) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -107,7 +107,8 @@ class Tape:
         with live.no_function():
             self._leave_room(model_outputs.likely_roots(given[0]), self.store.working - before)
             given[0] = hook = self._hook()
-            self._hook_nodes([*outputs, *sources_of(outputs), *self._adopted], hook, since)
+            roots = *outputs, *sources_of(outputs), *self._adopted
+            self._hook_nodes((root.grad_fn for root in roots), hook, since)
             self._adopted.clear()
 
     def adopt(self, results: Sequence[torch.Tensor]) -> None:
@@ -185,11 +186,8 @@ class Tape:
         vars(hook)["listener"] = self.on_backward_end()
         return hook
 
-    def _hook_nodes(
-        self, outputs: Sequence[torch.Tensor], hook: Callable[..., None], since: int
-    ) -> None:
-        store = self.store
-        todo: list[Any] = [*{output.grad_fn for output in outputs} - {None}]
+    def _hook_nodes(self, roots: Iterable[Any], hook: Callable[..., None], since: int) -> None:
+        store, todo = self.store, [*set(roots) - {None}]
         # A step with units can hold more than its guide says, so its backward stays watched.
         is_planned = store.is_exact and store.recorder is None and not self.gatherer.units
         is_planned = is_planned and store.guide is not None and not store.guide.nests
@@ -207,13 +205,21 @@ class Tape:
                 continue
             node.metadata[self._mark] = True
             if is_planned:  # The guide has been simulated at these sizes, so unpacking is enough.
-                node.register_prehook(lambda _, hook=hook: self._on_backward())
+                node.register_prehook(functools.partial(self._enter_planned, hook, since))
                 continue
             if not unwatched.is_marked(node):
                 node.register_prehook(hook)
             following = {other for other, _ in node.next_functions if other is not None} - seen
             seen |= following
             todo += following
+
+    def _enter_planned(self, hook: Callable[..., None], since: int, gradients: Any) -> None:
+        self._on_backward()
+        if not self.store.is_exact:
+            node = live.running_node()
+            self._hook_nodes((following for following, _ in node.next_functions), hook, since)
+            if not unwatched.is_marked(node):
+                hook(gradients)
 
     def _enter_node(self, gradients: Any) -> None:
         self._on_backward()
@@ -229,12 +235,13 @@ class Tape:
             for node, gradient in zip(following, gradients, strict=True):
                 if gradient is not None and self._mark not in node.metadata:
                     self._results.append(torch.empty_like(gradient, device="meta"))
-            self._hook_nodes([*leaves(gradients, torch.Tensor)], self._hook(), -1)
+            self._hook_nodes((g.grad_fn for g in leaves(gradients, torch.Tensor)), self._hook(), -1)
 
     def _on_backward(self) -> None:
         if live.backward_number() == self._backward or self.store.in_backward:
             return
-        self._backward, self.store.in_backward = live.backward_number(), True
+        self._backward = live.backward_number()
+        self.store.begin_backward()
         (lasting, passing), self._room = self._room, (0, 0)
         recorder, unseen = self.store.recorder, self.unseen_bytes()
         lasting = max(lasting, unseen(passing)) if unseen else lasting

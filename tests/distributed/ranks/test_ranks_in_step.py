@@ -122,7 +122,49 @@ def only_rank_1_is_too_large(wrap):
     return lambda rank: raised(lambda: train(rank))[0]
 
 
+class LanguageModel(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(32, 4096)
+
+    def forward(self, x):
+        logits = self.head(self.blocks(x))
+        return nn.functional.cross_entropy(logits, torch.arange(len(x)))
+
+
+def fsdp2(model):
+    for module in (*model.blocks, model):
+        fsdp.fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
+def tensor_parallel(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for block in model.blocks:
+        parallelize_module(block, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    return model
+
+
+def evaluation(wrap, rows=(16, 1024)):
+    """Only rank 1 has a batch whose logits, of 16 MiB, do not fit."""
+
+    def on_rank(rank):
+        model = autoremat.optimize(wrap(LanguageModel()), 14 * MIB, time_limit=1)
+        x, losses, peaks = torch.randn(rows[rank], 32), [], []
+        with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            peaks += [meter.peak(lambda: losses.append(model(x))) for _ in range(3)]
+            torch.testing.assert_close(losses, [LanguageModel()(x)] * 3)
+        return max(peaks) <= 14 * MIB, sum(w.category is autoremat.BudgetWarning for w in caught)
+
+    return on_rank
+
+
 CASES = {
+    "evaluation fsdp1": evaluation(fsdp1),
+    "evaluation fsdp2": evaluation(fsdp2),
+    "evaluation zero3": evaluation(zero(3)),
+    "evaluation tensor parallelism": evaluation(tensor_parallel, (1024, 1024)),
     "updates": updates_of_a_sharded_optimizer,
     "silent zero1": large_buckets(1),
     "silent zero2": large_buckets(2),
@@ -159,3 +201,12 @@ def test_an_example_with_code_that_only_rank_0_runs(results, case):
 )
 def test_ranks_end_alike_when_one_does_not_fit(results, case, error):
     assert results[case] == [error, error]
+
+
+@pytest.mark.parametrize("case", ["fsdp1", "fsdp2", "zero3"])
+def test_a_sharded_models_evaluation_fits(results, case):
+    assert results[f"evaluation {case}"] == [(True, 0)] * 2
+
+
+def test_a_tensor_parallel_evaluation_that_cannot_fit_warns(results):
+    assert results["evaluation tensor parallelism"] == [(False, 3)] * 2
