@@ -113,7 +113,7 @@ def _started(
         outcome = _first_run(call, device, tensors)
         results = leaves(outcome.returns, Result)
         made = sum(r.nbytes for r in results if r.operand is None and r.sibling is None)
-        beside.current().took(stand_ins.made_up_bytes(call) + made + outcome.workspace)
+        beside.current().took(stand_ins.peak(call, made + outcome.workspace))
         return tensors, outcome
     except RuntimeError as error:
         if divides or "ZeroDivisionError" not in str(error):

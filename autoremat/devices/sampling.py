@@ -106,7 +106,7 @@ class Sampler:
         if call.signature not in self._whole:
             self._whole.add(call.signature)
             operands = sum(o.spec.nbytes for o in call.operands if o.resident is None)
-            beside.current().free_up(3 * operands)  # With results and workspace.
+            beside.current().free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
         outcome = self._probe(call)
         needed = stand_ins.allocated_bytes(call) + sum(_made(outcome.returns))
         self._floor = max(self._floor, needed)

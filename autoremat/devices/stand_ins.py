@@ -70,11 +70,16 @@ def of(operands: Sequence[Operand], integers: int) -> list[torch.Tensor]:
 def allocated_bytes(call: Call) -> int:
     """What the operands of `call` take, other than those that are there anyway."""
     anew = [o for o in call.operands if o.value is not None and _borrowed(o) is None]
-    return made_up_bytes(call) + sum(operand.spec.nbytes for operand in anew)
+    return _made_up_bytes(call) + sum(operand.spec.nbytes for operand in anew)
 
 
-def made_up_bytes(call: Call) -> int:
-    """What `of_call` allocates."""
+def peak(call: Call, made: int) -> int:
+    """The most that `of_call` allocates, and then a run that takes `made` bytes more."""
+    largest = max((extent for extent, _ in _extents(call.operands).values()), default=0)
+    return _made_up_bytes(call) + max(made, 4 * min(largest, _PATTERN))
+
+
+def _made_up_bytes(call: Call) -> int:
     extents = _extents(call.operands).items()
     return sum(extent * dtype.itemsize for (_, dtype), (extent, _) in extents)
 

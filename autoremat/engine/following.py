@@ -54,9 +54,10 @@ def stop(ledger: Ledger) -> None:
 def counted(ledger: Ledger, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Make the call under `ledger`, and have its backward and its results counted too."""
     is_apart = getattr(func, "__name__", "") in ("__get__", "backward", "grad")
-    if is_apart or not ledger.is_outside or ledger in compat.dispatch_modes():
+    in_backward = live.backward_number() >= 0
+    if is_apart or not (ledger.is_outside or in_backward) or ledger in compat.dispatch_modes():
         return func(*args, **kwargs)
-    if live.backward_number() >= 0:  # A custom function has saved it.
+    if in_backward:  # A custom function has saved it, or a recipe has to be made whole.
         live.enter_for_this_node(ledger, None)
         return func(*args, **kwargs)
     with patches.plain_composites(), ledger:

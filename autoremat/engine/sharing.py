@@ -114,10 +114,11 @@ class Sharing:
         if forecast is not None and forecast.peak + forecast.lasting <= margin:
             forecast = None
         if not (step.parts or forecast or step.tape):
-            if _is_in_bytes(job):
-                held = _rounded(max(step.ledger.held_bytes(), coming), unit)
-                loss = job.loss._replace(lasting=job.loss.lasting + margin)
-                job = dataclasses.replace(job, besides=job.besides + held, loss=loss)
+            if not _is_in_bytes(job):
+                unit, margin = 1, 0
+            held = _rounded(max(step.ledger.held_bytes(), coming), unit)
+            loss = job.loss._replace(lasting=job.loss.lasting + margin)
+            job = dataclasses.replace(job, besides=job.besides + held, loss=loss)
             return self.plan_alone(match, job)
         if job.options.limit.kind == "share" and job.history.declared is None:
             later = forecast.peak * nbytes // forecast.nbytes if forecast else 0
@@ -264,7 +265,7 @@ class Sharing:
 
 
 def _is_in_bytes(job: Job) -> bool:
-    """Other budgets grow with the step, so small things beside a piece need no room of its."""
+    """Other budgets grow with the step, so they need no margin for small things."""
     return job.options.limit.kind in ("bytes", "total", "auto")
 
 

@@ -42,7 +42,7 @@ def _in_all(traced: Candidate, job: Job) -> Allowance:
     if limit.kind == "min":
         return Allowance(None)
     if limit.kind == "share" and history.declared is None:
-        share = int(limit.amount * traced.source.graph.unplanned.peak)
+        share = int(limit.amount * (traced.source.graph.unplanned.peak + job.besides))
         history.largest_share = max(history.largest_share, share)
         return Allowance(share)
     if job.earlier_budget is not None:

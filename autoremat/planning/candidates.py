@@ -17,7 +17,7 @@ from autoremat.passes.variants.fuse import costs as fused_costs
 from autoremat.passes.variants.variants import Group, Variants
 from autoremat.planner.problem import Problem
 from autoremat.planning.allowance import allowance
-from autoremat.planning.constraints import Candidate, constrain, with_room
+from autoremat.planning.constraints import Candidate, constrain, left_by_tracing, with_room
 from autoremat.planning.job import Job
 from autoremat.policies.pins import Pins
 
@@ -52,6 +52,7 @@ class Candidates:
         self.job, self._graph = job, graph
         self.tick = job.history.progress.stage("comparing variants")
         self._probe: Probe | None = None
+        self._numbers = left_by_tracing(graph, job)
         self.traced = self._plain = constrain(self._lower(()), job)
         self.room = allowance(self.traced, job)
         probe = fused_costs.for_variants(graph, job.device, self.tick, self.room.step)
@@ -148,7 +149,8 @@ class Candidates:
         return dataclasses.replace(found, pins=Pins(kept, dropped))
 
     def _lower(self, variant: Variant) -> Lowered:
-        return self._costed(self.variants.graph(variant) if variant else self._graph, variant)
+        lowered = self._costed(self.variants.graph(variant) if variant else self._graph, variant)
+        return lowered.constrained(self._numbers)
 
     def _costed(self, graph: JointGraph, variant: Variant) -> Lowered:
         lowered = dataclasses.replace(lower(graph, self.job.device), variant=spelled(variant))

@@ -7,6 +7,10 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
+from autoremat.ir import operators
+from autoremat.ir.graph import JointGraph
 from autoremat.passes.lowering import updates
 from autoremat.passes.lowering.lower import Lowered, larger_outside_loss, without_outside_loss
 from autoremat.passes.variants.changes import Variant
@@ -19,6 +23,7 @@ from autoremat.policies import pins
 from autoremat.policies.pins import Pins
 from autoremat.values.update import Update
 
+_NUMBERS = "numbers that the trace keeps"
 _IN_A_HOOK = Update(copies=3, extra=0, early=True)
 """Nothing is known of that optimizer. Adam needs two copies, and one more for weight decay."""
 
@@ -72,3 +77,14 @@ def with_room(candidate: Candidate, job: Job, room: Allowance) -> Candidate:
     return (
         candidate if lowered is candidate.source else dataclasses.replace(candidate, source=lowered)
     )
+
+
+def left_by_tracing(joint: JointGraph, job: Job) -> list[Reserve]:
+    """Tracing `x * 2` leaves a tensor on the host for the 2. Older plans have no room for those."""
+    stored = job.options.plan
+    is_older = stored is not None and all(r.cause != _NUMBERS for r in stored._problem.reserves)
+    calls = (node for node in joint.forward if node in joint.computations)
+    scaling = (node for node in calls if operators.name(node.target).rstrip("_") in ("div", "mul"))  # type: ignore[arg-type]
+    count = sum(not all(map(joint.values.__contains__, node.args)) for node in scaling)
+    is_counted = count and job.device.is_host and not is_older
+    return [Reserve(torch.float64.itemsize * count, 0, None, _NUMBERS)] if is_counted else []

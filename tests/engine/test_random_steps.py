@@ -38,6 +38,8 @@ def test_a_random_loop_does_what_plain_pytorch_does(seed):
         pytest.param(592, id="a plan that runs ahead of logits that have become a recipe"),
         pytest.param(814, id="one piece that has parts of two losses"),
         pytest.param(1533, id="a step on the tape in which Python keeps one more result"),
+        pytest.param(1812, id="a share, with a tensor that was made beside the piece"),
+        pytest.param(1933, id="a recipe that is made whole late in the backward pass"),
         pytest.param(1375, id="a call without gradients that only just fits when recorded"),
     ],
 )
