@@ -72,6 +72,13 @@ def hidden_from_dynamo(function: F) -> F:
     return cast(F, _disable_dynamo(function))
 
 
+def _asked_while_tracing(function: F) -> F:
+    """As `assume_constant_result`, which would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@_asked_while_tracing
 def compiles_one_graph() -> bool:
     """For code that Dynamo is tracing: whether `fullgraph=True` forbids a break."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -79,8 +86,10 @@ def compiles_one_graph() -> bool:
     return bool(InstructionTranslator.current_tx().one_graph)
 
 
-# As `assume_constant_result`, which would import Dynamo.
-vars(compiles_one_graph)["_dynamo_marked_constant"] = True
+@_asked_while_tracing
+def is_exporting() -> bool:
+    """The Dynamo of torch 2.11 takes torch's own to be true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
 
 
 def schema(op: OpOverload) -> Any:

@@ -352,5 +352,5 @@ def _check_autograd_modes(warn: bool = True) -> None:
 def in_a_tracer() -> bool:
     """Ours, or one that records the model for export, which has to see it as it is written."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return compat.is_exporting()
     return current_tracer() is not None or torch.jit.is_tracing() or compat.in_fx_tracer()

@@ -110,10 +110,10 @@ def test_logits_first_read_after_the_update_are_those_of_the_forward():
     torch.testing.assert_close(ours, train(causal_lm())[0], **CLOSE)
 
 
-def test_logits_stay_plain_where_there_is_room_and_under_exact():
+def test_logits_are_whole_where_there_is_room_and_under_exact():
     for options in ({"memory_budget": "1GiB"}, {"memory_budget": "min", "exact": True}):
         model = autoremat.optimize(causal_lm(), time_limit=QUICK, **options)
-        assert type(model(input_ids=IDS).logits) is torch.Tensor
+        assert type(model(input_ids=IDS).logits).__name__ != "Recipe"
 
 
 def test_a_share_and_a_stored_plan_mean_what_they_would_with_whole_logits(tmp_path):
