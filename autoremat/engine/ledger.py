@@ -154,6 +154,8 @@ class Ledger(live.QuickMode, live.Transparent):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if types and dtensors.is_inferring_shapes():
+            return func(*args, **kwargs)
         if types and any(map(live.has_own_dispatch, types)):
             return NotImplemented  # The subclass comes back with its plain tensors.
         if demands.traits(func).is_free:

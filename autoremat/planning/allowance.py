@@ -42,7 +42,8 @@ def _in_all(traced: Candidate, job: Job) -> Allowance:
     if limit.kind == "min":
         return Allowance(None)
     if limit.kind == "share" and history.declared is None:
-        share = int(limit.amount * (traced.source.graph.unplanned.peak + job.besides))
+        besides = job.besides if job.kept is None else 0  # A step that has begun has its size.
+        share = int(limit.amount * (traced.source.graph.unplanned.peak + besides))
         history.largest_share = max(history.largest_share, share)
         return Allowance(share)
     if job.earlier_budget is not None:

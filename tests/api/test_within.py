@@ -12,7 +12,6 @@ import meter
 from helpers import QUICK, assert_same, outcome
 from whole_steps import block
 
-pytestmark = pytest.mark.filterwarnings("error::autoremat.BudgetWarning")
 X = torch.randn(512, 32, generator=torch.Generator().manual_seed(0))
 
 

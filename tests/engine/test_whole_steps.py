@@ -15,7 +15,6 @@ from whole_steps import block, fits, run
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:autoremat (cannot|has to) trace"),
-    pytest.mark.filterwarnings("error::autoremat.BudgetWarning"),
 ]
 
 

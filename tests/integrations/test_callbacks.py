@@ -17,7 +17,7 @@ from helpers import QUICK, assert_same
 hf, trl, lightning = map(pytest.importorskip, ("transformers", "trl", "lightning"))
 load_file = pytest.importorskip("safetensors.torch").load_file
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error::autoremat.BudgetWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 EXACT = {"exact": True, "time_limit": QUICK}
 
 

@@ -43,7 +43,7 @@ def test_many_lengths_in_a_byte_budget(order):
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
 def test_a_share_refers_to_the_example(name):
     model, _ = getattr(models, name)()
-    model, plain = twins(model, "50%", example_inputs=padded(70), outputs=["loss"])
+    model, plain = twins(model, "50%", example_inputs=padded(70), outputs=["loss"], exact=True)
     budget = autoremat.report(model).budget
     report = run_all(model, plain, map(padded, (31, 67, 50, 10)))
     assert (report.budget, report.overhead) == (budget, 0)

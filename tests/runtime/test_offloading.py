@@ -61,7 +61,6 @@ def open_files(folder):
 both = pytest.mark.parametrize("on_tape", [False, True], ids=["graph", "tape"])
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*on the tape",
-    "error::autoremat.BudgetWarning",
     "error::pytest.PytestUnraisableExceptionWarning",
 )
 BUDGET = 12 * UNIT

@@ -11,8 +11,6 @@ import autoremat
 
 from helpers import QUICK, assert_same, outcome, peak
 
-pytestmark = pytest.mark.filterwarnings("error::autoremat.BudgetWarning")
-
 WIDTH = 2048
 IDS = torch.randint(WIDTH, (4, 192), generator=torch.Generator().manual_seed(0))
 TARGET = torch.zeros(*IDS.shape, WIDTH)

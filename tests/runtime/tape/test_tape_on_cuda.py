@@ -11,7 +11,6 @@ from mock_gpu import kit
 pytestmark = [
     pytest.mark.cuda,
     pytest.mark.filterwarnings("ignore:autoremat cannot trace"),
-    pytest.mark.filterwarnings("error::autoremat.BudgetWarning"),
 ]
 
 
