@@ -348,7 +348,7 @@ class Scope(Handler):
                     run.take_over(early.state, early.stages)
                 run.on_gradient = step.ledger.add
                 run.free_up = functools.partial(step.ledger.free_up, planned=plan.solution.budget)
-                made = run_program(run, self._rank.accumulated())
+                made = run_program(run, self._rank.accumulated(), self._rank.reducing > 0)
                 for pending, real in zip(traced.outputs.values(), made, strict=True):
                     is_leaf = real.is_leaf and stream.recorder.kind(pending).requires_grad
                     fill(pending, real.requires_grad_() if is_leaf else real)

@@ -32,18 +32,30 @@ Replan = Callable[["ProgramRun", Seeds, frozenset[str], Sequence[Gradient]], Pro
 asked at every backward pass, since another rank may have started an unexpected one."""
 
 
-def run_program(step: ProgramRun, accumulated: Collection[int] | None = None) -> list[torch.Tensor]:
+def run_program(
+    step: ProgramRun, accumulated: Collection[int] | None = None, in_order: bool = False
+) -> list[torch.Tensor]:
     """Run a program's forward, and give its outputs with the backward as their history.
 
     `accumulated` is for a split backward, which asks for the inputs' gradients first and keeps the
     graph for the weights'. That first call then does all the work, and adds to the `grad` of the
     inputs at these positions, which autograd is not shown.
+
+    With `in_order`, weights get their gradients one by one as they were traced, whatever the plan.
+    ZeRO fills its buckets as they come, and ranks may have different plans.
     """
     capture, binding, program = step.match.capture, step.match.binding, step.program
     groups = [sorted(segment.gradients) for segment in program.backward]
     # A slot that the expected backward does not reach may be reached by another.
     earlier = {slot for group in groups[:-1] for slot in group}
     groups[-1] = [slot for slot in range(len(program.slot_inputs)) if slot not in earlier]
+    if in_order:
+        joint = capture.joint(program.seeds)
+        position = {node: at for at, node in enumerate(joint.backward)}
+        weights = sorted(joint.gradients.keys() - joint.split)
+        weights.sort(key=lambda slot: position.get(joint.gradients[slot], 0))
+        rest = sorted({*range(len(program.slot_inputs))}.difference(weights))
+        groups = [*([slot] for slot in weights), rest]
     if accumulated is not None:
         slots = dict(enumerate(program.slot_inputs))
         step.owners = {slot: binding.tensors[at] for slot, at in slots.items() if at in accumulated}

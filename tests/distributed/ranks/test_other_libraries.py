@@ -145,6 +145,19 @@ def with_after_each_block(make):
     return model
 
 
+def arrival_of_gradients(rank):
+    """ZeRO fills its buckets in that order, so it must not depend on a rank's plan."""
+    layers = nn.Linear(8, 1024), nn.GELU(), nn.Linear(1024, 8), nn.Linear(8, 1024)
+    engine, order = zero(2)(nn.Sequential(*layers, nn.GELU(), nn.Linear(1024, 8))), []
+    reduce = engine.optimizer.reduce_ready_partitions_and_remove_grads
+    names = {weight: name for name, weight in engine.named_parameters()}
+    noted = lambda weight, *rest: (order.append(names[weight]), reduce(weight, *rest))  # noqa: E731
+    engine.optimizer.reduce_ready_partitions_and_remove_grads = noted
+    autoremat.optimize(engine, "2MiB", time_limit=0.3)
+    engine.backward(engine(torch.randn((16, 1024)[rank], 8)).sum())
+    return order
+
+
 HALF = fsdp.MixedPrecision(torch.bfloat16, torch.float32)
 CASES = {
     "collectives": compared(lambda: with_after_each_block(Talks)),
@@ -155,7 +168,11 @@ CASES = {
     ),
 }
 ZERO = {f"zero{n}": compared(Transformer, zero(n), n != 1, tokens=128) for n in (1, 2, 3)}
-CASES |= {**ZERO, "zero3_weights": zero3_holds_no_more_than_a_block}
+CASES |= {
+    **ZERO,
+    "zero3_weights": zero3_holds_no_more_than_a_block,
+    "arrival": arrival_of_gradients,
+}
 
 
 @pytest.fixture(scope="module")
@@ -182,3 +199,8 @@ def test_the_same_training_within_the_budget(results, case, reason):
 
 def test_zero3_gets_its_weights_back(results):
     assert all(peak < weights for peak, weights in results["zero3_weights"])
+
+
+def test_ranks_with_different_plans_reduce_their_gradients_in_one_order(results):
+    first, second = results["arrival"]
+    assert first and first == second
