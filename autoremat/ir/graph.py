@@ -128,5 +128,7 @@ class JointGraph:
     deferred: tuple[Head, ...] = ()
     hooked: tuple[int, ...] = ()
     """The positions of the inputs whose gradients then go through a hook of the user's."""
+    arrivals: tuple[int, ...] = ()
+    """With other ranks, the slots of the weights in the order that autograd serves them."""
     literals: tuple[int, ...] = ()
     """The positions of the inputs that the step makes before the graph runs."""

@@ -41,8 +41,8 @@ def run_program(
     graph for the weights'. That first call then does all the work, and adds to the `grad` of the
     inputs at these positions, which autograd is not shown.
 
-    With `in_order`, weights get their gradients one by one as they were traced, whatever the plan.
-    ZeRO fills its buckets as they come, and ranks may have different plans.
+    With `in_order`, weights get their gradients one by one in plain PyTorch's order. ZeRO
+    fills its buckets as they come, and ranks may have different plans.
     """
     capture, binding, program = step.match.capture, step.match.binding, step.program
     groups = [sorted(segment.gradients) for segment in program.backward]
@@ -50,10 +50,7 @@ def run_program(
     earlier = {slot for group in groups[:-1] for slot in group}
     groups[-1] = [slot for slot in range(len(program.slot_inputs)) if slot not in earlier]
     if in_order:
-        joint = capture.joint(program.seeds)
-        position = {node: at for at, node in enumerate(joint.backward)}
-        weights = sorted(joint.gradients.keys() - joint.split)
-        weights.sort(key=lambda slot: position.get(joint.gradients[slot], 0))
+        weights = capture.joint(program.seeds).arrivals
         rest = sorted({*range(len(program.slot_inputs))}.difference(weights))
         groups = [*([slot] for slot in weights), rest]
     if accumulated is not None:

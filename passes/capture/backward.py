@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from autoremat import compat
+from autoremat.compat import process_groups
 from autoremat.ir import operators
 from autoremat.ir.graph import Derivative
 from autoremat.ir.seeds import Seeds, autocast_as
@@ -47,9 +48,12 @@ class Backward:
         self.split = frozenset(n for n, (_, use) in enumerate(self._slots) if use is not None)
         self.derivatives: dict[fx.Node, Derivative] = {}
         """Of the latest trace."""
+        self.arrivals: list[int] = []
+        """With other ranks, the slots of the weights in the order that autograd has served them."""
 
     def trace(self, seeds: Seeds) -> tuple[dict[int, fx.Node], dict[int, fx.Node]]:
         """The placeholder for each output's gradient, and the gradient for each slot."""
+        self.arrivals = []
         tangents = {
             index: self._tangent(index, layout)
             for index, layout in enumerate(seeds.layouts)
@@ -77,12 +81,17 @@ class Backward:
         def take(slot: int, index: int, gradients: Sequence[torch.Tensor], _: Any) -> None:
             found[slot] = gradients[index]
 
+        def arrive(slot: int, _: object) -> None:
+            self.arrivals.append(slot)
+
         with contextlib.ExitStack() as hooks:
             self._record_derivatives(hooks)
-            for slot, (_, use) in enumerate(self._slots):
+            for slot, (proxy, use) in enumerate(self._slots):
                 if use is not None:
                     handle = use.node.register_hook(functools.partial(take, slot, use.index))
                     hooks.callback(handle.remove)
+                elif type(proxy) is Proxy and proxy.is_leaf and process_groups.is_started():
+                    hooks.callback(proxy.register_hook(functools.partial(arrive, slot)).remove)
             outputs, seeds = [self._outputs[index] for index in tangents], [*tangents.values()]
             sums = torch.autograd.grad(
                 outputs, self._inputs, seeds, retain_graph=True, allow_unused=True

@@ -185,6 +185,7 @@ class Capture:
             computations=tracer.computations,
             origins=tracer.origins,
             derivatives=self._backward.derivatives,
+            arrivals=tuple(self._backward.arrivals),
             sizes_vary=self.is_symbolic,
             hooked=tuple(n for n, kind in enumerate(tracer.inputs.values()) if kind.is_hooked),
             literals=tuple(n for n, kind in enumerate(tracer.inputs.values()) if kind.is_literal),

@@ -99,6 +99,7 @@ class _Cut:
             picks={},
             deferred=(),
             hooked=(),
+            arrivals=(),
             literals=(),
         )
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.nn import functional as differentiable
 from torch.nn.modules._functions import SyncBatchNorm
 
 import autoremat
+from autoremat import compat
 
 import meter
 
@@ -145,14 +147,17 @@ def with_after_each_block(make):
     return model
 
 
+@mock.patch.object(nn.functional, "linear", compat.LINEAR)  # ZeRO-3 leaves its own behind.
 def arrival_of_gradients(rank):
     """ZeRO fills its buckets in that order, so it must not depend on a rank's plan."""
-    layers = nn.Linear(8, 1024), nn.GELU(), nn.Linear(1024, 8), nn.Linear(8, 1024)
+    layers = nn.Linear(8, 1024), nn.GELU(), nn.Linear(1024, 8), nn.LayerNorm(8), nn.Linear(8, 1024)
     engine, order = zero(2)(nn.Sequential(*layers, nn.GELU(), nn.Linear(1024, 8))), []
     reduce = engine.optimizer.reduce_ready_partitions_and_remove_grads
     names = {weight: name for name, weight in engine.named_parameters()}
     noted = lambda weight, *rest: (order.append(names[weight]), reduce(weight, *rest))  # noqa: E731
     engine.optimizer.reduce_ready_partitions_and_remove_grads = noted
+    engine.backward(engine(torch.randn(16, 8)).sum())
+    engine.step()
     autoremat.optimize(engine, "2MiB", time_limit=0.3)
     engine.backward(engine(torch.randn((16, 1024)[rank], 8)).sum())
     return order
@@ -203,4 +208,4 @@ def test_zero3_gets_its_weights_back(results):
 
 def test_ranks_with_different_plans_reduce_their_gradients_in_one_order(results):
     first, second = results["arrival"]
-    assert first and first == second
+    assert first and first == second == 2 * first[: len(first) // 2]
