@@ -25,6 +25,8 @@ from autoremat.policies.pins import Pins
 _NOTABLE = 0.02
 """A span is left alone if its widest tensor is below this share of the budget, or of the
 unplanned peak where that is less. With no budget, the outputs and gradients stand for it."""
+_MOST_TILES = 32
+"""Of samples. More would save little, and each launches all the step's kernels."""
 _HOPE = 1.25
 """A loop frees a tensor sooner than autograd does, so a somewhat larger part may fit."""
 
@@ -128,8 +130,9 @@ class Candidates:
         count = self.variants.batch_size if self.is_open and self.may_tile else 1
         held = sum(storage.size for storage in self.traced.problem.storages if storage.held)
         most = count * max((room or 0) - held, 0) / max(self.unplanned_peak - held, 1)
-        sizes = {-(-count // parts) for parts in range(2, count + 1)}
-        fitting = [size for size in sorted(sizes, reverse=True) if size <= max(_HOPE * most, 1)]
+        sizes = {-(-count // parts) for parts in range(2, min(count, _MOST_TILES) + 1)}
+        most = max(_HOPE * most, min(sizes, default=0))
+        fitting = [size for size in sorted(sizes, reverse=True) if size <= most]
         return [Tile(SAMPLES, size) for size in fitting]
 
     def fusions(self) -> list[Change]:
