@@ -116,8 +116,9 @@ def _is_linear(finder: Finder, seed: fx.Node) -> bool:
 
 
 def _comes_late(finder: Finder, node: fx.Node) -> bool:
-    is_number = node.op == "placeholder" and node.name.startswith(COEFFICIENT)
-    return is_number and not finder.uses.forward_users(node)
+    """An input or a coefficient that no call of the forward reads."""
+    is_given = node in finder.uses.inputs or node.name.startswith(COEFFICIENT)
+    return is_given and not finder.uses.forward_users(node)
 
 
 def _keeps_linear(finder: Finder, node: fx.Node, linear: Collection[fx.Node]) -> bool:

@@ -148,6 +148,8 @@ def along_samples(finder: Finder, taken: Taken) -> list[Span]:
     uses, joint = finder.uses, finder.uses.joint
     if any(operators.is_shared(node.target) for node in joint.computations):
         return []  # FSDP has each layer's weights only for a while.
+    if len({value.spec.device for value in joint.values.values() if value.spec.shape}) > 1:
+        return []  # A loop's memory is counted on one device.
     used = (joint.values[node] for node in joint.inputs if uses.users[node])
     shapes = [value.spec.shape for value in used if value.resident is None]
     counts = collections.Counter(shape[0] for shape in shapes if shape[1:] and shape[0] > 1)
