@@ -49,6 +49,31 @@ def checkpointed(work: Workload, share: float = 1.0, keep: list[Any] | None = No
     return stepper(work.model, work.batch)
 
 
+def gradient_cache(work: Workload, pairs: int = 16) -> meter.Step:
+    """GradCache (Gao et al., 2021): each encoder runs in parts, once for the loss and once more."""
+    model = work.model
+    encoders = (
+        (lambda ids: model.text_projection(model.text_model(ids).pooler_output), "input_ids"),
+        (lambda x: model.visual_projection(model.vision_model(x).pooler_output), "pixel_values"),
+    )
+
+    def step() -> None:
+        with torch.no_grad():
+            cached = [torch.cat([*map(f, work.batch[key].split(pairs))]) for f, key in encoders]
+        text, image = (nn.functional.normalize(x.requires_grad_(), dim=-1) for x in cached)
+        scores, own = text @ image.T * model.logit_scale.exp(), torch.arange(len(text))
+        (sum(nn.functional.cross_entropy(s, own) for s in (scores, scores.T)) / 2).backward()
+        del text, image, scores
+        for (encode, key), whole in zip(encoders, cached, strict=True):
+            for part, seed in zip(
+                work.batch[key].split(pairs), whole.grad.split(pairs), strict=True
+            ):
+                encode(part).backward(seed)
+        model.zero_grad(set_to_none=True)
+
+    return step
+
+
 def accumulated(work: Workload, parts: int = 4) -> meter.Step:
     """Gradient accumulation. The loss is the same only if it is a mean over equal samples."""
     columns = {name: tensor.chunk(parts) for name, tensor in work.batch.items()}
@@ -150,5 +175,6 @@ SETTINGS: dict[str, Callable[[Workload], meter.Step]] = {
     "inductor checkpoint 100%": compiled_blocks,
     "by hand": by_hand,
     "accumulation": accumulated,
+    "GradCache": gradient_cache,
 }
 """Each changes the workload that it is given. Measure a compiled one before making the next."""

@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument(
         "--by-hand", nargs="+", default=[], choices=["checkpoint", "liger", "tiled", "offload"]
     )
+    parser.add_argument("--outputs", nargs="+", metavar="KEY")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--save", metavar="PLAN.json")
     args = parser.parse_args()
@@ -63,7 +64,7 @@ def main() -> None:
     ids = torch.zeros(1, args.tokens, dtype=torch.long, device="cuda")
     if not args.by_hand:
         budget = int(args.kib * 1024 * args.tokens) if args.kib else args.budget
-        autoremat.optimize(model, budget, offload=args.offload)
+        autoremat.optimize(model, budget, offload=args.offload, outputs=args.outputs)
 
     def step() -> None:
         on_host = torch.autograd.graph.save_on_cpu(pin_memory=True)

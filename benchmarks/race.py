@@ -199,6 +199,7 @@ def main() -> None:
     has_compiled = False
     for name in alternatives.SETTINGS:
         applies = name != "by hand" or args.workload in alternatives.BY_HAND
+        applies &= name != "GradCache" or args.workload == "clip"
         if not (applies and re.search(args.only, name)):
             continue
         if "inductor" in name:

@@ -30,6 +30,9 @@ from torch.utils.checkpoint import checkpoint
 
 import autoremat
 from autoremat.devices import Device
+from autoremat.passes.variants.changes import Tile
+from autoremat.passes.variants.tile import seeds
+from autoremat.planning import choices
 
 import meter
 
@@ -49,6 +52,17 @@ LAYERS = (
     "h = m.down(m.up(h).sigmoid() * m.up(s))",
     "h = F.scaled_dot_product_attention(*[m.a(h)[:, None]] * 3, is_causal=True)[:, 0]",
     "h, s = h + s, h",
+)
+_BY_HEAD = "m.{}.view(*h.shape[:2], 4, -1).transpose(1, 2)"
+ATTENTIONS = tuple(
+    f"h = h + m.b(F.scaled_dot_product_attention({q}, {k}, {k}.sin(){more})"
+    ".transpose(1, 2).flatten(2))"
+    for q in [_BY_HEAD.format("a(h)")]
+    for k, more in [
+        (_BY_HEAD.format("b(s)"), ", is_causal=True"),
+        (_BY_HEAD.format("b(h)") + "[:, :2]", ", enable_gqa=True"),
+        (_BY_HEAD.format("a(s)"), ", (y >= 0)[:, None, None]"),
+    ]
 )
 VIEWS = (
     "h = h.transpose(0, 1).sin().transpose(0, 1)",
@@ -298,6 +312,8 @@ class Case:
     is_early: bool = False
     """Whether the CPU is taken for an accelerator, on which stages are launched early."""
     classes: int = CLASSES
+    tile: tuple[str, int] | None = None
+    """A search for spans and a size. Each span that it finds is tiled, whatever that costs."""
 
     @property
     def may_share_weights(self) -> bool:
@@ -312,7 +328,7 @@ class Case:
         return SOURCE.format(**blocks)
 
     def __str__(self) -> str:
-        names = "entry", "budget", "exact", "turns", "other_length", "is_early", "classes"
+        names = "entry", "budget", "exact", "turns", "other_length", "is_early", "classes", "tile"
         return f"# {', '.join(f'{n}={getattr(self, n)!r}' for n in names)}\n{self.source()}"
 
 
@@ -371,6 +387,17 @@ def generate(seed: int) -> Case:
         is_early=rng.random() < 0.4,
         classes=CLASSES if has_head else WIDTH,
     )
+
+
+def with_tiles(seed: int) -> Case:
+    """A loop that has room to spare, and tiles along one axis wherever they can be."""
+    rng, case = random.Random(seed), generate(seed)
+    search = rng.choice(["along_samples"] * 3 + ["along_heads", "after_products"])
+    body = list(case.body)
+    for _ in range(rng.randint(1, 2)):
+        body.insert(rng.randrange(len(body) - 2), rng.choice(ATTENTIONS))
+    tile = search, rng.choice((37, 100) if search == "after_products" else (1, 3))
+    return dataclasses.replace(case, body=tuple(body), budget=150, exact=False, tile=tile)
 
 
 def run_plainly(case: Case) -> list[Outcome] | None:
@@ -456,7 +483,11 @@ def _train(case: Case, budget: int | float | str | None) -> Iterator[Outcome]:
         model.has_turned = turn == "1"
         x, y = _batch(case, t, model.has_turned)
         gc.collect()  # Or freeing an earlier step's garbage would hide some of this one's peak.
-        with warnings.catch_warnings(record=True) as caught, _launching(case.is_early):
+        with (
+            warnings.catch_warnings(record=True) as caught,
+            _launching(case.is_early),
+            _tiling(case),
+        ):
             warnings.simplefilter("always")
             try:
                 peak = meter.peak(lambda: read.append(step(x, y, t).item()))  # noqa: B023
@@ -505,6 +536,15 @@ def _allowed(case: Case, budget: Any, planned: Any, t: int) -> int | None:
     is_seen = case.passes == ONE_PASS and not (case.entry == "optimize" and case.outside)
     is_settled = t > 1 and len(set(case.turns[: t + 1])) == 1
     return autoremat.report(planned).budget if is_seen and is_settled else None
+
+
+def _tiling(case: Case) -> contextlib.AbstractContextManager[Any]:
+    def pick(candidates: Any, _: object) -> tuple[Tile, ...]:
+        search, size = case.tile
+        spans = getattr(seeds, search)(candidates.variants._finder, set())
+        return tuple(dict.fromkeys(Tile(span.name, size) for span in spans))
+
+    return mock.patch.object(choices, "pick", pick) if case.tile else contextlib.nullcontext()
 
 
 def _launching(is_early: bool) -> contextlib.AbstractContextManager[Any]:

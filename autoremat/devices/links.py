@@ -20,7 +20,6 @@ from autoremat.ir.collectives import (
     all_gather,
     all_reduce,
     all_to_all,
-    contiguous,
     reduce_scatter,
     shard,
     transfer,
@@ -100,8 +99,8 @@ def measure_link(group: Any, nbytes: int, device: Device) -> None:
 def outcome(call: Call, device: Device) -> Outcome:
     """What `call` returns and costs on `device`, without running it."""
     op, given = call.op, call.operands[0].spec
-    spec = contiguous(given._replace(shape=_shape(op, given.shape, call.args, device)))
-    copies = [] if given.same_layout(contiguous(given)) else [given.nbytes]
+    spec = given.contiguous(_shape(op, given.shape, call.args, device))
+    copies = [] if given.is_contiguous else [given.nbytes]
     if op is shard:
         return Outcome(Result(spec, spec.nbytes), device.prices.traffic(2 * spec.nbytes))
     if op is unshard:

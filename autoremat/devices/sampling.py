@@ -1,11 +1,12 @@
 """Measures row-wise operators on some of their rows when all of them would not fit the budget.
 
 Any other operator needs no more to be measured than a plan needs to run it. But a plan may write an
-elementwise result over its operand, and may run the operators on the logits in tiles.
+elementwise result over its operand, and may run an operator that has an axis in tiles.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from typing import Any
 
 import torch
 
+from autoremat.compat import OpOverload
 from autoremat.devices import Device, beside, stand_ins
-from autoremat.ir import operators
+from autoremat.devices.estimate import estimate
+from autoremat.ir import axes, operators
 from autoremat.ir.spec import (
     Call,
     Layout,
@@ -56,6 +59,8 @@ _BY_CLASSES = frozenset(
 """On logits that have no plain rows, these and their backwards are measured on fewer classes."""
 _WIDENING = 1.5
 """A matrix product that widens its rows more than this may start a span that runs in tiles."""
+_MOST_GROWTH = 64
+"""No call is expected to make more than so many times its operands' bytes."""
 _SCALAR_BYTES = 512
 _LEAST_ROWS = 8
 _LEAST_ROOM = 1 << 16
@@ -76,6 +81,9 @@ class _RowAxis:
     """Those that do not shrink."""
     has_labels: bool = False
     """Whether its other operands may point into the axis, so that their real values will not do."""
+    sized: tuple[int, int] | None = None
+    """The argument that is its result's shape, and the dimension of that which counts the rows."""
+    fewest: int = _LEAST_ROWS
 
 
 class Sampler:
@@ -99,7 +107,7 @@ class Sampler:
     def __call__(self, call: Call) -> Outcome:
         if call.signature in self._known:
             return self._known[call.signature]
-        rows = self.note(call)
+        rows = self.note(call) or self._too_large(call)
         if rows is not None:
             outcome = self._known[call.signature] = self._sampled(call, rows)
             return outcome
@@ -134,6 +142,20 @@ class Sampler:
         self._floor = max(self._floor, least)
         return rows
 
+    def _too_large(self, call: Call) -> _RowAxis | None:
+        """For a call that could only run in tiles, the longest axis that those could have."""
+        operands = stand_ins.allocated_bytes(call)
+        if not self._may_fuse or self._room is None or _MOST_GROWTH * operands < self._room:
+            return None
+        rows = _longest_axis(call)
+        if rows is None or not _keeps_gaps(call, rows):
+            return None
+        with contextlib.suppress(Exception):  # It has no meta kernel.
+            made = sum(_made(estimate(call, self._device.prices, self._device.place).returns))
+            if operands + made > self._room:
+                return dataclasses.replace(rows, result=made)
+        return None
+
     def _sampled(self, call: Call, rows: _RowAxis) -> Outcome:
         room = (self._floor if self._room is None else self._room) - beside.current().held()
 
@@ -146,7 +168,7 @@ class Sampler:
             return self._probe(call)
         fixed = needed(_with_rows(call, rows, 0), 0)
         each = needed(_with_rows(call, rows, 1), 1) - fixed
-        few = max(int((room - fixed) * _FILL / max(each, 1)), _LEAST_ROWS)
+        few = max(int((room - fixed) * _FILL / max(each, 1)), rows.fewest)
         # The sample's size has to be told from every other size in the results.
         sizes = {*leaves(call.args, int), *(n for o in call.operands for n in o.spec.shape)}
         while few in sizes:
@@ -201,16 +223,16 @@ def _rows(call: Call) -> _RowAxis | None:
     if name in _SIZED and len(made := call.args[1]) > 1:
         nbytes = math.prod(made) * (call.kwargs.get("dtype") or largest.dtype).itemsize
         if name == "new_zeros":
-            return _RowAxis(made[-1], [None], nbytes)
+            return _RowAxis(made[-1], [None], nbytes, sized=(1, len(made) - 1))
         if call.args[2] % len(made) != len(made) - 1:
-            return _RowAxis(shape[-1], [len(shape) - 1], nbytes)
+            return _RowAxis(shape[-1], [len(shape) - 1], nbytes, sized=(1, len(made) - 1))
     if name in _ON_ROWS and len(shape) > 1 and _is_along_rows(call, len(shape)):
         dim = max(range(len(shape) - 1), key=shape.__getitem__)
         if all(spec.shape[:-1] == shape[:-1] for spec in specs):
             return _RowAxis(shape[dim], [dim] * len(specs), largest.nbytes * (2 - largest.is_dense))
     if name in _ON_LOGITS and len(shape) > 1:
-        axes = {argument % len(shape) for argument in call.args if type(argument) is int}
-        if "softmax" in name and axes != {len(shape) - 1}:
+        along = {argument % len(shape) for argument in call.args if type(argument) is int}
+        if "softmax" in name and along != {len(shape) - 1}:
             return None
         dim = max(range(len(shape) - 1), key=shape.__getitem__)
         dims = [dim if spec.shape[: dim + 1] == shape[: dim + 1] else None for spec in specs]
@@ -220,6 +242,24 @@ def _rows(call: Call) -> _RowAxis | None:
         return _RowAxis(shape[dim], dims, copies * largest.numel * itemsize)
     is_elementwise = operators.has_tag(call.op, torch.Tag.pointwise) and largest.numel > 1
     return _elementwise_rows(call) if is_elementwise else None
+
+
+def _longest_axis(call: Call) -> _RowAxis | None:
+    """Of those that the table of axes allows, and that have one size in all the operands."""
+    if not isinstance(call.op, OpOverload):
+        return None
+    given = axes.with_defaults(call.op, call.args, call.kwargs)
+    table = axes.of(call.op, substitute(given, Operand, lambda operand: operand.spec))
+    if table is None or table.shape is not None or not table.results:
+        return None
+    names = {id(each): name for name in given for each in leaves(given[name], Operand)}
+    shapes = [(o.spec.shape, table.operands.get(names[id(o)], "")) for o in call.operands]
+    found = []
+    for letter in sorted({*"".join(table.operands.values())} - {axes.MIXED}):
+        dims = [axes.dim_of(letter, letters, shape) for shape, letters in shapes]
+        sizes = {shape[d] for (shape, _), d in zip(shapes, dims, strict=True) if d is not None}
+        found += [_RowAxis(size, dims, 0, fewest=2) for size in sizes if len(sizes) == 1]
+    return max(found, key=lambda rows: rows.count, default=None)
 
 
 def _by_classes(call: Call, classes: set[int]) -> _RowAxis | None:
@@ -305,8 +345,9 @@ def _with_rows(call: Call, rows: _RowAxis, count: int) -> Call:
 
     arguments: Any = substitute((call.args, call.kwargs), Operand, shrunk)
     args, kwargs = arguments
-    if operators.name(call.op) in _SIZED:
-        args = (args[0], [*args[1][:-1], count], *args[2:])
+    if rows.sized is not None:
+        at, dim = rows.sized
+        args = (*args[:at], [*args[at][:dim], count, *args[at][dim + 1 :]], *args[at + 1 :])
     return dataclasses.replace(call, args=args, kwargs=kwargs)
 
 

@@ -8,7 +8,6 @@ alone must not talk to the others.
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -181,8 +180,3 @@ def describe(op: OpOverload, args: Sequence[Any], spec: Spec) -> Hashable:
     if op is all_to_all:
         return op.name(), str(spec.dtype)
     return op.name(), spec.shape, str(spec.dtype), *args[1:-1]
-
-
-def contiguous(spec: Spec) -> Spec:
-    strides = [math.prod(max(n, 1) for n in spec.shape[d + 1 :]) for d in range(len(spec.shape))]
-    return Spec(spec.shape, tuple(strides), spec.dtype, spec.device)

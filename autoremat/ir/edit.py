@@ -39,6 +39,7 @@ class Editor:
         self._picks: dict[fx.Node, Pick] = {}
         self._before: dict[fx.Node, list[Callable[[], object]]] = collections.defaultdict(list)
         self._instead: dict[fx.Node, Callable[[], fx.Node]] = {}
+        self._first: dict[fx.Node, Callable[[], fx.Node]] = {}
         self._reserved: set[fx.Node] = set()
         self._made: list[fx.Node] = []
         self._retaken: set[fx.Node] = set()
@@ -50,6 +51,10 @@ class Editor:
     def instead(self, node: fx.Node, build: Callable[[], fx.Node]) -> None:
         """`build` gives a tensor equal to `node`, in a storage of its own."""
         self._instead[node] = build
+
+    def first_argument(self, node: fx.Node, build: Callable[[], fx.Node]) -> None:
+        """`build` gives a tensor with the same layout, which the call takes in that one's place."""
+        self._first[node] = build
 
     def reserve(self, nodes: Iterable[fx.Node]) -> None:
         """Keep other changes off these nodes, which a later pass will replace."""
@@ -67,6 +72,18 @@ class Editor:
         for view in self._views[root]:
             if self._copies.pop(view, None) is not None:
                 self._retaken.add(view)
+
+    def forget(self, node: fx.Node) -> None:
+        """While building: undo a `redirect`."""
+        del self._copies[node]
+
+    def rename(self, node: fx.Node, name: str) -> None:
+        """After `finish`: the storage that stands for `node`, if any does, is another version."""
+        if (
+            node in self._copies
+            and (root := self._values[self._copies[node]].root).op != "placeholder"
+        ):
+            root.name = name
 
     def copy_of(self, node: fx.Node) -> fx.Node:
         if node.graph is self._graph:
@@ -118,7 +135,7 @@ class Editor:
             node = self.call(aten._to_copy.default, node, dtype=spec.dtype)
         if self.spec(node).same_layout(spec):
             return node
-        if spec.same_layout(spec._replace(stride=torch.empty(spec.shape, device="meta").stride())):
+        if spec.is_contiguous:
             return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
         empty = self.call(aten.new_empty_strided.default, node, spec.shape, spec.stride)
         return self.call(aten.copy.default, empty, node)
@@ -167,7 +184,8 @@ class Editor:
             self._copy(node, f"{node.name}_unused")
         new = self._copies[node] = self._instead[node]()
         # Another backward pass finds what the forward left by name.
-        if self._values[new].root is new and self._joint.values[node].root is node:
+        is_new = self._values[new].root is new and new.op != "placeholder"
+        if is_new and self._joint.values[node].root is node:
             new.name = node.name
 
     def _owner(self, node: fx.Node) -> fx.Node | None:
@@ -180,7 +198,8 @@ class Editor:
 
     def _copy(self, node: fx.Node, name: str) -> None:
         joint = self._joint
-        args, kwargs = fx.map_arg(node.args, self.copy_of), node.kwargs
+        args = (self._first[node](), *node.args[1:]) if node in self._first else node.args
+        args, kwargs = fx.map_arg(args, self.copy_of), node.kwargs
         kwargs = kwargs and fx.map_arg(kwargs, self.copy_of)
         copy = add_node(self._graph, node.op, node.target, args, kwargs, name)
         self._copies[node] = copy

@@ -131,7 +131,7 @@ def runs_once(op: Callable[..., Any]) -> bool:
     side has no graph in common with this one."""
     if isinstance(op, Observed):
         return not op.is_repeatable
-    if chooses(op) or name(op) == "rnn_dropout_state":
+    if chooses(op) or getattr(op, "runs_once", False) or name(op) == "rnn_dropout_state":
         return True
     return is_shared(op) and name(op) in ("transfer", "weights")
 

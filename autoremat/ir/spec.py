@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import UnionType
@@ -58,6 +59,15 @@ class Spec(NamedTuple):
             filled *= size
         return True
 
+    @property
+    def is_contiguous(self) -> bool:
+        return self.same_layout(self.contiguous())
+
+    def contiguous(self, shape: Sequence[int] | None = None) -> Spec:
+        """In row-major order, with its own shape or another."""
+        shape = self.shape if shape is None else tuple(shape)
+        return Spec(shape, _row_major(shape), self.dtype, self.device)
+
     def same_layout(self, other: Spec) -> bool:
         """Whether equal indices mean equal places in memory."""
         steps = zip(self.shape, self.stride, other.stride, strict=False)
@@ -67,14 +77,18 @@ class Spec(NamedTuple):
         """The layout that autograd gives to this tensor's gradient."""
         if self.is_dense:
             return Spec(self.shape, self.stride, self.dtype, self.device)
-        stride = torch.empty(self.shape, device="meta").stride()
-        return Spec(self.shape, stride, self.dtype, self.device)
+        return self.contiguous()
 
     def view_of(self, flat: torch.Tensor) -> torch.Tensor:
         tensor = flat.as_strided(self.shape, self.stride, self.offset)
         if self.conj or self.neg:
             compat.set_lazy_bits(tensor, self.conj, self.neg)
         return tensor
+
+
+@functools.lru_cache(1 << 12)
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import fx
 
 from autoremat.ir.graph import JointGraph
@@ -63,3 +64,9 @@ class Uses:
         if writers and self.root(node) in self.inputs:
             return False
         return all(self.position[writer] < self.position[since] for writer in writers)
+
+
+def is_sum(node: fx.Node) -> bool:
+    """Whether the node adds two different tensors."""
+    is_plain = len(node.args) == len(node.all_input_nodes) == 2 and not node.kwargs
+    return node.target is torch.ops.aten.add.Tensor and is_plain

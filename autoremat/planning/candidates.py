@@ -12,8 +12,9 @@ from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Probe
 from autoremat.passes.emit import inductor
 from autoremat.passes.lowering.lower import Lowered, lower
-from autoremat.passes.variants.changes import Change, Variant, spelled
+from autoremat.passes.variants.changes import Change, Tile, Variant, spelled
 from autoremat.passes.variants.fuse import costs as fused_costs
+from autoremat.passes.variants.tile.seeds import SAMPLES
 from autoremat.passes.variants.variants import Group, Variants
 from autoremat.planner.problem import Problem
 from autoremat.planning.allowance import allowance
@@ -24,6 +25,10 @@ from autoremat.policies.pins import Pins
 _NOTABLE = 0.02
 """A span is left alone if its widest tensor is below this share of the budget, or of the
 unplanned peak where that is less. With no budget, the outputs and gradients stand for it."""
+_MOST_TILES = 32
+"""Of samples. More would save little, and each launches all the step's kernels."""
+_HOPE = 1.25
+"""A loop frees a tensor sooner than autograd does, so a somewhat larger part may fit."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,14 @@ class TileSizes:
         levels = range(max(map(len, each)))
         sizes = tuple(tuple(tiles[min(n, len(tiles) - 1)] for tiles in each) for n in levels)
         pairs = zip(groups, sizes[0], strict=True)
-        return cls(sizes, groups[-1], max(g.copies * g.row_bytes * t.rows for g, t in pairs))
+        return cls(sizes, groups[-1], max(g.copies * g.index_bytes * t.size for g, t in pairs))
 
 
 class Candidates:
     """Makes the `Candidate` for any variant of one graph, and lists the changes that apply."""
 
     def __init__(self, graph: JointGraph, job: Job) -> None:
-        self.job, self._graph = job, graph
+        self.job, self._graph, self.sizes_vary = job, graph, graph.sizes_vary
         self.tick = job.history.progress.stage("comparing variants")
         self._probe: Probe | None = None
         self._numbers = left_by_tracing(graph, job)
@@ -64,7 +69,8 @@ class Candidates:
             self.traced.source.accesses,
         )
         once = [node.name for op in kept if (node := accesses[op].node)]
-        self.variants = Variants(graph, probe, job.device, job.setting.stash_finders(), once)
+        finders, is_resumed = job.setting.stash_finders(), job.kept is not None
+        self.variants = Variants(graph, probe, job.device, finders, once, is_resumed)
         self._latest: dict[Variant, Candidate] = {}
 
     def for_job(self, job: Job) -> Candidates:
@@ -95,19 +101,39 @@ class Candidates:
     def unplanned_peak(self) -> int:
         return self.traced.source.graph.unplanned.peak
 
-    def groups(self, room: int | None) -> list[Group]:
+    @property
+    def may_tile(self) -> bool:
+        return not (self.job.options.exact or self.job.runs_as_written) and self.variants.is_large
+
+    def groups(self, room: int | None, narrow: bool = False) -> list[Group]:
         """The spans worth tiling in `room` bytes, the widest first, whether `exact` allows it."""
         if self.job.runs_as_written:
             return []
         held = sum(storage.size for storage in self.traced.problem.storages if storage.held)
         least = _NOTABLE * min(room or held, self.unplanned_peak)
-        return [group for group in self.variants.groups if group.nbytes >= least]
+        found = self.variants.narrow_groups if narrow else self.variants.groups
+        return [group for group in found if group.nbytes >= least]
 
     def tiles(self, room: int | None) -> list[TileSizes]:
-        """The widest span alone, then the two widest, and then all."""
+        """The widest span alone, then the two widest, and then all the wide ones."""
         groups = [] if self.job.options.exact else self.groups(room)
         counts = sorted({min(count, len(groups)) for count in (1, 2, len(groups))} - {0})
         return [TileSizes.of(groups[:count], room) for count in counts]
+
+    def all_tiles(self, room: int | None) -> TileSizes | None:
+        """With casts and heads too, if there are any."""
+        narrow = self.groups(room, narrow=True) if self.may_tile else []
+        return TileSizes.of([*self.groups(room), *narrow], room) if narrow else None
+
+    def sample_tiles(self, room: int | None) -> list[Tile]:
+        """Even parts of the batch, from about the largest that `room` could hold."""
+        count = self.variants.batch_size if self.is_open and self.may_tile else 1
+        held = sum(storage.size for storage in self.traced.problem.storages if storage.held)
+        most = count * max((room or 0) - held, 0) / max(self.unplanned_peak - held, 1)
+        sizes = {-(-count // parts) for parts in range(2, min(count, _MOST_TILES) + 1)}
+        most = max(_HOPE * most, min(sizes, default=0))
+        fitting = [size for size in sorted(sizes, reverse=True) if size <= most]
+        return [Tile(SAMPLES, size) for size in fitting]
 
     def fusions(self) -> list[Change]:
         is_offered = self.is_open and not self.job.options.exact

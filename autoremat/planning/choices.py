@@ -18,7 +18,8 @@ from dataclasses import dataclass
 
 from autoremat import cache
 from autoremat.passes.variants import changes
-from autoremat.passes.variants.changes import Change, Stashing, Variant, with_change
+from autoremat.passes.variants.changes import Change, Fuse, Stashing, Tile, Variant, with_change
+from autoremat.passes.variants.tile.seeds import HEADS, SAMPLES
 from autoremat.planner.constraints import Cap
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import ScheduleError, simulate
@@ -39,6 +40,9 @@ _GROWTH = 2
 """Where sizes vary, variants are compared again for a graph that is this many times as large."""
 _CROWDING = 1 / 16
 """A span's few wide tensors crowd a plan if one of them takes this share of the budget."""
+_CROWDED = 0.25
+"""The share of a step that has to be recomputation before its heads and casts are tried."""
+_MOST_PARTS = 3
 _TRIAL_SHARE = 1 / 8
 _TRIAL_SECONDS_PER_OP = 4e-4
 
@@ -111,13 +115,20 @@ def _from_a_ladder(candidates: Candidates) -> Solved:
     picked, outline = job.history.picked, candidates.traced.problem.outline
     latest = next(reversed(picked.values()), ((), 0)) if not job.is_one_of_several else ((), 0)
     variant, peak = picked.get(outline, latest)
-    if job.variant is None and candidates.unplanned_peak > _GROWTH * peak:
+    is_outgrown = candidates.unplanned_peak > _GROWTH * peak
+    if job.variant is None and (is_outgrown or (outline not in picked and _splits_much(variant))):
         variant, _ = picked[outline] = pick(candidates, budget), candidates.unplanned_peak
     variant = _without_stashes(variant)
+    if _splits_much(variant) and candidates.unplanned_peak <= (budget or 0):
+        variant = _without_tiles(variant)
 
     def smaller() -> Iterator[Variant]:
+        whole = _without_tiles(variant) if _splits_much(variant) else variant
         for tiling in candidates.tiles(budget):
-            yield from (with_change(variant, *tiles) for tiles in tiling.sizes)
+            yield from (with_change(whole, *tiles) for tiles in tiling.sizes)
+        fusions, every = _without_tiles(variant), candidates.all_tiles(budget)
+        yield from ((tile, *fusions) for tile in candidates.sample_tiles(budget)[:_MOST_PARTS])
+        yield from ((*tiles, *fusions) for tiles in (every.sizes if every else ()))
 
     def solved_for(variant: Variant) -> Solved:
         candidate = candidates.candidate(variant)
@@ -140,6 +151,20 @@ def _without_stashes(variant: Variant) -> Variant:
     return tuple(change for change in variant if not isinstance(change, Stashing))
 
 
+def _splits_much(variant: Variant) -> bool:
+    spans = (change.span for change in variant if isinstance(change, Tile))
+    return any(span == SAMPLES or span.endswith(HEADS) for span in spans)
+
+
+def _lean(fusions: list[Change]) -> list[Change]:
+    """A norm that takes in the residual sum makes two results, of which neither can go alone."""
+    return [change for change in fusions if not (isinstance(change, Fuse) and change.residual)]
+
+
+def _without_tiles(variant: Variant) -> Variant:
+    return tuple(change for change in variant if not isinstance(change, Tile))
+
+
 def _from_levels(candidates: Candidates, candidate: Candidate) -> Solved | None:
     job, budget, problem = candidates.job, candidates.room.step, candidate.problem
     has_rules = candidate.pins or problem.link or problem.caps or problem.windows or problem.pools
@@ -159,10 +184,10 @@ def pick(candidates: Candidates, budget: int | None) -> Variant:
     measured times, so that a minimum which has been reported works again.
     """
     offers = candidates.tiles(budget or None), candidates.fusions(), candidates.stashes()
-    if not any(offers):
+    if not (any(offers) or candidates.may_tile):
         return ()
     terms = candidates.candidate(()).problem, budget, candidates.job.options.time_limit
-    key = repr((terms, [tiling.sizes for tiling in offers[0]], offers[1:]))
+    key = repr((terms, candidates.sizes_vary, [tiling.sizes for tiling in offers[0]], offers[1:]))
     known = {str(change): change for change in offers[2]}
     remembered = cache.load("variants", key)
     if isinstance(remembered, list):
@@ -197,6 +222,7 @@ class _Comparison:
         self._best = self._trial(())
         problem = candidates.traced.problem
         self._has_room = self._best.fits and len(self._best.schedule) == len(problem.ops)
+        self._worth = _MARGIN_WITH_ROOM / 2 * problem.step_cost
         is_content = self._has_room and not candidates.job.is_compiled
         self._margin = problem.step_cost * (_MARGIN_WITH_ROOM if is_content else _MARGIN)
 
@@ -206,6 +232,12 @@ class _Comparison:
         self._try_tiles(tiles)
         for change in self._try_by_sample(fusions):
             self._offer(self._trial(with_change(self._best.variant, change)))
+        # These are for what the others leave. Where sizes vary, each size has to find them again.
+        is_slow = self._best.added > self._worth and not self._candidates.sizes_vary
+        if not self._best.fits or self._budget is None or is_slow:
+            fused = _without_tiles(self._best.variant) if self._best.fits else (*_lean(fusions),)
+            self._try_all_tiles(fused)
+            self._try_samples(fused)
         if stashes and not (self._has_room and self._budget is not None):
             self._try_stashes(stashes)
         is_slight = self._has_room and self._best.seconds > start.seconds - margin
@@ -217,12 +249,11 @@ class _Comparison:
         if sample is None:
             return fusions
         repeated = sample[0].fusions()
-        chosen = repeated  # For the least peak, which must not depend on times.
-        if self._best.fits and self._budget is not None:
-            chosen = self._paying(repeated, sample[1])
-        if chosen:
+        is_timed = self._best.fits and self._budget is not None
+        # The least peak must not depend on times.
+        if chosen := self._paying(repeated, sample[1]) if is_timed else _lean(repeated):
             trial = self._trial(functools.reduce(with_change, chosen, self._best.variant))
-            if not self._offer(trial):
+            if not self._offer(trial) and (is_timed or not self._budget):
                 return fusions
         return [change for change in fusions if change not in repeated]
 
@@ -260,18 +291,35 @@ class _Comparison:
                 chosen, best = with_change(chosen, change), took
         return list(chosen)
 
-    def _try_tiles(self, tilings: Sequence[TileSizes]) -> None:
+    def _try_tiles(self, tilings: Sequence[TileSizes], others: Variant = ()) -> None:
         """Smaller tiles are slower and need less, so stop at the first that is worse."""
         for tiling in filter(self._could_win, tilings):
             previous = None
             for variant in tiling.sizes:
                 if previous is not None and self._is_hopeless(previous, tiling):
                     break
-                trial = self._trial(variant)
+                trial = self._trial((*variant, *others))
                 self._offer(trial)
                 if previous is not None and not self._beats(trial, previous):
                     break
+                if trial.fits and others and self._budget is not None:
+                    break
                 previous = trial
+
+    def _try_all_tiles(self, fusions: Variant) -> None:
+        """Heads run their attention again, which costs more than almost any recomputation."""
+        best = self._best
+        if not best.fits or self._budget is None or best.added > _CROWDED * best.seconds:
+            tiling = self._candidates.all_tiles(self._budget or None)
+            if tiling is not None:
+                self._try_tiles([tiling], fusions)
+
+    def _try_samples(self, fusions: Variant) -> None:
+        """Stops at the first part that fits with nothing recomputed."""
+        for tile in self._candidates.sample_tiles(self._budget)[:_MOST_PARTS]:
+            self._offer(trial := self._trial((tile, *fusions)))
+            if trial.fits and not trial.added:
+                break
 
     def _is_hopeless(self, trial: _Trial, tiling: TileSizes) -> bool:
         """Whether the trial misses the budget by more than any smaller tiles could give back."""

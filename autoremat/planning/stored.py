@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import NoReturn
 
 from autoremat.passes.variants import changes
 from autoremat.planner.simulator import ScheduleError
 from autoremat.planner.solver import Solution
+from autoremat.planning import solves
 from autoremat.planning.candidates import Candidates
 from autoremat.planning.constraints import Candidate
 from autoremat.reports import PlanReport, names
@@ -30,7 +32,18 @@ def restored(candidates: Candidates, stored: PlanReport) -> tuple[Candidate, Sol
             "forbids. Leave out plan= to make a new one."
         )
     candidate = candidates.candidate(variant)
+    if _has_other_loops(stored, candidates, candidate):
+        return candidate, solves.within(candidate, candidates.room, candidates.job)
     return candidate, solution_for(stored, candidate, candidates.room.step)
+
+
+def _has_other_loops(stored: PlanReport, candidates: Candidates, candidate: Candidate) -> bool:
+    """Whether it is for this very step, from a release whose spans ended at other operators."""
+    old, new = ([op.name for op in problem.ops] for problem in (stored._problem, candidate.problem))
+    plain = candidates.traced.source.graph.unplanned
+    is_same = len(stored._ledger.record.unplanned.held) == len(plain.runs)
+    is_same &= math.isclose(stored.unplanned_peak, plain.peak, rel_tol=0.01)
+    return is_same and old != new and "tiles" in new
 
 
 def solution_for(stored: PlanReport, candidate: Candidate, budget: int | None) -> Solution:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from autoremat.ir.collectives import contiguous
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Spec
 from autoremat.kernels import ops
@@ -146,5 +145,5 @@ def _order(node: fx.Node, spec: Spec) -> tuple[int, ...] | None:
 def _is_settled(source: Spec, result: Spec) -> bool:
     """Whether one reshape gives the strides that two gave. Those of a dimension of size one depend
     on the way there, and kernels are picked by them."""
-    is_plain = all(contiguous(spec).stride == spec.stride for spec in (source, result))
+    is_plain = all(spec.contiguous().stride == spec.stride for spec in (source, result))
     return is_plain or min(result.shape, default=2) > 1

@@ -22,16 +22,17 @@ class Fuse:
 
 @dataclass(frozen=True)
 class Tile:
-    """A row-wise span, run on so many rows at a time."""
+    """A span, run on so many indices of its axis at a time."""
 
     span: str
-    """It is "head" for the fused loss, and else the module that widens it and its width, as in
-    "layers.*.mlp.up_proj[448]". Repeated layers share a name, and so a size."""
-    rows: int
+    """It is "head" for the fused loss, "samples", "casts", an attention's module with "[heads]", or
+    the module that widens some rows with their width, as in "layers.*.mlp.up_proj[448]". Repeated
+    layers share a name, and so a size."""
+    size: int
     is_exact: ClassVar[bool] = False
 
     def __str__(self) -> str:
-        return f"{self.span}:{self.rows}"
+        return f"{self.span}:{self.size}"
 
 
 @dataclass(frozen=True)

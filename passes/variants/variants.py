@@ -16,12 +16,16 @@ from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Probe
 from autoremat.ir.uses import Uses
 from autoremat.passes.variants.changes import Change, Fuse, Stashing, Tile, Variant
-from autoremat.passes.variants.fuse import loss_head, masks, norms, pointwise
+from autoremat.passes.variants.fuse import adapters, loss_head, masks, norms, pointwise
 from autoremat.passes.variants.fuse.site import Rewrite
 from autoremat.passes.variants.sample import middle_layers
 from autoremat.passes.variants.stash import Stash, StashFinder
+from autoremat.passes.variants.tile import seeds
+from autoremat.passes.variants.tile.ahead import with_backward_ahead
+from autoremat.passes.variants.tile.body import Body
 from autoremat.passes.variants.tile.costs import with_loops
-from autoremat.passes.variants.tile.spans import PRODUCTS, Finder, Span
+from autoremat.passes.variants.tile.loops import Loop
+from autoremat.passes.variants.tile.spans import Finder, Span
 from autoremat.passes.variants.tile.tiling import tiled
 
 _FUSIONS: dict[Fuse, Callable[[Uses], Iterable[Rewrite]]] = {
@@ -32,6 +36,7 @@ _FUSIONS: dict[Fuse, Callable[[Uses], Iterable[Rewrite]]] = {
         for pattern, find in (("rms_norm", norms.rms_norms), ("layer_norm", norms.layer_norms))
         for residual in (False, True)
     },
+    Fuse("adapters"): adapters.find,
 }
 _HEAD = "head"
 _ROWS = (8192, 2048, 512, 128, 32)
@@ -47,8 +52,9 @@ class Group:
     """The spans that one `Tile` names."""
 
     name: str
-    rows: int
-    row_bytes: int
+    is_rows: bool
+    count: int
+    index_bytes: int
     """Of the widest tensor."""
     narrow_bytes: int
     """Of the input."""
@@ -59,13 +65,15 @@ class Group:
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.row_bytes
+        return self.count * self.index_bytes
 
     def tiles(self, room: int | None) -> list[Tile]:
         """The sizes worth trying in `room` bytes, largest first."""
         room = _NARROW_COPIES * self.narrow_bytes if room is None else room
-        most = min(self.rows // 2, room // (self.copies * self.row_bytes))
-        least = min(_ROWS[-1], self.rows // 4, max(most, _FEWEST_ROWS))
+        most = min(self.count // 2, room // (self.copies * self.index_bytes))
+        if not self.is_rows:
+            return [Tile(self.name, size) for size in sorted({max(most, 1), 1}, reverse=True)]
+        least = min(_ROWS[-1], self.count // 4, max(most, _FEWEST_ROWS))
         sizes = [size for size in _ROWS if size <= most] or [max(least, 1)]
         return [Tile(self.name, size) for size in sizes]
 
@@ -78,9 +86,11 @@ class Variants:
         device: Device,
         finders: Iterable[StashFinder] = (),
         once: Collection[str] = (),
+        is_resumed: bool = False,
     ) -> None:
         """`finders` look for tensors to stash, besides masks. The operators named in `once` must
-        not run again, and so are in no tile."""
+        not run again, and so are in no tile. `is_resumed` if the forward has run already."""
+        self._is_resumed = is_resumed
         self._joint, self._device, self._finders = joint, device, (masks.find, *finders)
         self._probe, self._once = with_loops(probe, device), frozenset(once)
 
@@ -91,7 +101,8 @@ class Variants:
 
     @cached_property
     def spans(self) -> list[Span]:
-        return [span for span in self._finder.spans() if self._may_tile(span.nodes)]
+        """Those of MLPs and heads."""
+        return self._allowed(seeds.after_products(self._finder, set()))
 
     @cached_property
     def stashes(self) -> dict[str, Stash]:
@@ -100,17 +111,29 @@ class Variants:
 
     @cached_property
     def groups(self) -> list[Group]:
-        """The widest first. Where the fused loss matches, it takes the span's place."""
-        fused, named = {head.linear for head in self.heads}, collections.defaultdict(list)
-        for span in self.spans if self._has_a_wide_product() else ():
-            if fused.isdisjoint(span.wide) and span.rows * span.row_bytes >= _LEAST_BYTES:
-                named[span.name].append(span)
-        groups = [self._group(name, spans) for name, spans in named.items()]
+        """Of `spans`, the widest first. Where the fused loss matches, it takes the span's place."""
+        fused, spans = {head.linear for head in self.heads}, self.spans if self.is_large else ()
+        groups = self._groups(span for span in spans if fused.isdisjoint(span.wide))
         if self.heads:
             rows, row_bytes = max(h.rows for h in self.heads), max(h.row_bytes for h in self.heads)
-            narrow = self._input_bytes(head.linear for head in self.heads)
-            groups.append(Group(_HEAD, rows, row_bytes, narrow, 2, 0.0))
+            narrow = max(self._uses.spec(head.linear.args[-2]).nbytes for head in self.heads)  # type: ignore[arg-type]
+            groups.append(Group(_HEAD, True, rows, row_bytes, narrow, 2, 0.0))
         return sorted(groups, key=lambda group: -group.nbytes)
+
+    @cached_property
+    def narrow_groups(self) -> list[Group]:
+        """Of casts and of attention, whose tensors are about as wide as the residual stream."""
+        if not self.is_large:
+            return []
+        taken = {node for span in self.spans for node in span.nodes}
+        found = *seeds.around_casts(self._finder, taken), *seeds.along_heads(self._finder, set())
+        return self._groups(self._allowed(found))
+
+    @cached_property
+    def batch_size(self) -> int:
+        """How many samples the step can be split into."""
+        spans = self._allowed(seeds.along_samples(self._finder, set())) if self.is_large else ()
+        return max((span.count for span in spans), default=1)
 
     @cached_property
     def sample(self) -> tuple[Variants, float] | None:
@@ -125,21 +148,25 @@ class Variants:
 
     def graph(self, variant: Variant) -> JointGraph:
         """A change whose pattern is not in this graph changes nothing."""
-        sizes = {c.span: c.rows for c in variant if isinstance(c, Tile) and c.span != _HEAD}
-        chosen = self._sized(self.spans, sizes) if sizes else []
+        sizes = {c.span: c.size for c in variant if isinstance(c, Tile) and c.span != _HEAD}
         editor, is_changed = Editor(self._joint, self._probe), False
-        editor.reserve(node for span, _ in chosen for node in span.wide)
+        # The fused operators of an MLP would keep its wide tensors whole for their backward.
+        if any(map(seeds.is_after_a_product, sizes)):
+            editor.reserve(root for span, _ in _sized(self.spans, sizes) for root in span.wide)
         for change in variant:
             for rewrite in self._rewrites(change, editor):
                 rewrite(editor)
                 is_changed = True
         joint = editor.finish() if is_changed else self._joint
-        if not chosen:
+        if not sizes:
             return joint
         # Patterns are matched in the traced graph, but a span needs nothing but the data flow.
         finder = Finder(Uses(joint)) if is_changed else self._finder
-        chosen = self._sized(finder.spans(), sizes) if is_changed else chosen
-        return tiled(finder, chosen, self._probe, self._device)
+        if seeds.SAMPLES in sizes:
+            ahead = with_backward_ahead(finder, self._probe)
+            finder = finder if ahead is None else Finder(Uses(ahead))
+        chosen = _sized(self._allowed(seeds.named(finder, sizes)), sizes)
+        return tiled(finder, chosen, self._probe, self._new_loop) if chosen else joint
 
     @cached_property
     def _uses(self) -> Uses:
@@ -149,34 +176,50 @@ class Variants:
     def _finder(self) -> Finder:
         return Finder(self._uses)
 
-    def _has_a_wide_product(self) -> bool:
+    @cached_property
+    def is_large(self) -> bool:
         """Saves the search. Half of the bytes are enough, as a span may cast them to fp32."""
-        products = self._uses.calls(*PRODUCTS)
+        products = self._uses.calls(*seeds.HEAVY)
         return any(2 * self._uses.spec(node).nbytes >= _LEAST_BYTES for node in products)
+
+    def _new_loop(self, body: Body, size: int, chooses: bool) -> Loop:
+        """A backward pass that the forward did not expect may need more of that loop's results."""
+        return Loop(body, size, self._device.is_host, chooses and not self._is_resumed)
 
     def _may_tile(self, nodes: Iterable[fx.Node]) -> bool:
         return self._once.isdisjoint(node.name for node in nodes)
 
-    def _sized(self, spans: Iterable[Span], sizes: Mapping[str, int]) -> list[tuple[Span, int]]:
-        named = ((span, sizes.get(span.name, 0)) for span in spans if self._may_tile(span.nodes))
-        return [(span, size) for span, size in named if 0 < size < span.rows]
+    def _allowed(self, spans: Iterable[Span]) -> list[Span]:
+        return [span for span in spans if self._may_tile(span.nodes)]
+
+    def _groups(self, spans: Iterable[Span]) -> list[Group]:
+        named = collections.defaultdict(list)
+        for span in spans:
+            if span.count * span.index_bytes >= _LEAST_BYTES:
+                named[span.name].append(span)
+        return [self._group(name, each) for name, each in named.items()]
 
     def _group(self, name: str, spans: Sequence[Span]) -> Group:
-        rows, row_bytes = max(s.rows for s in spans), max(s.row_bytes for s in spans)
-        again = (node for span in spans for node in span.wide if self._uses.in_forward(node))
+        uses, makers = self._uses, self._finder.makers
+        again = {makers[root][0] for span in spans for root in span.wide if uses.in_forward(root)}
         seconds = sum(self._joint.computations[node].outcome.seconds for node in again)
-        return Group(name, rows, row_bytes, self._input_bytes(s.first for s in spans), 8, seconds)
-
-    def _input_bytes(self, products: Iterable[fx.Node]) -> int:
-        return max(self._uses.spec(node.args[-2]).nbytes for node in products)  # type: ignore[arg-type]
+        count, widest = max(s.count for s in spans), max(s.index_bytes for s in spans)
+        read = (uses.spec(node.args[-2]).nbytes for node in again if node.target in seeds.PRODUCTS)  # type: ignore[arg-type]
+        narrow, is_rows = max(read, default=count * widest // 2), spans[0].is_rows
+        return Group(name, is_rows, count, widest, narrow, 8 if is_rows else 32, seconds)
 
     def _rewrites(self, change: Change, editor: Editor) -> Iterable[Rewrite]:
         match change:
-            case Tile(span, rows) if span == _HEAD and rows:
-                return [functools.partial(head.apply, chunk=rows) for head in self.heads]
+            case Tile(span, size) if span == _HEAD and size:
+                return [functools.partial(head.apply, chunk=size) for head in self.heads]
             case Stashing(storage) if storage in self.stashes:
                 stash = self.stashes[storage]
                 return [] if editor.is_reserved(stash.root) else [stash.apply]
             case Fuse() if change in _FUSIONS:
                 return _FUSIONS[change](self._uses)
         return ()
+
+
+def _sized(spans: Iterable[Span], sizes: Mapping[str, int]) -> list[tuple[Span, int]]:
+    named = ((span, sizes.get(span.name, 0)) for span in spans)
+    return [(span, size) for span, size in named if 0 < size < span.count]

@@ -32,6 +32,8 @@ _SEARCH = 0.85
 """The share of the time that is not kept for the bound."""
 _TRIFLE = 1 / 4096
 """A storage below this share of the largest one is not worth a copy."""
+_SMALL, _FOR_THE_SMALL = 1 / 32, 1 / 8
+"""Of the largest storage, and the share of a pool that those below it may have."""
 _NOTABLE = 0.05
 """Stalls above this share of the added time are worth making room against."""
 _DEAR, _FOR_THE_DEAR = 5, 0.82
@@ -171,6 +173,11 @@ class Offloading:
         if self._size(saved) <= self._link.capacity:
             return saved
         fixed = {storage for storage in saved if not tables.evictable[storage]}
+        # Eviction leaves these alone, since each would need a large one to be made again.
+        largest = max(tables.size[storage] for storage in saved)
+        made = {storage: self._size(tables.makes[tables.producer[storage]]) for storage in saved}
+        small = {storage for storage in saved if made[storage] <= _SMALL * largest}
+        fixed |= small if self._size(small) <= _FOR_THE_SMALL * self._link.capacity else set()
 
         def kept(count: int) -> list[int]:
             return sorted(self._worthwhile & (checkpoints.kept(tables, count) | fixed) | besides)

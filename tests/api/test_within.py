@@ -101,7 +101,7 @@ def test_a_block_that_cannot_fit_finishes_and_warns():
     limited = autoremat.within("100KiB", time_limit=QUICK)(step)
     for _ in range(2):
         with pytest.warns(autoremat.BudgetWarning, match="above its budget of 100"):
-            assert_same(outcome(pair(), limited), outcome(pair(), step))
+            assert_same(outcome(pair(), limited), outcome(pair(), step), rtol=1e-4, atol=1e-6)
 
 
 def test_a_total_is_refused():

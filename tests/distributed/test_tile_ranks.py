@@ -1,5 +1,7 @@
 """Tiles and offload on two real ranks."""
 
+from unittest import mock
+
 import pytest
 import torch
 from ranks_kit import Results
@@ -12,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 import autoremat
 from autoremat.compat import dtensors
 from autoremat.devices import folder
+from autoremat.passes.variants.changes import Tile
+from autoremat.planning import choices
 
 import meter
 
@@ -70,8 +74,45 @@ def offloading(wrap):
     return on_rank
 
 
+class Attention(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+        self.qkv = nn.Linear(16, 48)
+
+    def forward(self, x):
+        q, k, v = (part.unflatten(-1, (4, 4)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return super().forward(mixed.transpose(1, 2).flatten(2))
+
+
+class Attentive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(Attention(), Attention())
+
+    def forward(self, x):
+        return self.blocks(x).square().mean()
+
+
+def along(wrap, *tiles):
+    def on_rank(rank):
+        model, plain, x = wrap(Attentive()), wrap(Attentive()), torch.randn(5, 9, 16) + rank
+        autoremat.optimize(model, BUDGET, time_limit=0.2)
+        with mock.patch.object(choices, "pick", lambda *_: tiles):
+            for each in (model, plain) * 2:
+                each(x).backward()
+        grads = ([dtensors.local(p.grad) for p in m.parameters()] for m in (model, plain))
+        torch.testing.assert_close(*grads)
+        return [op.name for op in autoremat.report(model)._problem.ops].count("tiles")
+
+    return on_rank
+
+
 WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": sharded}
 CASES = {name: case(wrap) for name, wrap in WRAPPERS.items()}
+CASES |= {f"heads {n}": along(wrap, Tile("blocks.*[heads]", 1)) for n, wrap in WRAPPERS.items()}
+CASES |= {f"samples {n}": along(wrap, Tile("samples", 2)) for n, wrap in WRAPPERS.items()}
 CASES |= {f"offload {name}": offloading(wrap) for name, wrap in WRAPPERS.items()}
 
 
@@ -91,3 +132,11 @@ def test_a_head_and_mlps_in_tiles_give_plain_gradients_within_the_budget(results
 def test_offload_gives_identical_gradients_within_the_budget(results, wrapper):
     for peak, offloaded in results[f"offload {wrapper}"]:
         assert peak <= OFFLOAD_BUDGET and offloaded
+
+
+@pytest.mark.parametrize(
+    ("case", "loops"),
+    [("heads ddp", 4), ("heads fsdp", 4), ("samples ddp", 1), ("samples fsdp", 0)],
+)
+def test_other_axes_give_plain_gradients(results, case, loops):
+    assert results[case] == [loops] * 2

@@ -47,6 +47,11 @@ def test_a_loop_of_a_rare_kind(seed, empty_cache):
     assert random_steps.check(random_steps.generate(seed)) is None
 
 
+@pytest.mark.parametrize("seed", [7, 20, 102])
+def test_a_loop_in_tiles(seed):
+    assert random_steps.check(random_steps.with_tiles(seed)) is None
+
+
 def test_plain_pytorch_can_run_nearly_all_loops():
     """The others pass without testing anything."""
     cases = (dataclasses.replace(random_steps.generate(seed), turns="0") for seed in range(25))

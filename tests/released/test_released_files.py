@@ -221,3 +221,14 @@ def test_a_stored_merged_file_loads(tmp_path):
     load_checkpoint(tmp_path / "new", training.model, training.layout)
     assert_same(training.facts()["model"], unpickled("checkpoint-facts")["model"])
     assert_same(torch.load(merged, weights_only=True), training.facts()["model"])
+
+
+def test_a_plan_whose_span_used_to_end_at_a_dropout_keeps_its_tiles():
+    nn = torch.nn
+    model = nn.Sequential(nn.Linear(8, 1024), nn.GELU(), nn.Dropout(0.1), nn.Linear(1024, 8))
+    path = FIXTURES / "plan-tiles-dropout.json"
+    autoremat.optimize(model, "16MiB", example_inputs=torch.randn(512, 8), plan=path)
+    report, stored = autoremat.report(model), autoremat.load_plan(path)
+    assert report._variant == stored._variant and report.predicted_peak < stored.predicted_peak
+    with pytest.raises(ValueError, match="is for another model"):
+        autoremat.optimize(model, "16MiB", example_inputs=torch.randn(256, 8), plan=path)

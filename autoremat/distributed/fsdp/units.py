@@ -19,7 +19,7 @@ from torch import fx, nn
 from autoremat import compat
 from autoremat.compat import OpOverload, dtensors, trees
 from autoremat.compat.fsdp import BufferSizes, Weight
-from autoremat.ir import collectives, operators
+from autoremat.ir import operators
 from autoremat.ir.spec import Outcome, Result, Spec
 from autoremat.passes.capture.tracer import current_tracer
 from autoremat.stream.stream import Stream, current
@@ -204,7 +204,7 @@ class _Gathered(torch.autograd.Function):
         if trained:
             specs = (Spec(weight.shape, (), weight.dtype, unit.device) for weight in unit.weights)
             # Of no size: FSDP owns their memory, and frees and refills it under the same tensors.
-            results = [Result(collectives.contiguous(spec), 0) for spec in specs]
+            results = [Result(spec.contiguous(), 0) for spec in specs]
             proxies = tracer.record(weights, (unit.number,), Outcome(results))
             ctx.nodes = [proxy.node for proxy in proxies]
             pairs = zip(proxies, unit.weights, strict=True)

@@ -18,7 +18,6 @@ from autoremat.ir.spec import Spec, substitute
 from autoremat.passes.capture import sources
 from autoremat.passes.capture.piece import Slot
 from autoremat.passes.lowering.lower import loss_room
-from autoremat.passes.variants.tile.rows import contiguous
 from autoremat.runtime.recipes.formulas import Formula, Leaf, Runner
 from autoremat.runtime.recipes.recipe import Recipe, later
 from autoremat.stream.heads import Deferred
@@ -124,7 +123,7 @@ def _linear(head: Deferred, runner: Runner) -> Tensor:
     parts = Leaf(x), Leaf(values), None if bias is None else Leaf(bias)
     formula = Formula(linear, parts, autocast=(), head=sizes)
     requires_grad = any(tensor.requires_grad for tensor in formula.tensors())
-    spec = contiguous(Spec.of(x), (*x.shape[:-1], width))
+    spec = Spec.of(x).contiguous((*x.shape[:-1], width))
     return later(formula, spec, requires_grad and torch.is_grad_enabled(), runner)
 
 

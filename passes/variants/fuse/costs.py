@@ -19,6 +19,7 @@ from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Call, Operand, Outcome, Probe, named_arguments
 from autoremat.ir.uses import Uses
 from autoremat.kernels import ops
+from autoremat.passes.variants.tile.seeds import after_products
 from autoremat.passes.variants.tile.spans import Finder
 
 _LEAST_CHUNK = 16
@@ -58,8 +59,8 @@ def has_kernels(device: Device) -> bool:
 
 def _least_peak(joint: JointGraph) -> int:
     """A lower bound, from the operators that no tile replaces and that need all they touch."""
-    spans = Finder(Uses(joint)).spans()
-    classes = {rule.width for span in spans for rule in span.wide.values()}
+    spans = after_products(Finder(Uses(joint)), set())
+    classes = {joint.values[root].spec.shape[-1] for span in spans for root in span.wide}
     inputs = set(joint.inputs)
 
     def need(node: fx.Node) -> int:

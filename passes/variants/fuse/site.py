@@ -18,7 +18,7 @@ from torch import fx
 from autoremat.ir.edit import Editor
 from autoremat.ir.graph import Derivative
 from autoremat.ir.spec import leaves
-from autoremat.ir.uses import Uses
+from autoremat.ir.uses import Uses, is_sum
 
 aten = torch.ops.aten
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -131,12 +131,6 @@ def site(
 
 def is_call(node: Any, *ops: Any) -> bool:
     return isinstance(node, fx.Node) and any(node.target is op for op in ops)
-
-
-def is_sum(node: fx.Node) -> bool:
-    """Whether the node adds two different tensors."""
-    is_plain = len(node.args) == len(node.all_input_nodes) == 2 and not node.kwargs
-    return node.target is aten.add.Tensor and is_plain
 
 
 def operands(node: Any, op: Any) -> list[tuple[Any, Any]]:

@@ -1,10 +1,11 @@
-"""What a loop costs, from a run of one tile without data in which each call is probed.
+"""What a loop costs, from a run of a tile without data in which each call is probed.
 
 A tile's calls are the same at every length and in every layer, so they are measured only once.
 """
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,9 @@ from autoremat.compat import OpOverload
 from autoremat.devices import Device
 from autoremat.ir import operators
 from autoremat.ir.spec import Call, Operand, Outcome, Probe, Result, Spec, leaves, substitute
-from autoremat.passes.variants.tile.loops import Loop, Space, Tile
-from autoremat.passes.variants.tile.rows import Selection
-from autoremat.passes.variants.tile.steps import Positions
+from autoremat.passes.variants.tile.body import Space
+from autoremat.passes.variants.tile.layout import Selection
+from autoremat.passes.variants.tile.loops import Loop, Tile, on_meta
 
 _META = torch.device("meta")
 _PYTHON_SECONDS = 5e-6
@@ -40,36 +41,43 @@ def with_loops(probe: Probe, device: Device) -> Probe:
 
 
 def _price(loop: Loop, call: Call, probe: Probe, device: Device) -> Outcome:
-    size, place = min(loop.size, loop.body.rows), loop.body.outputs[0].device
-    dry = _DryRun(probe, device, place)
-    each = [0.0]
+    size, spaces = min(loop.size, loop.body.count), [space for space in loop.body.spaces if space]
+    dry, more = _DryRun(probe, device, loop.place), [0.0]
+    alike = collections.defaultdict(list)
+    for tile in loop.tiles():
+        alike[tuple(bool(tile.indices(space)) for space in spaces)].append(tile)
 
-    def one_tile() -> Iterator[Tile]:
-        each[0] -= dry.seconds
-        yield _Fullest(0, size, _META)
-        each[0] += dry.seconds
+    def one_of_each() -> Iterator[Tile]:
+        for tiles in alike.values():
+            before = dry.seconds
+            yield _Fullest(size, tiles[0])
+            more[0] += (dry.seconds - before) * (sum(t.stop - t.start for t in tiles) / size - 1)
 
     with compat.real_tensors(), torch.no_grad():
         inputs = call.bind([dry.stand_in(operand) for operand in call.operands])[0]
         with dry:
-            loop.run(inputs, one_tile(), _META)
-    returns = [Result(spec, spec.nbytes) for spec in loop.body.outputs]
+            loop.run(inputs, one_of_each(), on_meta)
+    returns = [Result(made.spec, made.spec.nbytes) for made in loop.body.outputs]
     made = sum(device.footprint(result.nbytes) for result in returns)
-    seconds = dry.seconds + each[0] * (loop.body.rows / size - 1)
-    return Outcome(returns, seconds, dry.peak - made)
+    return Outcome(returns, dry.seconds + more[0], dry.peak - made)
 
 
 class _Fullest(Tile):
-    """Takes at least what any real tile does: all its rows are selected, and none by a view."""
+    """Takes at least what any real tile does that has indices in the same spaces as `like`."""
 
-    def rows(self, space: Space) -> range:
+    def __init__(self, size: int, like: Tile) -> None:
+        super().__init__(0, size, _META)
+        self._like = like
+
+    def indices(self, space: Space) -> range:
         chosen = (selection.groups * selection.count for selection in space)
-        return range(min([len(super().rows(())), *chosen]))
+        return range(min([self.stop, *chosen]) if self._like.indices(space) else 0)
 
-    def positions(self, space: Space, selection: Selection | None) -> Positions:
+    def positions(self, space: Space, selection: Selection | None) -> slice | torch.Tensor:
         if selection is None:
             return slice(None)
-        return self.scattered(self.rows((*space, selection)), selection, 0)
+        chosen = self.indices((*space, selection))
+        return self.scattered(chosen, selection, 0) if selection.groups > 1 else slice(len(chosen))
 
 
 class _DryRun(compat.TorchDispatchMode):

@@ -1,0 +1,216 @@
+"""Where spans start, and how far each kind of axis is worth following.
+
+| Axis | Starts at | Takes in |
+|---|---|---|
+| Rows | A product that widens them | The tensors that are about as wide |
+| Rows | A cast between 16 and 32 bits | The tensors in 32 bits |
+| Heads | Attention | All from the projections to the sum in the output's |
+| Samples | The largest product | All but the smallest tensors |
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoremat.ir import axes, operators
+from autoremat.ir.spec import Spec
+from autoremat.passes.variants.tile import layout
+from autoremat.passes.variants.tile.layout import Axis
+from autoremat.passes.variants.tile.spans import Finder, Span
+from autoremat.values.layers import pattern
+
+aten = torch.ops.aten
+PRODUCTS = aten.mm.default, aten.addmm.default
+HEAVY = *PRODUCTS, aten.convolution.default
+CASTS, HEADS, SAMPLES = "casts", "[heads]", "samples"
+_WIDENING = 1.5
+"""A span's tensors are at least this many times as wide as its ends."""
+_MOST_CASTS = 64
+"""More calls in 32 bits than this are a residual stream."""
+_SMALL = 32
+"""Along heads and samples, a tensor with one part in so many of the usual bytes stays whole."""
+_LEAST_SHARE = 0.1
+"""Of the forward's bytes, that a span along samples has to take in."""
+_MOST_MISSES = 2
+
+Taken = set[fx.Node]
+"""The calls that other spans have. Each search adds its own."""
+
+
+def named(finder: Finder, names: Collection[str]) -> list[Span]:
+    """The spans with these names. Where two would overlap, the earlier search wins."""
+    taken, found = Taken(), list[Span]()
+    searches = (
+        (along_samples, SAMPLES in names),
+        (along_heads, any(name.endswith(HEADS) for name in names)),
+        (after_products, any(map(is_after_a_product, names))),
+        (around_casts, CASTS in names),
+    )
+    for search in (search for search, is_wanted in searches if is_wanted):
+        found += (span for span in search(finder, {*taken}) if span.name in names)
+        taken.update(node for span in found for node in span.nodes)
+    return found
+
+
+def is_after_a_product(name: str) -> bool:
+    return name[:-1].rpartition("[")[2].isdecimal()
+
+
+def after_products(finder: Finder, taken: Taken) -> Iterator[Span]:
+    """The widest first."""
+    uses, seen, others = finder.uses, set[fx.Node](), {*taken}
+    widths = {
+        node: (uses.spec(node).shape[1], uses.spec(node.args[-1]).shape[0])  # type: ignore[arg-type]
+        for node in uses.calls(*PRODUCTS)
+        if node in finder.live
+    }
+    for node in sorted(widths, key=widths.__getitem__, reverse=True):
+        width, inner = widths[node]
+        if node in seen or width < _WIDENING * inner:
+            continue
+        least = max(width / 2, _WIDENING * inner)
+        # Its gradient may be made from narrow tensors alone, as that of `gather` is.
+        received: Any = getattr(uses.joint.derivatives.get(node), "received", None)
+        roots = [uses.root(received), node] if received in uses.joint.values else [node]
+        seeds = [(root, layout.rows_of(uses.spec(node))) for root in roots]
+        rules = finder.flood(seeds, lambda spec, axis: spec.numel >= least * axis.count, others)  # noqa: B023
+        seen.update(rules)
+        # Where a product leads from one wide tensor to another, as in the residual stream, no
+        # narrow tensor would be left to start from.
+        read = (rule.parts[-1] for n, rule in rules.items() if n.target in PRODUCTS)
+        if all(part.spec.numel < least * part.run.count for part in read):
+            name = f"{pattern(uses.joint.origins[node].module)}[{width}]"
+            yield from _claimed(finder.span(name, True, rules), taken)
+
+
+def around_casts(finder: Finder, taken: Taken) -> Iterator[Span]:
+    uses, seen = finder.uses, set[fx.Node]()
+    for cast in (n for n in uses.nodes if n.target is aten._to_copy.default and n in finder.live):
+        short, long = sorted((cast, *cast.all_input_nodes), key=lambda n: uses.spec(n).nbytes)
+        root, size = uses.root(long), uses.spec(long).dtype.itemsize
+        spec = uses.spec(root)
+        is_cast = uses.spec(short).dtype.is_floating_point and uses.spec(short).nbytes < spec.nbytes
+        if not is_cast or len(spec.shape) < 2 or root in seen or _is_a_weight(finder, short):
+            continue
+
+        def is_wide(each: Spec, axis: Axis, size: int = size, width: int = spec.shape[-1]) -> bool:
+            return each.dtype.itemsize >= size and each.numel >= width * axis.count
+
+        rules = finder.flood([(root, layout.rows_of(spec))], is_wide, taken)
+        seen.update(rules)
+        if len(rules) <= _MOST_CASTS:
+            yield from _claimed(finder.span(CASTS, True, rules), taken)
+
+
+def along_heads(finder: Finder, taken: Taken) -> Iterator[Span]:
+    uses, known = finder.uses, dict[str, tuple[int, bool]]()
+    for node in uses.joint.forward:
+        is_attention = node in finder.live and node in uses.joint.computations
+        if not is_attention or operators.name(node.target) not in axes.ATTENTION or node in taken:  # type: ignore[arg-type]
+            continue
+        signature = uses.joint.computations[node].signature
+        heads, shared = (uses.spec(x).shape[1] for x in node.args[:2])  # type: ignore[arg-type]
+        most = math.gcd(heads, shared) if shared > 1 else heads
+        # The model may have repeated each key, or cut all three from one projection.
+        ways = [(n, wider) for n in range(most, 1, -1) if not most % n for wider in (True, False)]
+        best = None
+        for way in [known[signature]] if signature in known else ways:
+            span = _around(finder, node, *way, taken)
+            is_whole = span is not None and _reaches_projections(finder, span, node)
+            if is_whole or (span is not None and best is None):
+                best, known[signature] = span, way
+            if is_whole:
+                break
+        yield from _claimed(best, taken)
+
+
+def _around(
+    finder: Finder, attention: fx.Node, count: int, widens: bool, taken: Taken
+) -> Span | None:
+    """With its heads in so many groups."""
+    root = finder.results(attention)[0]
+    spec = finder.uses.spec(root)
+    seed = root, Axis(spec.stride[1] * spec.shape[1] // count, count)
+    rules = finder.flood([seed], _at_least(spec.nbytes // (_SMALL * count)), taken, widens)
+    name = pattern(finder.uses.joint.origins[attention].module) + HEADS
+    span = finder.span(name, False, rules, widens)
+    return span if span is not None and root in span.wide else None
+
+
+def along_samples(finder: Finder, taken: Taken) -> list[Span]:
+    """One for each encoder. A number that only looks like the batch's size leads nowhere."""
+    uses, joint = finder.uses, finder.uses.joint
+    if any(operators.is_shared(node.target) for node in joint.computations):
+        return []  # FSDP has each layer's weights only for a while.
+    if len({value.spec.device for value in joint.values.values() if value.spec.shape}) > 1:
+        return []  # A loop's memory is counted on one device.
+    used = (joint.values[node] for node in joint.inputs if uses.users[node])
+    shapes = [value.spec.shape for value in used if value.resident is None]
+    counts = collections.Counter(shape[0] for shape in shapes if shape[1:] and shape[0] > 1)
+    found = ([*_along(finder, count, taken)] for count, _ in counts.most_common(_MOST_MISSES))
+    return next(filter(None, found), [])
+
+
+def _along(finder: Finder, count: int, taken: Taken) -> Iterator[Span]:
+    uses, seen, misses = finder.uses, set[fx.Node](), 0
+    roots = (node for node in uses.joint.forward if node in finder.makers and node in finder.live)
+    made = {root: uses.spec(root) for root in roots if not _is_a_weight(finder, root)}
+    heavy = sorted((root for root in made if root.target in HEAVY), key=lambda r: -made[r].nbytes)
+    total = sum(spec.nbytes for spec in made.values())
+    for root in heavy:
+        if root in seen or made[root].shape[0] % count or misses == _MOST_MISSES:
+            continue
+        least = made[heavy[len(heavy) // 4]].nbytes // (_SMALL * count)
+        seed = root, Axis(made[root].numel // count, count)
+        rules = finder.flood([seed], _at_least(least), taken)
+        seen.update(rules)
+        span = finder.span(SAMPLES, False, rules)
+        inside = made.keys() & span.wide.keys() if span else ()
+        if sum(made[each].nbytes for each in inside) >= _LEAST_SHARE * total:
+            yield from _claimed(span, taken)
+        else:
+            misses += 1
+
+
+def _at_least(nbytes: int) -> Any:
+    return lambda spec, axis: spec.nbytes >= nbytes * axis.count
+
+
+def _claimed(span: Span | None, taken: Taken) -> Iterator[Span]:
+    if span is not None and taken.isdisjoint(span.nodes):
+        taken.update(span.nodes)
+        yield span
+
+
+def _is_a_weight(finder: Finder, node: fx.Node) -> bool:
+    """Or a cast of one, or on its way to being the gradient of one."""
+    uses = finder.uses
+    while (root := uses.root(node)).target is aten._to_copy.default and root not in uses.returned:
+        node = root.all_input_nodes[0]
+    return uses.joint.values[root].resident is not None or root in uses.returned
+
+
+def _has_heads(spec: Spec) -> bool:
+    return spec.shape[1] > 1 and spec.stride[1] > 0
+
+
+def _reaches_projections(finder: Finder, span: Span, attention: fx.Node) -> bool:
+    """Whether neither its queries nor its keys are ever whole."""
+    uses = finder.uses
+    todo = [uses.root(x) for x in attention.args[:2] if _has_heads(uses.spec(x))]  # type: ignore[arg-type]
+    seen = set(todo)
+    while todo:
+        if (root := todo.pop()) not in span.wide:
+            return False
+        if root.target not in PRODUCTS:
+            sources: list[Any] = [part.ref.storage for part in span.wide[root][0].parts]
+            largest = max(sources, key=lambda each: uses.spec(each).numel, default=root)
+            todo += {largest} - seen
+            seen.add(largest)
+    return True
