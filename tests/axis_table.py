@@ -41,7 +41,7 @@ class Checker(TorchDispatchMode):
         count = min(sizes)
         parts = [_part(op, passed, table, letter, count, *at) for at in ((0, 1), (1, count))]
         self.tried[operators.name(op)] += 1
-        if operators.name(op) == "nll_loss_forward" and passed["reduction"] == axes.MEAN:
+        if operators.name(op) in axes.NLL_LOSSES and passed["reduction"] == axes.MEAN:
             parts = [[(x * n).nan_to_num() / results[1], n] for x, n in parts]
         for at, (whole, own) in enumerate(zip(results, table.results, strict=False)):
             if whole is not None and whole.numel():
@@ -74,6 +74,8 @@ def _part(op, passed, table, letter, count, start, stop):
     if table.shape is not None:
         pairs = zip(given[table.shape], table.results[0], strict=True)
         given[table.shape] = [stop - start if own == letter else size for size, own in pairs]
+    if table.bounds is not None:
+        given[table.bounds] = (given[table.bounds] - start).clamp(0, stop - start)
     made = op(**given)
     made = list(made) if isinstance(made, tuple | list) else [made]
     return [x * (stop - start) / count for x in made] if letter in table.averaged else made

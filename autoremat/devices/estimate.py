@@ -37,9 +37,8 @@ _QUANTIZED_PRODUCTS = ("gemm_4bit", "int8_scaled_mm")
 _SHAPE_ONLY = ("_like", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros")
 
 
-def estimate(call: Call, prices: Prices, device: torch.device) -> Outcome:
-    """`device` is where the traced tensors claim to be."""
-    assert isinstance(call.op, OpOverload)
+def on_meta(call: Call, device: torch.device) -> tuple[list[torch.Tensor], Any, Any]:
+    """The call's operands and what it returns, without data, and the latter with `Result`s."""
     with compat.real_tensors(), torch.no_grad():
         flats = (
             torch.empty(o.spec.extent, dtype=o.spec.dtype, device="meta") for o in call.operands
@@ -61,6 +60,14 @@ def estimate(call: Call, prices: Prices, device: torch.device) -> Outcome:
             Result,
             lambda result: dataclasses.replace(result, spec=result.spec._replace(device=device)),
         )
+    return tensors, returned, returns
+
+
+def estimate(call: Call, prices: Prices, device: torch.device) -> Outcome:
+    """`device` is where the traced tensors claim to be."""
+    assert isinstance(call.op, OpOverload)
+    tensors, returned, returns = on_meta(call, device)
+    args, kwargs = call.bind(tensors)
     name, arguments = operators.name(call.op), named_arguments(call.op, args, kwargs)
     seconds = _product_seconds(name, arguments, prices)
     if seconds is None:

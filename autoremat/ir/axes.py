@@ -26,6 +26,8 @@ FILLS = {
     **dict.fromkeys(("new_zeros", "zeros", "zeros_like"), 0),
     **dict.fromkeys(("new_ones", "ones", "ones_like"), 1),
 }
+UNFILLED = "empty_like", "new_empty", "new_empty_strided"
+NLL_LOSSES = "nll_loss_forward", "nll_loss2d_forward"
 _LETTERS = string.ascii_lowercase
 _GENERATOR_STATE = "cum_seq_k", "cum_seq_q", "philox_offset", "philox_seed"
 
@@ -48,6 +50,8 @@ class Axes:
     """The argument that gives the result's shape."""
     blank: tuple[str, ...] = ()
     """The arguments whose values do not matter."""
+    bounds: str | None = None
+    """The argument that says where each group of the only letter's indices ends."""
     takes_gaps: bool = False
     """Whether its kernels are known to follow any strides."""
 
@@ -134,6 +138,17 @@ def _product(name: str, given: Given) -> Axes:
     return Axes(operands | dict.fromkeys(bias, f"{batch}ik"), (f"{batch}ik",), takes_gaps=True)
 
 
+def _grouped_product(_: str, given: Given) -> Axes | None:
+    """By the rows that its groups share out. Only a tile of whole rows is sure to be aligned."""
+    left, right = given["self"], given["mat2"]
+    if given["offs"] is None or given["bias"] or given["out_dtype"] or len(left.shape) != 2:
+        return None
+    if len(right.shape) == 3:
+        return Axes({"self": "i."}, ("i.",), bounds="offs") if left.stride[1] == 1 else None
+    is_by_rows = left.stride[0] == right.stride[1] == 1
+    return Axes({"self": ".j", "mat2": "j."}, ("",), bounds="offs") if is_by_rows else None
+
+
 def _attention(name: str, given: Given) -> Axes | None:
     """By samples and heads. Keys may have fewer heads, and a part then has whole groups."""
     if given["dropout_p"] or given.get("return_debug_mask") or len(given["query"].shape) != 4:
@@ -171,15 +186,21 @@ def _embedding(name: str, given: Given) -> Axes | None:
 
 
 def _lookup(name: str, given: Given) -> Axes | None:
-    """With one tensor of positions."""
-    indices = given.get("indices") or [None] * (given["dim"] % max(len(given["self"].shape), 1))
-    used = [(dim, x) for dim, x in enumerate([*indices, given.get("index")]) if x is not None]
-    if len(used) != 1 or not used[0][1].shape or used[0][1].dtype.itemsize == 1:
+    """It reads or writes at positions, which have one shape and are for neighbouring dimensions."""
+    rank = len(given["self"].shape)
+    indices = given.get("indices") or [*[None] * (given["dim"] % max(rank, 1)), given["index"]]
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    if not dims or any(indices[dim].dtype.itemsize == 1 for dim in dims):
         return None
-    [(dim, index)] = used
-    letters, own = _letters(len(given["self"].shape), [dim]), _letters(len(index.shape)).upper()
-    operands = {"self": letters, "index": own, "indices": own}
-    return Axes(operands, (letters.replace(MIXED, own),), takes_gaps=True)
+    [shape, *others] = {indices[dim].shape for dim in dims}
+    if others or not (shape and rank) or len(dims) != dims[-1] - dims[0] + 1:
+        return None
+    letters, own = _letters(rank, dims), _letters(len(shape)).upper()
+    if name in ("index", "index_select"):
+        operands = {"self": letters, "index": own, "indices": own}
+        return Axes(operands, (letters.replace(MIXED * len(dims), own),), takes_gaps=True)
+    written = letters.replace(MIXED * len(dims), MIXED * len(own))
+    return Axes({"self": letters, "source": written, "values": written}, (letters,))
 
 
 def _among_zeros(name: str, given: Given) -> Axes:
@@ -192,12 +213,14 @@ def _among_zeros(name: str, given: Given) -> Axes:
 
 def _nll_loss(name: str, given: Given) -> Axes | None:
     """A mean is the sum of the losses over the sum of their weights, its second result."""
-    if len(given["self"].shape) != 2:
+    rank, is_each = len(given["self"].shape), given["reduction"] == NO_REDUCTION
+    scores, labels = ("n.hw", "nhw") if rank == 4 else ("n.", "n")
+    operands = {"self": scores, "target": labels}
+    if rank < 2:
         return None
-    operands, is_each = {"self": "n", "target": "n"}, given["reduction"] == NO_REDUCTION
-    if name == "nll_loss_forward":
-        return Axes(operands, ("n",) if is_each else ("", ""))
-    return Axes(operands | {"grad_output": "n"}, ("n",), blank=("total_weight",) * is_each)
+    if name.endswith("_forward"):
+        return Axes(operands, (labels,) if is_each else ("", ""))
+    return Axes(operands | {"grad_output": labels}, (scores,), blank=("total_weight",) * is_each)
 
 
 def _elementwise_loss(name: str, given: Given) -> Axes:
@@ -243,9 +266,10 @@ _TABLE: dict[str, dict[str, Callable[[str, Given], Axes | None]]] = {
         **dict.fromkeys(_with_backward("_fused_rms_norm", "native_layer_norm"), _norm),
         **dict.fromkeys(_with_backward(*_BY_SAMPLE), _by_sample),
         **dict.fromkeys(("embedding", "embedding_dense_backward"), _embedding),
-        **dict.fromkeys(("index", "index_select"), _lookup),
+        **dict.fromkeys(("index", "index_add", "index_copy", "index_put", "index_select"), _lookup),
         **dict.fromkeys(("select_backward", "slice_backward"), _among_zeros),
-        **dict.fromkeys(("nll_loss_backward", "nll_loss_forward"), _nll_loss),
+        **dict.fromkeys((*NLL_LOSSES, "nll_loss_backward", "nll_loss2d_backward"), _nll_loss),
+        "_grouped_mm": _grouped_product,
         **dict.fromkeys(
             _with_backward("huber_loss", "mse_loss", "smooth_l1_loss"), _elementwise_loss
         ),

@@ -27,6 +27,8 @@ _NOTABLE = 0.02
 unplanned peak where that is less. With no budget, the outputs and gradients stand for it."""
 _MOST_TILES = 32
 """Of samples. More would save little, and each launches all the step's kernels."""
+_INNER_SHARE = 4
+"""A tile in a tile of samples is sized for one part in so many of the room."""
 _HOPE = 1.25
 """A loop frees a tensor sooner than autograd does, so a somewhat larger part may fit."""
 
@@ -134,6 +136,14 @@ class Candidates:
         most = max(_HOPE * most, min(sizes, default=0))
         fitting = [size for size in sorted(sizes, reverse=True) if size <= most]
         return [Tile(SAMPLES, size) for size in fitting]
+
+    def inside(self, tile: Tile, room: int | None) -> list[Variant]:
+        """Tiles of samples with the widest span tiled inside them, and then with all."""
+        parts, wide = -(-self.variants.batch_size // tile.size), self.groups(room)
+        every = [*wide, *(g for g in self.groups(room, narrow=True) if not g.is_rows)]
+        inner = [g.inside(tile.span, parts).tiles(room and room // _INNER_SHARE) for g in every]
+        tiles = [sizes[0 if room else -1] for sizes in inner]
+        return [(tile, *tiles[:count]) for count in sorted({1, len(tiles)}) if tiles]
 
     def fusions(self) -> list[Change]:
         is_offered = self.is_open and not self.job.options.exact

@@ -315,10 +315,13 @@ class _Comparison:
                 self._try_tiles([tiling], fusions)
 
     def _try_samples(self, fusions: Variant) -> None:
-        """Stops at the first part that fits with nothing recomputed."""
-        for tile in self._candidates.sample_tiles(self._budget)[:_MOST_PARTS]:
-            self._offer(trial := self._trial((tile, *fusions)))
-            if trial.fits and not trial.added:
+        """Stops at the first part that fits with nothing recomputed. Spans nest in the least."""
+        candidates = self._candidates
+        parts = candidates.sample_tiles(self._budget)[:_MOST_PARTS]
+        nested = (candidates.inside(tile, self._budget or None) for tile in parts[-1:])
+        for tiles in itertools.chain(zip(parts), itertools.chain.from_iterable(nested)):
+            self._offer(trial := self._trial((*tiles, *fusions)))
+            if self._budget and trial.fits and not trial.added:
                 break
 
     def _is_hopeless(self, trial: _Trial, tiling: TileSizes) -> bool:

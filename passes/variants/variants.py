@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import fx
 
 from autoremat.devices import Device
 from autoremat.ir.edit import Editor
 from autoremat.ir.graph import JointGraph
-from autoremat.ir.spec import Probe
+from autoremat.ir.spec import Operand, Probe
 from autoremat.ir.uses import Uses
-from autoremat.passes.variants.changes import Change, Fuse, Stashing, Tile, Variant
+from autoremat.passes.variants.changes import INSIDE, Change, Fuse, Stashing, Tile, Variant
 from autoremat.passes.variants.fuse import adapters, loss_head, masks, norms, pointwise
 from autoremat.passes.variants.fuse.site import Rewrite
 from autoremat.passes.variants.sample import middle_layers
 from autoremat.passes.variants.stash import Stash, StashFinder
-from autoremat.passes.variants.tile import seeds
+from autoremat.passes.variants.tile import routing, seeds
 from autoremat.passes.variants.tile.ahead import with_backward_ahead
 from autoremat.passes.variants.tile.body import Body
 from autoremat.passes.variants.tile.costs import with_loops
 from autoremat.passes.variants.tile.loops import Loop
+from autoremat.passes.variants.tile.nesting import TileProgram, programs_for
 from autoremat.passes.variants.tile.spans import Finder, Span
 from autoremat.passes.variants.tile.tiling import tiled
+from autoremat.values.text import format_bytes
 
 _FUSIONS: dict[Fuse, Callable[[Uses], Iterable[Rewrite]]] = {
     Fuse("gated"): pointwise.gates,
@@ -41,6 +46,8 @@ _FUSIONS: dict[Fuse, Callable[[Uses], Iterable[Rewrite]]] = {
 _HEAD = "head"
 _ROWS = (8192, 2048, 512, 128, 32)
 _FEWEST_ROWS = 8
+_ROUTED = 16
+"""Experts share out a tile's rows, so theirs are so many times as long."""
 _LEAST_BYTES = 1 << 19
 """A span whose widest tensor is smaller is not worth the Python of a loop."""
 _NARROW_COPIES = 32
@@ -52,6 +59,8 @@ class Group:
     """The spans that one `Tile` names."""
 
     name: str
+    kind: str
+    """Its name in a tile of another span."""
     is_rows: bool
     count: int
     index_bytes: int
@@ -74,8 +83,17 @@ class Group:
         if not self.is_rows:
             return [Tile(self.name, size) for size in sorted({max(most, 1), 1}, reverse=True)]
         least = min(_ROWS[-1], self.count // 4, max(most, _FEWEST_ROWS))
-        sizes = [size for size in _ROWS if size <= most] or [max(least, 1)]
+        longer = [_ROUTED * rows for rows in _ROWS[:2] if self.name.endswith(seeds.EXPERTS)]
+        sizes = [size for size in (*longer, *_ROWS) if size <= most] or [max(least, 1)]
         return [Tile(self.name, size) for size in sizes]
+
+    def inside(self, outer: str, parts: int) -> Group:
+        """As it is in one of so many tiles of samples."""
+        name, narrow = outer + INSIDE + self.kind, self.narrow_bytes // parts
+        part = dataclasses.replace(self, name=name, narrow_bytes=narrow)
+        if self.is_rows:
+            return dataclasses.replace(part, count=max(self.count // parts, 1))
+        return dataclasses.replace(part, index_bytes=max(self.index_bytes // parts, 1))
 
 
 class Variants:
@@ -93,6 +111,7 @@ class Variants:
         self._is_resumed = is_resumed
         self._joint, self._device, self._finders = joint, device, (masks.find, *finders)
         self._probe, self._once = with_loops(probe, device), frozenset(once)
+        self._nested: dict[str, Mapping[Hashable, TileProgram] | None] = {}
 
     @cached_property
     def heads(self) -> list[loss_head.Head]:
@@ -113,11 +132,13 @@ class Variants:
     def groups(self) -> list[Group]:
         """Of `spans`, the widest first. Where the fused loss matches, it takes the span's place."""
         fused, spans = {head.linear for head in self.heads}, self.spans if self.is_large else ()
-        groups = self._groups(span for span in spans if fused.isdisjoint(span.wide))
+        groups = _groups(self._finder, (span for span in spans if fused.isdisjoint(span.wide)))
+        groups += self._experts
         if self.heads:
             rows, row_bytes = max(h.rows for h in self.heads), max(h.row_bytes for h in self.heads)
             narrow = max(self._uses.spec(head.linear.args[-2]).nbytes for head in self.heads)  # type: ignore[arg-type]
-            groups.append(Group(_HEAD, True, rows, row_bytes, narrow, 2, 0.0))
+            kind = f"[{max(self._uses.spec(head.linear).shape[1] for head in self.heads)}]"
+            groups.append(Group(_HEAD, kind, True, rows, row_bytes, narrow, 2, 0.0))
         return sorted(groups, key=lambda group: -group.nbytes)
 
     @cached_property
@@ -127,7 +148,7 @@ class Variants:
             return []
         taken = {node for span in self.spans for node in span.nodes}
         found = *seeds.around_casts(self._finder, taken), *seeds.along_heads(self._finder, set())
-        return self._groups(self._allowed(found))
+        return _groups(self._finder, self._allowed(found))
 
     @cached_property
     def batch_size(self) -> int:
@@ -151,12 +172,12 @@ class Variants:
         sizes = {c.span: c.size for c in variant if isinstance(c, Tile) and c.span != _HEAD}
         editor, is_changed = Editor(self._joint, self._probe), False
         # The fused operators of an MLP would keep its wide tensors whole for their backward.
-        if any(map(seeds.is_after_a_product, sizes)):
-            editor.reserve(root for span, _ in _sized(self.spans, sizes) for root in span.wide)
-        for change in variant:
-            for rewrite in self._rewrites(change, editor):
-                rewrite(editor)
-                is_changed = True
+        if any(seeds.is_after_a_product(name) and INSIDE not in name for name in sizes):
+            editor.reserve(root for span in _sized(self.spans, sizes) for root in span.wide)
+        routed = routing.find(self._uses) if any(n.endswith(seeds.EXPERTS) for n in sizes) else ()
+        for rewrite in itertools.chain(routed, *(self._rewrites(c, editor) for c in variant)):
+            rewrite(editor)
+            is_changed = True
         joint = editor.finish() if is_changed else self._joint
         if not sizes:
             return joint
@@ -165,8 +186,25 @@ class Variants:
         if seeds.SAMPLES in sizes:
             ahead = with_backward_ahead(finder, self._probe)
             finder = finder if ahead is None else Finder(Uses(ahead))
-        chosen = _sized(self._allowed(seeds.named(finder, sizes)), sizes)
-        return tiled(finder, chosen, self._probe, self._new_loop) if chosen else joint
+        return self._tiled(finder, sizes) or joint
+
+    def _tiled(self, finder: Finder, sizes: Mapping[str, int]) -> JointGraph | None:
+        """None if it has none of these spans."""
+        names = [name for name in sizes if INSIDE not in name]
+        spans = _sized(self._allowed(seeds.named(finder, names)), sizes)
+        new_loop = functools.partial(self._new_loop, sizes)
+        return tiled(finder, spans, self._probe, new_loop) if spans else None
+
+    @cached_property
+    def _experts(self) -> list[Group]:
+        """Their spans reach the sum over each token's rows only once that is a scatter."""
+        if not any(self._uses.calls(torch.ops.aten._grouped_mm.default)):
+            return []
+        editor = Editor(self._joint, self._probe)
+        for rewrite in routing.find(self._uses):
+            rewrite(editor)
+        finder = Finder(Uses(editor.finish()))
+        return _groups(finder, self._allowed(seeds.along_experts(finder, set())))
 
     @cached_property
     def _uses(self) -> Uses:
@@ -182,31 +220,38 @@ class Variants:
         products = self._uses.calls(*seeds.HEAVY)
         return any(2 * self._uses.spec(node).nbytes >= _LEAST_BYTES for node in products)
 
-    def _new_loop(self, body: Body, size: int, chooses: bool) -> Loop:
+    def _new_loop(
+        self,
+        sizes: Mapping[str, int],
+        span: Span,
+        body: Body,
+        operands: list[Operand | None],
+        chooses: bool,
+    ) -> tuple[Loop, str]:
         """A backward pass that the forward did not expect may need more of that loop's results."""
-        return Loop(body, size, self._device.is_host, chooses and not self._is_resumed)
+        size, path = sizes[span.name], span.name + INSIDE
+        loop = Loop(body, size, self._device.is_host, chooses and not self._is_resumed)
+        how = f"tiles of {size} rows" if span.is_rows else f"{-(-span.count // size)} tiles"
+        how += f" ({format_bytes(span.count * span.index_bytes)} whole)"
+        inner = {n.removeprefix(path): size for n, size in sizes.items() if n.startswith(path)}
+        if not inner:
+            return loop, f"{span.name} in {how}"
+
+        def tile_inside(joint: JointGraph) -> JointGraph:
+            return self._tiled(Finder(Uses(joint)), inner) or joint
+
+        if (key := repr((loop, inner, [o and o.spec for o in operands]))) not in self._nested:
+            self._nested[key] = programs_for(loop, operands, tile_inside, self._probe, self._device)
+        if programs := self._nested[key]:
+            loop.nest(programs, repr(inner))
+            how += f", with {' and '.join(inner)} in tiles inside"
+        return loop, f"{span.name} in {how}"
 
     def _may_tile(self, nodes: Iterable[fx.Node]) -> bool:
         return self._once.isdisjoint(node.name for node in nodes)
 
     def _allowed(self, spans: Iterable[Span]) -> list[Span]:
         return [span for span in spans if self._may_tile(span.nodes)]
-
-    def _groups(self, spans: Iterable[Span]) -> list[Group]:
-        named = collections.defaultdict(list)
-        for span in spans:
-            if span.count * span.index_bytes >= _LEAST_BYTES:
-                named[span.name].append(span)
-        return [self._group(name, each) for name, each in named.items()]
-
-    def _group(self, name: str, spans: Sequence[Span]) -> Group:
-        uses, makers = self._uses, self._finder.makers
-        again = {makers[root][0] for span in spans for root in span.wide if uses.in_forward(root)}
-        seconds = sum(self._joint.computations[node].outcome.seconds for node in again)
-        count, widest = max(s.count for s in spans), max(s.index_bytes for s in spans)
-        read = (uses.spec(node.args[-2]).nbytes for node in again if node.target in seeds.PRODUCTS)  # type: ignore[arg-type]
-        narrow, is_rows = max(read, default=count * widest // 2), spans[0].is_rows
-        return Group(name, is_rows, count, widest, narrow, 8 if is_rows else 32, seconds)
 
     def _rewrites(self, change: Change, editor: Editor) -> Iterable[Rewrite]:
         match change:
@@ -220,6 +265,25 @@ class Variants:
         return ()
 
 
-def _sized(spans: Iterable[Span], sizes: Mapping[str, int]) -> list[tuple[Span, int]]:
-    named = ((span, sizes.get(span.name, 0)) for span in spans)
-    return [(span, size) for span, size in named if 0 < size < span.count]
+def _sized(spans: Iterable[Span], sizes: Mapping[str, int]) -> list[Span]:
+    return [span for span in spans if 0 < sizes.get(span.name, 0) < span.count]
+
+
+def _groups(finder: Finder, spans: Iterable[Span]) -> list[Group]:
+    named = collections.defaultdict(list)
+    for span in spans:
+        if span.count * span.index_bytes >= _LEAST_BYTES:
+            named[span.name].append(span)
+    return [_group(finder, name, each) for name, each in named.items()]
+
+
+def _group(finder: Finder, name: str, spans: Sequence[Span]) -> Group:
+    uses, makers = finder.uses, finder.makers
+    again = {makers[root][0] for span in spans for root in span.wide if uses.in_forward(root)}
+    seconds = sum(uses.joint.computations[node].outcome.seconds for node in again)
+    count, widest = max(s.count for s in spans), max(s.index_bytes for s in spans)
+    read = (uses.spec(node.args[-2]).nbytes for node in again if node.target in seeds.PRODUCTS)  # type: ignore[arg-type]
+    is_experts, is_rows = name.endswith(seeds.EXPERTS), spans[0].is_rows
+    narrow = max(read, default=count * widest // (_ROUTED if is_experts else 2))
+    kind = name[max(name.rfind("["), 0) :]
+    return Group(name, kind, is_rows, count, widest, narrow, 8 if is_rows else 32, seconds)

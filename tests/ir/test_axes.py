@@ -32,6 +32,9 @@ def fused_and_grouped():
     ops.gated_backward(ops.gated(x, y, "silu"), x, y, "silu")
     ops.rotary(heads, heads[:1, :1].cos(), heads[:1, :1].sin(), False)
     heads.requires_grad_()
+    rows, experts = (torch.randn(shape, requires_grad=True) for shape in ((9, 8), (3, 8, 4)))
+    ends = torch.tensor([2, 2, 9], dtype=torch.int32)
+    functional.grouped_mm(rows, experts, offs=ends).square().sum().backward()
     functional.max_pool2d(heads, 2).sum().backward()
     torch.ops.aten._safe_softmax(x, 1), torch.linalg.vector_norm(x, dim=1)
     for keys in (heads[:, :2], heads[:, :1]):

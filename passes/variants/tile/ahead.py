@@ -67,7 +67,7 @@ def with_backward_ahead(finder: Finder, probe: Probe) -> JointGraph | None:
     editor.before(seed, take_the_real_one)
     for gradient in gradients:
         editor.before(gradient, functools.partial(scale, gradient))
-    for loss in uses.calls(aten.nll_loss_forward.default):
+    for loss in uses.calls(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
         if loss.args[3] != axes.NO_REDUCTION:
             total = joint.computations[loss].results[1]
             editor.instead(total, functools.partial(_total_weight, editor, loss, uses.spec(total)))

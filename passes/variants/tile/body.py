@@ -17,6 +17,7 @@ from autoremat.ir.spec import Spec, leaves, substitute
 from autoremat.passes.variants.tile import layout
 from autoremat.passes.variants.tile.layout import Axis, Cut, Run, Selection
 from autoremat.passes.variants.tile.rules import Made, Part, Ref, Rule
+from autoremat.passes.variants.tile.steps import add_product
 
 Space = tuple[Selection, ...]
 Maker = tuple[Rule, int]
@@ -84,6 +85,15 @@ class Body:
     def spaces(self) -> set[Space]:
         given = leaves([(step.args, step.kwargs) for step in self.steps], Given)
         return {each.space for each in (*self.steps, *given)}
+
+    @functools.cached_property
+    def reads(self) -> list[Whole | Given]:
+        arguments = [(step.args, step.kwargs) for step in self.steps]
+        return [*dict.fromkeys(leaves(arguments, Whole | Given))]
+
+    @functools.cached_property
+    def adds_a_bias(self) -> bool:
+        return any(step.function is add_product and step.args[2] for step in self.steps)
 
     @functools.cached_property
     def frees(self) -> list[list[tuple[int, int]]]:

@@ -23,7 +23,7 @@ from autoremat.passes.variants.tile.layout import Selection
 from autoremat.passes.variants.tile.loops import Loop, Tile, on_meta
 
 _META = torch.device("meta")
-_PYTHON_SECONDS = 5e-6
+PYTHON_SECONDS = 5e-6
 """Assumed for each call that a loop makes, views included, beyond what the probe times."""
 
 
@@ -42,7 +42,7 @@ def with_loops(probe: Probe, device: Device) -> Probe:
 
 def _price(loop: Loop, call: Call, probe: Probe, device: Device) -> Outcome:
     size, spaces = min(loop.size, loop.body.count), [space for space in loop.body.spaces if space]
-    dry, more = _DryRun(probe, device, loop.place), [0.0]
+    dry, more = DryRun(probe, device, loop.place), [0.0]
     alike = collections.defaultdict(list)
     for tile in loop.tiles():
         alike[tuple(bool(tile.indices(space)) for space in spaces)].append(tile)
@@ -50,7 +50,7 @@ def _price(loop: Loop, call: Call, probe: Probe, device: Device) -> Outcome:
     def one_of_each() -> Iterator[Tile]:
         for tiles in alike.values():
             before = dry.seconds
-            yield _Fullest(size, tiles[0])
+            yield _Fullest(size, tiles[0], dry)
             more[0] += (dry.seconds - before) * (sum(t.stop - t.start for t in tiles) / size - 1)
 
     with compat.real_tensors(), torch.no_grad():
@@ -65,9 +65,12 @@ def _price(loop: Loop, call: Call, probe: Probe, device: Device) -> Outcome:
 class _Fullest(Tile):
     """Takes at least what any real tile does that has indices in the same spaces as `like`."""
 
-    def __init__(self, size: int, like: Tile) -> None:
+    def __init__(self, size: int, like: Tile, dry: DryRun) -> None:
         super().__init__(0, size, _META)
-        self._like = like
+        self._like, self._dry = like, dry
+
+    def run(self, program: Any, tensors: Sequence[torch.Tensor]) -> None:
+        self._dry.add(program.peak, program.seconds)
 
     def indices(self, space: Space) -> range:
         chosen = (selection.groups * selection.count for selection in space)
@@ -80,12 +83,12 @@ class _Fullest(Tile):
         return self.scattered(chosen, selection, 0) if selection.groups > 1 else slice(len(chosen))
 
 
-class _DryRun(compat.TorchDispatchMode):
+class DryRun(compat.TorchDispatchMode):
     """Meta tensors stand for those on `place`."""
 
     def __init__(self, probe: Probe, device: Device, place: torch.device) -> None:
         super().__init__()
-        self._probe, self._device, self._place = probe, device, place
+        self._probe, self._device, self.place = probe, device, place
         self._given: dict[int, Operand] = {}
         self._held = self.peak = 0
         self.seconds = 0.0
@@ -99,7 +102,7 @@ class _DryRun(compat.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        self.seconds += _PYTHON_SECONDS
+        self.seconds += PYTHON_SECONDS
         args, kwargs = tuple(args), kwargs or {}
         if operators.is_view(func):
             return func(*args, **kwargs)
@@ -107,8 +110,18 @@ class _DryRun(compat.TorchDispatchMode):
             # An output. It needs no measuring, which would be new work at each length.
             tensor = func(*args, **kwargs)
             return self._hold(tensor, tensor.nbytes)
+        return self.probed(func, args, kwargs)[2]
+
+    def add(self, nbytes: int, seconds: float) -> None:
+        """Count something that holds so many bytes for so long."""
+        self.peak, self.seconds = max(self.peak, self._held + nbytes), self.seconds + seconds
+
+    def probed(
+        self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[str, Outcome, Any]:
+        """The call's signature, its outcome, and what it returns."""
         tensors = list(leaves((args, kwargs), torch.Tensor))
-        outcome = self._probe(self._call(func, args, kwargs))
+        outcome = self._probe(call := self._call(func, args, kwargs))
 
         def result(made: Result) -> torch.Tensor:
             if made.operand is not None:
@@ -118,9 +131,8 @@ class _DryRun(compat.TorchDispatchMode):
             return self._hold(tensor, made.nbytes)
 
         returned = substitute(outcome.returns, Result, result)
-        self.peak = max(self.peak, self._held + outcome.workspace)
-        self.seconds += outcome.seconds
-        return returned
+        self.add(outcome.workspace, outcome.seconds)
+        return call.signature, outcome, returned
 
     def _call(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         written = {id(x) for x in leaves(operators.written(op, args, kwargs), torch.Tensor)}
@@ -128,9 +140,9 @@ class _DryRun(compat.TorchDispatchMode):
 
         def argument(leaf: torch.Tensor | torch.device) -> Any:
             if isinstance(leaf, torch.device):
-                return self._place
+                return self.place
             key = id(leaf.untyped_storage())
-            spec = Spec.of(leaf, int(leaf.storage_offset()))._replace(device=self._place)
+            spec = Spec.of(leaf, int(leaf.storage_offset()))._replace(device=self.place)
             return dataclasses.replace(
                 self._given.get(key, Operand(spec, 0, False)),
                 spec=spec,

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from autoremat.passes.variants.tile.layout import Selection
 from autoremat.passes.variants.tile.rules import Blank, Context, Made, Positions
 
 _Argument = Whole | Given | Earlier | Positions | Blank | Context
+_Readers = dict[int, Callable[[range], Tensor]]
 
 
 class Loop:
@@ -30,12 +31,21 @@ class Loop:
         self.body, self.size, self.is_host, self.runs_once = body, size, is_host, runs_once
         self.place = body.outputs[0].spec.device
         text = re.sub(r" at 0x\w+", "", repr((body, size)))
-        self._digest = hashlib.sha256(text.encode()).hexdigest()
+        self._name = f"tiles.{hashlib.sha256(text.encode()).hexdigest()}"
         self._views: dict[tuple[int, int, int], tuple[list[int], list[int], int]] = {}
+        self._programs: Mapping[Hashable, Callable[[Sequence[Tensor]], None]] = {}
 
     def __repr__(self) -> str:
         """Equal for loops that do the same, as those of repeated layers do."""
-        return f"tiles.{self._digest}"
+        return self._name
+
+    def nest(self, programs: Mapping[Hashable, Callable[..., None]], name: str) -> None:
+        """Each `kind` of tile runs its program instead of the body, on `tensors_of` it."""
+        self._programs, self._name = programs, self._name + name
+
+    def kind(self, tile: Tile) -> Hashable:
+        """Only the first tile adds a product's bias."""
+        return tile.stop - tile.start, self.body.adds_a_bias and not tile.start
 
     def tiles(self) -> Iterator[Tile]:
         for start in range(0, self.body.count, self.size):
@@ -47,15 +57,37 @@ class Loop:
     def run(
         self, inputs: Sequence[Any], tiles: Iterable[Tile], empty: Callable[..., Tensor]
     ) -> list[Tensor]:
-        body = self.body
-        outputs = {place: empty(made, made.run is None) for place, made in enumerate(body.outputs)}
-        readers: dict[int, Callable[[range], Tensor]] = {}
+        body, outputs, readers = self.body, self.new_outputs(empty), _Readers()
         for tile in tiles:
-            _Pass(self, tile, inputs, readers, outputs, empty).run()
+            if self._programs:
+                tile.run(
+                    self._programs[self.kind(tile)], self.tensors_of(tile, inputs, readers, outputs)
+                )
+            else:
+                read = functools.partial(_read, tile, inputs, readers)
+                _Pass(self, tile, read, functools.partial(_target, outputs), empty).run()
         for total, count in (step.outputs for step in body.steps if step.is_ratio):
             if total is not None and count is not None:
                 outputs[total].div_(outputs[count])
         return [outputs.pop(place).to(made.spec.dtype) for place, made in enumerate(body.outputs)]
+
+    def new_outputs(self, empty: Callable[..., Tensor]) -> dict[int, Tensor]:
+        return {at: empty(made, made.run is None) for at, made in enumerate(self.body.outputs)}
+
+    def tensors_of(
+        self, tile: Tile, inputs: Sequence[Any], readers: _Readers, outputs: dict[int, Tensor]
+    ) -> list[Tensor]:
+        """All that a tile reads, and then where it puts each result. For a body with one space."""
+        own, body = tile.indices(()), self.body
+        targets = (
+            _target(outputs, at, made, body.count, own) for at, made in enumerate(body.outputs)
+        )
+        return [*(_read(tile, inputs, readers, leaf) for leaf in body.reads), *targets]
+
+    def run_on(self, tile: Tile, tensors: Sequence[Tensor]) -> None:
+        """The body, on `tensors_of` the tile, without data."""
+        given = dict(zip(self.body.reads, tensors, strict=False))
+        _Pass(self, tile, given.__getitem__, lambda at, *_: tensors[len(given) + at], on_meta).run()
 
     def view(self, leaf: Earlier, held: int, length: int) -> tuple[list[int], list[int], int]:
         if (key := (id(leaf), held, length)) not in self._views:
@@ -78,6 +110,9 @@ class Tile:
 
     def __init__(self, start: int, stop: int, place: torch.device) -> None:
         self.start, self.stop, self.place = start, stop, place
+
+    def run(self, program: Any, tensors: Sequence[Tensor]) -> None:
+        program(tensors)
 
     def indices(self, space: Space) -> range:
         start, stop = self.start, self.stop
@@ -108,13 +143,12 @@ class _Pass:
         self,
         loop: Loop,
         tile: Tile,
-        inputs: Sequence[Any],
-        readers: dict[int, Callable[[range], Tensor]],
-        outputs: dict[int, Tensor],
+        read: Callable[[Whole | Given], Any],
+        target: Callable[[int, Made, int, range], Tensor],
         empty: Callable[..., Tensor],
     ) -> None:
-        self._loop, self._tile, self._inputs, self._readers = loop, tile, inputs, readers
-        self._outputs, self._empty = outputs, empty
+        self._loop, self._tile, self._read, self._target = loop, tile, read, target
+        self._empty = empty
         self._held: dict[tuple[int, int], Tensor] = {}
 
     def run(self) -> None:
@@ -130,7 +164,8 @@ class _Pass:
         args = substitute(step.args, _Argument, self._argument)
         kwargs = step.kwargs and substitute(step.kwargs, _Argument, self._argument)
         if step.adds_up:
-            step.function(*(self._outputs[place] for place in step.outputs), *args)  # type: ignore[index]
+            totals = zip(step.outputs, step.results, strict=True)
+            step.function(*(self._target(*total, step.count, own) for total in totals), *args)  # type: ignore[arg-type]
             return
         returned = step.function(*args, **kwargs)
         returned = [returned] if isinstance(returned, Tensor) else returned
@@ -141,24 +176,19 @@ class _Pass:
                 result = _in_order(result.mul_(share) if step.is_averaged else result, made)
                 self._held[number, index] = result
                 if place is not None:
-                    _by_index(self._outputs[place], made, step.count)[
-                        :, own.start : own.stop
-                    ].copy_(_by_index(result, made, len(own)))
+                    self._target(place, made, step.count, own).copy_(
+                        _by_index(result, made, len(own))
+                    )
             elif place is not None and not made.is_blank:
-                total = self._outputs[place]
+                total = self._target(place, made, step.count, own)
                 total.add_(result, alpha=share) if step.is_averaged else total.add_(result)
 
     def _argument(self, leaf: Any) -> Any:
         match leaf:
             case Earlier():
                 return self._earlier(leaf)
-            case Whole():
-                return self._inputs[leaf.input]
-            case Given():
-                if id(leaf) not in self._readers:
-                    self._readers[id(leaf)] = _reader(self._inputs[leaf.input], leaf)
-                wanted = self._tile.indices(leaf.space)
-                return _packed(self._readers[id(leaf)](wanted), leaf.is_packed) if wanted else None
+            case Whole() | Given():
+                return self._read(leaf)
             case Positions():
                 return self._tile.positions(self._step.space, leaf.selection)
             case Blank():
@@ -168,8 +198,8 @@ class _Pass:
                 return first.run and first.run.shape(first.spec.shape, len(self._own))
             case Context.LENGTH:
                 return len(self._own)
-            case Context.IS_FIRST:
-                return not self._own.start
+            case Context.START:
+                return self._own.start
         return self._tile.place if leaf is Context.PLACE else self._loop.is_host
 
     def _earlier(self, leaf: Earlier) -> Tensor | None:
@@ -189,6 +219,22 @@ class _Pass:
         shape, stride, offset = self._loop.view(leaf, held, length)
         view = stored.as_strided(shape, stride, stored.storage_offset() + start + offset)
         return _packed(view, leaf.is_packed and selection is not None)
+
+
+def _read(tile: Tile, inputs: Sequence[Any], readers: _Readers, leaf: Whole | Given) -> Any:
+    if isinstance(leaf, Whole):
+        return inputs[leaf.input]
+    if id(leaf) not in readers:
+        readers[id(leaf)] = _reader(inputs[leaf.input], leaf)
+    wanted = tile.indices(leaf.space)
+    return _packed(readers[id(leaf)](wanted), leaf.is_packed) if wanted else None
+
+
+def _target(outputs: dict[int, Tensor], at: int, made: Made, count: int, own: range) -> Tensor:
+    """A total, or the tile's part of a result."""
+    if made.run is None:
+        return outputs[at]
+    return _by_index(outputs[at], made, count)[:, own.start : own.stop]
 
 
 def _in_order(result: Tensor, made: Made) -> Tensor:

@@ -65,7 +65,7 @@ class Context(enum.Enum):
     LENGTH = enum.auto()
     PLACE = enum.auto()
     IS_HOST = enum.auto()
-    IS_FIRST = enum.auto()
+    START = enum.auto()
 
 
 class Made(NamedTuple):
@@ -200,10 +200,25 @@ class Operator:
         first = results[0]
         if first.is_sum and name in ("addmm", "mm") and "out_dtype" not in given:
             *bias, left, right = (x for x in given.values() if isinstance(x, Part | Ref))
-            args = left, right, next(iter(bias), None), Context.IS_FIRST, Context.IS_HOST
+            args = left, right, next(iter(bias), None), Context.START, Context.IS_HOST
             return Rule(split.count, results, steps.add_product, args, {}, adds_up=True)
-        if first.is_sum and name == "nll_loss_forward":
-            args = (*(given[n] for n in ("self", "target", "weight", "ignore_index")),)
+        if first.is_sum and name == "embedding_dense_backward":
+            args = given["grad_output"], given["indices"], given["padding_idx"]
+            return Rule(split.count, results, steps.add_rows, args, {}, adds_up=True)
+        if table.bounds is not None:
+            if split.outer > 1:
+                raise _Mixed
+            args = (
+                *(given[n] for n in ("self", "mat2", table.bounds)),
+                Context.START,
+                Context.LENGTH,
+            )
+            return Rule(split.count, results, steps.grouped_product, args, {})
+        if first.is_sum and name in axes.NLL_LOSSES:
+            args = (
+                self._op,
+                *(given[n] for n in ("self", "target", "weight", "ignore_index")),
+            )
             is_mean = given["reduction"] == axes.MEAN
             return Rule(split.count, results, steps.add_losses, args, {}, False, True, is_mean)
         if first.is_sum and name in ("mean", "sum"):

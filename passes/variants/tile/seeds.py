@@ -4,6 +4,7 @@
 |---|---|---|
 | Rows | A product that widens them | The tensors that are about as wide |
 | Rows | A cast between 16 and 32 bits | The tensors in 32 bits |
+| Rows | A grouped product | The experts' rows, from their gathering to their sum |
 | Heads | Attention | All from the projections to the sum in the output's |
 | Samples | The largest product | All but the smallest tensors |
 """
@@ -28,7 +29,7 @@ from autoremat.values.layers import pattern
 aten = torch.ops.aten
 PRODUCTS = aten.mm.default, aten.addmm.default
 HEAVY = *PRODUCTS, aten.convolution.default
-CASTS, HEADS, SAMPLES = "casts", "[heads]", "samples"
+CASTS, EXPERTS, HEADS, SAMPLES = "casts", "[experts]", "[heads]", "samples"
 _WIDENING = 1.5
 """A span's tensors are at least this many times as wide as its ends."""
 _MOST_CASTS = 64
@@ -49,6 +50,7 @@ def named(finder: Finder, names: Collection[str]) -> list[Span]:
     searches = (
         (along_samples, SAMPLES in names),
         (along_heads, any(name.endswith(HEADS) for name in names)),
+        (along_experts, any(name.endswith(EXPERTS) for name in names)),
         (after_products, any(map(is_after_a_product, names))),
         (around_casts, CASTS in names),
     )
@@ -87,6 +89,18 @@ def after_products(finder: Finder, taken: Taken) -> Iterator[Span]:
         if all(part.spec.numel < least * part.run.count for part in read):
             name = f"{pattern(uses.joint.origins[node].module)}[{width}]"
             yield from _claimed(finder.span(name, True, rules), taken)
+
+
+def along_experts(finder: Finder, taken: Taken) -> Iterator[Span]:
+    uses, seen = finder.uses, set[fx.Node]()
+    for node in uses.calls(aten._grouped_mm.default):
+        spec = uses.spec(node)
+        if node in seen or node not in finder.live or len(spec.shape) != 2:
+            continue
+        is_wide = _at_least(spec.nbytes // (_SMALL * spec.shape[0]))
+        seen.update(rules := finder.flood([(node, layout.rows_of(spec))], is_wide, taken))
+        name = pattern(uses.joint.origins[node].module) + EXPERTS
+        yield from _claimed(finder.span(name, True, rules), taken)
 
 
 def around_casts(finder: Finder, taken: Taken) -> Iterator[Span]:

@@ -25,7 +25,6 @@ from autoremat.passes.variants.tile.rules import Made, Operator, Part, Ref, Rule
 
 aten = torch.ops.aten
 IsWide = Callable[[Spec, Axis], bool]
-_UNFILLED = "empty_like", "new_empty", "new_empty_strided"
 
 
 @dataclass(frozen=True)
@@ -75,14 +74,17 @@ class Finder:
     def live(self) -> set[fx.Node]:
         uses, live = self.uses, set(self.uses.returned)
         changed = {root for root in uses.inputs if uses.writers[root]}
+        read = {*changed, *self._returned}
         for node in reversed(uses.nodes):
             computation = self._joint.computations.get(node)
+            roots = {*map(uses.root, filter(uses.is_tensor, node.all_input_nodes))}
             if computation is not None and node not in live:
-                roots = map(uses.root, filter(uses.is_tensor, node.all_input_nodes))
-                if computation.writes or self.has_effect(node) or not changed.isdisjoint(roots):
+                is_seen = not (read.isdisjoint(computation.writes) and changed.isdisjoint(roots))
+                if is_seen or self.has_effect(node):
                     live.add(node)
             if node in live:
                 live.update(node.all_input_nodes)
+                read.update(roots if computation and not is_blind(node) else ())
         return live
 
     def readers(self, root: fx.Node) -> list[fx.Node]:
@@ -224,12 +226,25 @@ class Finder:
         if self.is_dropout(node):
             args = args[0], self._ref(computation.results[1]), 1 / (1 - args[1])
             return Operator(aten.native_dropout_backward.default, args, {}, [Made(0, specs[0])])
+        if self._adds_up_rows(node):
+            args = args[2], args[1][0], specs[0].shape[0], -1, False
+            return Operator(aten.embedding_dense_backward.default, args, {}, [Made(0, specs[0])])
         returns = computation.outcome.returns
         returns = returns if isinstance(returns, list | tuple) else [returns]
         positions = [n for n, each in enumerate(returns) if isinstance(each, Result)]
         if self.has_effect(node) or len(positions) != len(specs):
             return None
         return Operator(op, args, dict(kwargs), [*map(Made, positions, specs)])
+
+    def _adds_up_rows(self, node: Any) -> bool:
+        """Whether it adds rows to zeros by position, as the backward of an embedding does."""
+        if node.target is not aten.index_put.default or not is_zeros(self.uses, node.args[0]):
+            return False
+        (_, [places, *more], rows, *adds), spec = node.args, self.uses.spec
+        if more or adds != [True] or spec(places).dtype is not torch.long:
+            return False
+        shape = spec(node).shape
+        return len(shape) == 2 and spec(rows).shape == (*spec(places).shape, shape[1])
 
     def _ref(self, node: fx.Node) -> Ref:
         value = self._joint.values.get(node)
@@ -240,4 +255,10 @@ def is_blind(node: fx.Node) -> bool:
     """Whether it takes nothing from its operand but a shape, a type or a device."""
     op = node.target
     is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
-    return is_aten and operators.name(op) in (*axes.FILLS, *_UNFILLED)  # type: ignore[arg-type]
+    return is_aten and operators.name(op) in (*axes.FILLS, *axes.UNFILLED)  # type: ignore[arg-type]
+
+
+def is_zeros(uses: Uses, node: Any) -> bool:
+    is_full = node.target is aten.full.default and node.args[1] == 0
+    is_filled = is_blind(node) and axes.FILLS.get(operators.name(node.target)) == 0
+    return (is_full or is_filled) and not uses.writers[node]

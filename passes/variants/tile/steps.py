@@ -18,10 +18,10 @@ def total_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def add_product(
-    total: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, is_first: bool, is_host: bool
+    total: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, start: int, is_host: bool
 ) -> None:
     """An accelerator multiplies far faster in 16 bits, so there only the sum is in fp32."""
-    if bias is not None and is_first:
+    if bias is not None and not start:
         total.add_(bias)
     if left.dtype == total.dtype or is_host:
         torch.addmm(total, left.to(total.dtype), right.to(total.dtype), out=total)
@@ -31,18 +31,32 @@ def add_product(
         total[start : start + rows].add_(torch.mm(left[start : start + rows], right))
 
 
+def add_rows(total: Tensor, rows: Tensor, places: Tensor, skipped: int) -> None:
+    """Unlike `index_add_`, this gives the same bits in every run on CUDA."""
+    rows = rows.to(total.dtype)
+    if skipped >= 0:
+        rows = rows.masked_fill((places == skipped).unsqueeze(-1), 0)
+    total.index_put_((places,), rows, accumulate=True)
+
+
+def grouped_product(left: Tensor, right: Tensor, ends: Tensor, start: int, length: int) -> Any:
+    rows = left.shape[0 if right.dim() == 3 else 1]
+    return aten._grouped_mm.default(left, right, (ends - start * rows // length).clamp(0, rows))
+
+
 def add_losses(
     total: Tensor,
     count: Tensor,
+    op: Any,
     scores: Tensor,
     labels: Tensor,
     weight: Tensor | None,
     ignored: int,
 ) -> None:
-    losses = aten.nll_loss_forward.default(scores, labels, weight, 0, ignored)[0]
+    losses = op(scores, labels, weight, 0, ignored)[0]
     total.add_(losses.sum(dtype=total.dtype))
     live = labels != ignored
-    each = live if weight is None else weight.index_select(0, labels.long() * live) * live
+    each = live if weight is None else weight[labels.long() * live] * live
     count.add_(each.sum(dtype=count.dtype))
 
 

@@ -20,7 +20,7 @@ from torch import fx
 from autoremat.ir import axes, operators
 from autoremat.ir.edit import Editor
 from autoremat.ir.graph import JointGraph
-from autoremat.ir.spec import Probe, Spec
+from autoremat.ir.spec import Operand, Probe, Spec
 from autoremat.passes.variants.tile import steps
 from autoremat.passes.variants.tile.body import Body, Builder, Maker
 from autoremat.passes.variants.tile.loops import Loop
@@ -30,18 +30,16 @@ from autoremat.passes.variants.tile.totals import Totals
 from autoremat.values.costed import Pick
 
 aten = torch.ops.aten
-NewLoop = Callable[[Body, int, bool], Loop]
-"""Takes a body, a size, and whether the body makes a choice."""
+NewLoop = Callable[[Span, Body, list[Operand | None], bool], tuple[Loop, str]]
+"""Takes a body, its operands, and whether it makes a choice. Also gives the report's words."""
 
 
-def tiled(
-    finder: Finder, sizes: Sequence[tuple[Span, int]], probe: Probe, new_loop: NewLoop
-) -> JointGraph:
-    """The finder's graph, with each of these spans run on so many indices at a time."""
+def tiled(finder: Finder, spans: Sequence[Span], probe: Probe, new_loop: NewLoop) -> JointGraph:
+    """The finder's graph, with a loop or two for each of these spans."""
     joint = finder.uses.joint
     editor = Editor(joint, probe)
-    totals = Totals(finder, {node for span, _ in sizes for node in span.nodes}, editor)
-    tiling = _Tiling(finder, sizes, editor, totals, new_loop)
+    totals = Totals(finder, {node for span in spans for node in span.nodes}, editor)
+    tiling = _Tiling(finder, spans, editor, totals, new_loop)
     found = editor.finish((tiling.order(joint.forward), tiling.order(joint.backward)))
     totals.rename()
     return found
@@ -53,16 +51,16 @@ class _Tiling:
     def __init__(
         self,
         finder: Finder,
-        sizes: Sequence[tuple[Span, int]],
+        spans: Sequence[Span],
         editor: Editor,
         totals: Totals,
         new_loop: NewLoop,
     ) -> None:
         self._finder, self._uses, self._editor = finder, finder.uses, editor
         self._new_loop = new_loop
-        self._joint, self._totals, self._sizes = finder.uses.joint, totals, sizes
-        self._wide = {root: maker for span, _ in sizes for root, maker in span.wide.items()}
-        self._span_of = {node: n for n, (span, _) in enumerate(sizes) for node in span.ends}
+        self._joint, self._totals, self._spans = finder.uses.joint, totals, spans
+        self._wide = {root: maker for span in spans for root, maker in span.wide.items()}
+        self._span_of = {node: n for n, span in enumerate(spans) for node in span.ends}
         self._gone = {*self._wide, *(finder.makers[root][0] for root in self._wide)}
         self._placed: set[fx.Node] = set()
         self._order: list[fx.Node] = []
@@ -117,7 +115,7 @@ class _Tiling:
     def _take_end(self, node: fx.Node) -> bool:
         number = self._span_of[node]
         if number == self._span_of[next(iter(self._ends), node)]:
-            rule = self._sizes[number][0].ends[node]
+            rule = self._spans[number].ends[node]
             if not self._loop.add(rule):
                 assert self._ends
                 return False
@@ -160,7 +158,7 @@ class _Tiling:
 
     def _close(self) -> None:
         """The loop gets its place, and what has waited for it is taken again."""
-        span, size = self._sizes[self._span_of[next(iter(self._ends))]]
+        span = self._spans[self._span_of[next(iter(self._ends))]]
         results = {
             root: (rule, index)
             for end, rule in self._ends.items()
@@ -173,9 +171,13 @@ class _Tiling:
         if not span.is_rows:  # Such a total may be as large as the inputs, which can go first.
             body = dataclasses.replace(body, outputs=tuple(map(_as_summed, body.outputs)))
         chooses = any(operators.chooses(end.target) for end in self._ends)
-        loop = self._new_loop(body, size, chooses)
-        how = f"tiles of {size} rows" if span.is_rows else f"{-(-span.count // size)} tiles"
-        pick = Pick("fused", f"{span.name} in {how}")
+        values: Any = self._joint.values
+        operands = [
+            ref.spec and Operand(ref.spec, n, False, resident=values[ref.storage].resident)
+            for n, ref in enumerate(inputs)
+        ]
+        loop, words = self._new_loop(span, body, operands, chooses)  # type: ignore[arg-type]
+        pick = Pick("fused", words)
 
         @functools.cache
         def call() -> list[fx.Node]:

@@ -14,7 +14,7 @@ import autoremat
 from autoremat.devices import attention
 from autoremat.passes.variants.changes import Tile
 from autoremat.passes.variants.fuse import costs
-from autoremat.passes.variants.tile import seeds
+from autoremat.passes.variants.tile import loops, seeds
 from autoremat.planning import choices
 
 import meter
@@ -29,11 +29,13 @@ CLOSE = {"rtol": 1e-5, "atol": 1e-6}
 def force(monkeypatch):
     """Tiles each span that some searches find, and stashes every mask."""
 
-    def tile(*searches):
+    def tile(*searches, inside={}):  # noqa: B006
         def pick(candidates, _):
             finder = candidates.variants._finder
             found = (Tile(s.name, size) for find, size in searches for s in find(finder, set()))
-            return (*dict.fromkeys(found), *candidates.stashes(), *candidates.fusions())
+            found = [*dict.fromkeys(found)]
+            found += [Tile(f"{t.span}/{name}", n) for t in found for name, n in inside.items()]
+            return (*found, *candidates.stashes(), *candidates.fusions())
 
         monkeypatch.setattr(choices, "pick", pick)
 
@@ -177,6 +179,90 @@ def test_16_bits_are_within_twice_eagers_distance_from_float64(dtype, scale, axi
     ours = gradients(autoremat.optimize(model, "1GiB", time_limit=0.1))
     assert " tiles" in str(autoremat.report(model))
     assert (ours - truth).norm() <= 2 * (plain - truth).norm()
+
+
+@pytest.mark.parametrize(
+    ("axis", "inside"),
+    [
+        (SAMPLES, {"[64]": 5, "[96]": 7, "[heads]": 1}),
+        (SAMPLES, {"[heads]": 3, "[heads]/casts": 4}),
+        ((seeds.along_heads, 3), {"casts": 4}),
+    ],
+    ids=["rows and heads in samples", "rows in heads in samples", "rows in heads"],
+)
+@pytest.mark.parametrize("lora", [None, 0.2])
+def test_spans_nest(axis, inside, lora, force, monkeypatch):
+    def gradients(model):
+        torch.manual_seed(1)
+        step_on(text(padded=True), 0.3)(model)
+        return torch.cat([p.grad.flatten().double() for p in model.parameters() if p.requires_grad])
+
+    def run(loop, inputs, tiles, empty, plainly=loops.Loop.run):
+        depths.append(depths[-1] + 1)
+        deepest.append(depths[-1] * (empty is not loops.on_meta))
+        made = plainly(loop, inputs, tiles, empty)
+        depths.pop()
+        return made
+
+    depths, deepest = [0], []
+    monkeypatch.setattr(loops.Loop, "run", run)
+    force(axis, inside=inside)
+    torch.manual_seed(0)
+    model = decoder(hf.Qwen3Config, lora, intermediate_size=96, attention_bias=True).bfloat16()
+    truth, plain = gradients(copy.deepcopy(model).double()), gradients(copy.deepcopy(model))
+    ours = gradients(autoremat.optimize(model, "1GiB", time_limit=0.1, outputs=["loss"]))
+    assert max(deepest) == 2 + any("/" in name for name in inside)
+    assert (ours - truth).norm() <= 2 * (plain - truth).norm()
+    assert peak(model, step_on(text(padded=True))) <= autoremat.report(model).predicted_peak
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_rows_and_heads_in_samples_give_the_same_gradients(name, force):
+    force(SAMPLES, inside={"[64]": 5, "[48]": 7, "[128]": 9, "[heads]": 1})
+    torch.manual_seed(0)
+    model, inputs = MODELS[name]()
+    check(model, step_on(inputs))
+    assert "in tiles inside" in str(autoremat.report(model))
+
+
+def experts(config=hf.Qwen3MoeConfig, **settings):
+    sizes = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+    return decoder(config, **sizes | settings)
+
+
+def distance(model, inputs, truth):
+    """Of its gradients from those of `truth`, which has had its step."""
+    step_on(inputs)(model)
+    pairs = zip(model.parameters(), truth.parameters(), strict=True)
+    return torch.cat([(p.grad - true.grad).flatten() for p, true in pairs]).norm()
+
+
+@pytest.mark.parametrize(
+    ("settings", "chunk_bytes"),
+    [
+        ({}, 1 << 28),
+        ({}, 5000),
+        ({"num_experts_per_tok": 1}, 1 << 28),
+        ({"output_router_logits": True}, 1 << 28),
+        ({"config": hf.MixtralConfig, "num_local_experts": 5, "dtype": "bfloat16"}, 5000),
+    ],
+    ids=["whole", "chunks", "one each", "balance loss", "wider weights"],
+)
+def test_the_experts_rows_are_never_whole(settings, chunk_bytes, force, monkeypatch):
+    monkeypatch.setattr(hf.integrations.moe._weighted_sum, "__defaults__", (chunk_bytes,))
+    force((seeds.along_experts, 23))
+    torch.manual_seed(0)
+    model = experts(**settings)
+    model.set_experts_implementation("grouped_mm")
+    plain, truth = copy.deepcopy(model), copy.deepcopy(model).double()
+    truth.set_experts_implementation("eager")
+    step_on(text())(truth)
+    autoremat.optimize(model, "1GiB", time_limit=0.1)
+    assert distance(model, text(), truth) <= 2 * distance(plain, text(), truth)
+    problem = autoremat.report(model)._problem
+    assert not is_whole([op.name for op in problem.ops], "grouped_mm")
+    assert [op.name for op in problem.ops].count("tiles") == 2
+    assert not is_whole([op.name for op in problem.ops], "index_copy_")
 
 
 class Clipped(torch.autograd.Function):
