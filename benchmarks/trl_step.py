@@ -1,4 +1,4 @@
-"""Memory a token of TRL's own training step, for Llama-3-8B's shape with LoRA.
+"""Memory a token of TRL's own training step, for a public model's shape with LoRA.
 
     python tests/mock_gpu benchmarks/trl_step.py sft 65536
     python tests/mock_gpu benchmarks/trl_step.py sft 65536 --by-hand offload liger
@@ -39,19 +39,40 @@ QUIET = {
     "dataloader_pin_memory": False, "logging_strategy": "no", "save_strategy": "no",
     "report_to": [],
 }  # fmt: skip
+MODELS = {
+    "llama-3-8b": (hf.LlamaConfig, {
+        "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+    }),
+    "qwen3-8b": (hf.Qwen3Config, {
+        "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
+        "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
+    }),
+    "gemma-3-4b": (hf.Gemma3TextConfig, {
+        "vocab_size": 262208, "hidden_size": 2560, "intermediate_size": 10240,
+        "num_hidden_layers": 34, "num_attention_heads": 8, "num_key_value_heads": 4,
+        "sliding_window": 1024,
+    }),
+    "qwen3-30b-a3b": (hf.Qwen3MoeConfig, {
+        "vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768, "head_dim": 128,
+        "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4,
+        "num_experts": 128, "num_experts_per_tok": 8,
+    }),
+}  # fmt: skip
 
 
-def llama(layers: int, has_liger: bool) -> torch.nn.Module:
+def build_model(name: str, layers: int | None, has_liger: bool) -> torch.nn.Module:
     if has_liger:
         from liger_kernel import transformers as liger
 
         # TRL has a chunked loss of its own.
         liger.apply_liger_kernel_to_llama(swiglu=False, fused_linear_cross_entropy=False)
         hf.models.llama.modeling_llama.LlamaMLP = liger.LigerTiledSwiGLUMLP
-    config = hf.LlamaConfig(
-        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=layers,
-        num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=1 << 21,
-        use_cache=False, pad_token_id=WORDS.index("<pad>"), eos_token_id=WORDS.index("<eos>"),
+    kind, sizes = MODELS[name]
+    config = kind(
+        **sizes | ({"num_hidden_layers": layers} if layers else {}), use_cache=False,
+        max_position_embeddings=1 << 21,
+        pad_token_id=WORDS.index("<pad>"), eos_token_id=WORDS.index("<eos>"),
     )  # fmt: skip
     lora = peft.LoraConfig(r=32, target_modules="all-linear", task_type="CAUSAL_LM")
     with torch.device("cuda"):
@@ -86,13 +107,13 @@ def build_trainer(args: argparse.Namespace, folder: str) -> hf.Trainer:
         **QUIET,
     )
     trainer = (trl.SFTTrainer if is_sft else trl.DPOTrainer)(
-        llama(args.layers, "liger" in args.by_hand),
+        build_model(args.model, args.layers, "liger" in args.by_hand),
         args=config,
         train_dataset=datasets.Dataset.from_list([example(args.kind, args.tokens)] * args.steps),
         processing_class=tokenizer(),
     )
-    if args.kib:
-        budget = int(args.kib * 1024 * args.tokens)
+    if args.kib or args.least:
+        budget = "min" if args.least else int(args.kib * 1024 * args.tokens)
         trainer.add_callback(autoremat.integrations.TrainerCallback(budget, offload=args.offload))
     return trainer
 
@@ -136,6 +157,7 @@ def main() -> int:
     parser.add_argument("kind", choices=["sft", "dpo"])
     parser.add_argument("tokens", type=int, help="in a batch; for DPO, in both sequences together")
     parser.add_argument("--kib", type=float, help="add the callback, with this budget a token")
+    parser.add_argument("--least", action="store_true", help='add the callback, with "min"')
     parser.add_argument("--offload", default=False, metavar="SIZE", help="the callback's offload=")
     parser.add_argument(
         "--by-hand",
@@ -145,7 +167,8 @@ def main() -> int:
         help="offload the checkpoints; use Liger's kernels and its tiled MLP",
     )
     parser.add_argument("--every", type=int, default=1, help="checkpoint only every n-th layer")
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
+    parser.add_argument("--layers", type=int)
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
     datasets.disable_progress_bars()

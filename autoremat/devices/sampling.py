@@ -27,13 +27,12 @@ from autoremat.ir.spec import (
     Result,
     Spec,
     leaves,
+    named_arguments,
     substitute,
 )
 
 _WIDENING = 1.5
 """A product or a lookup that widens its rows more than this may start a span that runs in tiles."""
-_MOST_GROWTH = 64
-"""No call is expected to make more than so many times its operands' bytes."""
 _SCALAR_BYTES = 512
 _LEAST_ROWS = 8
 """A sample has at least so many, or one part in so many of a shorter axis."""
@@ -62,7 +61,7 @@ class _Cut:
         """Of a result."""
         pairs = list(zip(self.results, self.table.results, strict=False))
         result, letters = pairs[position] if position < len(pairs) else (None, "")
-        return result and axes.dim_of(self.letter, letters, result.spec.shape)
+        return None if result is None else axes.dim_of(self.letter, letters, result.spec.shape)
 
     def nbytes(self, count: int) -> int:
         """Of the operands and results, for so many indices."""
@@ -86,15 +85,13 @@ class _Cut:
             return Operand(spec, operand.storage, operand.written)
 
         arguments: Any = substitute((call.args, call.kwargs), Operand, shrunk)
-        args, kwargs = arguments
-        if table.shape is not None:
-            at, dim = int(bool(call.operands)), self.dim(0)
-            args = (
-                *args[:at],
-                [count if d == dim else n for d, n in enumerate(args[at])],
-                *args[at + 1 :],
-            )
-        return dataclasses.replace(call, args=args, kwargs=kwargs)
+        given = named_arguments(call.op, *arguments)  # type: ignore[arg-type]
+        if table.shape is not None and (dim := self.dim(0)) is not None:
+            given[table.shape] = [*_with(tuple(given[table.shape]), dim, count)]
+        if axes.QUERY_COUNT in given:
+            given[axes.QUERY_COUNT] = given["query"].spec.shape[2]
+        args = tuple(given.pop(name) for name in [*given][: len(call.args)])
+        return dataclasses.replace(call, args=args, kwargs=given)
 
     def grown(self, returns: Any, count: int) -> Any:
         """What the whole call returns, in the layouts that a sample has shown."""
@@ -120,13 +117,15 @@ class Sampler:
     """A probe that stays within `room` bytes.
 
     A share or "min" is not known until the graph is. Without a `room`, it stays within what the
-    calls so far have shown that any plan needs. `may_fuse` is whether a plan may use tiles.
+    calls so far have shown that any plan needs. `may_fuse` is whether a plan may use tiles, and it
+    may be expected to cut a call into so many `parts`.
     """
 
     def __init__(
-        self, probe: Probe, device: Device, room: int | None, may_fuse: bool = True
+        self, probe: Probe, device: Device, room: int | None, may_fuse: bool = True, parts: int = 1
     ) -> None:
         self._probe, self._device, self._room, self._may_fuse = probe, device, room, may_fuse
+        self._parts = parts
         self._floor = _LEAST_ROOM
         self.classes: set[int] = set()
         """The sizes of the wide tensors that tiles may start from. Samplers may share the set."""
@@ -153,14 +152,18 @@ class Sampler:
                 least -= int(wide - _WIDENING * narrow) * rows * left.dtype.itemsize
         elif self._is_routing(call, specs):
             self.classes.add(specs[1].numel)
-        elif "convolution" in name or "attention" in name:  # Their kernels are picked by size.
-            is_less = False
+        elif "convolution" in name:  # Its kernel is picked by size.
+            return False
+        elif "attention" in name:
+            largest = max(specs, key=lambda spec: spec.extent)
+            is_less = self._may_fuse and largest.shape[-1] != specs[0].shape[-1]  # A mask.
+            least -= largest.extent * largest.dtype.itemsize * is_less
         elif any(self.classes.intersection(shape) for shape in _shapes(call)):
             least = 0
         elif is_less := operators.has_tag(call.op, torch.Tag.pointwise):
             least = max(least, *(spec.nbytes for spec in specs))
-        self._floor = max(self._floor, least)
-        return is_less
+        self._floor = max(self._floor, least // self._parts)
+        return is_less or self._parts > 1
 
     def _is_routing(self, call: Call, specs: list[Spec]) -> bool:
         """Whether it gathers each row several times."""
@@ -175,13 +178,14 @@ class Sampler:
             place = call.kwargs.get("device") or call.operands[0].spec.device
             if place == self._device.place and not call.kwargs.get("pin_memory"):
                 return Outcome(on_meta(call, place)[2])
-        is_large = _MOST_GROWTH * operands >= room or operators.name(call.op) in _SIZED
-        cut = _best_cut(call) if is_large and (is_less or self._room is not None) else None
-        if cut is not None and (outcome := self._sampled(cut, room)) is not None:
+        if self._room is None and not is_less:
+            room = self._device.free_bytes()
+        if (cut := _best_cut(call)) and (outcome := self._sampled(cut, room)):
             return outcome
         beside.current().free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
         outcome = self._probe(call)
-        self._floor = max(self._floor, operands + sum(_made(outcome.returns)))
+        needed = operands + sum(_made(outcome.returns))
+        self._floor = max(self._floor, needed // self._parts)
         return outcome
 
     def _sampled(self, cut: _Cut, room: int) -> Outcome | None:
@@ -263,7 +267,15 @@ def _best_cut(call: Call) -> _Cut | None:
     for letter in sorted({*"".join(letters for _, letters in shapes)} - {axes.MIXED}):
         dims = [axes.dim_of(letter, letters, shape) for shape, letters in shapes]
         sizes = [shape[d] for (shape, _), d in zip(shapes, dims, strict=True) if d is not None]
-        cut = _Cut(call, table, letter, math.gcd(*sizes), dims[: len(call.operands)], results)
+        count, block = math.gcd(*sizes), axes.QUERY_BLOCK if letter == axes.QUERIES else 1
+        cut = _Cut(
+            call,
+            table,
+            letter,
+            0 if count % block else count // block,
+            dims[: len(call.operands)],
+            results,
+        )
         found += [cut] if returns is not None and cut.count > 1 and _keeps_gaps(cut) else []
     return min(found, key=lambda cut: (cut.nbytes(0), -cut.count), default=None)
 

@@ -21,6 +21,8 @@ from autoremat.ir import operators
 from autoremat.ir.spec import Spec, named_arguments
 
 MIXED = "."
+QUERIES, QUERY_BLOCK, QUERY_COUNT = "q", 32, "max_q"
+"""Attention's letter for them, the multiple to which a kernel pads them, and their argument."""
 NO_REDUCTION, MEAN, SUM = 0, 1, 2
 FILLS = {
     **dict.fromkeys(("new_zeros", "zeros", "zeros_like"), 0),
@@ -150,12 +152,18 @@ def _grouped_product(_: str, given: Given) -> Axes | None:
 
 
 def _attention(name: str, given: Given) -> Axes | None:
-    """By samples and heads. Keys may have fewer heads, and a part then has whole groups."""
+    """By samples and heads. Keys may have fewer heads, and a part then has whole groups.
+
+    Where only a mask says what each query sees, it goes by queries too.
+    """
     if given["dropout_p"] or given.get("return_debug_mask") or len(given["query"].shape) != 4:
         return None
-    operands = {n: "bh" for n in _tensors(given) if n not in _GENERATOR_STATE}
-    operands |= {mask: "bh.." for mask in ("attn_bias", "attn_mask") if mask in operands}
-    return Axes(operands, ("bh",) * (4 if "backward" in name else 2), blank=_GENERATOR_STATE)
+    masks = _tensors(given).keys() & {"attn_bias", "attn_mask"}
+    own = "bh" + (QUERIES if masks and not given["is_causal"] else MIXED)
+    operands = {n: own for n in _tensors(given) if n not in _GENERATOR_STATE}
+    operands |= {"key": "bh", "value": "bh"} | dict.fromkeys(masks, own + MIXED)
+    results = (own, "bh", "bh", own) if "backward" in name else (own, own)
+    return Axes(operands, results, blank=_GENERATOR_STATE)
 
 
 def _norm(name: str, given: Given) -> Axes:
@@ -201,6 +209,12 @@ def _lookup(name: str, given: Given) -> Axes | None:
         return Axes(operands, (letters.replace(MIXED * len(dims), own),), takes_gaps=True)
     written = letters.replace(MIXED * len(dims), MIXED * len(own))
     return Axes({"self": letters, "source": written, "values": written}, (letters,))
+
+
+def _padding(_: str, given: Given) -> Axes:
+    rank = len(given["self"].shape)
+    letters = _letters(rank, range(rank - len(given["pad"]) // 2, rank))
+    return Axes({"self": letters}, (letters,), takes_gaps=True)
 
 
 def _among_zeros(name: str, given: Given) -> Axes:
@@ -267,6 +281,7 @@ _TABLE: dict[str, dict[str, Callable[[str, Given], Axes | None]]] = {
         **dict.fromkeys(_with_backward(*_BY_SAMPLE), _by_sample),
         **dict.fromkeys(("embedding", "embedding_dense_backward"), _embedding),
         **dict.fromkeys(("index", "index_add", "index_copy", "index_put", "index_select"), _lookup),
+        "constant_pad_nd": _padding,
         **dict.fromkeys(("select_backward", "slice_backward"), _among_zeros),
         **dict.fromkeys((*NLL_LOSSES, "nll_loss_backward", "nll_loss2d_backward"), _nll_loss),
         "_grouped_mm": _grouped_product,

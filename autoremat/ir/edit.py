@@ -24,6 +24,7 @@ from autoremat.values.costed import Pick
 from autoremat.values.errors import Origin
 
 aten = torch.ops.aten
+Rewrite = Callable[["Editor"], None]
 
 
 class Editor:

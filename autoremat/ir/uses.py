@@ -12,6 +12,8 @@ from torch import fx
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Spec
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
 
 class Uses:
     """A joint graph's nodes in order, with the users of each and the writers of each storage."""
@@ -70,3 +72,15 @@ def is_sum(node: fx.Node) -> bool:
     """Whether the node adds two different tensors."""
     is_plain = len(node.args) == len(node.all_input_nodes) == 2 and not node.kwargs
     return node.target is torch.ops.aten.add.Tensor and is_plain
+
+
+def is_call(node: Any, *ops: Any) -> bool:
+    return isinstance(node, fx.Node) and any(node.target is op for op in ops)
+
+
+def is_cast(uses: Uses, node: Any) -> bool:
+    """Whether the node only changes a floating type."""
+    if not is_call(node, torch.ops.aten._to_copy.default):
+        return False
+    old, new = uses.spec(node.args[0]), uses.spec(node)
+    return old.device == new.device and old.dtype in FLOATS and new.dtype in FLOATS

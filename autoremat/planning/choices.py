@@ -302,6 +302,10 @@ class _Comparison:
                 self._offer(trial)
                 if previous is not None and not self._beats(trial, previous):
                     break
+                if previous is not None and not trial.fits:  # The next would gain less again.
+                    lacking = trial.peak - self._budget if self._budget else _MARGIN * trial.peak
+                    if previous.peak - trial.peak < lacking:
+                        break
                 if trial.fits and others and self._budget is not None:
                     break
                 previous = trial

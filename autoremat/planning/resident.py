@@ -24,6 +24,8 @@ _MARGIN = 0.1
 """The share of free memory that "auto" leaves for fragmentation and for the libraries."""
 _PAGES = 320 << 20
 """On a card it leaves up to twice that to reach this. Memory is mapped in pages of 20 MiB."""
+_LEAST_PARTS = 8
+"""Tiles by heads or samples may bring "min" down to one part in so many of an operator's need."""
 _NEAR = 0.85
 """A plan for this share of what is free is not worth making again."""
 
@@ -100,7 +102,9 @@ def tracing_probe(
         held = total_bytes(model, options.optimizer, device) if kind == "total" else 0
         mind_fragments(int(options.limit.amount) - held, device)
         room = min(int(options.limit.amount) - held - device.prepare(), free_bytes(None, device))
-    return Sampler(device.probe(tick, is_resized=not is_timed), device, room, not options.exact)
+    parts = _LEAST_PARTS if options.limit.kind == "min" and not options.exact else 1
+    probe = device.probe(tick, is_resized=not is_timed)
+    return Sampler(probe, device, room, not options.exact, parts)
 
 
 def _margin(free: int, device: Device) -> int:

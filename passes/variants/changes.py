@@ -27,10 +27,10 @@ class Tile:
     """A span, run on so many indices of its axis at a time."""
 
     span: str
-    """It is "head" for the fused loss, "samples", "casts", an attention's module with "[heads]", a
-    module of experts with "[experts]", or the module that widens some rows with their width, as in
-    "layers.*.mlp.up_proj[448]". Repeated layers share a name, and so a size. A span in the tiles
-    of another has no module, and follows that one's name: "samples/[448]"."""
+    """It is "head" for the fused loss, "samples", "casts", "masks" or "sums". Or it is a module
+    with "[heads]", "[experts]" or the width that it gives its rows: "layers.*.mlp.up_proj[448]".
+    Repeated layers share a name, and so a size. A span in the tiles of another has no module, and
+    follows that one's name: "samples/[448]"."""
     size: int
     is_exact: ClassVar[bool] = False
 

@@ -14,13 +14,13 @@ import torch
 from torch import fx
 
 from autoremat.devices import Device
-from autoremat.ir.edit import Editor
+from autoremat.ir import axes
+from autoremat.ir.edit import Editor, Rewrite
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Operand, Probe
 from autoremat.ir.uses import Uses
 from autoremat.passes.variants.changes import INSIDE, Change, Fuse, Stashing, Tile, Variant
 from autoremat.passes.variants.fuse import adapters, loss_head, masks, norms, pointwise
-from autoremat.passes.variants.fuse.site import Rewrite
 from autoremat.passes.variants.sample import middle_layers
 from autoremat.passes.variants.stash import Stash, StashFinder
 from autoremat.passes.variants.tile import routing, seeds
@@ -83,6 +83,7 @@ class Group:
         if not self.is_rows:
             return [Tile(self.name, size) for size in sorted({max(most, 1), 1}, reverse=True)]
         least = min(_ROWS[-1], self.count // 4, max(most, _FEWEST_ROWS))
+        least = axes.QUERY_BLOCK if self.kind == seeds.MASKS else least
         longer = [_ROUTED * rows for rows in _ROWS[:2] if self.name.endswith(seeds.EXPERTS)]
         sizes = [size for size in (*longer, *_ROWS) if size <= most] or [max(least, 1)]
         return [Tile(self.name, size) for size in sizes]
@@ -133,7 +134,7 @@ class Variants:
         """Of `spans`, the widest first. Where the fused loss matches, it takes the span's place."""
         fused, spans = {head.linear for head in self.heads}, self.spans if self.is_large else ()
         groups = _groups(self._finder, (span for span in spans if fused.isdisjoint(span.wide)))
-        groups += self._experts
+        groups += self._experts + _groups(self._finder, self._masks)
         if self.heads:
             rows, row_bytes = max(h.rows for h in self.heads), max(h.row_bytes for h in self.heads)
             narrow = max(self._uses.spec(head.linear.args[-2]).nbytes for head in self.heads)  # type: ignore[arg-type]
@@ -143,11 +144,15 @@ class Variants:
 
     @cached_property
     def narrow_groups(self) -> list[Group]:
-        """Of casts and of attention, whose tensors are about as wide as the residual stream."""
+        """Of casts, sums and attention, whose tensors are about as wide as the residual stream."""
         if not self.is_large:
             return []
-        taken = {node for span in self.spans for node in span.nodes}
-        found = *seeds.around_casts(self._finder, taken), *seeds.along_heads(self._finder, set())
+        finder, taken = self._finder, {node for span in self.spans for node in span.nodes}
+        found = [
+            *seeds.around_casts(finder, {*taken}),
+            *seeds.along_heads(finder, heads := set[fx.Node]()),
+        ]
+        found += seeds.around_sums(finder, taken | heads)
         return _groups(self._finder, self._allowed(found))
 
     @cached_property
@@ -194,6 +199,10 @@ class Variants:
         spans = _sized(self._allowed(seeds.named(finder, names)), sizes)
         new_loop = functools.partial(self._new_loop, sizes)
         return tiled(finder, spans, self._probe, new_loop) if spans else None
+
+    @cached_property
+    def _masks(self) -> list[Span]:
+        return self._allowed(seeds.along_queries(self._finder, set()))
 
     @cached_property
     def _experts(self) -> list[Group]:

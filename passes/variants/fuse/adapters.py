@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import fx
 
-from autoremat.ir.edit import Editor
-from autoremat.ir.uses import Uses
-from autoremat.passes.variants.fuse.site import Rewrite, is_cast
+from autoremat.ir.edit import Editor, Rewrite
+from autoremat.ir.uses import Uses, is_cast
 
 aten = torch.ops.aten
 _NARROWING = 4

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from autoremat.ir.edit import Editor
-from autoremat.ir.uses import Uses
+from autoremat.ir.uses import FLOATS, Uses, is_call, is_cast
 from autoremat.kernels import ops
-from autoremat.passes.variants.fuse.site import FLOATS, Site, is_call, is_cast, site
+from autoremat.passes.variants.fuse.site import Site, site
 from autoremat.values.costed import Pick
 
 aten = torch.ops.aten

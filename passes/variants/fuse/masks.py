@@ -12,9 +12,8 @@ from autoremat import compat
 from autoremat.ir import operators
 from autoremat.ir.edit import Editor
 from autoremat.ir.spec import Spec
-from autoremat.ir.uses import Uses
+from autoremat.ir.uses import FLOATS, Uses, is_call
 from autoremat.kernels import ops
-from autoremat.passes.variants.fuse.site import FLOATS, is_call
 from autoremat.passes.variants.stash import Stash, for_backward
 from autoremat.values.costed import Pick
 

@@ -10,19 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoremat.ir.edit import Editor
-from autoremat.ir.uses import Uses
+from autoremat.ir.edit import Editor, Rewrite
+from autoremat.ir.uses import FLOATS, Uses, is_call, is_cast
 from autoremat.kernels import ops
-from autoremat.passes.variants.fuse.site import (
-    FLOATS,
-    Rewrite,
-    Site,
-    is_call,
-    is_cast,
-    is_sum,
-    operands,
-    site,
-)
+from autoremat.passes.variants.fuse.site import Site, is_sum, operands, site
 from autoremat.values.costed import Pick
 
 aten = torch.ops.aten

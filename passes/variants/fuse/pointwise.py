@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoremat.ir.edit import Editor
-from autoremat.ir.uses import Uses
+from autoremat.ir.edit import Editor, Rewrite
+from autoremat.ir.uses import FLOATS, Uses, is_call
 from autoremat.kernels import ops
-from autoremat.passes.variants.fuse.site import FLOATS, Rewrite, Site, is_call, operands, site
+from autoremat.passes.variants.fuse.site import Site, operands, site
 from autoremat.values.costed import Pick
 
 aten = torch.ops.aten

@@ -18,11 +18,9 @@ from torch import fx
 from autoremat.ir.edit import Editor
 from autoremat.ir.graph import Derivative
 from autoremat.ir.spec import leaves
-from autoremat.ir.uses import Uses, is_sum
+from autoremat.ir.uses import Uses, is_call, is_sum
 
 aten = torch.ops.aten
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-Rewrite = Callable[[Editor], None]
 
 
 @dataclass(frozen=True)
@@ -129,23 +127,11 @@ def site(
     return Site(uses, output, derivatives[ops[-1]].received if live else None, tuple(sums))
 
 
-def is_call(node: Any, *ops: Any) -> bool:
-    return isinstance(node, fx.Node) and any(node.target is op for op in ops)
-
-
 def operands(node: Any, op: Any) -> list[tuple[Any, Any]]:
     """The two arguments, in both orders, if `node` is a plain call of the commutative `op`."""
     if not is_call(node, op) or len(node.args) != 2 or node.kwargs:
         return []
     return [(node.args[0], node.args[1]), (node.args[1], node.args[0])]
-
-
-def is_cast(uses: Uses, node: Any) -> bool:
-    """Whether the node only changes a floating type."""
-    if not is_call(node, aten._to_copy.default):
-        return False
-    old, new = uses.spec(node.args[0]), uses.spec(node)
-    return old.device == new.device and old.dtype in FLOATS and new.dtype in FLOATS
 
 
 def _is_private(uses: Uses, ops: Sequence[fx.Node], output: fx.Node) -> bool:

@@ -55,8 +55,8 @@ class TileProgram:
             self._lines += [own] * (node in position) + due[node]
         last = {n: at for at, line in enumerate(self._lines) for n in (line.node, *_sources(line))}
         self._frees: list[list[fx.Node]] = [[] for _ in self._lines]
-        for node, at in last.items():
-            self._frees[at] += [] if node is None else [node]
+        for done, at in last.items():
+            self._frees[at] += [] if done is None else [done]
         self.peak, self.seconds = self._cost(joint, device)
 
     def __call__(self, inputs: Sequence[Tensor]) -> None:
@@ -147,7 +147,7 @@ class _Recorder(DryRun):
         nodes = tuple(node for node in self._graph.nodes if node.op != "placeholder")
         returned = tuple(node for write in self._writes for node in _sources(write))
         origins = dict.fromkeys(nodes, Origin())
-        parts = Seeds((None,) * len(returned)), {}, (), {}, (), frozenset()
+        parts: Any = Seeds((None,) * len(returned)), {}, (), {}, (), frozenset()
         joint = JointGraph(
             self.place, inputs, nodes, returned, *parts, self._values, self._computations, origins
         )

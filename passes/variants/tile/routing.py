@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 from torch import fx, ops
 
-from autoremat.ir.edit import Editor
-from autoremat.ir.uses import Uses
-from autoremat.passes.variants.fuse.site import Rewrite, is_call, is_cast
+from autoremat.ir.edit import Editor, Rewrite
+from autoremat.ir.uses import Uses, is_call, is_cast
 from autoremat.passes.variants.tile import steps
 from autoremat.passes.variants.tile.spans import is_zeros
 
@@ -150,12 +149,12 @@ class _Reader:
             return None
         if is_call(root, aten.sum.dim_IntList):
             dims = [dim % 3 for dim in args[1] or ()]
-            if first.order is None or dims not in ([1], [2]) or root.kwargs:
+            if first.order is None or dims not in ([1], [2]) or not spec.dtype.is_floating_point:
                 return None
             term = _Term.SUM_BY_TOKEN if dims == [1] else _Term.SUM_BY_ROW
-            is_float = uses.spec(operands[0]).dtype == spec.dtype and spec.dtype.is_floating_point
-            summed = first._replace(formula=(term, first.formula), is_summed=True)
-            return summed if is_float else None
+            return first._replace(
+                formula=(term, (_Term.CAST, first.formula, spec.dtype)), is_summed=True
+            )
         if len(chunks) == 1:
             return first
         order, formula = first.order or last.order, (_Term.PRODUCT, first.formula, last.formula)
@@ -245,7 +244,8 @@ class _Writer:
         if term is _Term.PRODUCT:
             return call(aten.mul.Tensor, self.made(first), self.made(*rest))
         if term is _Term.CAST:
-            return call(aten._to_copy.default, self.made(first), dtype=rest[0])
+            spec = self._editor.spec(made := self.made(first))
+            return self._editor.like(made, spec._replace(dtype=rest[0]))
         spec = self._editor.spec(rows := self.made(first))
         if term is _Term.SUM_BY_ROW:
             sums = call(aten.sum.dim_IntList, rows, [1])

@@ -202,6 +202,10 @@ class Operator:
             *bias, left, right = (x for x in given.values() if isinstance(x, Part | Ref))
             args = left, right, next(iter(bias), None), Context.START, Context.IS_HOST
             return Rule(split.count, results, steps.add_product, args, {}, adds_up=True)
+        if axes.QUERIES in split.letters and "attention" in name:
+            if split.letters != axes.QUERIES or split.count != self._given["query"].spec.shape[2]:
+                raise _Mixed
+            given |= dict.fromkeys(given.keys() & {axes.QUERY_COUNT}, Context.LENGTH)
         if first.is_sum and name == "embedding_dense_backward":
             args = given["grad_output"], given["indices"], given["padding_idx"]
             return Rule(split.count, results, steps.add_rows, args, {}, adds_up=True)

@@ -4,7 +4,9 @@
 |---|---|---|
 | Rows | A product that widens them | The tensors that are about as wide |
 | Rows | A cast between 16 and 32 bits | The tensors in 32 bits |
+| Rows | A gradient that is the sum of several products | Those products |
 | Rows | A grouped product | The experts' rows, from their gathering to their sum |
+| Rows | An attention's mask | The tensors with a number for each query and key |
 | Heads | Attention | All from the projections to the sum in the output's |
 | Samples | The largest product | All but the smallest tensors |
 """
@@ -21,15 +23,21 @@ from torch import fx
 
 from autoremat.ir import axes, operators
 from autoremat.ir.spec import Spec
-from autoremat.passes.variants.tile import layout
+from autoremat.ir.uses import is_sum
+from autoremat.passes.variants.tile import layout, steps
 from autoremat.passes.variants.tile.layout import Axis
+from autoremat.passes.variants.tile.rules import Rule
 from autoremat.passes.variants.tile.spans import Finder, Span
 from autoremat.values.layers import pattern
 
 aten = torch.ops.aten
 PRODUCTS = aten.mm.default, aten.addmm.default
 HEAVY = *PRODUCTS, aten.convolution.default
-CASTS, EXPERTS, HEADS, SAMPLES = "casts", "[experts]", "[heads]", "samples"
+CASTS, MASKS, SAMPLES, SUMS = "casts", "masks", "samples", "sums"
+EXPERTS, HEADS = "[experts]", "[heads]"
+_ON_THE_WAY = aten.add.Tensor, aten.mul.Tensor, aten._to_copy.default
+_MANY_TERMS = 2
+"""A sum of no more products than this is written over one of them."""
 _WIDENING = 1.5
 """A span's tensors are at least this many times as wide as its ends."""
 _MOST_CASTS = 64
@@ -49,9 +57,11 @@ def named(finder: Finder, names: Collection[str]) -> list[Span]:
     taken, found = Taken(), list[Span]()
     searches = (
         (along_samples, SAMPLES in names),
+        (along_queries, MASKS in names),
         (along_heads, any(name.endswith(HEADS) for name in names)),
         (along_experts, any(name.endswith(EXPERTS) for name in names)),
         (after_products, any(map(is_after_a_product, names))),
+        (around_sums, SUMS in names),
         (around_casts, CASTS in names),
     )
     for search in (search for search, is_wanted in searches if is_wanted):
@@ -88,7 +98,11 @@ def after_products(finder: Finder, taken: Taken) -> Iterator[Span]:
         read = (rule.parts[-1] for n, rule in rules.items() if n.target in PRODUCTS)
         if all(part.spec.numel < least * part.run.count for part in read):
             name = f"{pattern(uses.joint.origins[node].module)}[{width}]"
-            yield from _claimed(finder.span(name, True, rules), taken)
+            span = finder.span(name, True, rules)
+            ends = [end for end in (span.ends if span else ()) if not uses.in_forward(end)]
+            more = {n: rule for end in ends for n, rule in _summands(finder, end, taken).items()}
+            span = finder.span(name, True, more | rules) if more else span
+            yield from _claimed(span, taken)
 
 
 def along_experts(finder: Finder, taken: Taken) -> Iterator[Span]:
@@ -122,12 +136,72 @@ def around_casts(finder: Finder, taken: Taken) -> Iterator[Span]:
             yield from _claimed(finder.span(CASTS, True, rules), taken)
 
 
+def around_sums(finder: Finder, taken: Taken) -> Iterator[Span]:
+    uses, seen = finder.uses, set[fx.Node]()
+    for node in uses.joint.backward:
+        if (
+            node.target in PRODUCTS
+            and node in finder.live
+            and node not in taken
+            and node not in seen
+        ):
+            seen.update(rules := _summands(finder, node, taken))
+            if sum(each.target in PRODUCTS for each in rules) > _MANY_TERMS:
+                yield from _claimed(finder.span(SUMS, True, rules), taken)
+
+
+def _summands(finder: Finder, term: fx.Node, taken: Taken) -> dict[fx.Node, Rule]:
+    """The calls by which `term` and other products go to one sum, and nowhere else."""
+    uses, top, node = finder.uses, None, term
+    if term.target not in PRODUCTS or _is_a_weight(finder, term):
+        return {}
+    rows, numel = layout.rows_of(uses.spec(term)), uses.spec(term).numel
+
+    def only_reader(root: fx.Node) -> fx.Node | None:
+        [reader, *more] = finder.readers(root) or [root]
+        is_next = reader is not root and reader.target in _ON_THE_WAY and reader not in taken
+        return reader if is_next and not more and uses.spec(reader).numel == numel else None
+
+    while (reader := only_reader(node)) is not None:
+        top, node = reader if is_sum(reader) else top, reader
+    rules, todo = {}, [top] if top and not _is_a_weight(finder, top) else []
+    while todo:
+        node = todo.pop()
+        is_own = node.target in (*PRODUCTS, *_ON_THE_WAY) and not uses.in_forward(node)
+        if is_own and node not in taken and (rule := finder.making(node, rows)):
+            rules[node] = rule
+            roots: list[Any] = [part.ref.storage for part in rule.parts]
+            todo += (r for r in roots if uses.spec(r).numel == numel and only_reader(r) is node)
+    return rules
+
+
+def along_queries(finder: Finder, taken: Taken) -> Iterator[Span]:
+    """One for each mask that is larger than the queries, with all the layers that use it."""
+    uses = finder.uses
+    for node in _attentions(finder, taken):
+        query, key = (uses.spec(operand) for operand in node.args[:2])  # type: ignore[arg-type]
+        shape = query.shape[2], key.shape[2]
+        masks = (
+            x for x in node.all_input_nodes[1:] if uses.is_tensor(x) and x not in node.args[:3]
+        )
+        for mask in (uses.root(x) for x in masks if uses.spec(x).shape[-2:] == shape):
+            if shape[1] > query.shape[1] * query.shape[3] and uses.spec(mask).shape:
+                seed = mask, Axis(uses.spec(mask).shape[-1], shape[0])
+                rules = finder.flood([seed], lambda s, axis, n=shape[1]: axis.stride >= n, taken)  # type: ignore[misc]
+                span = finder.span(MASKS, True, rules)
+                yield from _claimed(span if span and mask in span.wide else None, taken)
+
+
+def _attentions(finder: Finder, taken: Taken) -> Iterator[fx.Node]:
+    joint = finder.uses.joint
+    for node in (n for n in joint.forward if n in finder.live and n in joint.computations):
+        if operators.name(node.target) in axes.ATTENTION and node not in taken:  # type: ignore[arg-type]
+            yield node
+
+
 def along_heads(finder: Finder, taken: Taken) -> Iterator[Span]:
     uses, known = finder.uses, dict[str, tuple[int, bool]]()
-    for node in uses.joint.forward:
-        is_attention = node in finder.live and node in uses.joint.computations
-        if not is_attention or operators.name(node.target) not in axes.ATTENTION or node in taken:  # type: ignore[arg-type]
-            continue
+    for node in _attentions(finder, taken):
         signature = uses.joint.computations[node].signature
         heads, shared = (uses.spec(x).shape[1] for x in node.args[:2])  # type: ignore[arg-type]
         most = math.gcd(heads, shared) if shared > 1 else heads
@@ -154,7 +228,24 @@ def _around(
     rules = finder.flood([seed], _at_least(spec.nbytes // (_SMALL * count)), taken, widens)
     name = pattern(finder.uses.joint.origins[attention].module) + HEADS
     span = finder.span(name, False, rules, widens)
-    return span if span is not None and root in span.wide else None
+    if span is None or root not in span.wide:
+        return None
+    kept = _below_their_total(finder, span, spec.numel // 4)
+    return finder.span(name, False, rules, widens, kept) if kept else span
+
+
+def _below_their_total(finder: Finder, span: Span, least: int) -> set[fx.Node]:
+    """The gradients of queries, keys and values, if they take less than the sum that they go to."""
+    sums = [
+        rule
+        for node, rule in span.ends.items()
+        if node.target in PRODUCTS and rule.adds_up and not finder.uses.in_forward(node)
+        if rule.results[0].spec.numel >= least
+    ]
+    roots: set[Any] = {part.ref.storage for rule in sums for part in rule.parts} & span.wide.keys()
+    specs = (rule.results[0].spec for rule in sums)
+    total = max((spec.numel * steps.total_type(spec.dtype).itemsize for spec in specs), default=0)
+    return roots if sum(finder.uses.spec(root).nbytes for root in roots) < total else set()
 
 
 def along_samples(finder: Finder, taken: Taken) -> list[Span]:

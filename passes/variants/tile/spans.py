@@ -163,14 +163,19 @@ class Finder:
         return self._joint.computations[node].results[: 1 if self.is_dropout(node) else None]
 
     def span(
-        self, name: str, is_rows: bool, rules: Mapping[fx.Node, Rule], widens: bool = True
+        self,
+        name: str,
+        is_rows: bool,
+        rules: Mapping[fx.Node, Rule],
+        widens: bool = True,
+        kept: Collection[fx.Node] = (),
     ) -> Span | None:
-        """Of a flood, without the tensors that something turns out to need whole."""
+        """Of a flood, without the tensors that are `kept` whole or that something needs so."""
         wide = {
             root: (rule, index)
             for node, rule in rules.items()
             for index, root in enumerate(self.results(node) if self.can_repeat(node) else ())
-            if rule.results[index].run and root not in self._returned
+            if rule.results[index].run and root not in self._returned and root not in kept
         }
         while True:
             ends, whole = self._ends(wide, widens)

@@ -225,6 +225,25 @@ def test_rows_and_heads_in_samples_give_the_same_gradients(name, force):
     assert "in tiles inside" in str(autoremat.report(model))
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_mask_is_made_for_a_few_queries_at_a_time(padded, force):
+    force((seeds.along_queries, 32))
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    model, inputs = decoder(hf.Gemma3TextConfig, sliding_window=9, **heads), text(75, 2, padded)
+    ops = check(model, step_on(inputs))
+    assert not is_whole(ops, "attention") and not is_whole(ops, "where")
+    assert not is_whole(ops, "bitwise_and")
+
+
+def test_gradients_that_go_to_one_sum_are_never_whole(force):
+    force((seeds.around_sums, 7))
+    torch.manual_seed(0)
+    model = decoder(lora=0.2)
+    model.enable_input_require_grads()
+    assert "tiles" in check(model, step_on(text()))
+
+
 def experts(config=hf.Qwen3MoeConfig, **settings):
     sizes = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
     return decoder(config, **sizes | settings)
