@@ -12,13 +12,11 @@ a model that cannot be captured, and its row is of the third step. The rows are 
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,11 +39,9 @@ HEADER = """\
 
 
 class Race:
-    def __init__(
-        self, name: str, device: str, rounds: int, log: Path | None, all_outputs: bool = False
-    ) -> None:
+    def __init__(self, name: str, device: str, rounds: int, all_outputs: bool = False) -> None:
         self._outputs = None if all_outputs else ["loss"]
-        self._name, self._device, self._rounds, self._log = name, device, rounds, log
+        self._name, self._device, self._rounds = name, device, rounds
         work = self._build()
         self._eager = alternatives.stepper(work.model, work.batch)
         self._expected = _results(work)
@@ -119,11 +115,6 @@ class Race:
             shown = "autoremat " + name.split()[1] + " at that peak" if rival else name
             cells = self._name, shown, peak, flops, own or "", predicted, over or ""
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-            if self._log is not None:
-                times = {"time": own.median, "low": own.low, "high": own.high} if own else {}
-                with self._log.open("a") as log:
-                    entry = {"workload": self._name, "setting": shown, **times, **row}
-                    print(json.dumps(entry), file=log)
         self._waiting.clear()
 
     def _read(self, step: meter.Step) -> dict[str, Any]:
@@ -185,11 +176,10 @@ def main() -> None:
     parser.add_argument("--all-outputs", action="store_true", help="leave out outputs=['loss']")
     parser.add_argument("--rounds", type=int, default=15, help="timed rounds; 0 skips timing")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--log", type=Path, help="a file to append the rows to, as JSON lines")
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
-    race = Race(args.workload, args.device, args.rounds, args.log, args.all_outputs)
+    race = Race(args.workload, args.device, args.rounds, args.all_outputs)
     _note(HEADER)
     asked = [(mode, budget) for mode in MODES for budget in getattr(args, mode)]
     if not asked and not args.match:

@@ -1,13 +1,14 @@
-"""Draws the rows that race.py logged, and says how many were predicted well. Needs matplotlib.
+"""Draws race.py's rows, and says how many were predicted well. Needs matplotlib.
 
-python benchmarks/race_plot.py race.jsonl docs/images/frontier.png
+python benchmarks/race_plot.py docs/benchmarks.md docs/images/frontier.png
 """
 
 from __future__ import annotations
 
 import argparse
-import json
+import re
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -15,22 +16,33 @@ SERIES = {
     "autoremat compiled": ("autoremat, compile=True", "#0b5cad", "o"),
     "autoremat": ("autoremat", "#4aa3df", "o"),
     "inductor": ("torch.compile", "#c2410c", "^"),
+    "accumulation": ("gradient accumulation", "#15803d", "D"),
     "": ("checkpointing, or by hand", "#6b7280", "s"),
 }
 """By the start of a setting's name: the label, colour and marker."""
+ROW = re.compile(
+    r"^\| (?P<workload>\w+) \| (?P<setting>[^|]+) \| (?P<peak>[\d.]+) \| [\d.]+ \| "
+    r"(?P<time>[\d.]+) "
+    r"\((?P<low>[\d.]+) to (?P<high>[\d.]+)\) \| (?P<predicted>[\d.]*) \|",
+    re.MULTILINE,
+)
+
+
+def rows_in(text: str) -> list[dict[str, Any]]:
+    found = (match.groupdict().items() for match in ROW.finditer(text))
+    return [{k: float(v) if v[0].isdigit() else v for k, v in row if v} for row in found]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("log", type=Path)
+    parser.add_argument("tables", type=Path)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    rows = [json.loads(line) for line in args.log.read_text().splitlines()]
+    rows = rows_in(args.tables.read_text())
     names = list(dict.fromkeys(row["workload"] for row in rows))
 
-    timed = [row for row in rows if "time" in row]
-    misses = [abs(r["time"] - r["predicted time"]) for r in timed if "predicted time" in r]
-    print(f"Predicted within 5 points: {sum(miss <= 0.05 for miss in misses)} of {len(misses)}")
+    misses = [abs(r["time"] - r["predicted"]) for r in rows if "predicted" in r]
+    print(f"Predicted within 5 points: {sum(miss <= 0.0501 for miss in misses)} of {len(misses)}")
 
     columns = min(len(names), 4)
     lines = -(-len(names) // columns)
@@ -39,7 +51,7 @@ def main() -> None:
     for panel in panels[len(names) :]:
         panel.remove()
     for name, panel in zip(names, panels, strict=False):
-        left = [row for row in timed if row["workload"] == name]
+        left = [row for row in rows if row["workload"] == name]
         for start, (label, colour, marker) in SERIES.items():
             own = [row for row in left if row["setting"].startswith(start)]
             left = [row for row in left if row not in own]
@@ -53,7 +65,7 @@ def main() -> None:
         panel.spines[["top", "right"]].set_visible(False)
     for panel in panels[::columns]:
         panel.set_ylabel("step time over eager")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(args.picture)
 
 

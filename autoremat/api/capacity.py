@@ -22,6 +22,7 @@ from autoremat.compat import fsdp
 from autoremat.distributed.cluster import cluster, offline
 from autoremat.distributed.cluster.offline import Example
 from autoremat.passes.variants.changes import Tile, Variant, with_change
+from autoremat.passes.variants.tile.seeds import is_after_a_product
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation
 from autoremat.planner.solver import peak_floor, solve
@@ -206,7 +207,7 @@ class Capacity:
         """As `checkpointed`, with the logits made in chunks. None if the model has no such head."""
         size = self.checkpointed()
         groups = self._candidates(max(size or 0, self._sizes.first)).variants.groups
-        heads = [group.name for group in groups if "*" not in group.name]
+        heads = [g.name for g in groups if "*" not in g.name and is_after_a_product(g.kind)]
         if size is None or not heads:
             return None
         variant = (Tile(heads[0], _CHUNK_ROWS),)
@@ -344,12 +345,16 @@ def _candidates_of(example: Example) -> Candidates:
 
 def _frugal(candidates: Candidates) -> Variant:
     """Every tile at its smallest and every fusion, which is near the least peak's variant."""
-    offers = candidates.tiles(None)
-    return with_change((), *(offers[-1].sizes[-1] if offers else ()), *candidates.fusions())
+    return _with_fusions(candidates, None, -1)[-1]
 
 
 def _usual_variants(candidates: Candidates) -> list[Variant]:
     """Every fusion, with more and more of the spans in large tiles."""
-    offers = candidates.tiles((candidates.room.step or 0) // _TILE_SHARE)
-    tilings = [offer.sizes[0] for offer in offers] or [()]
-    return [with_change((), *tiles, *candidates.fusions()) for tiles in tilings]
+    return _with_fusions(candidates, (candidates.room.step or 0) // _TILE_SHARE, 0)
+
+
+def _with_fusions(candidates: Candidates, room: int | None, level: int) -> list[Variant]:
+    fusions, every = candidates.fusions(), candidates.all_tiles(room)
+    tilings = [offer.sizes[level] for offer in candidates.tiles(room)] or [()]
+    found = [with_change((), *tiles, *fusions) for tiles in tilings]
+    return [*found, (*every.sizes[level], *choices.lean(fusions))] if every else found

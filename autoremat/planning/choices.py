@@ -156,7 +156,7 @@ def _splits_much(variant: Variant) -> bool:
     return any(span == SAMPLES or span.endswith(HEADS) for span in spans)
 
 
-def _lean(fusions: list[Change]) -> list[Change]:
+def lean(fusions: list[Change]) -> list[Change]:
     """A norm that takes in the residual sum makes two results, of which neither can go alone."""
     return [change for change in fusions if not (isinstance(change, Fuse) and change.residual)]
 
@@ -235,7 +235,7 @@ class _Comparison:
         # These are for what the others leave. Where sizes vary, each size has to find them again.
         is_slow = self._best.added > self._worth and not self._candidates.sizes_vary
         if not self._best.fits or self._budget is None or is_slow:
-            fused = _without_tiles(self._best.variant) if self._best.fits else (*_lean(fusions),)
+            fused = _without_tiles(self._best.variant) if self._best.fits else (*lean(fusions),)
             self._try_all_tiles(fused)
             self._try_samples(fused)
         if stashes and not (self._has_room and self._budget is not None):
@@ -251,7 +251,7 @@ class _Comparison:
         repeated = sample[0].fusions()
         is_timed = self._best.fits and self._budget is not None
         # The least peak must not depend on times.
-        if chosen := self._paying(repeated, sample[1]) if is_timed else _lean(repeated):
+        if chosen := self._paying(repeated, sample[1]) if is_timed else lean(repeated):
             trial = self._trial(functools.reduce(with_change, chosen, self._best.variant))
             if not self._offer(trial) and (is_timed or not self._budget):
                 return fusions

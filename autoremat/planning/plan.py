@@ -22,11 +22,11 @@ from autoremat.passes.emit.inductor import Fuser, Fusion, seconds_saved
 from autoremat.passes.emit.rewrite import Program, rewrite
 from autoremat.passes.emit.segments import Shapes
 from autoremat.passes.lowering.lower import Lowered
-from autoremat.passes.variants.changes import Variant
+from autoremat.passes.variants.changes import Tile, Variant
 from autoremat.passes.variants.fuse.costs import for_variants
 from autoremat.planner.problem import Schedule
 from autoremat.planner.simulator import simulate
-from autoremat.planner.solver import Solution
+from autoremat.planner.solver import Solution, peak_floor
 from autoremat.planning import offload
 from autoremat.planning.allowance import check_fits
 from autoremat.planning.candidates import Candidates
@@ -34,6 +34,7 @@ from autoremat.planning.choices import choose
 from autoremat.planning.job import Job, Setting, Solved
 from autoremat.planning.programs import joint_at
 from autoremat.reports import PlanReport
+from autoremat.values.text import format_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +145,7 @@ def _describe(
             predicted_peak=peak,
             saving=max(found.saving + saved, 0.0),
             estimated=job.device.is_estimate,
-            notes=tuple(notes),
+            notes=(*notes, *_why_tiles(lowered, solution, variant)),
         )
 
     if not is_shared:
@@ -155,3 +156,13 @@ def _describe(
     return lambda: report(
         Candidates(joint_at(captured, seeds, sizes), job).candidate(variant).source
     )
+
+
+def _why_tiles(lowered: Lowered, solution: Solution, variant: Variant) -> list[str]:
+    if lowered.traced is None or not any(isinstance(change, Tile) for change in variant):
+        return []
+    if (floor := peak_floor(lowered.traced.problem)) > solution.budget:
+        return [
+            f"The step is in tiles because one of its operators would need {format_bytes(floor)}."
+        ]
+    return ["The step is in tiles because the search found no plan as good without them."]
