@@ -40,6 +40,7 @@ _LEAST_ROOM = 1 << 16
 _UNKNOWN = 2.5
 """Until its workspace is known, a call is taken to need so many times its tensors' bytes."""
 _FILL = 0.9
+"""The share of the room that measuring aims at. The rest is for the allocator's rounding."""
 _SIZED = ("new_ones", "new_zeros", "select_backward", "slice_backward")
 """Their second argument is their result's shape."""
 
@@ -203,7 +204,7 @@ class Sampler:
             outcome = self._extrapolated(cut, count := more)
             passing = outcome.workspace + sum(_made(outcome.returns)) + copies
             each = stand_ins.allocated_bytes(cut.call) + passing - fixed
-            if each + fixed <= room:
+            if each + fixed <= room * _FILL:
                 return None
             if outcome.workspace <= _SCALAR_BYTES:
                 return outcome
@@ -284,7 +285,7 @@ def _keeps_gaps(cut: _Cut) -> bool:
     """A kernel may copy an operand that has gaps, so the sample must have them too."""
     call = cut.call
     pairs = [(o.spec, dim) for o, dim in zip(call.operands, cut.dims, strict=True)]
-    only_copies = operators.name(call.op) in ("clone", "_to_copy", "slice_backward")
+    only_copies = operators.name(call.op) in ("clone", "_to_copy", "index", "slice_backward")
     return (only_copies and call.kwargs.get("device") in (None, pairs[0][0].device)) or all(
         dim is None
         or Layout.of(spec).strides is None
