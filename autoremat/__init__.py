@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from autoremat.api.comparison import compare
     from autoremat.api.estimates import frontier, max_batch_size, plan
     from autoremat.api.optimizing import optimize, report, restore
+    from autoremat.api.parking import park
     from autoremat.api.verification import verify
     from autoremat.api.within import within
     from autoremat.distributed.ranks.resharding import reshard
@@ -41,6 +42,7 @@ __all__ = [
     "max_batch_size",
     "no_recompute",
     "optimize",
+    "park",
     "plan",
     "recompute",
     "report",

@@ -23,6 +23,7 @@ _HOMES = {
     "api.comparison": ("compare", "Comparison", "Row"),
     "api.estimates": ("frontier", "max_batch_size", "plan"),
     "api.optimizing": ("optimize", "report", "restore"),
+    "api.parking": ("park",),
     "api.verification": ("verify", "Verification"),
     "api.within": ("within",),
     "distributed.checkpoints.errors": ("CheckpointError",),

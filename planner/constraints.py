@@ -41,7 +41,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Link:
-    """The way to a second pool of `capacity` bytes, in which any of `storages` can be parked.
+    """The way to a second pool of `capacity` bytes, in which any of `storages` can be offloaded.
 
     Each direction carries one copy at a time, in the order that they start, beside the operators.
     """
@@ -51,6 +51,8 @@ class Link:
     """Bytes per second each way."""
     storages: tuple[int, ...]
     latency: float = 0.0
+    weights: tuple[int, ...] = ()
+    """Storages that are at home in that pool. Each run of their operator only starts a fetch."""
 
     def seconds(self, size: int) -> float:
         return self.latency + size / self.speed
@@ -59,6 +61,7 @@ class Link:
 class Move(NamedTuple):
     """In a schedule, between two runs. A reader of a fetched storage waits for its copy."""
 
-    kind: Literal["send", "drop", "fetch"]
-    """Start the copy out; wait for that and free the memory; allocate and start the copy back."""
+    kind: Literal["send", "drop", "fetch", "stay"]
+    """Start the copy out; wait for that and free the memory; allocate and start the copy back. A
+    weight that is to "stay" takes memory all through the step, and its fetches do nothing."""
     storage: int

@@ -12,9 +12,9 @@ import pydantic
 
 from autoremat.planner.problem import MAX_OPS, Problem
 
-VERSION = 3
+VERSION = 4
 """Of graphs and plans. Version 1 has no constraints: their bytes are workspaces and storages.
-Version 2 has no link, and is still written for a problem without one."""
+Version 2 has no link, and version 3 no parked weights. Each is written where it will do."""
 _MOST_BYTES = 1000 * MAX_OPS
 
 T = TypeVar("T")
@@ -92,7 +92,13 @@ def encode(value: Any) -> dict[str, Any]:
 def save_graph(problem: Problem, path: PathLike) -> None:
     """Write the costed graph as JSON."""
     body = {key: value for key, value in encode(problem).items() if value is not None}
-    write_document(path, "graph", body, VERSION if problem.link else 2)
+    if problem.link and not problem.link.weights:
+        del body["link"]["weights"]
+    write_document(path, "graph", body, version_for(problem))
+
+
+def version_for(problem: Problem) -> int:
+    return 2 if problem.link is None else VERSION if problem.link.weights else 3
 
 
 def load_graph(path: PathLike) -> Problem:

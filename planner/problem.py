@@ -214,10 +214,16 @@ class Problem:
             raise GraphError("the link needs a speed above zero, a latency and a capacity")
         if self.pools or self.caps:
             raise GraphError("a graph that has several pools or a cap cannot have a link")
+        for storage in link.weights:
+            op = self.ops[self.producer[storage]] if 0 <= storage < len(self.storages) else None
+            if op is None or op.reads or len(op.makes) > 1 or storage in link.storages:
+                raise GraphError(f"storage {storage} is not a weight that an operator fetches")
         for storage in link.storages:
             is_made = 0 <= storage < len(self.storages) and self.producer[storage] < self.boundary
             if not is_made or self.storages[storage].held:
-                raise GraphError(f"storage {storage} is not an activation, so it cannot be parked")
+                raise GraphError(
+                    f"storage {storage} is not an activation, so it cannot be offloaded"
+                )
 
     def _check_order(self) -> None:
         producer = self.producer

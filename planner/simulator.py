@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autoremat.planner.constraints import Move
-from autoremat.planner.problem import Problem, runs_of
+from autoremat.planner.problem import Problem, Storage, runs_of
 
 
 class ScheduleError(ValueError):
@@ -63,19 +63,30 @@ class Simulation:
     kept: frozenset[int]
     """The storages that are resident at the boundary."""
     copies: tuple[Copy, ...] = ()
+    """Of activations."""
+    fetches: tuple[Copy, ...] = ()
+    """Of weights."""
+    staying: frozenset[int] = frozenset()
 
 
 def simulate(problem: Problem, schedule: Sequence[int | Move]) -> Simulation:
     """Run `schedule` without data, freeing each storage as early as it allows."""
+    staying = frozenset(e.storage for e in schedule if isinstance(e, Move) and e.kind == "stay")
+    if not staying.issubset(weights := problem.link.weights if problem.link else ()):
+        raise ScheduleError("the schedule has a storage stay that is no parked weight")
+    stays = sum(problem.storages[storage].size for storage in staying)
+    if staying:
+        storages = (Storage(0) if n in staying else s for n, s in enumerate(problem.storages))
+        problem = dataclasses.replace(problem, storages=tuple(storages))
     runs = _runs(problem, runs_of(schedule))
     added = math.fsum(problem.ops[run.op].cost for run in runs if run.again)
-    copies: list[Copy] = []
-    if len(runs) < len(schedule):
-        link = _Link(problem, copies)
+    copies: Sequence[Sequence[Copy]] = (), ()
+    if weights or len(runs) < len(schedule):
+        link = _Link(problem, staying, stays)
         runs = [link.run(run, moves) for run, moves in zip(runs, _moves(schedule), strict=True)]
-        added += math.fsum(run.stall for run in runs)
-    peak = max(run.during for run in runs)
-    return Simulation(tuple(runs), peak, added, _kept(problem, runs), tuple(copies))
+        added, copies = added + math.fsum(run.stall for run in runs), (link.copies, link.fetches)
+    peak, kept = max(run.during for run in runs), _kept(problem, runs) - staying
+    return Simulation(tuple(runs), peak, added, kept, (*copies[0],), (*copies[1],), staying)
 
 
 def _runs(problem: Problem, schedule: Sequence[int]) -> list[Run]:
@@ -107,10 +118,10 @@ def _moves(schedule: Sequence[int | Move]) -> list[list[Move]]:
     """For each run, those before it."""
     moves: list[list[Move]] = [[]]
     for entry in schedule:
-        if isinstance(entry, Move):
-            moves[-1].append(entry)
-        else:
+        if not isinstance(entry, Move):
             moves.append([])
+        elif entry.kind != "stay":
+            moves[-1].append(entry)
     if moves.pop():
         raise ScheduleError("the schedule ends in a move")
     return moves
@@ -119,10 +130,13 @@ def _moves(schedule: Sequence[int | Move]) -> list[list[Move]]:
 class _Link:
     """Follows each storage to the other pool and back, and keeps the time."""
 
-    def __init__(self, problem: Problem, copies: list[Copy]) -> None:
+    def __init__(self, problem: Problem, staying: frozenset[int], stays: int) -> None:
+        """The weights that are `staying` take `stays` bytes."""
         if problem.link is None:
             raise ScheduleError("the schedule offloads, and there is nowhere to offload to")
-        self._problem, self._link, self._copies = problem, problem.link, copies
+        self._problem, self._link = problem, problem.link
+        self.copies, self.fetches = list[Copy](), list[Copy]()
+        self._fetched = set(problem.link.weights) - staying
         self._movable, self._room = set(problem.link.storages), problem.link.capacity
         self._now, self._busy_until = 0.0, {"send": 0.0, "fetch": 0.0}
         self._resident: set[int] = set()
@@ -131,7 +145,7 @@ class _Link:
         self._rerun: set[int] = set()
         self._leaving: dict[int, float] = {}
         self._arriving: dict[int, float] = {}
-        self._away_bytes, self._in_backward = 0, False
+        self._away_bytes, self._in_backward = -stays, False
 
     def run(self, run: Run, moves: Sequence[Move]) -> Run:
         op, start = self._problem.ops[run.op], self._now
@@ -150,12 +164,24 @@ class _Link:
         self._now = max([self._now, *map(self._arriving.pop, awaits)])
         stall, away = self._now - start, self._away_bytes
         self._now += op.cost
+        for weight in self._fetched.intersection(op.makes):
+            self._arriving[weight] = self._copy(Move("fetch", weight), self.fetches)
         self._resident.update(op.makes)
         self._resident.difference_update(run.frees)
         self._rerun.update(op.makes if run.again else ())
         self._in_backward |= run.op == self._problem.boundary
         memory = {"before": run.before - away, "during": run.during - away}
         return dataclasses.replace(run, **memory, moves=(*moves,), awaits=awaits, stall=stall)  # type: ignore[arg-type]
+
+    def _copy(self, move: Move, copies: list[Copy]) -> float:
+        """Returns when it ends."""
+        start, size = (
+            max(self._now, self._busy_until[move.kind]),
+            self._problem.storages[move.storage].size,
+        )
+        end = self._busy_until[move.kind] = start + self._link.seconds(size)
+        copies.append(Copy(move, start, end))
+        return end
 
     def _move(self, move: Move) -> None:
         kind, storage = move
@@ -174,9 +200,7 @@ class _Link:
             self._away.add(storage)
             self._away_bytes += size
             return
-        start = max(self._now, self._busy_until[kind])
-        end = self._busy_until[kind] = start + self._link.seconds(size)
-        self._copies.append(Copy(move, start, end))
+        end = self._copy(move, self.copies)
         if kind == "fetch":
             self._arriving[storage] = end
             self._away.remove(storage)

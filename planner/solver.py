@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from autoremat.planner.constraints import Move, Reserve
 from autoremat.planner.problem import Problem, Runs, Schedule, runs_of
 from autoremat.planner.search import greedy, order, pools
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.lowest import lowest
+from autoremat.planner.search.offloaded import Offloaded
 from autoremat.planner.search.offloading import Offloading
-from autoremat.planner.search.parking import Parked
 from autoremat.planner.search.search import Searches, timeline_of
 from autoremat.planner.search.timeline import Tables
+from autoremat.planner.search.weights import Weights, without_stays
 from autoremat.planner.simulator import ScheduleError, simulate
 
 Spares = Callable[[], Iterable[Schedule]]
@@ -98,6 +101,10 @@ def solve(
         InfeasibleError: The budget is below the least peak that the search reaches.
         ScheduleError: The dropped storages cannot be recomputed within the windows.
     """
+    if problem.link and problem.link.weights:
+        settings: Any = {"gap": gap, "reorder": reorder, "is_brief": is_brief, "tick": tick}
+        search = functools.partial(solve, time_limit=time_limit, **settings)
+        return _with_weights(problem, budget, search, start)
     clock = Clock(time_limit, tick)
     if problem.windows:
         simulate(dataclasses.replace(problem, caps=()), required(problem))
@@ -139,6 +146,31 @@ def solve(
         raise AssertionError(f"the search took a peak of {run.peak} to be within {budget}")
     finished = not clock.cut_short
     return Solution(schedule, budget, run.peak, run.added_cost, bound, greedy_cost, finished)
+
+
+def _with_weights(
+    problem: Problem, budget: int | None, search: Callable[..., Solution], start: Schedule
+) -> Solution:
+    """The search gets less than the budget if it can do with that, to leave room for fetches."""
+    weights = Weights(problem)
+    if budget is not None:
+        plain = Solution.of(problem, weights.all_staying(required(weights.priced)), budget)
+        if plain.peak <= budget:
+            return dataclasses.replace(plain, lower_bound=plain.added_cost)
+    search = functools.partial(search, weights.priced, start=without_stays(start))
+    buffer = 0 if budget is None else weights.buffer(budget - peak_floor(weights.priced))
+    try:
+        found = search(budget and budget - buffer)
+    except InfeasibleError as error:
+        if not budget or error.minimum > budget:
+            raise
+        found = search(budget, start=error.schedule)
+    budget = budget or found.budget
+    schedules = weights.timed(found.schedule, budget, buffer), *[start] * bool(start)
+    fitting = (schedule for peak, schedule in _valid(problem, schedules) if peak <= budget)
+    best = min((Solution.of(problem, s, budget) for s in fitting), key=lambda s: s.added_cost)
+    bound = min(weights.least_stall(budget), best.added_cost)
+    return dataclasses.replace(best, lower_bound=bound, finished=found.finished)
 
 
 def _lowest(
@@ -240,5 +272,5 @@ def relaxed(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
 def peak_floor(problem: Problem) -> int:
     """No schedule with first runs in the problem's order has a lower peak."""
     if problem.link is not None:
-        return Parked.floor(problem)
+        return Offloaded.floor(problem)
     return max(int(Tables(part).floors.max()) for part in pools.split(problem))

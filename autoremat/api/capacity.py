@@ -26,7 +26,7 @@ from autoremat.passes.variants.tile.seeds import is_after_a_product
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation
 from autoremat.planner.solver import peak_floor, solve
-from autoremat.planning import choices
+from autoremat.planning import choices, resident
 from autoremat.planning.candidates import Candidates
 from autoremat.planning.depth import LEFT_OUT, Stack, host_bytes
 from autoremat.planning.options import Inputs, Options, check_model
@@ -222,8 +222,8 @@ class Capacity:
             return None
         inputs = stack.saved_bytes(self._graph(size), run) / len(stack.likes) * len(stack.blocks)
         growing = max(self._room - self._gradient_bytes(), 1)
-        parkable = host_bytes(self._traced[size][0].job)
-        return self._sizes.below(size * min((growing + parkable) / (growing + inputs), 1))
+        offloadable = host_bytes(self._traced[size][0].job)
+        return self._sizes.below(size * min((growing + offloadable) / (growing + inputs), 1))
 
     def is_unrolled(self) -> bool:
         """Whether the model loops over the size in Python, so that its graph grows with it."""
@@ -242,9 +242,14 @@ class Capacity:
             (least - gradients, "activations and workspace"),
         )
         listed = ", ".join(f"{format_bytes(size)} of {what}" for size, what in parts if size)
+        job, lacking = candidates.job, least - self._room
+        counts_weights = job.options.limit.kind in ("auto", "total")
+        advice = "".join(
+            f" {each}" for each in resident.advice(job.model, job.device, lacking) if counts_weights
+        )
         return BudgetError(
             f"No plan fits in {format_bytes(self._room + held)}, even for {smallest}. The least "
-            f"that works is about {format_bytes(least + held)}: {listed}.",
+            f"that works is about {format_bytes(least + held)}: {listed}.{advice}",
             least + held,
         )
 

@@ -67,7 +67,7 @@ def optimize(
         optimizer: Counted by the `"auto"` and total budgets. It is never stepped or changed.
         time_limit: Seconds for each solve.
         plan: A saved plan, or its file, to use for the first call in place of a solve.
-        offload: Let the plan park tensors in host memory: True, a size such as `"64GiB"`, or an
+        offload: Let the plan offload tensors to host memory: True, a size such as `"64GiB"`, or an
             `Offload`. On the CPU they go to a folder.
 
     Raises:

@@ -69,7 +69,8 @@ model = together(
         help=f"{', '.join(hardware.KNOWN)}.  [default: h100; this machine for real weights]",
     ),
     click.option("--gpu-memory", metavar="SIZE", help="In place of the GPU's usual memory."),
-    click.option("--offload", metavar="SIZE", help="Host memory in which to park tensors."),
+    click.option("--offload", metavar="SIZE", help="Host memory for offloaded tensors."),
+    click.option("--park", is_flag=True, help="Keep the frozen weights in host memory."),
     click.option("--images", type=_COUNT, metavar="N", help="Images in each sample's tokens."),
     click.option(
         "--image-size", type=_COUNT, metavar="PIXELS", help="Their side, if the model takes any."

@@ -37,6 +37,8 @@ class Question:
     """Keywords of `autoremat.plan`."""
     assumed: str
     """A sentence."""
+    parked: int
+    """The bytes of the weights that stay in host memory."""
 
     def line(self, limit: budgets.BudgetLike) -> str:
         """The call that trains as was planned."""
@@ -48,7 +50,8 @@ class Question:
             self.settings["outputs"] and 'outputs=["loss"]',
             self.settings["offload"] and f'offload="{self.settings["offload"]}"',
         )
-        return f"autoremat.optimize(model, {_listed(*arguments)})"
+        model = 'autoremat.park(model, "cuda")' if self.parked else "model"
+        return f"autoremat.optimize({model}, {_listed(*arguments)})"
 
 
 def limit_of(budget: str, total: bool) -> budgets.BudgetLike:
@@ -74,6 +77,7 @@ def asking(
     images: int | None = None,
     image_size: int | None = None,
     is_length_open: bool = False,
+    park: bool = False,
     **settings: Any,
 ) -> Iterator[Question]:
     """Planning belongs inside the block."""
@@ -102,6 +106,7 @@ def asking(
             gc.enable()
         if card is None and any(weight.is_meta for weight in subject.model.parameters()):
             card = find(_DEFAULT_HARDWARE)
+        parked = _park(subject.model) if park else 0
         outputs = ("loss",) if subject.is_made_up and not all_outputs else None
         settings |= {"hardware": card, "outputs": outputs}
         if optimizer is not None:
@@ -116,6 +121,7 @@ def asking(
             lora and f"LoRA rank {lora}",
             optimizer,
             *(f"{name}={size}" for name, size in mesh.items()),
+            parked and f"{format_bytes(parked)} of weights parked in host memory",
             offload and f"offload to {offload}",
             outputs and 'outputs=["loss"]',
         )
@@ -124,7 +130,19 @@ def asking(
             place = device_of(subject.model, (), {}, meta_ok=True)
             casting = torch.autocast(place.type, getattr(torch, autocast))
         with casting:
-            yield Question(subject, settings, f"Planned for {model}{assumed and ': '}{assumed}.")
+            yield Question(
+                subject, settings, f"Planned for {model}{assumed and ': '}{assumed}.", parked
+            )
+
+
+def _park(model: Any) -> int:
+    from autoremat.api.parking import park
+    from autoremat.devices.parked import is_parked
+
+    weights = [*park(model, next(model.parameters()).device).parameters()]
+    if not any(map(is_parked, weights)):
+        raise click.UsageError("--park is for frozen weights, and there are none. Give --lora.")
+    return sum(weight.nbytes for weight in weights if is_parked(weight))
 
 
 def _listed(*parts: object) -> str:

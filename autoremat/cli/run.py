@@ -15,7 +15,12 @@ from autoremat.values.offload import offload_of
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--budget", help='For a step: "auto" (the default), "6GiB", "40%" or "min".')
 @click.option("--total", help="In place of --budget: bytes for the weights and the optimizer too.")
-@click.option("--offload", metavar="SIZE", help='Host memory to park tensors in, such as "64GiB".')
+@click.option(
+    "--offload", metavar="SIZE", help='Host memory for offloaded tensors, such as "64GiB".'
+)
+@click.option(
+    "--park", is_flag=True, help="Leave frozen weights in host memory when a model moves."
+)
 @click.option("--exact", is_flag=True, help="Only plans whose results are bit-identical.")
 @click.option("--compile", is_flag=True, help="Run the light operators through Inductor.")
 @click.option(
@@ -37,6 +42,7 @@ def run(
     offload: str | None,
     report: str | None,
     is_module: bool,
+    park: bool,
     **options: object,
 ) -> None:
     """Run a training script, unedited, within a memory budget.
@@ -61,7 +67,7 @@ def run(
     options["offload"] = offload
     given = {name: value for name, value in options.items() if value not in (None, False)}
     settings = {"budget": amount, "is_total": total is not None, "options": given, "report": report}
-    launch([*["-m"] * is_module, script, *arguments], settings)
+    launch([*["-m"] * is_module, script, *arguments], settings | {"parks": park})
 
 
 def _is_python(command: str) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import mmap
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -90,7 +92,7 @@ def pin(block: torch.Tensor, place: torch.device) -> str | None:
     with torch.cuda.device(place):
         status = runtime.cudaHostRegister(block.data_ptr(), block.nbytes, 0)
     if not int(status):
-        return None
+        return _set_forking(block, False)
     # The runtime keeps the error until the check after some launch collects it.
     with contextlib.suppress(RuntimeError):
         torch.zeros(1, device=place).add_(1)
@@ -101,3 +103,13 @@ def unpin(block: torch.Tensor, place: torch.device) -> None:
     """From any thread, without making a context on that thread's own device."""
     with torch.cuda.device(place):
         torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
+    _set_forking(block, True)
+
+
+def _set_forking(block: torch.Tensor, is_inherited: bool) -> None:
+    """Linux would copy pinned pages into each loader's worker. Pages that it shares stay."""
+    start = -(-block.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (block.data_ptr() + block.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if hasattr(mmap, "MADV_DONTFORK") and size > 0:
+        advice = mmap.MADV_DOFORK if is_inherited else mmap.MADV_DONTFORK
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import mmap
 import os
 import tempfile
 import time
@@ -24,7 +25,8 @@ class Folder(Pool):
     """Its blocks are offsets in the file, and a thread copies each way."""
 
     def __init__(self, folder: str, capacity: int) -> None:
-        self._folder = folder
+        self._folder, self._kept = folder, 0
+        self._mapping: mmap.mmap | None = None
         try:
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -61,6 +63,24 @@ class Folder(Pool):
                 raise self._failure(error) if isinstance(error, OSError) else error
 
         return wait
+
+    def keep(self, data: torch.Tensor, owner: object) -> Extent:
+        """A pool that keeps weights has nothing else."""
+        extent, data = Extent(self._kept, 0, len(data)), data.cpu()
+        try:
+            self._move(memoryview(data.numpy()), extent.block, is_out=True)
+        except OSError as error:
+            raise self._failure(error) from None
+        self._kept += -(-len(data) // mmap.PAGESIZE) * mmap.PAGESIZE
+        return extent
+
+    def on_host(self, extent: Extent) -> torch.Tensor:
+        """Fetches read the file instead, so that its pages are no part of the process."""
+        if self._mapping is None or len(self._mapping) < extent.block + extent.size:
+            self._mapping = mmap.mmap(self._file.fileno(), 0)
+        return torch.frombuffer(
+            self._mapping, dtype=torch.uint8, count=extent.size, offset=extent.block
+        )
 
     def _move(self, memory: memoryview, offset: int, is_out: bool) -> None:
         while len(memory):

@@ -29,6 +29,11 @@ def free_bytes() -> int:
     return min([int(psutil.virtual_memory().available), *_free_in_cgroups()])
 
 
+def resident_bytes() -> int:
+    """Of this process."""
+    return int(psutil.Process().memory_info().rss)
+
+
 def ranks() -> int:
     """How many processes of this job run on this host. Where launchers do not say, it errs high."""
     for name in _LOCAL_RANKS:

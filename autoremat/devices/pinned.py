@@ -20,6 +20,7 @@ from autoremat.compat import memory
 from autoremat.devices import host
 from autoremat.devices.cuda_streams import on_stream
 from autoremat.devices.pool import Arena, Extent, Pool, Wait, capacity
+from autoremat.values.text import format_bytes
 
 LATENCY = 1e-5
 """Assumed, for a copy's launch and its event."""
@@ -62,8 +63,6 @@ class PinnedArena(Arena):
             self._pageable += nbytes
             return block
         self._registered.append(block)
-        if hasattr(mmap, "MADV_DONTFORK"):  # Linux copies pinned pages into each loader's worker.
-            pages.madvise(mmap.MADV_DONTFORK)
         return block
 
 
@@ -71,7 +70,7 @@ class Pinned(Pool):
     """Copies on the device's side streams. `card` is the key of the link's speed in the cache."""
 
     def __init__(self, place: torch.device, asked: int | None, card: str) -> None:
-        self._place = place
+        self.place, self._pins_weights = place, True
         self._arena = arena = _arenas.get(place) or _arenas.setdefault(place, PinnedArena(place))
         speed = cache.load("links", card)
         if speed is None:
@@ -82,8 +81,8 @@ class Pinned(Pool):
         super().__init__(most, speed, LATENCY, arena)
 
     def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
-        main, side = torch.cuda.current_stream(self._place), _streams(self._place)[is_out]
-        rest = torch.empty(0, dtype=torch.uint8, device=self._place).set_(storage)
+        main, side = torch.cuda.current_stream(self.place), _streams(self.place)[is_out]
+        rest = torch.empty(0, dtype=torch.uint8, device=self.place).set_(storage)
         # Going out, for the kernel that writes it. Coming in, for those that had this memory.
         side.wait_stream(main)
         with on_stream(side):
@@ -93,21 +92,50 @@ class Pinned(Pool):
         done = side.record_event()
 
         def wait() -> None:
-            for stream in {main, torch.cuda.current_stream(self._place)}:
+            for stream in {main, torch.cuda.current_stream(self.place)}:
                 stream.wait_event(done)
 
         return wait
 
+    def expect(self, nbytes: int) -> None:
+        """Pinning reads in the pages of a mapped file, and none of them can then be dropped."""
+        if nbytes > (room := host.free_bytes() // host.ranks() + host.resident_bytes()):
+            self._stop_pinning(f"they take {format_bytes(nbytes)}, and it has {format_bytes(room)}")
+
+    def keep(self, data: torch.Tensor, owner: object) -> Extent:
+        data = data.cpu()
+        start = int(data.storage_offset())
+        block = torch.empty(0, dtype=torch.uint8).set_(
+            data.untyped_storage()[start : start + len(data)]
+        )
+        if self._pins_weights and not data.is_pinned():
+            if (failure := memory.pin(block, self.place)) is None:
+                weakref.finalize(owner, _unpin, [block], self.place, os.getpid()).atexit = False
+            else:
+                self._stop_pinning(failure)
+        return Extent(block, 0, len(block))
+
+    def on_host(self, extent: Extent) -> torch.Tensor:
+        return extent.block  # type: ignore[no-any-return]
+
+    def _stop_pinning(self, cause: str) -> None:
+        self._pins_weights = False
+        warnings.warn(
+            f"The host cannot pin the parked weights ({cause}). The results are the same, but "
+            "their fetches are slower and will not overlap with compute.",
+            stacklevel=1,
+        )
+
     def _measured_speed(self) -> float:
         """Of the slower direction."""
         with compat.real_tensors():
-            storage, seconds = torch.UntypedStorage(_SAMPLE, device=self._place), []
+            storage, seconds = torch.UntypedStorage(_SAMPLE, device=self.place), []
             extents = self._arena.take(_SAMPLE)
             for is_out in (True, True, False):  # The first round warms up.
                 start = time.perf_counter()
                 for _ in range(_REPEATS):
                     self.copy(storage, extents, is_out)
-                _streams(self._place)[is_out].synchronize()
+                _streams(self.place)[is_out].synchronize()
                 seconds.append(time.perf_counter() - start)
         self._arena.give_back(extents)
         return _SAMPLE * _REPEATS / max(seconds[1:])

@@ -1,4 +1,4 @@
-"""Room outside a device's memory, and the storages that are parked there.
+"""Room outside a device's memory, and the storages that are offloaded there.
 
 A pool grows to what its plans use and no further. A storage may lie in several extents, so sizes
 that change from step to step leave no gaps.
@@ -89,6 +89,9 @@ class Arena:
 class Pool:
     """One model's share of an arena. On its own, only figures: a subclass carries the copies."""
 
+    place = torch.device("cpu")
+    """Of the device."""
+
     def __init__(
         self, capacity: int, speed: float, latency: float, arena: Arena | None = None
     ) -> None:
@@ -121,6 +124,17 @@ class Pool:
     def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
         """Start a copy, behind all that the device has been given so far."""
         raise RuntimeError("Nothing can be offloaded from a device that is only estimated for.")
+
+    def expect(self, nbytes: int) -> None:
+        """So many bytes of weights that are in host memory will be given to `keep`."""
+
+    def keep(self, data: torch.Tensor, owner: object) -> Extent:
+        """Take in a weight's bytes while `owner` lives, with no copy if they can stay."""
+        raise NotImplementedError
+
+    def on_host(self, extent: Extent) -> torch.Tensor:
+        """The very bytes that `keep` has put there."""
+        raise NotImplementedError
 
 
 class Parcel:

@@ -17,6 +17,7 @@ import torch
 from autoremat.compat import OpOverload
 from autoremat.devices import Device, beside, stand_ins
 from autoremat.devices.estimate import on_meta
+from autoremat.devices.homes import residents
 from autoremat.ir import axes, operators
 from autoremat.ir.spec import (
     Call,
@@ -209,6 +210,7 @@ class Sampler:
                 return outcome
 
     def _extrapolated(self, cut: _Cut, count: int) -> Outcome:
+        residents(self._device.place).trim(0)  # A sample may take all the room that there is.
         outcome, ratio = self._probe(cut.sample(count)), cut.count / count
         returns, workspace = cut.grown(outcome.returns, count), outcome.workspace
         if workspace > _SCALAR_BYTES:  # Copies of operands, which grow no faster than the axis.

@@ -210,6 +210,7 @@ class EarlyStart:
             return None
         if self.plan is None:
             self.plan = self._plan_again(part)
+            self.plan.make_room()
         program, capture = self.plan.program(), part.match.capture
         names, pool = capture.coefficients, pool_of(self.plan.job)
         self.state |= initial_state(part.match, program, piece.inputs, pool, self.state)

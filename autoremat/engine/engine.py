@@ -17,6 +17,7 @@ from torch import nn
 from autoremat import compat, devices
 from autoremat.compat import dtensors, live, streaming
 from autoremat.compat.patches import confined
+from autoremat.devices.homes import residents
 from autoremat.devices.measure import OutOfMemoryBudgetError
 from autoremat.devices.placement import in_use, places_of
 from autoremat.distributed.ranks.rank import Rank
@@ -280,6 +281,7 @@ class Engine:
         if step.tape is None:
             places = in_use() if step.is_block else map(devices.of, self._places(request))
             several = list(places)
+            residents(several[0].place).allow(0)
             gatherer = self.rank.gatherer(several[0])
             is_alone = not step.parts and (is_large or not self._parts)
             besides = gatherer.nbytes + self._outside_bytes

@@ -16,6 +16,7 @@ from torch import nn
 
 from autoremat import compat, devices
 from autoremat.compat import live, patches
+from autoremat.devices.homes import residents
 from autoremat.devices.placement import places_of
 from autoremat.distributed.ranks.rank import Rank
 from autoremat.engine import streamed, taping
@@ -40,6 +41,7 @@ class _Seen(NamedTuple):
     """The elements of its inputs."""
     peak: int
     """Its bytes as plain PyTorch."""
+    place: torch.device
 
     def scaled(self, size: int) -> float:
         """Memory falls at least in proportion to the inputs, and may grow as their square."""
@@ -83,7 +85,7 @@ class Inference:
                 else:
                     returned, peak = engine.run_alone(request, device, is_loss)
                 if size and (seen is None or peak > seen.scaled(size) or size > seen.size):
-                    self._seen[request.model] = _Seen(size, peak)
+                    self._seen[request.model] = _Seen(size, peak, device.place)
         for tensor in leaves(returned, torch.Tensor) if step is not None else ():
             if type(tensor) is torch.Tensor:
                 step.ledger.add(tensor)  # type: ignore[union-attr]
@@ -112,8 +114,13 @@ class Inference:
     def _device(self, request: Request, held: int) -> devices.Device | None:
         """Of a call that may not fit, can be recorded, and has a budget that is known in bytes."""
         seen = self._seen.get(request.model)
-        if seen is not None and held + _LOCALS * seen.scaled(_elements(request)) <= self._budget:
-            return None
+        if seen is not None:
+            weights = residents(seen.place)
+            spare = (
+                self._budget - held - weights.largest - _LOCALS * seen.scaled(_elements(request))
+            )
+            if spare >= 0:
+                return weights.trim(spare)
         is_transformed = compat.in_functorch_transform() or compat.in_forward_mode()
         if is_transformed or compat.in_cuda_graph() or streamed.obstacle():
             return None

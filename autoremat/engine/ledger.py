@@ -11,6 +11,7 @@ import torch
 
 from autoremat.compat import dtensors, live
 from autoremat.devices import Device, beside
+from autoremat.devices.homes import residents
 from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.lowering.lower import loop_scalars
@@ -36,6 +37,9 @@ class Ledger(live.QuickMode, live.Transparent):
         self.device, self.budget = device, budget
         """In bytes, once that is known."""
         self.watch, self.peak = device.watch(), 0
+        self._residents = residents(device.place)
+        self._stayed = self._residents.nbytes
+        """The bytes of the parked weights that earlier steps have left on the device."""
         self.reached = 0
         """As `peak`, without the backward passes that its plans foresee."""
         self.measuring_peak = 0
@@ -104,6 +108,7 @@ class Ledger(live.QuickMode, live.Transparent):
         and `counted`. Its peak does not show that while an earlier, higher one stands."""
         held = self.watch.held()
         self.peak = max(self.peak, held)
+        counted += self._residents.nbytes - self._stayed
         unseen = held - counted - self.held_bytes() if held > counted else 0
         return unseen if unseen > _NOTABLE * max(self.budget or 0, self.peak) else 0
 
@@ -116,6 +121,8 @@ class Ledger(live.QuickMode, live.Transparent):
         """As `make_room`, for a guess. `planned` is a plan's budget, for a step that has none."""
         budget = planned if self.budget is None else self.budget
         nbytes += self.scratch_bytes() if self._scratch else 0
+        if self._residents.largest and budget is not None:
+            self._residents.trim(budget - self.held_bytes() - nbytes)
         if self.tape is not None and self.is_outside:
             self._loose_storages()
             self.tape.expect(sum(self._weights.values()), self._loose - self._loose_before + nbytes)

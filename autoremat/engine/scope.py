@@ -335,6 +335,7 @@ class Scope(Handler):
     def _launch(self, stream: Stream, cut: Cut, traced: Traced, part: Part) -> None:
         step, plan, engine = self._step, part.plan, self._engine
         program, self.has_run = plan.program(), True
+        plan.make_room()
         on_tape = functools.partial(engine.replay_on_tape, step)
         with torch.inference_mode(False), torch.enable_grad():
             with compat.no_torch_function():

@@ -180,6 +180,7 @@ class Sharing:
         votes = job.setting.votes(None if is_expected else (seeds, (*sorted(kept),)))
         if votes is None:
             step.ledger.peak = max(step.ledger.peak, solution.peak + unplanned)
+            plan.make_room(unplanned)
             return program
         if job.options.limit.kind == "share" and job.history.declared is None:
             share = int(job.options.limit.amount * self.plain(part.match, seeds).peak)
@@ -192,7 +193,7 @@ class Sharing:
             given=None,
             start=None,
             kept=kept - program.turned,
-            parked=program.parked,
+            offloaded=program.offloaded,
             earlier_budget=solution.budget,
             allowance=job.allowance
             if step.ledger.budget is None or job.allowance is None
@@ -209,6 +210,7 @@ class Sharing:
         if seeds != program.seeds and not run.has_had_a_backward:
             job.history.seeds[capture] = seeds
             part.resumed = resumed if kept == program.kept else None
+        resumed.make_room()
         return resumed.program()
 
     def _plan(self, match: Match, seeds: Seeds, job: Job, key: Hashable) -> Plan:

@@ -77,6 +77,7 @@ class _Run:
             Budget(total=settings["budget"]) if settings["is_total"] else settings["budget"]
         )
         self._options, self._folder = settings["options"], settings["report"]
+        self._parks = settings["parks"]
         self._first = os.getpid() if settings["is_first"] else None
         self._sign = Path(settings["sign"])
         """A file that tells the first process of a step in one that it has started."""
@@ -98,6 +99,8 @@ class _Run:
             return call(module, *args, **kwargs)
 
         torch.nn.Module.__call__ = first_call
+        for name in ("cuda", "to") if self._parks else ():
+            setattr(torch.nn.Module, name, _with_park(getattr(torch.nn.Module, name)))
 
     def add_callback(self, name: str, framework: ModuleType) -> None:
         initialize = framework.Trainer.__init__
@@ -172,6 +175,16 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         loader.exec_module = exec_module
         return spec
+
+
+def _with_park(move: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(move)
+    def moved(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from autoremat.api.parking import moving_with_park
+
+        return moving_with_park(move, module, *args, **kwargs)
+
+    return moved
 
 
 def _say(message: str) -> None:

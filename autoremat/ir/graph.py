@@ -132,3 +132,5 @@ class JointGraph:
     """With other ranks, the slots of the weights in the order that autograd serves them."""
     literals: tuple[int, ...] = ()
     """The positions of the inputs that the step makes before the graph runs."""
+    parked: tuple[int, ...] = ()
+    """The positions of the inputs that are not on the device."""

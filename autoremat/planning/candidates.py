@@ -11,6 +11,7 @@ from functools import cached_property
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.spec import Probe
 from autoremat.passes.emit import inductor
+from autoremat.passes.lowering.fetches import with_fetches
 from autoremat.passes.lowering.lower import Lowered, lower
 from autoremat.passes.variants.changes import Change, Tile, Variant, spelled
 from autoremat.passes.variants.fuse import costs as fused_costs
@@ -189,5 +190,7 @@ class Candidates:
         return lowered.constrained(self._numbers)
 
     def _costed(self, graph: JointGraph, variant: Variant) -> Lowered:
-        lowered = dataclasses.replace(lower(graph, self.job.device), variant=spelled(variant))
+        lowered = dataclasses.replace(
+            lower(with_fetches(graph), self.job.device), variant=spelled(variant)
+        )
         return inductor.with_fused_costs(lowered, self._probe) if self._probe else lowered

@@ -21,10 +21,10 @@ from autoremat.passes.variants import changes
 from autoremat.passes.variants.changes import Change, Fuse, Stashing, Tile, Variant, with_change
 from autoremat.passes.variants.tile.seeds import HEADS, SAMPLES
 from autoremat.planner.constraints import Cap
-from autoremat.planner.problem import Schedule
+from autoremat.planner.problem import Schedule, runs_of
 from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import InfeasibleError, Solution, peak_floor, solve
-from autoremat.planning import ladder, offload, solves, stored
+from autoremat.planning import ladder, offload, resident, solves, stored
 from autoremat.planning.candidates import Candidates, TileSizes
 from autoremat.planning.constraints import Candidate
 from autoremat.planning.job import Solved
@@ -66,6 +66,10 @@ def _advice(candidates: Candidates, minimum: int) -> list[str]:
         variant = pick(candidates, 0) if job.variant is None else job.variant
         least = least_peak(candidates.for_job(offload.without_limit(job)), variant) + besides
         found += offload.advice(least, minimum)
+    if job.options.limit.kind in ("auto", "total"):
+        found += resident.advice(
+            job.model, job.device, minimum - besides - (candidates.room.step or 0)
+        )
     return found
 
 
@@ -221,7 +225,7 @@ class _Comparison:
         self._candidates, self._budget = candidates, budget
         self._best = self._trial(())
         problem = candidates.traced.problem
-        self._has_room = self._best.fits and len(self._best.schedule) == len(problem.ops)
+        self._has_room = self._best.fits and len(runs_of(self._best.schedule)) == len(problem.ops)
         self._worth = _MARGIN_WITH_ROOM / 2 * problem.step_cost
         is_content = self._has_room and not candidates.job.is_compiled
         self._margin = problem.step_cost * (_MARGIN_WITH_ROOM if is_content else _MARGIN)
@@ -261,7 +265,8 @@ class _Comparison:
         """Those that speed up a few layers which keep as much as they do in the best plan."""
         whole = self._candidates.candidate(self._best.variant).problem
         run = simulate(whole, self._best.schedule)
-        storages = (whole.storages[s] for s in run.kept | {c.move.storage for c in run.copies})
+        saved = run.kept | {c.move.storage for c in run.copies}
+        storages = (whole.storages[s] for s in saved - {c.move.storage for c in run.fetches})
         kept = sum(storage.size for storage in storages if not storage.held)
 
         def seconds(variant: Variant) -> float:

@@ -68,12 +68,19 @@ def with_room(candidate: Candidate, job: Job, room: Allowance) -> Candidate:
     loss = larger_outside_loss(lowered.problem, *job.loss)
     lowered = lowered.constrained(reserves=[*less, *others, *loss])
     if job.options.offload or job.assumed_pool:
-        pinned = lowered.unmovable.union(candidate.pins.dropped if candidate.pins else ())
+        pinned = lowered.unmovable.union(
+            lowered.fetched, candidate.pins.dropped if candidate.pins else ()
+        )
         names = enumerate(lowered.names)
         free = (
-            n for n, name in names if n not in pinned and (job.kept is None or name in job.parked)
+            n
+            for n, name in names
+            if n not in pinned and (job.kept is None or name in job.offloaded)
         )
         lowered = dataclasses.replace(lowered, problem=offload.linked(lowered.problem, job, free))
+    if lowered.fetched:
+        problem = offload.with_weights(lowered.problem, job, lowered.fetched)
+        lowered = dataclasses.replace(lowered, problem=problem)
     return (
         candidate if lowered is candidate.source else dataclasses.replace(candidate, source=lowered)
     )

@@ -82,7 +82,7 @@ class Stack:
         if options.offload is not None:
             offload = dataclasses.replace(options.offload, host=max(own, 1))
             options = dataclasses.replace(options, offload=offload)
-        setting = _Deep(stack=self, inner=job.setting, parkable=host - own)
+        setting = _Deep(stack=self, inner=job.setting, offloadable=host - own)
         history = dataclasses.replace(job.history, pools={})
         return dataclasses.replace(job, options=options, setting=setting, history=history)
 
@@ -145,7 +145,7 @@ class _Deep(Setting):
 
     stack: Stack
     inner: Setting
-    parkable: int
+    offloadable: int
     """The bytes that they can offload."""
 
     @property
@@ -160,7 +160,7 @@ class _Deep(Setting):
         lowered = self.inner.constrain(lowered)
         last = [op for op, block in enumerate(numbers) if block == stack.kept - 1]
         lasting = [_lasting_bytes(lowered.problem, numbers, like) for like in range(stack.kept)]
-        saved = sum(lasting[like] for like in stack.likes) - self.parkable
+        saved = sum(lasting[like] for like in stack.likes) - self.offloadable
         reserves = (
             Reserve(saved, last[0], last[-1], LEFT_OUT),
             Reserve(stack.gradient_bytes(lowered.device), last[-1] + 1, None, LEFT_OUT),

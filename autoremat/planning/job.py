@@ -144,7 +144,7 @@ class Job:
     gap: float = 0.01
     kept: frozenset[str] | None = None
     """What a forward pass has left, if only its backward pass is to be planned."""
-    parked: frozenset[str] = frozenset()
+    offloaded: frozenset[str] = frozenset()
     """What it has offloaded."""
     earlier_budget: int | None = None
     """The bytes that this forward pass was given."""

@@ -1,14 +1,16 @@
-"""Gives a problem its link, if the user allows offload."""
+"""Gives a problem its link, if the user allows offload or has parked weights."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterable
 
+from autoremat.devices.homes import residents
 from autoremat.devices.pool import Pool
 from autoremat.planner.constraints import Link
 from autoremat.planner.problem import Problem
 from autoremat.planning.job import Job, Solved
+from autoremat.values.offload import Offload
 from autoremat.values.text import format_bytes
 
 _NOTABLE = 0.05
@@ -24,7 +26,7 @@ def pool_of(job: Job) -> Pool | None:
 
 
 def linked(problem: Problem, job: Job, storages: Iterable[int]) -> Problem:
-    """Those of `storages` that are activations may be parked."""
+    """Those of `storages` that are activations may be offloaded."""
     pool = job.assumed_pool or pool_of(job)
     is_possible = job.setting.can_offload and not problem.pools
     if pool is None or (job.assumed_pool and not is_possible):
@@ -44,6 +46,28 @@ def linked(problem: Problem, job: Job, storages: Iterable[int]) -> Problem:
     return dataclasses.replace(
         problem, link=Link(pool.capacity, pool.speed, (*movable,), pool.latency)
     )
+
+
+def with_weights(problem: Problem, job: Job, weights: Collection[int]) -> Problem:
+    """No operator writes over one of them, since that copy may be the one that stays."""
+    if problem.pools or problem.caps:
+        raise NotImplementedError(
+            "Parked weights do not work in a pipeline's stage, or in a model that is spread over "
+            "several devices. Move the model with to() instead."
+        )
+    device, link = job.device, problem.link
+    if link is None:
+        pool = device.pool(Offload()) if device.is_estimate else residents(device.place).link
+        assert pool is not None
+        link = Link(0, pool.speed, (), pool.latency)
+    ops = (
+        dataclasses.replace(op, reuses=tuple(s for s in op.reuses if s not in weights))
+        if op.reuses
+        else op
+        for op in problem.ops
+    )
+    link = dataclasses.replace(link, weights=(*weights,))
+    return dataclasses.replace(problem, ops=tuple(ops), link=link)
 
 
 def is_reserved(solved: Solved) -> bool:

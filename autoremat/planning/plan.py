@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from autoremat import reports
 from autoremat.compat.patches import collector_paused, confined
+from autoremat.devices.homes import residents
 from autoremat.ir.graph import JointGraph
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
@@ -45,11 +46,18 @@ class Plan:
     program: Callable[[], Program]
     report: Callable[[], PlanReport]
     """Made when asked for, since there may be a plan for each of thousands of lengths."""
+    staying: int = 0
+    """The bytes of the parked weights that it leaves on the device."""
 
     @property
     def can_resume(self) -> bool:
         """Whether its backward can start from less than its forward has kept."""
         return type(self.job.setting) is Setting and self.job.options.update is None
+
+    def make_room(self, unplanned: int = 0) -> None:
+        """Before each pass. Other plans' weights stay on the device only if this one has room."""
+        spare = self.solution.budget - self.solution.peak - max(unplanned, 0)
+        residents(self.job.device.place).allow(max(spare, 0) + self.staying)
 
     def forward_peak(self) -> int:
         """The step's predicted bytes at their highest, before this piece's backward."""
@@ -74,7 +82,9 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
         report = _describe(solved, capture, sizes, fusion, program)
         # Garbage with a traceback would keep the callers' frames, and so the step's tensors.
         gc.collect(0)
-        return Plan(solved.job, solved.candidate.variant, solved.solution, program, report)
+        storages, solution = solved.candidate.problem.storages, solved.solution
+        staying = sum(storages[move.storage].size for move in solution.moves if move.kind == "stay")
+        return Plan(solved.job, solved.candidate.variant, solution, program, report, staying)
 
 
 def _compile(solved: Solved, capture: Capture, graph: JointGraph, sizes: Sizes) -> Fusion | None:

@@ -11,6 +11,8 @@ from torch import nn
 from autoremat import devices
 from autoremat.compat import dtensors, live
 from autoremat.devices import Device
+from autoremat.devices.homes import residents
+from autoremat.devices.parked import is_parked
 from autoremat.devices.sampling import Sampler
 from autoremat.ir.spec import Probe, leaves
 from autoremat.planning.optimizers import future_state, unwrapped
@@ -44,7 +46,7 @@ def total_bytes(model: nn.Module, optimizer: torch.optim.Optimizer | None, devic
 
 def free_bytes(optimizer: torch.optim.Optimizer | None, device: Device, taken: int = 0) -> int:
     """What a step can use, less the margin and the optimizer state yet to be made."""
-    free = device.free_bytes() - taken
+    free = _free(device) - taken
     return free - _margin(free, device) - future_state(optimizer, device)
 
 
@@ -55,7 +57,7 @@ def steady_free_bytes(
 
     Other allocations come and go between steps, and each new answer means planning again.
     """
-    free, future = device.free_bytes(), future_state(optimizer, device)
+    free, future = _free(device), future_state(optimizer, device)
     wanted = free - _margin(free, device) - future
     most = wanted + free * _MARGIN / 2
     near = [nbytes for nbytes in earlier if wanted * _NEAR <= nbytes <= most]
@@ -66,13 +68,25 @@ def steady_free_bytes(
 
 def check_fits(peak: int, device: Device) -> None:
     """Refuse a step that is bound to run out of memory. The host can swap, and so may try."""
-    if device.is_host or device.is_estimate or peak <= (free := device.free_bytes(with_gaps=True)):
+    if device.is_host or device.is_estimate or peak <= (free := _free(device, with_gaps=True)):
         return
     raise BudgetError(
         f"The planned step needs {format_bytes(peak)}, but only {format_bytes(free)} is free on "
         f'{device.name}. Give a budget that is free, such as "auto", or use a smaller batch.',
         peak,
     )
+
+
+def advice(model: nn.Module, device: Device, lacking: int) -> list[str]:
+    """If the frozen weights take more than is `lacking`."""
+    frozen = _bytes((w for w in model.parameters() if not w.requires_grad and w.dim() > 1), device)
+    words = f"Frozen weights take {format_bytes(frozen)}, which autoremat.park or --park moves out."
+    return [words] if frozen > max(lacking, 0) else []
+
+
+def _free(device: Device, with_gaps: bool = False) -> int:
+    """The parked weights that stay on the device are part of a step's own bytes."""
+    return device.free_bytes(with_gaps) + residents(device.place).nbytes
 
 
 def mind_fragments(nbytes: int, device: Device) -> None:
@@ -121,6 +135,7 @@ def _scales(model: nn.Module) -> Iterator[torch.Tensor]:
 
 
 def _bytes(tensors: Iterable[torch.Tensor], device: Device) -> int:
+    tensors = (tensor for tensor in tensors if not is_parked(tensor))
     here = (dtensors.local(t) for t in tensors if t.device == device.place or t.is_meta)
     parts = (part for t in here for part in ((t,) if t.layout == torch.strided else live.parts(t)))
     storages = {id(storage): storage for storage in (t.untyped_storage() for t in parts)}

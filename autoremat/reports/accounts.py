@@ -131,13 +131,20 @@ class Accounts:
         return frozenset(copy.move.storage for copy in self.simulation.copies)
 
     @cached_property
+    def weights(self) -> frozenset[int]:
+        """The storages that are parked weights."""
+        return frozenset(self.problem.link.weights if self.problem.link else ())
+
+    @cached_property
     def stall_seconds(self) -> float:
         return sum(run.stall for run in self.simulation.runs)
 
     @cached_property
     def reruns(self) -> collections.Counter[int]:
         """By operator."""
-        return collections.Counter(run.op for run in self.simulation.runs if run.again)
+        fetches = {self.problem.producer[storage] for storage in self.weights}
+        again = (run.op for run in self.simulation.runs if run.again)
+        return collections.Counter(op for op in again if op not in fetches)
 
     @cached_property
     def decisions(self) -> dict[int, Decision]:
@@ -148,6 +155,7 @@ class Accounts:
             storage: "kept" if storage in kept else "recomputed" if storage in needed else "freed"
             for op in problem.ops[: problem.boundary]
             for storage in op.makes
+            if storage not in self.weights
         }
         return decisions | dict.fromkeys(self.offloaded, "offloaded")
 
@@ -202,7 +210,7 @@ class Accounts:
         """The storages in memory at the peak, largest first."""
         run = self.simulation.runs[self.peak_run]
         alive = resident(self.problem, self.simulation.runs, self.peak_run)
-        alive = alive.union(self.problem.ops[run.op].makes) - {run.reused}
+        alive = alive.union(self.problem.ops[run.op].makes, self.simulation.staying) - {run.reused}
         return sorted(alive, key=lambda storage: (-self.size(storage), storage))
 
     def groups(self, storages: Iterable[int]) -> list[TensorGroup]:

@@ -32,13 +32,14 @@ def write(report: PlanReport) -> str:
     }
     document = {
         "format": "autoremat-plan",
-        "version": files.VERSION if problem.link else 2 if is_constrained else 1,
+        "version": files.version_for(problem) if problem.link or is_constrained else 1,
         **{name: getattr(report, name) for name in FIGURES},
         "model": report._model,
         "variant": report._variant,
         "step_seconds": accounts.step_seconds,
         "memory": summary.memory(report),
         **({"offload": offload} if problem.link else {}),
+        **({"parked": summary.parked(report)} if accounts.weights else {}),
         "peak": {**summary.peak(report), "alive": accounts.groups(accounts.alive)},
         "layers": [
             {

@@ -79,7 +79,7 @@ def _steps(curve: Curve, accounts: Accounts | None, texts: _Texts) -> dict[str, 
 
 def _copies(accounts: Accounts, texts: _Texts) -> list[tuple[Any, ...]]:
     rows = []
-    for copy in accounts.simulation.copies:
+    for copy in (*accounts.simulation.copies, *accounts.simulation.fetches):
         kind, storage = copy.move
         module = names.shown(accounts.module(accounts.problem.producer[storage]))
         rows.append((kind, copy.start, copy.end, accounts.size(storage), texts[module]))

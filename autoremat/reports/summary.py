@@ -66,8 +66,17 @@ def _figures(report: PlanReport) -> Table:
     rows.append(("added time", percent(report.overhead), bound))
     if report.saving:
         rows.append(("saved time", percent(report.saving), step_time(report)))
+    if report._ledger.weights:
+        total, staying, fetched = (format_bytes(size) for size in parked(report).values())
+        rows.append(("parked weights", total, f"{staying} stay, and a step fetches {fetched}"))
     if report._problem.link is not None:
-        rows.append(("host peak", format_bytes(report.host_peak), link_use(report)))
+        rows.append(
+            (
+                "host peak",
+                format_bytes(report.host_peak + parked(report)["bytes"]),
+                link_use(report),
+            )
+        )
     if rival := report._ledger.record.checkpointing:
         remark = f"for comparison; would add {percent(rival.overhead)}"
         rows.append(("block checkpointing", format_bytes(rival.peak), remark))
@@ -85,14 +94,23 @@ def step_time(report: PlanReport) -> str:
 def link_use(report: PlanReport) -> str:
     """The shares of the planned step in which the link carries copies each way."""
     busy = collections.defaultdict[str, float](float)
-    for copy in report._ledger.simulation.copies:
+    for copy in (*report._ledger.simulation.copies, *report._ledger.simulation.fetches):
         busy[copy.move.kind] += copy.end - copy.start
     step = math.fsum(report._ledger.curve.seconds) or 1.0
     return f"link busy {percent(busy['send'] / step)} out, {percent(busy['fetch'] / step)} in"
 
 
+def parked(report: PlanReport) -> dict[str, int]:
+    accounts, run = report._ledger, report._ledger.simulation
+    return {
+        "bytes": accounts.size(*accounts.weights),
+        "staying": accounts.size(*run.staying),
+        "fetched": accounts.size(*(copy.move.storage for copy in run.fetches)),
+    }
+
+
 def memory(report: PlanReport) -> dict[str, int | None]:
-    """The device's bytes at the peak, or None. The last three add up to the predicted peak."""
+    """The device's bytes at the peak, or None. All but the first two add up to the peak."""
     accounts, peak = report._ledger, report.predicted_peak
     ready = set(accounts.record.gradients).intersection(accounts.alive)
     forward = (s for s in accounts.alive if s in accounts.decisions and s not in ready)
@@ -100,12 +118,17 @@ def memory(report: PlanReport) -> dict[str, int | None]:
     others = max(peak - accounts.simulation.peak, 0)
     gradients = min(accounts.size(*ready), peak)
     activations = min(accounts.size(*forward) + others, peak - gradients)
+    fetched = min(
+        accounts.size(*accounts.weights.intersection(accounts.alive)),
+        peak - gradients - activations,
+    )
     return {
         "weights": report._weights,
         "optimizer_state": report._optimizer,
+        **({"fetched_weights": fetched} if accounts.weights else {}),
         "gradients": gradients,
         "activations": activations,
-        "workspace": peak - gradients - activations,
+        "workspace": peak - gradients - activations - fetched,
     }
 
 

@@ -340,7 +340,7 @@ class ProgramRun:
 
     def _end_copies(self) -> None:
         """Whatever was offloaded stays so, for any backward pass to fetch."""
-        for name in self.program.parked:
+        for name in self.program.offloaded:
             self._state[parcel_of(name)].drop()
 
     def _versioned(self, name: str) -> torch.Tensor:

@@ -307,6 +307,8 @@ class Recorder:
         if found is not None:  # The copy that calls read in place of such a tensor will not do.
             if any(found.operands[n].is_literal for n in found.writes):
                 raise RunsAtOnce("writes to memory that NumPy shares")
+            if any(found.operands[n].is_parked for n in found.writes):
+                raise RunsAtOnce("writes to a parked weight")
             if any(found.operands[n].is_literal for _, n in found.views):
                 raise OnlyReads("takes a view of memory that NumPy shares")
         return found

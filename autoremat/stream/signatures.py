@@ -9,6 +9,7 @@ import torch
 
 from autoremat import compat
 from autoremat.compat import dtensors, patches, streaming
+from autoremat.devices.parked import is_parked
 from autoremat.ir import operators
 from autoremat.ir.spec import Probe, Spec, leaves
 from autoremat.passes.capture.capture import call_traced, tracing
@@ -29,6 +30,7 @@ def kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None = None
         type(tensor) is not torch.nn.Parameter
         or compat.tensor_hooks(tensor)
         or not _is_simple(tensor)
+        or (place_of_meta is not None and is_parked(tensor))
     ):
         return _kind_of_real(tensor, place_of_meta)
     # Most inputs are plain weights, for which this is twice as quick.
@@ -44,7 +46,7 @@ def _is_simple(weight: torch.Tensor) -> bool:
 
 def _kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None) -> Kind:
     inner, is_leaf = dtensors.local(tensor), tensor.is_leaf
-    if not compat.is_plain(inner):
+    if not ((parked := is_parked(inner)) or compat.is_plain(inner)):
         raise CaptureError(f"uses a tensor of class {type(inner).__name__}", "Use plain tensors.")
     spec = Spec.of(inner)
     if place_of_meta is not None and inner.is_meta:
@@ -54,10 +56,11 @@ def _kind_of_real(tensor: torch.Tensor, place_of_meta: torch.device | None) -> K
         raise CaptureError("is given an embedding whose shards have not been summed")
     is_weight = isinstance(tensor, torch.nn.Parameter)
     if not tensor.requires_grad:
-        return kind_of(spec, False, True, place, is_weight, None, False, False)
+        return kind_of(spec, False, True, place, is_weight or parked, None, False, False, parked)
     grad_dtype = compat.grad_dtype(tensor)
     grad_dtype = None if grad_dtype == spec.dtype else grad_dtype
-    return kind_of(spec, True, is_leaf, place, is_weight, grad_dtype, has_users_hook(tensor), False)
+    is_hooked = has_users_hook(tensor)
+    return kind_of(spec, True, is_leaf, place, is_weight, grad_dtype, is_hooked, False, False)
 
 
 @patches.confined
@@ -128,7 +131,8 @@ def infer(
         nbytes=sum(
             c.outcome.workspace + sum(tracer.values[root].nbytes for root in c.results)
             for c in computations.values()
-        ),
+        )
+        + sum(kind.spec.nbytes for kind in kinds if kind.is_parked and computations),
     )
 
 

@@ -12,10 +12,10 @@ from autoremat.values.budgets import bytes_in
 @_released.pickled
 @dataclass(frozen=True, kw_only=True)
 class Offload:
-    """Where a plan may park tensors between the forward and the backward pass."""
+    """Where a plan may offload tensors between the forward and the backward pass."""
 
     host: int | float | str | None = None
-    """The most bytes to park, such as "64GiB". By default, most of what is free."""
+    """The most bytes to offload, such as "64GiB". By default, most of what is free."""
     folder: str | os.PathLike[str] | None = None
     """Holds them when the model runs on the CPU. By default, the temporary folder."""
 

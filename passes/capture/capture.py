@@ -189,6 +189,7 @@ class Capture:
             sizes_vary=self.is_symbolic,
             hooked=tuple(n for n, kind in enumerate(tracer.inputs.values()) if kind.is_hooked),
             literals=tuple(n for n, kind in enumerate(tracer.inputs.values()) if kind.is_literal),
+            parked=tuple(n for n, kind in enumerate(tracer.inputs.values()) if kind.is_parked),
             deferred=self.heads if self.defers else (),
         )
 

@@ -47,6 +47,7 @@ class Kind:
     is_hooked: bool
     is_literal: bool
     """Whether the stream has made it at once for its calls, so that it counts in their budget."""
+    is_parked: bool
 
     @functools.cached_property
     def outline(self) -> int:
@@ -79,7 +80,7 @@ def kind_of(*fields: Any) -> Kind:
 
 def plain_kind(spec: Spec) -> Kind:
     """Of a tensor that needs no gradient."""
-    return kind_of(spec, False, True, None, False, None, False, False)
+    return kind_of(spec, False, True, None, False, None, False, False, False)
 
 
 class Slot:

@@ -82,11 +82,11 @@ class Tracer(live.Unwrapped, live.Transparent):
             proxy = self.placeholder(f"input_{len(self.inputs)}", spec)
             node, self.inputs[proxy.node] = proxy.node, kind
             inner = None if real is None else dtensors.local(real)
-            if inner is not None and not inner.is_meta:
+            if inner is not None and not (inner.is_meta or kind.is_parked):
                 self._data[node] = inner.detach()
             if inner is not None and kind.is_weight:
-                value = dataclasses.replace(self.values[node], resident=weakref.ref(inner))
-                self.values[node] = value
+                resident: Any = type(None) if kind.is_parked else weakref.ref(inner)
+                self.values[node] = dataclasses.replace(self.values[node], resident=resident)
             if kind.place is not None:
                 return self.distribution.wrapped_input(proxy, kind)
             if kind.grad_dtype is not None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import operator
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from autoremat.compat import process_groups
-from autoremat.devices import pool, randomness
+from autoremat.devices import parked, pool, randomness
 from autoremat.ir import operators
 from autoremat.ir.seeds import Seeds
 from autoremat.passes.capture.reads import python_reads
@@ -106,7 +106,7 @@ class Program:
     """The inputs and outputs that the backward reads, which the user must leave unchanged."""
     written: frozenset[str]
     """The inputs that the step writes to."""
-    parked: frozenset[str] = frozenset()
+    offloaded: frozenset[str] = frozenset()
     """The storages that the forward offloads."""
     turned: frozenset[str] = frozenset()
     """The storages whose layout no other program expects."""
@@ -125,19 +125,19 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
     boundary, *stops = cuts = handovers(lowered, runs, fused)
     stages, start = [], 0
     for stop, before in _stage_ends(lowered, runs[:boundary], fused).items():
-        writer = _Writer(lowered)
+        writer = _Writer(lowered, simulation.staying)
         writer.write(runs, start, stop - (before is None), fused)
         values = writer.read(runs[stop - 1]) if before is None else []
         stages.append(Stage(before, writer.finish(values)))
         start = stop
-    writer = _Writer(lowered)
+    writer = _Writer(lowered, simulation.staying)
     writer.write(runs, start, boundary, fused)
     writer.move(runs[boundary])
     forward = writer.finish([writer.tensor(node, flow.outputs) for node in joint.outputs])
 
     backward = []
     for start, stop in itertools.pairwise([boundary + 1, *stops]):
-        writer = _Writer(lowered)
+        writer = _Writer(lowered, simulation.staying)
         writer.write(runs, start, stop, fused)
         nodes = [joint.gradients[position] for position in cuts[stop]]
         gradients = [writer.tensor(node, flow.gradients) for node in nodes]
@@ -157,10 +157,11 @@ def rewrite(lowered: Lowered, simulation: Simulation, fused: Mapping[int, Fused]
         kept=frozenset(lowered.names[storage] for storage in simulation.kept),
         lasting=flow.irreplaceable.union(flow.outputs.values()),
         watched=frozenset(root.name for access in later for root in access.inputs).union(
-            read.intersection(flow.outputs.values())
+            read.intersection(flow.outputs.values()),
+            (weight.name for s, weight in lowered.fetched.items() if lowered.names[s] in read),
         ),
         written=frozenset(root.name for root in flow.written_inputs),
-        parked=frozenset(lowered.names[copy.move.storage] for copy in simulation.copies),
+        offloaded=frozenset(lowered.names[copy.move.storage] for copy in simulation.copies),
         turned=frozenset(name for each in fused.values() for name in each.turned),
         stages=tuple(stages),
     )
@@ -245,8 +246,10 @@ def _sources(lowered: Lowered) -> dict[str, torch.Generator]:
 class _Writer:
     """Builds one segment."""
 
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, staying: Collection[int]) -> None:
         self._lowered, self._joint = lowered, lowered.joint
+        self._staying = {lowered.names[s]: lowered.fetched[s].name for s in staying}
+        """For the storages that are looked up where they are used, the parked weights."""
         self._graph = fx.Graph()
         self._state = self._graph.placeholder("state")
         self._views = Views(lowered.joint, self._graph, lambda size: self._look_up(size.name))
@@ -294,6 +297,8 @@ class _Writer:
                 self.let_go([name])
             elif kind == "fetch":
                 self._graph.call_method("fetch", (self._look_up(parcel_of(name)),))
+            elif storage in self._lowered.fetched:
+                self._local[name] = self._graph.call_method("take", (self._load(name),))
             else:
                 self._local[name] = self._call(pool.take, self._look_up(parcel_of(name)))
 
@@ -327,6 +332,8 @@ class _Writer:
         access, names = self._lowered.accesses[run.op], self._lowered.names
         node = access.node
         assert node is not None
+        if node.name in self._staying:
+            return
         computation = self._joint.computations[node]
         freed = self._lowered.freed(run)
         targets = {
@@ -373,6 +380,8 @@ class _Writer:
                 self._local[name] = targets.get(root) or result_of(self._graph, call, node, root)
 
     def _load(self, name: str) -> fx.Node:
+        if name in self._staying:
+            return self._call(parked.resident, self._look_up(self._staying[name]))
         if name not in self._local:
             if name in self._lasting or name in self._inputs:
                 return self._look_up(name)

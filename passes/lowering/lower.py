@@ -13,7 +13,7 @@ from torch import fx
 
 from autoremat import devices
 from autoremat.compat import OpOverload
-from autoremat.devices import Device
+from autoremat.devices import Device, parked
 from autoremat.ir import operators
 from autoremat.ir.graph import Head, JointGraph
 from autoremat.ir.spec import leaves
@@ -92,6 +92,13 @@ class Lowered:
             traced=self.traced,
             variant=self.variant,
         )
+
+    @cached_property
+    def fetched(self) -> dict[int, fx.Node]:
+        """For each storage that is a parked weight's copy, that weight."""
+        nodes = ((op, a.node) for op, a in enumerate(self.accesses) if self.joint.parked and a.node)
+        fetches = ((op, node) for op, node in nodes if node.target is parked.fetch)
+        return {self.problem.ops[op].makes[0]: node.all_input_nodes[0] for op, node in fetches}
 
     def constrained(
         self,

@@ -70,7 +70,7 @@ def on_the_tape(lowered: Lowered, step: TapedStep) -> Lowered:
         pair for access in lowered.accesses[problem.boundary :] for pair in access.makes.items()
     )
     gradients = {root: name for root, name in made if name not in step.released}
-    # If a later step departs from the plan, the tape must be able to recompute what it has parked.
+    # If a later step departs from the plan, the tape must be able to recompute what it has sent.
     unmovable = frozenset(s for op in ops if not op.recomputable for s in op.makes)
     flow = dataclasses.replace(lowered.flow, gradients=gradients)
     return dataclasses.replace(lowered, problem=problem, flow=flow, unmovable=unmovable)

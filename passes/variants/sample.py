@@ -101,6 +101,7 @@ class _Cut:
             hooked=(),
             arrivals=(),
             literals=(),
+            parked=(),
         )
 
     def _known(self, node: fx.Node | None) -> fx.Node | None:

@@ -20,7 +20,7 @@ from autoremat.planner.search import checkpoints, order
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.ilp import PointProgram
 from autoremat.planner.search.lowest import lowest
-from autoremat.planner.search.parking import Parked
+from autoremat.planner.search.offloaded import Offloaded
 from autoremat.planner.search.search import Search, Searches
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import ScheduleError, simulate
@@ -46,7 +46,7 @@ _CLOSE = 1.3
 class _Attempt:
     """The search for one set of offloaded storages, and its added seconds with the stalls."""
 
-    parked: Parked
+    offloaded: Offloaded
     search: Search
     cost: float
 
@@ -62,7 +62,7 @@ class Offloading:
         self.cost, self.bound = math.inf, 0.0
         self._proved_order: Runs = ()
         self._attempts: list[_Attempt] = []
-        self._lowest: tuple[Parked, Runs] | None = None
+        self._lowest: tuple[Offloaded, Runs] | None = None
         largest = max((self._tables.size[s] for s in self._link.storages), default=0)
         self._worthwhile = {s for s in self._link.storages if self._size([s]) > _TRIFLE * largest}
 
@@ -74,14 +74,14 @@ class Offloading:
         for storages in dict.fromkeys((self._leanest(), frozenset[int](), *singles)):
             if best[0] <= enough:
                 break
-            parked = Parked(self._problem, storages)
+            offloaded = Offloaded(self._problem, storages)
             # The moves may not go with a schedule on the way. Those of the last are then tried.
-            for stop in (enough, -1) if best[0] > Tables(parked.problem).floors.max() else ():
-                peak, runs = lowest(parked.problem, stop, self._clock, self._reorder, is_brief)
+            for stop in (enough, -1) if best[0] > Tables(offloaded.problem).floors.max() else ():
+                peak, runs = lowest(offloaded.problem, stop, self._clock, self._reorder, is_brief)
                 with contextlib.suppress(*[ScheduleError] * bool(storages)):
-                    schedule = parked.schedule(runs, peak)
+                    schedule = offloaded.schedule(runs, peak)
                     if (found := simulate(self._problem, schedule).peak) < best[0]:
-                        best, self._lowest = (found, schedule), (parked, runs)
+                        best, self._lowest = (found, schedule), (offloaded, runs)
                 if peak > stop or best[0] <= enough:
                     break
         return int(best[0]), best[1]
@@ -93,12 +93,12 @@ class Offloading:
             self._offer(schedule, budget)
         tried = set()
         if self.cost and self._gap < math.inf and (dearest := self._dearest()):
-            parked = Parked(self._problem, self._leanest(dearest))
+            offloaded = Offloaded(self._problem, self._leanest(dearest))
             # With so few checkpoints the greedy alone may find nothing.
-            peak, runs = lowest(parked.problem, budget, self._clock, self._reorder, True)
-            tried.add(parked.storages)
+            peak, runs = lowest(offloaded.problem, budget, self._clock, self._reorder, True)
+            tried.add(offloaded.storages)
             if peak <= budget:
-                self._attempt(parked, budget, known=[runs])
+                self._attempt(offloaded, budget, known=[runs])
         if self._lowest is not None:
             tried.add(self._lowest[0].storages)
             self._attempt(self._lowest[0], budget, known=[self._lowest[1]])
@@ -108,7 +108,7 @@ class Offloading:
                 break
             if storages not in tried:
                 tried.add(storages)
-                self._attempt(Parked(self._problem, storages), budget)
+                self._attempt(Offloaded(self._problem, storages), budget)
 
     def refine(self, budget: int) -> None:
         if self._gap == math.inf or not self.cost:
@@ -117,11 +117,11 @@ class Offloading:
         self._against_stalls(budget)
         self._prove(budget)
         ranked = sorted(self._attempts, key=lambda attempt: attempt.cost)
-        plain = (a for a in ranked[1:] if not a.parked.storages and a.cost < _CLOSE * self.cost)
+        plain = (a for a in ranked[1:] if not a.offloaded.storages and a.cost < _CLOSE * self.cost)
         for attempt in (*ranked[:1], *plain):
             if self.cost > self.bound * (1 + self._gap) and not self._clock.expired():
                 attempt.search.refine(self._reorder)
-                self._offer(attempt.parked.schedule(attempt.search.schedule, budget), budget)
+                self._offer(attempt.offloaded.schedule(attempt.search.schedule, budget), budget)
         self._prove(budget)
 
     def _proposals(self, budget: int) -> Iterator[frozenset[int]]:
@@ -190,13 +190,13 @@ class Offloading:
         return frozenset(chosen)
 
     def _attempt(
-        self, parked: Parked, budget: int, less: int = 0, known: Sequence[Runs] = ()
+        self, offloaded: Offloaded, budget: int, less: int = 0, known: Sequence[Runs] = ()
     ) -> None:
         terms = budget - less, self._clock, self._gap, self._reorder
-        search = Searches(parked.problem, *terms, known).best
+        search = Searches(offloaded.problem, *terms, known).best
         if search.schedule:
-            cost = self._offer(parked.schedule(search.schedule, budget), budget)
-            self._attempts += [_Attempt(parked, search, cost)] * (cost < math.inf)
+            cost = self._offer(offloaded.schedule(search.schedule, budget), budget)
+            self._attempts += [_Attempt(offloaded, search, cost)] * (cost < math.inf)
 
     def _offer(self, schedule: Schedule, budget: int) -> float:
         try:
@@ -209,21 +209,21 @@ class Offloading:
 
     def _against_stalls(self, budget: int) -> None:
         """A plan that fills the budget has no room for the copies that are under way."""
-        offloading = [attempt for attempt in self._attempts if attempt.parked.storages]
+        offloading = [attempt for attempt in self._attempts if attempt.offloaded.storages]
         stalls = sum(run.stall for run in simulate(self._problem, self.best).runs)
         best = min(offloading, key=lambda attempt: attempt.cost, default=None)
         if best is None or self._clock.expired():
             return
         if best.cost <= self.cost and stalls <= _NOTABLE * self.cost:
             return
-        largest = max(self._tables.size[storage] for storage in best.parked.storages)
-        self._attempt(best.parked, budget, largest)
+        largest = max(self._tables.size[storage] for storage in best.offloaded.storages)
+        self._attempt(best.offloaded, budget, largest)
         for share in (0.8, 0.5):
             link = dataclasses.replace(self._link, speed=share * self._link.speed)
             tables = Tables(dataclasses.replace(self._problem, link=link))
             points = {int(tables.unplanned.argmax())}
             program = PointProgram(tables, budget - largest, integral=False)
-            self._attempt(Parked(self._problem, self._rounded(program, points)), budget)
+            self._attempt(Offloaded(self._problem, self._rounded(program, points)), budget)
 
     def _prove(self, budget: int) -> None:
         """For the best schedule's order of first runs."""

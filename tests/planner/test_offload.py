@@ -70,7 +70,7 @@ def test_the_simulator_refuses(schedule, fault):
         simulate(THREE, schedule)
 
 
-def test_only_activations_can_be_parked():
+def test_only_activations_can_be_offloaded():
     with pytest.raises(GraphError, match="not an activation"):
         dataclasses.replace(THREE, link=Link(100, 1.0, (5,)))
 

@@ -25,7 +25,7 @@ _PRICE = 0.02
 """The share of its seconds that a fetch is charged, since most of it hides behind operators."""
 
 
-class Parked:
+class Offloaded:
     """`problem` is `linked` with `storages` offloaded, and without its link."""
 
     def __init__(self, linked: Problem, storages: Collection[int]) -> None:
@@ -60,7 +60,7 @@ class Parked:
 
     @staticmethod
     def floor(linked: Problem) -> int:
-        """As `peak_floor`. Whatever can be parked counts as if it could be recomputed."""
+        """As `peak_floor`. Whatever can be offloaded counts as if it could be recomputed."""
         assert linked.link is not None
         tables = Tables(linked)
         for storage in linked.link.storages:
