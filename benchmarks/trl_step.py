@@ -44,6 +44,10 @@ MODELS = {
         "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
         "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
     }),
+    "llama-3-70b": (hf.LlamaConfig, {
+        "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672,
+        "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
+    }),
     "qwen3-8b": (hf.Qwen3Config, {
         "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
         "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
@@ -61,23 +65,26 @@ MODELS = {
 }  # fmt: skip
 
 
-def build_model(name: str, layers: int | None, has_liger: bool) -> torch.nn.Module:
-    if has_liger:
+def build_model(args: argparse.Namespace) -> torch.nn.Module:
+    if "liger" in args.by_hand:
         from liger_kernel import transformers as liger
 
         # TRL has a chunked loss of its own.
         liger.apply_liger_kernel_to_llama(swiglu=False, fused_linear_cross_entropy=False)
         hf.models.llama.modeling_llama.LlamaMLP = liger.LigerTiledSwiGLUMLP
-    kind, sizes = MODELS[name]
+    kind, sizes = MODELS[args.model]
     config = kind(
-        **sizes | ({"num_hidden_layers": layers} if layers else {}), use_cache=False,
-        max_position_embeddings=1 << 21,
+        **sizes | ({"num_hidden_layers": args.layers} if args.layers else {}),
+        use_cache=False, max_position_embeddings=1 << 21,
         pad_token_id=WORDS.index("<pad>"), eos_token_id=WORDS.index("<eos>"),
     )  # fmt: skip
-    lora = peft.LoraConfig(r=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    with torch.device("cuda"):
+    lora = peft.LoraConfig(r=args.rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    with torch.device("meta" if args.park else "cuda"):
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        return peft.get_peft_model(model, lora)
+        if not args.park:
+            return peft.get_peft_model(model, lora)
+    # The weights' pages are never touched, so they take no memory.
+    return autoremat.park(peft.get_peft_model(model.to_empty(device="cpu"), lora), "cuda")
 
 
 def tokenizer() -> hf.PreTrainedTokenizerFast:
@@ -107,13 +114,13 @@ def build_trainer(args: argparse.Namespace, folder: str) -> hf.Trainer:
         **QUIET,
     )
     trainer = (trl.SFTTrainer if is_sft else trl.DPOTrainer)(
-        build_model(args.model, args.layers, "liger" in args.by_hand),
+        build_model(args),
         args=config,
         train_dataset=datasets.Dataset.from_list([example(args.kind, args.tokens)] * args.steps),
         processing_class=tokenizer(),
     )
-    if args.kib or args.least:
-        budget = "min" if args.least else int(args.kib * 1024 * args.tokens)
+    if args.kib or args.budget:
+        budget = args.budget or int(args.kib * 1024 * args.tokens)
         trainer.add_callback(autoremat.integrations.TrainerCallback(budget, offload=args.offload))
     return trainer
 
@@ -157,7 +164,9 @@ def main() -> int:
     parser.add_argument("kind", choices=["sft", "dpo"])
     parser.add_argument("tokens", type=int, help="in a batch; for DPO, in both sequences together")
     parser.add_argument("--kib", type=float, help="add the callback, with this budget a token")
-    parser.add_argument("--least", action="store_true", help='add the callback, with "min"')
+    parser.add_argument("--budget", help='add the callback, with a budget such as "min"')
+    parser.add_argument("--park", action="store_true")
+    parser.add_argument("--rank", type=int, default=32, help="LoRA's")
     parser.add_argument("--offload", default=False, metavar="SIZE", help="the callback's offload=")
     parser.add_argument(
         "--by-hand",
@@ -175,9 +184,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         highest = max(train(trainer := build_trainer(args, folder), args.tokens))
     budget = ""
-    if args.kib:
+    if args.kib or args.budget:
         added = autoremat.report(trainer.model).overhead
-        budget = f" (budget {args.kib}), for a predicted {added:.1%} of added time"
+        budget = f" (budget {args.kib or args.budget}), for a predicted {added:.1%} of added time"
     print(f"{args.kind} at {args.tokens} tokens: {highest:.1f} KiB a token{budget}")
     return int(bool(args.kib) and highest > args.kib)
 

@@ -27,6 +27,7 @@ def feature_checks(setup: Setup) -> Checks:
     yield "CUDA graph", alone(_cuda_graph)
     yield "offload", alone(_offload, False)
     yield "offload on the tape", alone(_offload, True)
+    yield "parked weights", alone(_parked)
 
 
 def _need(package: str) -> None:
@@ -84,6 +85,32 @@ def _offload(on_tape: bool) -> Figures:
     }
     figures["values"] = twins.agreement(found, twins.plainly(build, losses))
     return twins.requiring(figures, report.host_peak > 0)
+
+
+def _parked() -> Figures:
+    """The budget is two thirds of the weights."""
+
+    def build() -> nn.Module:
+        model = kit.Net(m for _ in range(24) for m in (nn.Linear(4096, 4096), nn.Tanh()))
+        model.layers[2:].requires_grad_(False)
+        return model
+
+    kit.warm_up()
+    losses = [twins.tensor(4096, 4096) for _ in range(3)]
+    model = kit.optimize(autoremat.park(twins.seeded(build), "cuda"), 1000, exact=True)
+    figures, found = twins.planned(model, losses)
+    plain = twins.seeded(build).cuda()
+    steps = {
+        "plain": lambda: losses[0](plain).backward(),
+        "ours": lambda: losses[0](model).backward(),
+    }
+    predicted = 1 + autoremat.report(model).overhead
+    figures["times"] = {
+        "over resident": meter.race(steps, 5, "cuda")["ours"],
+        "predicted": predicted,
+    }
+    figures["values"] = twins.agreement(found, twins.plainly(lambda: build().cuda(), losses))
+    return figures
 
 
 def _liger() -> Figures:

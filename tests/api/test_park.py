@@ -214,7 +214,9 @@ def set_and_put_back(model):
 WRITES = {
     "merge": lambda model: model.merge_adapter(),
     "safe merge": lambda model: model.merge_adapter(safe_merge=True),
-    "load": lambda model: model.load_state_dict({k: v * 2 for k, v in llama().state_dict().items()}),
+    "load": lambda model: model.load_state_dict(
+        {k: v * 2 for k, v in llama().state_dict().items()}
+    ),
     "through a view": lambda model: model.get_input_embeddings().weight[3:200:2].T.mul_(3),
     "state_dict": lambda model: [value.add_(0.01) for value in model.state_dict().values()],
     "set": doubled_by_setting,

@@ -273,3 +273,17 @@ def test_an_error_is_one_message(line, message):
     assert result.exit_code != 0 and result.stdout == ""
     last = result.stderr.splitlines()[-1]
     assert last.startswith("Error: ") and message in last
+
+
+def test_park_is_suggested_and_says_what_it_needs():
+    configure(LLAMA | {"num_hidden_layers": 3})
+    options = "config.json --lora 1 --budget 3MiB --total --exact"
+    assert "--park" in run(f"plan {options} --seq 64").stderr
+    found = answer(f"plan {options} --seq 64 --park")
+    assert found["parked"]["bytes"] == 2 * (WEIGHTS + 2 * BLOCK) and found["overhead"] > 0
+    assert answer(f"plan {options} --seq 64 --park --quantize nf4")["parked"]["bytes"] < 2 << 20
+    assert "--park" in run(f"max-seq {options}").stderr
+    found = answer(f"max-seq {options} --park")
+    assert found["seq"] > 64 and "autoremat.park(" in found["line"]
+    assert "3.9 MiB of weights parked in host memory" in found["notes"][0]
+    assert "there are none" in run("plan config.json --budget 1GiB --park").stderr

@@ -1,4 +1,4 @@
-"""Tiles and offload on two real ranks."""
+"""Tiles, offload and parked weights on two real ranks."""
 
 from unittest import mock
 
@@ -109,10 +109,36 @@ def along(wrap, *tiles):
     return on_rank
 
 
+def parked(rank):
+    """Each rank starts with other weights, and DDP gives them all the first one's."""
+
+    def build():
+        torch.manual_seed(rank)
+        model = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(256, 256), nn.Tanh())))
+        for layer in model[::2]:
+            layer.weight.requires_grad_(False)
+        return model
+
+    model = DistributedDataParallel(autoremat.park(build(), "cpu"))
+    plain, x = DistributedDataParallel(build()), torch.randn(8, 256)
+    autoremat.optimize(model, "1MiB", exact=True, time_limit=0.2)
+    peaks = [meter.peak(lambda: model(x).sum().backward()) for _ in range(2)]
+    for _ in range(2):
+        plain(x).sum().backward()
+    ours, theirs = (
+        [p.grad if p.grad is not None else p + 0 for p in m.parameters()] for m in (model, plain)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="FSDP"):
+        autoremat.park(sharded(Model()), "cpu")
+    return max(peaks)
+
+
 WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": sharded}
 CASES = {name: case(wrap) for name, wrap in WRAPPERS.items()}
 CASES |= {f"heads {n}": along(wrap, Tile("blocks.*[heads]", 1)) for n, wrap in WRAPPERS.items()}
 CASES |= {f"samples {n}": along(wrap, Tile("samples", 2)) for n, wrap in WRAPPERS.items()}
+CASES |= {"parked": parked}
 CASES |= {f"offload {name}": offloading(wrap) for name, wrap in WRAPPERS.items()}
 
 
@@ -140,3 +166,7 @@ def test_offload_gives_identical_gradients_within_the_budget(results, wrapper):
 )
 def test_other_axes_give_plain_gradients(results, case, loops):
     assert results[case] == [loops] * 2
+
+
+def test_parked_weights_follow_the_first_rank_and_give_identical_gradients(results):
+    assert max(results["parked"]) <= 1 << 20

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 import autoremat
+from autoremat.devices.parked import is_parked
 
 import meter
 from helpers import assert_same
@@ -85,3 +86,36 @@ def test_each_training_step_fits_and_learns_the_same(make, tmp_path, monkeypatch
     ours, peak = train(int(0.35 * plain_peak))
     assert_same(ours, plain)
     assert peak <= 0.35 * plain_peak
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_parked_models_train_save_and_resume_as_plain_ones(kind, tmp_path):
+    def train(folder, move, **resuming):
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = move(peft.get_peft_model(llama(), lora))
+        columns = ["text"] if kind == "sft" else ["prompt", "chosen", "rejected"]
+        data = datasets.Dataset.from_dict({column: texts(15) for column in columns})
+        settings = (trl.SFTConfig if kind == "sft" else trl.DPOConfig)(
+            str(tmp_path / folder), max_steps=3, per_device_train_batch_size=2, learning_rate=1e-2,
+            report_to=[], save_steps=2, disable_tqdm=True, use_cpu=True, bf16=False,
+        )  # fmt: skip
+        given = {"train_dataset": data, "processing_class": tokenizer()}
+        given |= {"ref_model": move(llama().requires_grad_(False))} if kind == "dpo" else {}
+        trainer = (trl.SFTTrainer if kind == "sft" else trl.DPOTrainer)(
+            model, args=settings, **given
+        )
+        if move is parked:
+            callback = autoremat.integrations.TrainerCallback("24MiB", exact=True, time_limit=0.2)
+            trainer.add_callback(callback)
+        trainer.train(**resuming)
+        assert (move is parked) == is_parked(model.get_input_embeddings().weight)
+        return {name: weight.clone() for name, weight in model.named_parameters()}
+
+    def parked(model):
+        return autoremat.park(model, "cpu", folder=tmp_path)
+
+    expected = train("plain", lambda model: model)
+    assert_same(train("ours", parked), expected)
+    checkpoint = str(tmp_path / "ours" / "checkpoint-2")
+    assert_same(train("resumed", parked, resume_from_checkpoint=checkpoint), expected)

@@ -66,7 +66,7 @@ def dpo(tokens):
     return trl.DPOTrainer, trl.DPOConfig, row
 
 
-def train(model, task, steps, budget, folder, evaluates=False):
+def train(model, task, steps, budget, folder, evaluates=False, parks=False):
     """Gives the model with its LoRA, the bytes resident before each step, and the peaks above.
 
     If it `evaluates`, it does so after each step, and those batches count as steps too.
@@ -78,11 +78,14 @@ def train(model, task, steps, budget, folder, evaluates=False):
         train_sampling_strategy="sequential", per_device_eval_batch_size=1,
         eval_strategy="steps" if evaluates else "no", eval_steps=1,
     )  # fmt: skip
+    lora = peft.LoraConfig(r=16, target_modules="all-linear")
+    if parks:
+        model, lora = autoremat.park(peft.get_peft_model(model, lora), "cuda"), None
     trainer = kind(
         model,
         args=settings,
         callbacks=[autoremat.integrations.TrainerCallback(budget)],
-        peft_config=peft.LoraConfig(r=16, target_modules="all-linear"),
+        peft_config=lora,
         train_dataset=datasets.Dataset.from_list([row] * steps),
         eval_dataset=datasets.Dataset.from_list([row]),
         processing_class=tokenizer(),
@@ -141,6 +144,14 @@ def test_every_step_is_within_the_budget_and_nothing_is_opaque(task, tmp_path):
     model, _, peaks = train(qwen(layers=2), task(8192), 3, "2GiB", tmp_path, evaluates=True)
     assert len(peaks) == 6 and max(peaks) <= 2 * GIB, in_gib(peaks)
     assert autoremat.report(model).opaque == ()
+
+
+@pytest.mark.parametrize("quantize", [False, True], ids=["bf16", "nf4"])
+def test_parked_weights_share_the_budget_with_the_step(quantize, tmp_path):
+    model = qwen(layers=2, quantize=quantize)
+    _, resident, peaks = train(model, sft(4096), 2, "2GiB", tmp_path, evaluates=True, parks=True)
+    totals = [before + peak - resident[0] for before, peak in zip(resident, peaks, strict=True)]
+    assert resident[0] < GIB / 8 and max(totals) <= 2 * GIB + 32 * kit.MIB, in_gib(totals)  # Adam.
 
 
 @pytest.mark.usefixtures("_without_the_collector")

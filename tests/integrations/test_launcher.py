@@ -106,3 +106,17 @@ def test_bad_input(arguments, message, monkeypatch):
     monkeypatch.setattr(os, "execve", lambda *_: pytest.fail("It was launched."))
     done = CliRunner().invoke(main, ["run", *arguments])
     assert done.exit_code == 2 and message in done.output
+
+
+def test_park_takes_the_place_of_a_scripts_own_move(tmp_path):
+    text = (
+        "import torch; from torch import nn\n"
+        "model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8)))\n"
+        "model[1:].requires_grad_(False)\n"
+        "model.to(torch.float64).to('cuda' if torch.cuda.is_available() else 'cpu')\n"
+        "print(repr(model[1].weight))\n"
+        "model(torch.ones(512).to(model[0].weight)).sum().backward()\n"
+    )
+    done = launched(tmp_path, text, "--park", "--budget", "8MiB", "script.py")
+    assert done.returncode == 0 and "Parked" in done.stdout and "float64" in done.stdout
+    assert "autoremat: 1 step with a budget of 8" in done.stderr
