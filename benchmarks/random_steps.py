@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dataclasses
 import gc
 import os
 import sys
@@ -22,6 +23,7 @@ def main() -> int:
     parser.add_argument("end", type=int)
     parser.add_argument("--shrink", action="store_true", help="takes about ten runs a fault")
     parser.add_argument("--tiles", action="store_true", help="tile every span along one axis")
+    parser.add_argument("--park", action="store_true", help="freeze and park most weights")
     options = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     # Ahead of this folder, since the generator's module has the name of this one.
@@ -32,7 +34,8 @@ def main() -> int:
     for seed in seeds:
         gc.collect()
         gc.freeze()  # Each step collects, and torch goes on importing.
-        case = (random_steps.with_tiles if options.tiles else random_steps.generate)(seed)
+        generate = random_steps.with_tiles if options.tiles else random_steps.generate
+        case = dataclasses.replace(generate(seed), parks=options.park)
         if fault := random_steps.check(case):
             if options.shrink:
                 case, fault = random_steps.shrink(case, fault)

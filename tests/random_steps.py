@@ -314,6 +314,10 @@ class Case:
     classes: int = CLASSES
     tile: tuple[str, int] | None = None
     """A search for spans and a size. Each span that it finds is tiled, whatever that costs."""
+    nests: bool = False
+    """Whether the spans inside those are tiled too."""
+    parks: bool = False
+    """Whether most matrices are frozen, and under a budget parked."""
 
     @property
     def may_share_weights(self) -> bool:
@@ -328,7 +332,8 @@ class Case:
         return SOURCE.format(**blocks)
 
     def __str__(self) -> str:
-        names = "entry", "budget", "exact", "turns", "other_length", "is_early", "classes", "tile"
+        names = "entry", "budget", "exact", "turns", "other_length", "is_early", "classes"
+        names += "tile", "nests", "parks"
         return f"# {', '.join(f'{n}={getattr(self, n)!r}' for n in names)}\n{self.source()}"
 
 
@@ -397,7 +402,8 @@ def with_tiles(seed: int) -> Case:
     for _ in range(rng.randint(1, 2)):
         body.insert(rng.randrange(len(body) - 2), rng.choice(ATTENTIONS))
     tile = search, rng.choice((37, 100) if search == "after_products" else (1, 3))
-    return dataclasses.replace(case, body=tuple(body), budget=150, exact=False, tile=tile)
+    tiles = {"tile": tile, "nests": search == "along_samples" and rng.random() < 0.5}
+    return dataclasses.replace(case, body=tuple(body), budget=150, exact=False, **tiles)
 
 
 def run_plainly(case: Case) -> list[Outcome] | None:
@@ -478,6 +484,10 @@ def _train(case: Case, budget: int | float | str | None) -> Iterator[Outcome]:
     exec(compile(case.source(), "<case>", "exec"), names)
     torch.manual_seed(0)
     model = type("Model", (Parts,), {"forward": names["forward"]})()
+    for layer in (model.a, model.b, model.up, model.down, model.head) if case.parks else ():
+        layer.weight.requires_grad_(False)
+    if case.parks and budget is not None:
+        autoremat.park(model, "cpu")
     step, planned = _entered(case, budget, model, names)
     for t, turn in enumerate(case.turns):
         model.has_turned = turn == "1"
@@ -542,7 +552,9 @@ def _tiling(case: Case) -> contextlib.AbstractContextManager[Any]:
     def pick(candidates: Any, _: object) -> tuple[Tile, ...]:
         search, size = case.tile
         spans = getattr(seeds, search)(candidates.variants._finder, set())
-        return tuple(dict.fromkeys(Tile(span.name, size) for span in spans))
+        inside = {"[heads]": 1, f"[{4 * WIDTH}]": 37, f"[{CLASSES}]": 100} if case.nests else {}
+        tiles = dict.fromkeys(Tile(span.name, size) for span in spans)
+        return (*tiles, *(Tile(f"samples/{name}", rows) for name, rows in inside.items()))
 
     return mock.patch.object(choices, "pick", pick) if case.tile else contextlib.nullcontext()
 
