@@ -84,17 +84,21 @@ class Residents:
     def __init__(self) -> None:
         self._copies: weakref.WeakKeyDictionary[Home, Tensor] = weakref.WeakKeyDictionary()
         """The one that was used longest ago comes first."""
-        self.limit = self.largest = 0
-        """The bytes that the running plan leaves them, and those of the largest parked weight."""
-        self.link: Pool | None = None
-        """The figures of the latest shelf."""
+        self.limit = 0
+        """The bytes that the running plan leaves them."""
+        self.shelves: weakref.WeakKeyDictionary[Pool, int] = weakref.WeakKeyDictionary()
+        """The pools that keep this device's weights, each with the bytes of its largest."""
+
+    @property
+    def largest(self) -> int:
+        return max(self.shelves.values(), default=0) if self.shelves else 0
 
     @property
     def nbytes(self) -> int:
         return sum(home.extent.size for home in self._copies)
 
     def note(self, shelf: Pool, nbytes: int) -> None:
-        self.link, self.largest = Pool(0, shelf.speed, shelf.latency), max(self.largest, nbytes)
+        self.shelves[shelf] = max(self.shelves.get(shelf, 0), nbytes)
 
     def get(self, home: Home) -> Tensor | None:
         if (found := self._copies.pop(home, None)) is not None:

@@ -121,7 +121,7 @@ class Ledger(live.QuickMode, live.Transparent):
         """As `make_room`, for a guess. `planned` is a plan's budget, for a step that has none."""
         budget = planned if self.budget is None else self.budget
         nbytes += self.scratch_bytes() if self._scratch else 0
-        if self._residents.largest and budget is not None:
+        if self._residents.shelves and budget is not None:
             self._residents.trim(budget - self.held_bytes() - nbytes)
         if self.tape is not None and self.is_outside:
             self._loose_storages()

@@ -239,7 +239,8 @@ class _Comparison:
         # These are for what the others leave. Where sizes vary, each size has to find them again.
         is_slow = self._best.added > self._worth and not self._candidates.sizes_vary
         if not self._best.fits or self._budget is None or is_slow:
-            fused = _without_tiles(self._best.variant) if self._best.fits else (*lean(fusions),)
+            is_timed = self._best.fits and self._budget is not None
+            fused = _without_tiles(self._best.variant) if is_timed else (*lean(fusions),)
             self._try_all_tiles(fused)
             self._try_samples(fused)
         if stashes and not (self._has_room and self._budget is not None):

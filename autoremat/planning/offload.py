@@ -57,9 +57,9 @@ def with_weights(problem: Problem, job: Job, weights: Collection[int]) -> Proble
         )
     device, link = job.device, problem.link
     if link is None:
-        pool = device.pool(Offload()) if device.is_estimate else residents(device.place).link
-        assert pool is not None
-        link = Link(0, pool.speed, (), pool.latency)
+        pools = [device.pool(Offload())] if device.is_estimate else residents(device.place).shelves
+        slowest = min(pools, key=lambda pool: pool.speed)
+        link = Link(0, slowest.speed, (), slowest.latency)
     ops = (
         dataclasses.replace(op, reuses=tuple(s for s in op.reuses if s not in weights))
         if op.reuses

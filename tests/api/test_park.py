@@ -283,3 +283,59 @@ def test_too_little_room_is_refused_before_anything_moves(tmp_path, monkeypatch)
         autoremat.park(model, "cpu", folder=tmp_path / "none")
     with pytest.raises(ValueError, match="meta"):
         autoremat.park(model.to("meta"), "cpu")
+
+
+def in_4_bits(model):
+    bnb = pytest.importorskip("bitsandbytes")
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            old = layer.base_layer
+            new = bnb.nn.Linear4bit(*old.weight.shape[::-1], False, torch.float32, quant_type="nf4")
+            new.weight = bnb.nn.Params4bit(old.weight.data, quant_type="nf4", module=new)
+            layer.base_layer = new
+    return model.train()
+
+
+def test_4_bit_weights_are_parked_with_their_scales(tmp_path):
+    model = autoremat.park(in_4_bits(llama()), "cpu", folder=tmp_path)
+    plain = in_4_bits(llama()).to("cpu")
+    weight = model.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight
+    assert type(weight).__name__ == "Params4bit" and is_parked(weight.quant_state.absmax)
+    assert_same(outcome(model, step), outcome(plain, step))
+    autoremat.optimize(model.to("cpu"), "1500KiB", exact=True, time_limit=QUICK)
+    assert whole_peak(model) <= 1500 << 10 and not autoremat.report(model).opaque
+    assert_same(outcome(model, step), outcome(plain, step))
+    assert_same(dict(model.state_dict()), dict(plain.state_dict()))
+
+
+def convolutional():
+    torch.manual_seed(0)
+    layers = (m for _ in range(10) for m in (nn.Conv2d(64, 64, 3, padding=1), nn.GELU()))
+    model = nn.Sequential(*layers)
+    for layer in model[::2]:
+        layer.weight.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("way", ["compile", "compile_step", "example_inputs", "autocast"])
+def test_other_ways_to_run_a_step(way, tmp_path):
+    def step(model):
+        with torch.autocast("cpu", enabled=way == "autocast"):
+            loss = model(x).float().square().mean()
+        loss.backward()
+        return loss.detach()
+
+    model, x = autoremat.park(convolutional(), "cpu", folder=tmp_path), torch.randn(2, 64, 8, 8)
+    options = {"compile": way == "compile", "time_limit": QUICK}
+    options |= {"example_inputs": (x,)} if way == "example_inputs" else {}
+    ours = step
+    if way == "compile_step":
+        whole = autoremat.compile_step(model, "1MiB", loss_fn=lambda m: m(x).square().mean())
+        ours = lambda _: whole()  # noqa: E731
+    else:
+        autoremat.optimize(model, "1MiB", **options)
+    for _ in range(2):
+        assert_same(outcome(model, ours), outcome(convolutional(), step), rtol=1e-4, atol=1e-7)
+        assert whole_peak(model, ours) <= 1 << 20
+    if way == "example_inputs":
+        assert autoremat.verify(model, (x,)).ok
