@@ -59,7 +59,10 @@ class Inference:
 
     def runs_plainly(self, request: Request) -> bool:
         """Whether it is known to fit, or cannot be held to a budget."""
-        return self.trainer.open_step() is None and self._device(request, 0) is None
+        return (
+            self.trainer.open_step() is None
+            and self._device(request, _elements(request), 0) is None
+        )
 
     def run(self, request: Request, is_loss: bool = False) -> Any:
         """`is_loss` if nothing more will be computed from its outputs."""
@@ -71,7 +74,7 @@ class Inference:
             trainer.note_plain_call()
         held = step.ledger.held_bytes() if step else 0
         with trainer.busy():
-            device = self._device(request, held)
+            device = self._device(request, size, held)
             if device is None:
                 returned = request.run()
             else:
@@ -111,14 +114,12 @@ class Inference:
         # Without its recipes it might not have fitted.
         return returned, self._budget if heads else peak - engine.others
 
-    def _device(self, request: Request, held: int) -> devices.Device | None:
+    def _device(self, request: Request, size: int, held: int) -> devices.Device | None:
         """Of a call that may not fit, can be recorded, and has a budget that is known in bytes."""
         seen = self._seen.get(request.model)
         if seen is not None:
             weights = residents(seen.place)
-            spare = (
-                self._budget - held - weights.largest - _LOCALS * seen.scaled(_elements(request))
-            )
+            spare = self._budget - held - weights.largest - _LOCALS * seen.scaled(size)
             if spare >= 0:
                 return weights.trim(spare)
         is_transformed = compat.in_functorch_transform() or compat.in_forward_mode()

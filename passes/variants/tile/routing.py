@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import fx, ops
 
 from autoremat.ir.edit import Editor, Rewrite
+from autoremat.ir.spec import named_arguments
 from autoremat.ir.uses import Uses, is_call, is_cast
 from autoremat.passes.variants.tile import steps
 from autoremat.passes.variants.tile.spans import is_zeros
@@ -102,7 +103,9 @@ class _Reader:
         if is_call(node, aten.sort.default, aten.sort.stable):
             positions = computation.results[-1]
             if len(uses.spec(positions).shape) == 1 and not uses.writers[positions]:
-                self._inverses |= {positions: args[0]} if args[0] in self._orders else {}
+                given = named_arguments(node.target, args, node.kwargs)  # type: ignore[arg-type]
+                undoes = args[0] in self._orders and not given.get("descending")
+                self._inverses |= {positions: args[0]} if undoes else {}
                 self._orders.add(positions)
         elif is_call(node, aten.index_put_.default) and is_filled and not any(args[3:]):
             counts = is_call(args[2], aten.arange.default) and not uses.writers[args[2]]

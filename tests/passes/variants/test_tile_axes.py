@@ -160,7 +160,7 @@ def test_attention_that_is_too_large_for_its_kernel_still_has_every_group_apart(
 @pytest.mark.parametrize("axis", [HEADS, SAMPLES], ids=["heads", "samples"])
 def test_tiles_serve_every_size(axis, force, monkeypatch):
     monkeypatch.setattr(choices, "_splits_much", lambda _: False)  # Though there is room.
-    force(axis)
+    force(axis, inside={"[64]": 5, "[heads]": 1})
     sizes = (13, 5), (9, 4), (16, 3)
     assert "tiles" in check(decoder(), *(step_on(text(*size)) for size in sizes))
 
@@ -231,7 +231,7 @@ def test_a_mask_is_made_for_a_few_queries_at_a_time(padded, force):
     torch.manual_seed(0)
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
     model, inputs = decoder(hf.Gemma3TextConfig, sliding_window=9, **heads), text(75, 2, padded)
-    ops = check(model, step_on(inputs))
+    ops = check(model, step_on(inputs), *(step_on(text(n, 2, padded)) for n in (70, 81)))
     assert not is_whole(ops, "attention") and not is_whole(ops, "where")
     assert not is_whole(ops, "bitwise_and")
 
@@ -282,6 +282,51 @@ def test_the_experts_rows_are_never_whole(settings, chunk_bytes, force, monkeypa
     assert not is_whole([op.name for op in problem.ops], "grouped_mm")
     assert [op.name for op in problem.ops].count("tiles") == 2
     assert not is_whole([op.name for op in problem.ops], "index_copy_")
+
+
+def by_positions(rows, order):
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order))
+    return rows[inverse]
+
+
+UNSORTS = {
+    "a copy": lambda rows, order: torch.empty_like(rows).index_copy_(0, order, rows),
+    "positions": by_positions,
+    "a second sort": lambda rows, order: rows[order.argsort()],
+    "no inverse": lambda rows, order: rows[order.argsort(descending=True)],
+}
+
+
+class Routed(nn.Module):
+    def __init__(self, unsort):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.router, self.unsort = nn.Linear(16, 16), nn.Linear(16, 4), unsort
+        self.weight, self.bias = (
+            nn.Parameter(torch.randn(4, *shape)) for shape in ((16, 16), (16,))
+        )
+
+    def forward(self, x):
+        x = self.first(x)
+        shares, picked = self.router(x).softmax(-1).topk(2)
+        expert, order = picked.flatten().sort()
+        ends = (expert[:, None] <= torch.arange(4)).sum(0).int()
+        y = functional.grouped_mm(x[order // 2], self.weight, offs=ends) + self.bias[expert]
+        y = self.unsort(y.tanh() * shares.flatten()[order, None], order)
+        return {"loss": (y.view(-1, 2, 16).sum(1) * x).square().mean()}
+
+
+@pytest.mark.parametrize("name", UNSORTS)
+def test_each_way_to_undo_the_sort_at_changing_sizes(name, force):
+    force((seeds.along_experts, 11))
+    model, plain = Routed(UNSORTS[name]), Routed(UNSORTS[name])
+    autoremat.optimize(model, "1GiB", time_limit=0.1)
+    for count in (30, 23, 27):
+        step = step_on({"x": torch.randn(count, 16)})
+        assert_same(outcome(model, step), outcome(plain, step), rtol=1e-4, atol=1e-5)
+    labels = autoremat.report(model)._ledger.record.labels
+    assert any(label and label.shape == (54, 16) for label in labels) == (name == "no inverse")
 
 
 class Clipped(torch.autograd.Function):
