@@ -51,7 +51,7 @@ def step(args: argparse.Namespace) -> None:
 
 def curve(args: argparse.Namespace) -> None:
     """By layers, each block is checkpointed and is fetched for its forward and for its backward."""
-    print("| Tokens | Step, weights resident | Fetched | Fetching adds | By layers | One ahead |")
+    print("| Tokens | Fetched | Waiting adds | Step | By layers | By layers, one ahead |")
     print("|--:|--:|--:|--:|--:|--:|")
     model = peft.get_peft_model(shapes.llama3(args.layers, large=True)[0], peft.LoraConfig(**LORA))
     optimizer = torch.optim.AdamW(weight for weight in model.parameters() if weight.requires_grad)
@@ -59,18 +59,21 @@ def curve(args: argparse.Namespace) -> None:
     for tokens in args.tokens:
         ids = torch.zeros(1, tokens, dtype=torch.long)
         options = {"hardware": card, "optimizer": optimizer, "outputs": ["loss"]}
-        report = autoremat.plan(model, {"input_ids": ids, "labels": ids}, "auto", **options)
+        report = autoremat.plan(model, "auto", {"input_ids": ids, "labels": ids}, **options)
         accounts = report._ledger
         resident = math.fsum(accounts.curve.seconds) - accounts.stall_seconds
         fetched = accounts.size(*(copy.move.storage for copy in accounts.simulation.fetches))
         plain, each_way = accounts.record.unplanned, accounts.size(*accounts.weights) / card.link
         forward = math.fsum(plain.seconds[: plain.boundary])
         passes = forward, math.fsum(plain.seconds)  # The backward runs the forward again.
-        waiting = 2 * each_way / sum(passes)
-        ahead = sum(max(each_way - seconds, 0) for seconds in passes) / sum(passes)
-        shares = accounts.stall_seconds / resident, waiting, ahead
-        cells = f"{tokens:,}", f"{resident:.1f} s", f"{fetched / GIB:.0f} GiB"
-        print("|", " | ".join([*cells, *(f"{share:.1%}" for share in shares)]), "|", flush=True)
+        ahead = sum(max(each_way, seconds) for seconds in passes)
+        steps = resident + accounts.stall_seconds, sum(passes) + 2 * each_way, ahead
+        cells = (
+            f"{tokens:,}",
+            f"{fetched / GIB:.0f} GiB",
+            f"{accounts.stall_seconds / resident:.1%}",
+        )
+        print("|", " | ".join([*cells, *(f"{s:.1f} s" for s in steps)]), "|", flush=True)
 
 
 def process(args: argparse.Namespace) -> None:

@@ -14,6 +14,8 @@ from autoremat.ir.symbols import Sizes, Symbols
 
 def resize(joint: JointGraph, symbols: Symbols, sizes: Sizes, device: Device) -> JointGraph:
     """`joint` with the bytes that it takes at `sizes`. Its times are scaled, not taken again."""
+    if symbols_at := symbols.arguments(sizes):
+        joint = dataclasses.replace(joint, numbers=symbols_at)
     if not symbols.specs or sizes == symbols.traced:
         return joint
     distinct = {id(spec): spec for spec in symbols.specs.values()}
@@ -23,7 +25,7 @@ def resize(joint: JointGraph, symbols: Symbols, sizes: Sizes, device: Device) ->
         spec, root = concrete[id(symbolic)], values[node].root
         nbytes = spec.extent * spec.dtype.itemsize if root is node else values[root].nbytes
         values[node] = Value(spec, root, nbytes)
-    computations, symbols_at = dict(joint.computations), symbols.arguments(sizes)
+    computations = dict(joint.computations)
     probe = Sampler(device.glance, device, None)
     outcomes: dict[object, Outcome] = {}
     for node, call in symbols.calls.items():

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from autoremat import compat, devices
-from autoremat.compat import dtensors, wrappers
+from autoremat.compat import dtensors, live, wrappers
 from autoremat.devices.parked import is_parked, send_home
+from autoremat.ir.spec import Spec
 from autoremat.values.budgets import BudgetError
 from autoremat.values.offload import Offload
 from autoremat.values.text import format_bytes
@@ -59,19 +60,18 @@ def park(
 
 def moving_with_park(move: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `Module.to` or `Module.cuda`, as `move` is."""
-    sample = getattr(torch.empty(0, dtype=torch.float8_e5m2), move.__name__)(*args, **kwargs)
-    is_placed = sample.is_cuda or (
-        sample.dtype is torch.float8_e5m2 and not torch.cuda.is_available()
-    )
-    if is_placed and not sample.is_meta and (weights := _frozen(model, sample.device)):
-        if sample.dtype is not torch.float8_e5m2:
-            move(model, sample.dtype)
-        _send_home(weights, sample.device, None)
+    place, dtype = compat.target_of(*args, **kwargs) if move.__name__ == "to" else (None, None)
+    if move.__name__ == "cuda":
+        place = torch.empty(0).cuda(*args, **kwargs).device
+    if place is not None and place.type == ("cuda" if torch.cuda.is_available() else "cpu"):
+        place = torch.empty(0, device=place).device
+        if weights := _frozen(move(model, dtype) if dtype else model, place):
+            _send_home(weights, place, None)
     return move(model, *args, **kwargs)
 
 
 def _frozen(model: nn.Module, place: torch.device) -> list[Any]:
-    """Vectors are too small to be worth a copy each."""
+    """Vectors are too small to be worth a copy each, and cuDNN needs a recurrent layer's whole."""
     is_sharded = any(map(wrappers.gathers_weights, model.modules())) or any(
         dtensors.is_distributed(weight) or hasattr(weight, "ds_id") for weight in model.parameters()
     )
@@ -81,10 +81,14 @@ def _frozen(model: nn.Module, place: torch.device) -> list[Any]:
             "shard of a weight themselves, and gather it for use. Use their own CPU offload, or "
             "park under DDP."
         )
-    found = []
+    found, recurrent = [], (m for m in model.modules() if isinstance(m, nn.RNNBase))
+    unfit = {id(weight) for module in recurrent for weight in module.parameters()}
+    unfit |= _overlapping([*model.parameters(), *model.buffers()])
     for name, weight in model.named_parameters():
         if is_parked(weight) and weight.device != place:
-            raise ValueError(f"{name!r} is parked for {weight.device}. Call model.cpu() first.")
+            raise ValueError(
+                f"{name!r} is parked for {weight.device}, and cannot be for {place} too."
+            )
         if weight.is_meta != (place.type == "meta"):
             raise ValueError(
                 f"{name!r} is on {weight.device}. Load the weights on the CPU, or for an estimate "
@@ -92,13 +96,29 @@ def _frozen(model: nn.Module, place: torch.device) -> list[Any]:
             )
         if weight.requires_grad or is_parked(weight) or weight.dim() < 2 or not weight.numel():
             continue
-        is_known = type(weight) is nn.Parameter or type(weight).__name__ == "Params4bit"
+        if id(weight) in unfit:
+            continue
+        is_known = (
+            getattr(weight, "plain", type(weight)) is nn.Parameter
+            or type(weight).__name__ == "Params4bit"
+        )
         if not (is_known and compat.is_plain(weight) and weight.layout is torch.strided):
             raise ValueError(
                 f"{name!r} is a {type(weight).__name__} or is sparse, and cannot be parked. Use "
                 "plain weights, or bitsandbytes' 4-bit ones."
             )
         found.append(weight)
+    return found
+
+
+def _overlapping(tensors: list[Any]) -> set[int]:
+    """The ids of those that share memory with another, and so have to see its writes."""
+    real = (t for t in tensors if not (t.is_meta or is_parked(t)) and live.is_dense(t))
+    spans = sorted((t.data_ptr(), Spec.of(t).extent * t.itemsize, id(t)) for t in real)
+    found, end, last = set(), 0, 0
+    for start, size, key in spans:
+        found |= {key, last} if start < end else set()
+        end, last = max((end, last), (start + size, key))
     return found
 
 
@@ -124,7 +144,7 @@ def _send_home(weights: list[Any], place: torch.device, folder: Any) -> None:
     for weight in weights:
         if not getattr(weight, "bnb_quantized", True):
             weight.to(place)  # Which quantizes it.
-        for tensor in (weight, *_scales([weight])):
+        for tensor in (t for t in (weight, *_scales([weight])) if not is_parked(t)):
             send_home(tensor, shelf)
         if getattr(weight, "quant_state", None) is not None:
             weight.quant_state.to(place)

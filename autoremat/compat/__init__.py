@@ -172,6 +172,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return kind is torch.Tensor or (is_inert and same_operators)
 
 
+def target_of(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """What the arguments of a `to` ask for."""
+    named = {name: value for name, value in kwargs.items() if name != "copy"}
+    return torch._C._nn._parse_to(*args[:3], **named)[:2]  # type: ignore[no-any-return]
+
+
 def in_cuda_graph(tensor: torch.Tensor | None = None) -> bool:
     """Whether kernels (those on `tensor`, if given) are being recorded, so nothing may wait."""
     is_used = torch.cuda.is_initialized() if tensor is None else tensor.is_cuda

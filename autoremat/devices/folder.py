@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import tempfile
@@ -26,6 +28,8 @@ class Folder(Pool):
 
     def __init__(self, folder: str, capacity: int) -> None:
         self._folder, self._kept = folder, 0
+        self._vacant: dict[int, list[Extent]] = collections.defaultdict(list)
+        """By size, the places of weights that are gone."""
         self._mapping: mmap.mmap | None = None
         try:
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
@@ -37,10 +41,8 @@ class Folder(Pool):
         except OSError as error:
             raise self._failure(error) from None
         super().__init__(capacity, speed, _LATENCY)
-        self._workers = (
-            ThreadPoolExecutor(1, "autoremat-in"),
-            ThreadPoolExecutor(1, "autoremat-out"),
-        )
+        self._workers = functools.cache(lambda *_: ThreadPoolExecutor(1, "autoremat-copies"))
+        """By direction and by process, since a fork has no threads."""
 
     def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
         # Emptied by whoever waits, so that the storage is freed there, and never mid-copy.
@@ -54,7 +56,7 @@ class Folder(Pool):
                 )
                 address += size
 
-        future = self._workers[is_out].submit(work)
+        future = self._workers(is_out, os.getpid()).submit(work)
 
         def wait() -> None:
             error = future.exception()
@@ -66,12 +68,15 @@ class Folder(Pool):
 
     def keep(self, data: torch.Tensor, owner: object) -> Extent:
         """A pool that keeps weights has nothing else."""
-        extent, data = Extent(self._kept, 0, len(data)), data.cpu()
+        vacant, data = self._vacant[len(data)], data.cpu()
+        extent = vacant.pop() if vacant else Extent(self._kept, 0, len(data))
         try:
             self._move(memoryview(data.numpy()), extent.block, is_out=True)
         except OSError as error:
             raise self._failure(error) from None
-        self._kept += -(-len(data) // mmap.PAGESIZE) * mmap.PAGESIZE
+        pages = -(-len(data) // mmap.PAGESIZE)
+        self._kept = max(self._kept, extent.block + pages * mmap.PAGESIZE)
+        weakref.finalize(owner, vacant.append, extent).atexit = False
         return extent
 
     def on_host(self, extent: Extent) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 
 import torch
@@ -17,17 +16,31 @@ class Home:
     """One weight's bytes, outside the device."""
 
     def __init__(self, shelf: Pool, data: Tensor) -> None:
-        self.shelf, self.extent = shelf, shelf.keep(data, self)
+        self.shelf = shelf
+        self._keep(data)
+        self.is_lent = shelf.place != data.device
+        """Whether other tensors may share its memory, and must not see a write."""
         with torch.inference_mode(False):
             self._anchor = torch.empty(0, device=shelf.place)
         """Stands for the bytes where a dispatch mode sees a fetch. Its version counts writes."""
         _homes[id(self)] = self
         residents(shelf.place).note(shelf, self.extent.size)
 
-    @functools.cached_property
+    @property
     def on_host(self) -> Tensor:
+        """For reading. It is made anew if torch has moved it to shared memory."""
         with compat.no_torch_function(), compat.real_tensors(), torch.inference_mode(False):
-            return self.shelf.on_host(self.extent)
+            if self._on_host is None or self._on_host.is_shared():
+                self._on_host = self.shelf.on_host(self.extent)
+                self._version = compat.version(self._on_host)
+        return self._on_host
+
+    def check(self) -> None:
+        if self._on_host is not None and compat.version(self._on_host) != self._version:
+            raise RuntimeError(
+                "A parked weight has been changed through the result of its cpu(), which shares "
+                "its memory. Load it again, and write to a clone of that result."
+            )
 
     def values(self, spec: Spec) -> Tensor:
         """On the device, now. The tape has to see an operator that it can run again."""
@@ -41,15 +54,25 @@ class Home:
 
     def write(self, spec: Spec, values: Tensor) -> None:
         with compat.real_tensors():
-            spec.view_of(self.on_host.view(spec.dtype)).copy_(values)
+            if self.is_lent:
+                self._keep(self.on_host.clone())
+                self.is_lent = False
+            spec.view_of(self.shelf.on_host(self.extent).view(spec.dtype)).copy_(values)
         torch.autograd.graph.increment_version(self._anchor)
+
+    def _keep(self, data: Tensor) -> None:
+        lease: set[None] = set()
+        self.extent, self._lease = self.shelf.keep(data, lease), lease
+        self._on_host: Tensor | None = None
 
 
 class Fetch:
     """A weight on its way to the device. It holds that memory for as long as the copy uses it."""
 
+    _wait: Wait | None = None
+
     def __init__(self, home: Home, spec: Spec, stays: bool = False) -> None:
-        self._wait: Wait | None = None
+        home.check()
         self._home, self._spec, copies = home, spec._replace(offset=0), residents(spec.device)
         (block, start, size), itemsize = home.extent, spec.dtype.itemsize
         first, last = spec.offset * itemsize, max(spec.extent, spec.offset) * itemsize

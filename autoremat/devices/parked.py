@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from autoremat import compat
 from autoremat.compat import streaming
@@ -24,21 +25,67 @@ from autoremat.ir.spec import Spec, leaves, substitute, view_specs
 
 aten = torch.ops.aten
 _NO_ADDRESS = "This weight is parked, so it has no memory on the device. Pass a clone of it."
+_shelves: Any = WeakIdKeyDictionary()
+"""For each weight that has left its home, the pool that had it."""
 
 
-class Parked(Tensor):
-    """Mixed into the weight's own class, whose name and attributes it keeps."""
+class _Weight(Tensor):
+    """Mixed into a weight's own class, whose name and attributes it keeps.
+
+    One that has left its home goes back there when it is given parked data again, as when a model
+    has been moved to the CPU and returns.
+    """
 
     __torch_function__ = compat.NO_TORCH_FUNCTION  # type: ignore[assignment]
-    is_parked = True
     plain: type[Tensor] = Tensor
     """The class that it had."""
+
+    @property
+    def data(self) -> Any:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """It then shares its memory with `value`, unless that is a cast of it."""
+        if isinstance(self, Parked) and value.dtype != self.dtype and value.device == self.device:
+            value = _at_home(Parked, value, self.home.shelf)
+        if isinstance(value, Parked) and not self.requires_grad:
+            if (value.home, value.spec) != (vars(self).get("home"), vars(self).get("spec")):
+                streaming.become(self, _made(_mixed(Parked, self.plain), value.home, value.spec))
+        elif isinstance(self, Parked):
+            _shelves[self] = self.home.shelf
+            self._leave(value.detach().as_subclass(_mixed(_Weight, self.plain)))
+        else:
+            Tensor.data.__set__(self, value.clone() if isinstance(value, Parked) else value)  # type: ignore[attr-defined]
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """A quantised weight's own method would wrap the result again."""
+        place, dtype = compat.target_of(*args, **kwargs)
+        is_move = dtype in (None, self.dtype) and not (kwargs.get("copy") or self.requires_grad)
+        if is_move and place is not None and place.type != self.device.type:
+            place = torch.empty(0, device=place).device
+            if isinstance(self, Parked) and place == HOST:
+                self.home.is_lent = True  # Saving would otherwise hold a copy of every weight.
+                return self.on_host()
+            shelf = None if isinstance(self, Parked) else _shelves.get(self)
+            if shelf is not None and shelf.place == place:
+                return _at_home(Parked, self, shelf)
+        return Tensor.to(self, *args, **kwargs)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Any:
+        return self.to(HOST)
+
+    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return self.to("cuda" if device is None else device)
+
+
+class Parked(_Weight):
+    """A tensor without data on its device."""
+
+    is_parked = True
     home: Home
     spec: Spec
     """Its offset is from the start of its home."""
-
-    # A quantised weight's own methods would wrap the result again.
-    to, cpu, cuda = Tensor.to, Tensor.cpu, Tensor.cuda
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -55,19 +102,13 @@ class Parked(Tensor):
             raise RuntimeError(f"{func} cannot change a parked weight. Call it on a clone.")
         if func is aten._to_copy.default and kwargs.get("device") == HOST != first.spec.device:
             return func(first.on_host(), **kwargs)
+        if operators.name(func).startswith("_foreach") and len(first) > 1:  # One weight at a time.
+            each = (
+                [x[n : n + 1] if type(x) is list else x for x in args] for n in range(len(first))
+            )
+            made = [func(*one, **kwargs) for one in each]
+            return made[0] and [result for [result] in made]
         return _on_copies(func, tuple(args), kwargs)
-
-    @property
-    def data(self) -> Any:
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        """It then shares its memory with `value`, and so is parked only if that is."""
-        if not isinstance(value, Parked):
-            self._become(Tensor.detach(value).as_subclass(self.plain))
-        elif (value.home, value.spec) != (self.home, self.spec):
-            streaming.become(self, _made(type(self), value.home, value.spec))
 
     @property
     def requires_grad(self) -> bool:
@@ -81,7 +122,7 @@ class Parked(Tensor):
         """A weight that is to be trained moves to the device."""
         if requires_grad:
             with compat.no_torch_function():
-                self._become(self.clone().as_subclass(self.plain).requires_grad_())
+                self._leave(self.clone().as_subclass(self.plain).requires_grad_())
         return self
 
     def on_host(self) -> Tensor:
@@ -99,9 +140,15 @@ class Parked(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         """NumPy could write where no copy on the device would hear of it."""
-        array = (self.on_host() if self.spec.device == HOST else self.clone()).numpy(force=force)
+        array = self.clone().numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def share_memory_(self) -> Any:
+        return self
+
+    def __format__(self, style: str) -> str:
+        return format(self.item(), style) if not self.dim() else repr(self)
 
     def tolist(self) -> Any:
         return self.on_host().tolist()
@@ -118,6 +165,7 @@ class Parked(Tensor):
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         if id(self.home) not in memo:
             memo[id(self.home)] = Home(self.home.shelf, self.home.on_host.clone())
+            memo[id(self.home)].is_lent = False
         twin = memo[id(self)] = _made(type(self), memo[id(self.home)], self.spec)
         vars(twin).update(copy.deepcopy(self._attributes(), memo))
         return twin
@@ -125,8 +173,8 @@ class Parked(Tensor):
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("home", "spec")}
 
-    def _become(self, plain: Tensor) -> None:
-        streaming.become(self, plain)
+    def _leave(self, values: Tensor) -> None:
+        streaming.become(self, values)
         del self.home, self.spec
 
 
@@ -137,9 +185,8 @@ def is_parked(tensor: Tensor) -> bool:
 
 def send_home(weight: Tensor, shelf: Pool) -> None:
     """Park it in place, so that all that refers to it still does."""
-    spec = Spec.of(weight)._replace(device=shelf.place)
-    flat = weight.detach().as_subclass(Tensor).as_strided([spec.extent], [1]).view(torch.uint8)
-    streaming.become(weight, _made(_class_for(type(weight)), Home(shelf, flat), spec))
+    plain = getattr(weight, "plain", type(weight))
+    streaming.become(weight, _at_home(_mixed(Parked, plain), weight, shelf))
 
 
 def fetch(weight: Parked) -> Fetch:
@@ -153,8 +200,14 @@ def resident(weight: Parked) -> Tensor:
 
 
 @functools.cache
-def _class_for(kind: type[Tensor]) -> type[Parked]:
-    return Parked if kind is Tensor else type(kind.__name__, (Parked, kind), {"plain": kind})
+def _mixed(mixin: Any, kind: type[Tensor]) -> Any:
+    return mixin if kind is Tensor else type(kind.__name__, (mixin, kind), {"plain": kind})
+
+
+def _at_home(kind: type[Parked], values: Tensor, shelf: Pool) -> Parked:
+    spec = Spec.of(values)._replace(device=shelf.place)
+    flat = values.detach().as_subclass(Tensor).as_strided([spec.extent], [1]).view(torch.uint8)
+    return _made(kind, Home(shelf, flat), spec)
 
 
 def _made(kind: type[Parked], home: Home, spec: Spec) -> Parked:

@@ -100,31 +100,23 @@ class Pinned(Pool):
     def expect(self, nbytes: int) -> None:
         """Pinning reads in the pages of a mapped file, and none of them can then be dropped."""
         if nbytes > (room := host.free_bytes() // host.ranks() + host.resident_bytes()):
-            self._stop_pinning(f"they take {format_bytes(nbytes)}, and it has {format_bytes(room)}")
+            self._pins_weights = False
+            _warn_of_pageable_weights(
+                f"they take {format_bytes(nbytes)}, and it has {format_bytes(room)}"
+            )
 
     def keep(self, data: torch.Tensor, owner: object) -> Extent:
         data = data.cpu()
-        start = int(data.storage_offset())
-        block = torch.empty(0, dtype=torch.uint8).set_(
-            data.untyped_storage()[start : start + len(data)]
-        )
+        block = _alias(data)
         if self._pins_weights and not data.is_pinned():
             if (failure := memory.pin(block, self.place)) is None:
                 weakref.finalize(owner, _unpin, [block], self.place, os.getpid()).atexit = False
             else:
-                self._stop_pinning(failure)
+                _warn_of_pageable_weights(failure)
         return Extent(block, 0, len(block))
 
     def on_host(self, extent: Extent) -> torch.Tensor:
-        return extent.block  # type: ignore[no-any-return]
-
-    def _stop_pinning(self, cause: str) -> None:
-        self._pins_weights = False
-        warnings.warn(
-            f"The host cannot pin the parked weights ({cause}). The results are the same, but "
-            "their fetches are slower and will not overlap with compute.",
-            stacklevel=1,
-        )
+        return _alias(extent.block)
 
     def _measured_speed(self) -> float:
         """Of the slower direction."""
@@ -139,6 +131,20 @@ class Pinned(Pool):
                 seconds.append(time.perf_counter() - start)
         self._arena.give_back(extents)
         return _SAMPLE * _REPEATS / max(seconds[1:])
+
+
+def _alias(data: torch.Tensor) -> torch.Tensor:
+    """The same bytes, as a storage of their own."""
+    start = int(data.storage_offset())
+    return torch.empty(0, dtype=torch.uint8).set_(data.untyped_storage()[start : start + len(data)])
+
+
+def _warn_of_pageable_weights(cause: str) -> None:
+    warnings.warn(
+        f"The host cannot pin all the parked weights ({cause}). The results are the same, but "
+        "those fetches are slower and will not overlap with compute.",
+        stacklevel=1,
+    )
 
 
 @functools.cache

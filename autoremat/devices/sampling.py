@@ -36,7 +36,8 @@ _WIDENING = 1.5
 """A product or a lookup that widens its rows more than this may start a span that runs in tiles."""
 _SCALAR_BYTES = 512
 _LEAST_ROWS = 8
-"""A sample has at least so many, or one part in so many of a shorter axis."""
+"""A sample has at least so many, or one part in so many of a shorter axis. A size of one would
+hide the strides."""
 _LEAST_ROOM = 1 << 16
 _UNKNOWN = 2.5
 """Until its workspace is known, a call is taken to need so many times its tensors' bytes."""
@@ -56,14 +57,15 @@ class _Cut:
     count: int
     dims: list[int | None]
     """For each operand, the dimension that has the letter."""
-    results: list[Result | None]
+    results: list[Any]
     """Of the whole call, by its meta kernel."""
 
     def dim(self, position: int) -> int | None:
         """Of a result."""
         pairs = list(zip(self.results, self.table.results, strict=False))
         result, letters = pairs[position] if position < len(pairs) else (None, "")
-        return None if result is None else axes.dim_of(self.letter, letters, result.spec.shape)
+        is_tensor = isinstance(result, Result)
+        return axes.dim_of(self.letter, letters, result.spec.shape) if is_tensor else None  # type: ignore[union-attr]
 
     def nbytes(self, count: int) -> int:
         """Of the operands and results, for so many indices."""
@@ -99,8 +101,8 @@ class _Cut:
         """What the whole call returns, in the layouts that a sample has shown."""
 
         def grow(at: int, result: Any) -> Any:
-            if not isinstance(result, Result):
-                return result
+            if not isinstance(result, Result):  # Attention also returns its lengths.
+                return self.results[at] if type(result) is int else result
             whole, dim, spec = self.results[at], self.dim(at), result.spec
             if whole is not None and result.operand is not None:
                 return whole
@@ -195,7 +197,7 @@ class Sampler:
         fixed, whole = cut.nbytes(0), cut.nbytes(cut.count)
         copies = _copies(cut.call)
         each, count = (whole - fixed) * _UNKNOWN + copies, 0
-        fewest, outcome = max(min(_LEAST_ROWS, cut.count // _LEAST_ROWS), 1), None
+        fewest, outcome = max(min(_LEAST_ROWS, cut.count // _LEAST_ROWS), 1 + (cut.count > 2)), None
         while True:
             more = max(int((room - fixed) * _FILL * cut.count / max(each, 1)), fewest)
             if more >= cut.count:
@@ -262,7 +264,6 @@ def _best_cut(call: Call) -> _Cut | None:
     with contextlib.suppress(Exception):  # It has no meta kernel, or the real one will say why.
         returns = on_meta(call, call.operands[0].spec.device)[2]
     results = [*returns] if isinstance(returns, list | tuple) else [returns]
-    results = [result if isinstance(result, Result) else None for result in results]
     names = {id(each): name for name in given for each in leaves(given[name], Operand)}
     shapes = [(o.spec.shape, table.operands.get(names[id(o)], "")) for o in call.operands]
     shapes += [(made.spec.shape, table.results[0]) for made in results[:1] if made]

@@ -108,7 +108,7 @@ class Editor:
 
         def operand(source: fx.Node) -> Operand | int:
             if source not in self._values:
-                return 2  # A size that varies. Only a loop takes one, as a plain number.
+                return 2  # A coefficient, on which no size depends.
             value = self._values[source]
             storage, resident = (
                 roots.setdefault(value.root, len(roots)),

@@ -134,3 +134,5 @@ class JointGraph:
     """The positions of the inputs that the step makes before the graph runs."""
     parked: tuple[int, ...] = ()
     """The positions of the inputs that are not on the device."""
+    numbers: Mapping[str, int] = field(default_factory=dict)
+    """By its placeholder's name, the value of each size that varies."""

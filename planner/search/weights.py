@@ -43,7 +43,9 @@ class Weights:
         assert link is not None
         self._problem, self._sizes = problem, {s: problem.storages[s].size for s in link.weights}
         seconds = {problem.producer[s]: link.seconds(size) for s, size in self._sizes.items()}
-        price = min(max(2 * sum(seconds.values()) / (problem.step_cost or 1), _LEAST_PRICE), 1)
+        load = 2 * sum(seconds.values()) / (problem.step_cost or 1)
+        # Where the link takes longer than the operators, it is their recomputation that hides.
+        price = min(max(load, load**2, _LEAST_PRICE), 1 / _LEAST_PRICE)
         ops = (
             dataclasses.replace(op, cost=price * seconds[number]) if number in seconds else op
             for number, op in enumerate(problem.ops)

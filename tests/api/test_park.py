@@ -4,8 +4,10 @@ import copy
 import functools
 import io
 import json
+import multiprocessing
 import pickle
 import shutil
+from multiprocessing.reduction import ForkingPickler
 
 import peft
 import pytest
@@ -208,7 +210,14 @@ def doubled_by_setting(model):
 def set_and_put_back(model):
     weight = model.get_input_embeddings().weight
     old, weight.data = weight.data, torch.zeros(weight.shape)
-    weight.data = old.clone()
+    weight.data = old
+
+
+def pickled_and_doubled(model):
+    weight = model.get_input_embeddings().weight
+    ForkingPickler.dumps(weight)
+    weight.mul_(2)
+    assert weight.tolist() == weight.clone().tolist()
 
 
 WRITES = {
@@ -219,6 +228,9 @@ WRITES = {
     ),
     "through a view": lambda model: model.get_input_embeddings().weight[3:200:2].T.mul_(3),
     "state_dict": lambda model: [value.add_(0.01) for value in model.state_dict().values()],
+    "after sharing": lambda model: model.share_memory().get_input_embeddings().weight.mul_(2),
+    "after pickling": pickled_and_doubled,
+    "foreach": lambda model: torch._foreach_mul_([w.data for w in model.parameters()], 0.9),
     "set": doubled_by_setting,
     "put back": set_and_put_back,
     "unfreeze": lambda model: model.get_output_embeddings().requires_grad_(),
@@ -239,6 +251,29 @@ def test_a_write_is_never_lost_though_a_copy_stays_in_memory(name, pair):
         each.zero_grad()
         WRITES[name](each)
     assert_same(outcome(model, ask), outcome(plain, ask))
+
+
+def test_a_cast_leaves_them_parked_and_an_update_of_all_takes_one_at_a_time(pair):
+    model, plain = pair
+    before = frozen_bytes(model)
+    assert frozen_bytes(model.bfloat16()) == before // 2
+    ours, theirs = ([w.data for w in m.parameters()] for m in (model, plain.bfloat16()))
+    assert meter.peak(lambda: torch._foreach_lerp_(ours, theirs, 0.5)) < before // 8
+
+
+def test_weights_that_share_memory_with_others_stay_where_they_are():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    model[1:].requires_grad_(False)
+    model[1].weight.data = model[0].weight.data.T
+    assert [is_parked(layer.weight) for layer in autoremat.park(model, "cpu")] == [0, 0, 1]
+
+
+def test_a_forked_worker_can_use_them(pair):
+    weight = pair[0].get_input_embeddings().weight
+    weight.clone()
+    worker = multiprocessing.get_context("fork").Process(target=weight[0].clone, daemon=True)
+    worker.start(), worker.join(20)
+    assert worker.exitcode == 0
 
 
 def test_a_write_between_the_passes_is_an_error_as_in_plain_pytorch(pair):

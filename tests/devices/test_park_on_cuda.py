@@ -42,7 +42,30 @@ def test_weights_are_pinned_where_they_lie_and_look_as_if_they_had_moved():
     worker.start(), worker.join()
     assert worker.exitcode == 0
     assert all(each.is_cpu and not is_parked(each) for each in model.cpu().parameters())
-    assert torch.cuda.max_memory_allocated() < WEIGHT
+    assert is_parked(model.cuda().layers[0].weight)  # As Lightning moves it, between fit and test.
+    assert weight.data_ptr() == address and torch.cuda.max_memory_allocated() < WEIGHT
+
+
+@pytest.mark.cuda
+def test_host_tensors_share_a_weights_memory_only_until_a_write():
+    model = frozen(1)
+    first, values = model.state_dict()["layers.0.weight"], model.layers[0].weight.clone()
+    weight = autoremat.park(model, "cuda").layers[0].weight
+    assert weight.cpu().data_ptr() == first.data_ptr()
+    weight.zero_()
+    later = weight.cpu()
+    weight.add_(1)
+    assert len({tensor.data_ptr() for tensor in (first, later, weight)}) == 3
+    assert torch.equal(first, values)
+    weight.cpu().mul_(2)
+    with pytest.raises(RuntimeError, match="changed through the result of its cpu"):
+        weight.sum()
+
+
+@pytest.mark.cuda
+def test_recurrent_layers_move_whole():
+    model = autoremat.park(nn.LSTM(32, 32).requires_grad_(False), "cuda")
+    assert model(torch.ones(5, 2, 32, device="cuda"))[0].shape == (5, 2, 32)
 
 
 @pytest.mark.cuda

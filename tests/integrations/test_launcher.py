@@ -113,7 +113,8 @@ def test_park_takes_the_place_of_a_scripts_own_move(tmp_path):
         "import torch; from torch import nn\n"
         "model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8)))\n"
         "model[1:].requires_grad_(False)\n"
-        "model.to(torch.float64).to('cuda' if torch.cuda.is_available() else 'cpu')\n"
+        "device = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
+        "model.to(device, memory_format=torch.channels_last).to(device, torch.float64)\n"
         "print(repr(model[1].weight))\n"
         "model(torch.ones(512).to(model[0].weight)).sum().backward()\n"
     )

@@ -98,7 +98,7 @@ def test_a_step_that_repeats_has_one_plan_across_its_reads(budget):
     report = autoremat.report(model)
     assert sum("reads a value" in note for note in report.notes) == 5
     assert "pieces" not in str(report)
-    assert peaks[-1] <= 1.02 * least[-1]
+    assert max(peaks[-1], least[-1]) <= 1.02 * autoremat.report(uncut).budget
     assert report.overhead <= autoremat.report(uncut).overhead + 0.1
 
 

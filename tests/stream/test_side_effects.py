@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import autoremat
+from autoremat.planning.candidates import Candidates
 
 import models
 from helpers import assert_same, assert_trains_alike, outcome, train_step, twins
@@ -36,7 +37,8 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_dropout_then_another_draw_at_the_minimum(name):
+def test_dropout_then_another_draw_at_the_minimum(name, monkeypatch):
+    monkeypatch.setattr(Candidates, "stashes", lambda _: [])  # Or times decide what runs again.
     body = lambda m, x: DRAWS[name](m.drop(x))  # noqa: E731
     model, plain = twins(models.Wrapped(body, drop=nn.Dropout(0.5)), "min")
     assert_trains_alike(model, plain, step)

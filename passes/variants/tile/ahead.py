@@ -77,6 +77,7 @@ def with_backward_ahead(finder: Finder, probe: Probe) -> JointGraph | None:
 def _total_weight(editor: Editor, loss: fx.Node, spec: Spec) -> fx.Node:
     """From the labels alone, so that no sample's backward has to wait for every sample's loss."""
     _, labels, weight, _, ignored = loss.args
+    labels = editor.like(labels, editor.spec(labels)._replace(dtype=torch.long))  # type: ignore[arg-type]
     each = editor.call(aten.ne.Scalar, labels, ignored)
     if weight is not None:
         known = editor.call(aten.mul.Tensor, labels, each)

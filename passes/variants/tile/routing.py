@@ -154,6 +154,8 @@ class _Reader:
             dims = [dim % 3 for dim in args[1] or ()]
             if first.order is None or dims not in ([1], [2]) or not spec.dtype.is_floating_point:
                 return None
+            if first.count * uses.spec(operands[0]).shape[1] != uses.spec(first.order).numel:
+                return None  # A token's only row has been broadcast.
             term = _Term.SUM_BY_TOKEN if dims == [1] else _Term.SUM_BY_ROW
             return first._replace(
                 formula=(term, (_Term.CAST, first.formula, spec.dtype)), is_summed=True

@@ -251,7 +251,9 @@ class Finder:
         shape = spec(node).shape
         return len(shape) == 2 and spec(rows).shape == (*spec(places).shape, shape[1])
 
-    def _ref(self, node: fx.Node) -> Ref:
+    def _ref(self, node: fx.Node) -> Any:
+        if node.name in self._joint.numbers:  # A loop serves one size only.
+            return self._joint.numbers[node.name]
         value = self._joint.values.get(node)
         return Ref(node, node, None) if value is None else Ref(node, value.root, value.spec)
 

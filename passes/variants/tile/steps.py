@@ -55,8 +55,9 @@ def add_losses(
 ) -> None:
     losses = op(scores, labels, weight, 0, ignored)[0]
     total.add_(losses.sum(dtype=total.dtype))
+    labels = labels.long()  # In 8 bits, -100 would be 156.
     live = labels != ignored
-    each = live if weight is None else weight[labels.long() * live] * live
+    each = live if weight is None else weight[labels * live] * live
     count.add_(each.sum(dtype=count.dtype))
 
 

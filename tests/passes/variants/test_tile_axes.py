@@ -317,6 +317,24 @@ class Routed(nn.Module):
         return {"loss": (y.view(-1, 2, 16).sum(1) * x).square().mean()}
 
 
+def test_a_tokens_only_row_may_be_broadcast(force):
+    class One(Routed):
+        def forward(self, x):
+            expert, order = self.router(x).argmax(1).sort()
+            ends = (expert[:, None] <= torch.arange(4)).sum(0).int()
+            y = self.unsort(functional.grouped_mm(x[order], self.weight, offs=ends), order)
+            return {"loss": (y[:, None] * x[:, None].expand(-1, 3, -1)).sum(1).square().mean()}
+
+    force((seeds.along_experts, 11))
+    model, plain, step = (
+        One(UNSORTS["a copy"]),
+        One(UNSORTS["a copy"]),
+        step_on({"x": torch.randn(30, 16)}),
+    )
+    autoremat.optimize(model, "1GiB", time_limit=0.1)
+    assert_same(outcome(model, step), outcome(plain, step), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", UNSORTS)
 def test_each_way_to_undo_the_sort_at_changing_sizes(name, force):
     force((seeds.along_experts, 11))
@@ -376,6 +394,32 @@ def test_samples_run_once_unless_their_backward_has_to_wait(net, loops, force):
     force(SAMPLES)
     ops = check(Net(**net), step_on(rows()), step_on(rows(), -40), rtol=1e-9, atol=1e-12)
     assert ops.count("tiles") == loops
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_labels_in_8_bits_are_not_taken_for_ignored_ones(is_weighted, force):
+    class Wide(Net):
+        def forward(self, x, y):
+            z = self.head(self.layers[0](x).tanh().mean(1))
+            weight = z.new_ones(256).cumsum(0) if is_weighted else None
+            return {"loss": functional.cross_entropy(z, (y + 154).byte(), weight)}
+
+    force(SAMPLES)
+    model = Wide()
+    model.head = nn.Linear(16, 256)
+    assert check(model, step_on(rows()), rtol=1e-9, atol=1e-12).count("tiles") == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("budget", ["100MiB", "200MiB"])
+def test_a_long_window_on_a_gpu_at_changing_lengths(budget):
+    sizes = {"hidden_size": 256, "head_dim": 64, "num_attention_heads": 4, "sliding_window": 16}
+    model = decoder(hf.MistralConfig, **sizes).bfloat16().cuda()
+    autoremat.optimize(model, budget, time_limit=QUICK)
+    for length in (8192, 8448, 8704):
+        step = step_on({name: ids.cuda() for name, ids in text(length, 1).items()})
+        assert peak(model, step) <= autoremat.report(model).budget
+    assert autoremat.report(model).captures == 2 and "masks" in str(autoremat.report(model))
 
 
 def test_batch_norm_sees_the_whole_batch(force):
