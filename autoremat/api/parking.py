@@ -46,7 +46,7 @@ def park(
     weights = _frozen(model, place)
     if place.type == "meta":
         for weight in (*weights, *_scales(weights)):
-            weight.is_parked = True  # type: ignore[attr-defined]
+            vars(weight)["is_parked"] = True
         return model
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(

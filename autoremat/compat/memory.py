@@ -92,7 +92,8 @@ def pin(block: torch.Tensor, place: torch.device) -> str | None:
     with torch.cuda.device(place):
         status = runtime.cudaHostRegister(block.data_ptr(), block.nbytes, 0)
     if not int(status):
-        return _set_forking(block, False)
+        _set_forking(block, False)
+        return None
     # The runtime keeps the error until the check after some launch collects it.
     with contextlib.suppress(RuntimeError):
         torch.zeros(1, device=place).add_(1)

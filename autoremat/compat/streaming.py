@@ -116,7 +116,7 @@ def without_data(cls: type, spec: Any, message: str) -> Any:
     """Native code that asks for its address gets an error with `message`."""
     layout = spec.shape, spec.stride, spec.offset, None, spec.dtype, torch.strided, spec.device
     with compat.no_torch_function(), torch.inference_mode(False):
-        tensor = torch.Tensor._make_wrapper_subclass(cls, *layout)  # type: ignore[arg-type]
+        tensor: Any = torch.Tensor._make_wrapper_subclass(cls, *layout)  # type: ignore[arg-type]
         _native._set_storage_data_ptr_access_error_msg(_native._storage_address(tensor), message)
         if spec.conj or spec.neg:
             compat.set_lazy_bits(tensor, spec.conj, spec.neg)

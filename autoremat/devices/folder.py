@@ -71,7 +71,7 @@ class Folder(Pool):
         vacant, data = self._vacant[len(data)], data.cpu()
         extent = vacant.pop() if vacant else Extent(self._kept, 0, len(data))
         try:
-            self._move(memoryview(data.numpy()), extent.block, is_out=True)
+            self._move(data.numpy().data, extent.block, is_out=True)
         except OSError as error:
             raise self._failure(error) from None
         pages = -(-len(data) // mmap.PAGESIZE)

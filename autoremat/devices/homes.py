@@ -15,6 +15,8 @@ from autoremat.ir.spec import Spec
 class Home:
     """One weight's bytes, outside the device."""
 
+    _on_host: Tensor | None
+
     def __init__(self, shelf: Pool, data: Tensor) -> None:
         self.shelf = shelf
         self._keep(data)
@@ -63,7 +65,7 @@ class Home:
     def _keep(self, data: Tensor) -> None:
         lease: set[None] = set()
         self.extent, self._lease = self.shelf.keep(data, lease), lease
-        self._on_host: Tensor | None = None
+        self._on_host = None
 
 
 class Fetch:

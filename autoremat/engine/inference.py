@@ -121,7 +121,8 @@ class Inference:
             weights = residents(seen.place)
             spare = self._budget - held - weights.largest - _LOCALS * seen.scaled(size)
             if spare >= 0:
-                return weights.trim(spare)
+                weights.trim(spare)
+                return None
         is_transformed = compat.in_functorch_transform() or compat.in_forward_mode()
         if is_transformed or compat.in_cuda_graph() or streamed.obstacle():
             return None

@@ -97,7 +97,7 @@ class Weights:
         return tuple(entries)
 
     def _visits(self, runs: Sequence[Run]) -> list[_Visit]:
-        starts, visits = {}, []
+        starts, visits = dict[int, int](), list[_Visit]()
         for at, run in enumerate(runs):
             starts |= {s: at for s in self._problem.ops[run.op].makes if s in self._sizes}
             visits += (_Visit(s, starts[s], at) for s in run.frees if s in self._sizes)

@@ -146,10 +146,20 @@ class _Recorder(DryRun):
                 loop.run_on(tile, tensors)
         nodes = tuple(node for node in self._graph.nodes if node.op != "placeholder")
         returned = tuple(node for write in self._writes for node in _sources(write))
-        origins = dict.fromkeys(nodes, Origin())
-        parts: Any = Seeds((None,) * len(returned)), {}, (), {}, (), frozenset()
         joint = JointGraph(
-            self.place, inputs, nodes, returned, *parts, self._values, self._computations, origins
+            device=self.place,
+            inputs=inputs,
+            forward=nodes,
+            outputs=returned,
+            seeds=Seeds((None,) * len(returned)),
+            tangents={},
+            backward=(),
+            gradients={},
+            slot_inputs=(),
+            split=frozenset(),
+            values=self._values,
+            computations=self._computations,
+            origins=dict.fromkeys(nodes, Origin()),
         )
         return None if self._is_by_position else joint
 
