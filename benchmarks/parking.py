@@ -2,30 +2,35 @@
 
     MOCK_MIB=24564 python tests/mock_gpu benchmarks/parking.py step 65536
     python benchmarks/parking.py curve 1024 4096 16384
+    python benchmarks/parking.py values
     python benchmarks/parking.py process
 
 `step` trains in a plain loop, on weights whose pages are never touched. `curve` estimates what
-fetching adds on an RTX 4090. `process` trains on the CPU with the weights in a file.
+fetching adds on an RTX 4090. The other two train on the CPU, with the weights in a file.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import multiprocessing
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
 import transformers as hf
 
 import autoremat
+from autoremat.devices.homes import residents
 from autoremat.values.hardware import find
 
 import meter
 import shapes
+import workloads
 
 GIB, MIB = 2**30, 2**20
 LORA = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
@@ -76,6 +81,46 @@ def curve(args: argparse.Namespace) -> None:
         print("|", " | ".join([*cells, *(f"{s:.1f} s" for s in steps)]), "|", flush=True)
 
 
+def values(args: argparse.Namespace) -> None:
+    """Three steps each. A peak includes the weights that the step before has left in memory."""
+
+    def real() -> tuple[torch.nn.Module, dict[str, Any]]:
+        torch.manual_seed(0)
+        model = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        ids = hf.AutoTokenizer.from_pretrained(args.model)(__doc__, return_tensors="pt").input_ids
+        lora = peft.LoraConfig(**LORA, init_lora_weights=False, lora_dropout=0.05)
+        return peft.get_peft_model(model, lora).train(), {"input_ids": ids, "labels": ids}
+
+    def long() -> tuple[torch.nn.Module, dict[str, Any]]:
+        work = workloads.build("llama_long")
+        return work.model, work.batch
+
+    def results(model: torch.nn.Module, batch: dict[str, Any]) -> tuple[int, list[torch.Tensor]]:
+        def run() -> None:
+            (loss := model(**batch).loss).backward()
+            found.append(loss.detach())
+
+        torch.manual_seed(1)
+        found: list[torch.Tensor] = []
+        peak = residents(torch.device("cpu")).nbytes + meter.peak(run)
+        found += (weight.grad for weight in model.parameters() if weight.requires_grad)
+        model.zero_grad()
+        return peak, found
+
+    for name, build, mib in (("llama_long", long, 320), (args.model, real, 256)):
+        _, expected = results(*build())
+        model, batch = build()
+        autoremat.optimize(autoremat.park(model, "cpu"), mib * MIB, exact=True, outputs=["loss"])
+        peaks, found = zip(*(results(model, batch) for _ in range(3)), strict=True)
+        is_same = all(all(map(torch.equal, each, expected)) for each in found)
+        parked = json.loads(autoremat.report(model).to_json())["parked"]
+        print(
+            name, "identical" if is_same else "DIFFERS", parked, f"budget {mib} MiB, peaks", end=" "
+        )
+        print(*(f"{peak / MIB:.1f}" for peak in peaks), flush=True)
+        residents(torch.device("cpu")).trim(0)
+
+
 def process(args: argparse.Namespace) -> None:
     """Each model is in a new process. The small one shows what Python and its libraries take."""
     for layers in (1, args.layers):
@@ -114,13 +159,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
-    parsers = {run: commands.add_parser(run.__name__) for run in (step, curve, process)}
+    parsers = {run: commands.add_parser(run.__name__) for run in (step, curve, values, process)}
     for run, each in parsers.items():
         each.set_defaults(run=run)
         each.add_argument("--layers", type=int, default=24 if run is process else 80)
     parsers[step].add_argument("tokens", type=int)
     parsers[step].add_argument("--offload", default=False, metavar="SIZE")
     parsers[curve].add_argument("tokens", type=int, nargs="+")
+    parsers[values].add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parsers[process].add_argument("--mib", type=int, default=256, help="the budget")
     args = parser.parse_args()
     args.run(args)

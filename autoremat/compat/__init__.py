@@ -175,7 +175,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def target_of(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
     """What the arguments of a `to` ask for."""
     named = {name: value for name, value in kwargs.items() if name != "copy"}
-    return torch._C._nn._parse_to(*args[:3], **named)[:2]  # type: ignore[no-any-return]
+    with no_torch_function():
+        return torch._C._nn._parse_to(*args[:3], **named)[:2]  # type: ignore[no-any-return]
 
 
 def in_cuda_graph(tensor: torch.Tensor | None = None) -> bool:
