@@ -22,7 +22,7 @@ from autoremat.compat import fsdp
 from autoremat.distributed.cluster import cluster, offline
 from autoremat.distributed.cluster.offline import Example
 from autoremat.passes.variants.changes import Tile, Variant, with_change
-from autoremat.passes.variants.tile.seeds import is_after_a_product
+from autoremat.passes.variants.tile.seeds import SAMPLES, is_after_a_product
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation
 from autoremat.planner.solver import peak_floor, solve
@@ -295,6 +295,8 @@ class Capacity:
 
     def _least(self, size: int, variant: Variant) -> Levels:
         candidates = self._candidates(size)
+        if any(isinstance(change, Tile) and change.span == SAMPLES for change in variant):
+            variant = with_change(variant, *candidates.sample_tiles(None))  # Of this batch.
         problem = candidates.candidate(variant).problem
         found = solve(problem, None, time_limit=candidates.job.options.time_limit, gap=math.inf)
         floors = Tables(problem).floors

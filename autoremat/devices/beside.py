@@ -17,6 +17,7 @@ class Step(NamedTuple):
     """Hears what an operator that has to be measured whole is about to take."""
     took: Callable[[int], object] = id
     """Hears what an operator that has really run did take."""
+    budget: int | None = None
 
 
 _step = contextvars.ContextVar("step", default=Step())  # noqa: B039

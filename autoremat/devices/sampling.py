@@ -16,7 +16,7 @@ import torch
 
 from autoremat.compat import OpOverload
 from autoremat.devices import Device, beside, stand_ins
-from autoremat.devices.estimate import on_meta
+from autoremat.devices.estimate import estimate, on_meta
 from autoremat.devices.homes import residents
 from autoremat.ir import axes, operators
 from autoremat.ir.spec import (
@@ -41,6 +41,7 @@ hide the strides."""
 _LEAST_ROOM = 1 << 16
 _UNKNOWN = 2.5
 """Until its workspace is known, a call is taken to need so many times its tensors' bytes."""
+_GRADES = 16
 _FILL = 0.9
 """The share of the room that measuring aims at. The rest is for the allocator's rounding."""
 _SIZED = ("new_ones", "new_zeros", "select_backward", "slice_backward")
@@ -74,6 +75,12 @@ class _Cut:
             for at, result in enumerate(self.results)
         )
         return stand_ins.allocated_bytes(self.sample(count)) + sum(made)
+
+    def rank(self) -> tuple[int, bool, int]:
+        """A reduction's workspace need not grow in step with the length of its rows."""
+        pairs = zip(self.call.operands, self.dims, strict=True)
+        cuts_rows = any(dim and operand.spec.stride[dim] == 1 for operand, dim in pairs)
+        return _GRADES * self.nbytes(0) // max(self.nbytes(self.count), 1), cuts_rows, -self.count
 
     def sample(self, count: int) -> Call:
         call, table, supply = self.call, self.table, iter(self.dims)
@@ -177,16 +184,19 @@ class Sampler:
 
     def _measured(self, call: Call) -> Outcome:
         is_less, operands = self.note(call), stand_ins.allocated_bytes(call)
-        room = (self._floor if self._room is None else self._room) - beside.current().held()
+        step = beside.current()
+        room = (self._floor if self._room is None else self._room) - step.held()
         if operators.name(call.op) in axes.UNFILLED:
             place = call.kwargs.get("device") or call.operands[0].spec.device
             if place == self._device.place and not call.kwargs.get("pin_memory"):
                 return Outcome(on_meta(call, place)[2])
-        if self._room is None and not is_less:
-            room = self._device.free_bytes()
-        if (cut := _best_cut(call)) and (outcome := self._sampled(cut, room)):
+        if self._room is None:
+            most = min(self._device.free_bytes(), (step.budget or 1 << 62) - step.held())
+            room = min(room, most) if is_less else most
+        cut = _best_cut(call) if is_less or self._may_fuse else None
+        if cut and (outcome := self._sampled(cut, room)):
             return outcome
-        beside.current().free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
+        step.free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
         outcome = self._probe(call)
         needed = operands + sum(_made(outcome.returns))
         self._floor = max(self._floor, needed // self._parts)
@@ -196,6 +206,8 @@ class Sampler:
         """None if the whole call can be measured. A sample tells what a larger one will need."""
         fixed, whole = cut.nbytes(0), cut.nbytes(cut.count)
         copies = _copies(cut.call)
+        if self._room is None and whole + copies <= room:  # That is only the least that it can be.
+            return None
         each, count = (whole - fixed) * _UNKNOWN + copies, 0
         fewest, outcome = max(min(_LEAST_ROWS, cut.count // _LEAST_ROWS), 1 + (cut.count > 2)), None
         while True:
@@ -205,12 +217,28 @@ class Sampler:
             if more < 2 * count:
                 return outcome
             outcome = self._extrapolated(cut, count := more)
-            passing = outcome.workspace + sum(_made(outcome.returns)) + copies
-            each = stand_ins.allocated_bytes(cut.call) + passing - fixed
-            if each + fixed <= room * _FILL:
+            tensors = stand_ins.allocated_bytes(cut.call) + sum(_made(outcome.returns)) + copies
+            each, spare = (
+                tensors + outcome.workspace - fixed,
+                room - self._device.footprint(tensors),
+            )
+            spare -= len(cut.dims) * (self._device.footprint(whole) - whole) + _SCALAR_BYTES
+            if spare >= outcome.workspace or (spare > 0 and spare >= self._by_slope(cut, count)):
                 return None
             if outcome.workspace <= _SCALAR_BYTES:
                 return outcome
+
+    def _by_slope(self, cut: _Cut, count: int) -> float:
+        """The whole call's workspace, if a part of the sample's does not grow."""
+        large, small = (self._probe(cut.sample(n)).workspace for n in (count, max(count // 2, 1)))
+        slope = (large - small) / (count - count // 2) if count > 1 else large
+        return max(large + slope * (cut.count - count), self._by_formula(cut.call))
+
+    def _by_formula(self, call: Call) -> int:
+        """On CUDA a reduction needs workspace only above some size."""
+        device = self._device
+        found = 0 if device.is_host else estimate(call, device.prices, device.place).workspace
+        return found and found + _SCALAR_BYTES
 
     def _extrapolated(self, cut: _Cut, count: int) -> Outcome:
         residents(self._device.place).trim(0)  # A sample may take all the room that there is.
@@ -218,6 +246,7 @@ class Sampler:
         returns, workspace = cut.grown(outcome.returns, count), outcome.workspace
         if workspace > _SCALAR_BYTES:  # Copies of operands, which grow no faster than the axis.
             workspace = self._device.footprint(math.ceil(workspace * ratio))
+        workspace = max(workspace, self._by_formula(cut.call))
         overwritable = operators.overwritable(cut.call, returns)
         reusable = tuple(index for index in overwritable if index in outcome.reusable)
         seconds = outcome.seconds * ratio
@@ -252,7 +281,7 @@ def _copies(call: Call) -> int:
 
 
 def _best_cut(call: Call) -> _Cut | None:
-    """That which shrinks the most bytes, and then the longest."""
+    """Of those that shrink about the most bytes, the longest that leaves rows whole."""
     op = call.op
     if not isinstance(op, OpOverload) or not all(o.spec.numel for o in call.operands):
         return None
@@ -281,7 +310,7 @@ def _best_cut(call: Call) -> _Cut | None:
             results,
         )
         found += [cut] if returns is not None and cut.count > 1 and _keeps_gaps(cut) else []
-    return min(found, key=lambda cut: (cut.nbytes(0), -cut.count), default=None)
+    return min(found, key=_Cut.rank, default=None)
 
 
 def _keeps_gaps(cut: _Cut) -> bool:

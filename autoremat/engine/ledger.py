@@ -131,7 +131,9 @@ class Ledger(live.QuickMode, live.Transparent):
 
     def measuring(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile, measuring an operator shares the budget with the step."""
-        return beside.step(beside.Step(self.held_bytes, self.free_up, self._note_measuring))
+        return beside.step(
+            beside.Step(self.held_bytes, self.free_up, self._note_measuring, self.budget)
+        )
 
     def _note_measuring(self, nbytes: int) -> None:
         self.measuring_peak = max(self.measuring_peak, self.held_bytes() + nbytes)

@@ -182,7 +182,7 @@ def test_running_out_of_memory_while_planning_leaves_the_model_as_it_was():
     versions = [tensor._version for tensor in model.state_dict().values()]
     names, generator, held = set(vars(model)), torch.cuda.get_rng_state(), card().allocated_bytes()
     with pytest.raises(autoremat.BudgetError, match=r"at least 512.* MiB, and 1\d\d.* MiB is free"):
-        kit.optimize(model, "50%", example_inputs=(x,))
+        kit.optimize(model, "50%", exact=True, example_inputs=(x,))
     gc.collect()
     assert set(vars(model)) == names and card().allocated_bytes() == held
     assert [tensor._version for tensor in model.state_dict().values()] == versions

@@ -31,7 +31,7 @@ def test_round_trip(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda d: d.update(version=4), "version 4, newer"),
+        (lambda d: d.update(version=5), "version 5, newer"),
         (lambda d: d.update(format="other"), "not an autoremat graph"),
         (lambda d: d["ops"][0].update(reads=[2]), "cycle: 'f0' -> 'f1' -> 'f2' -> 'f0'"),
         (lambda d: d["ops"][0].update(reads=[3]), "before it is made"),

@@ -84,7 +84,7 @@ def test_a_truncated_file(path, share):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        ("version", 4, "version 4, newer than this release's 3. Upgrade"),
+        ("version", 5, "version 5, newer than this release's 4. Upgrade"),
         ("format", "autoremat-graph", "is not an autoremat plan"),
         ("budget", "6GiB", "invalid at budget"),
         ("budget", -1, "budget cannot be -1"),

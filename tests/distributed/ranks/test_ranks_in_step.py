@@ -114,7 +114,7 @@ def fsdp1(model):
 
 def only_rank_1_is_too_large(wrap):
     def train(rank):
-        model = autoremat.optimize(wrap(Net()), MIB, time_limit=1)
+        model = autoremat.optimize(wrap(Net()), MIB, exact=True, time_limit=1)
         for _ in range(3):
             loss = model(torch.randn((16, 4096)[rank], 32))
             getattr(model, "backward", torch.Tensor.backward)(loss)
