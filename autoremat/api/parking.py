@@ -59,11 +59,9 @@ def park(
 
 
 def moving_with_park(move: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `Module.to` or `Module.cuda`, as `move` is."""
-    place, dtype = compat.target_of(*args, **kwargs) if move.__name__ == "to" else (None, None)
-    if move.__name__ == "cuda":
-        place = torch.empty(0).cuda(*args, **kwargs).device
-    if place is not None and place.type == ("cuda" if torch.cuda.is_available() else "cpu"):
+    """Stands in for `move`, a method of modules that can move one to the training device."""
+    place, dtype = compat.move_target(move.__name__, *args, **kwargs)
+    if place is not None and place.type == devices.training_kind():
         place = torch.empty(0, device=place).device
         if weights := _frozen(move(model, dtype) if dtype else model, place):
             _send_home(weights, place, None)
@@ -132,7 +130,7 @@ def _send_home(weights: list[Any], place: torch.device, folder: Any) -> None:
     device = devices.of(place)
     folder = os.fspath(folder or tempfile.gettempdir()) if device.is_host else folder
     shelf = device.pool(Offload(folder=folder))
-    moving = (w for w in (*weights, *_scales(weights)) if device.is_host or not w.is_cpu)
+    moving = (w for w in (*weights, *_scales(weights)) if device.is_host or w.device != devices.HOST)
     if (needed := sum(weight.nbytes for weight in moving)) > shelf.capacity:
         where = f"The folder {folder!r}" if device.is_host else "Host memory"
         raise BudgetError(

@@ -179,6 +179,19 @@ def target_of(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dty
         return torch._C._nn._parse_to(*args[:3], **named)[:2]  # type: ignore[no-any-return]
 
 
+MOVES = ("cuda", "to")
+"""The methods that move a module to a training device."""
+
+
+def move_target(
+    method: str, *args: Any, **kwargs: Any
+) -> tuple[torch.device | None, torch.dtype | None]:
+    """What the arguments of one of `MOVES` ask for."""
+    if method == "to":
+        return target_of(*args, **kwargs)
+    return torch.empty(0).cuda(*args, **kwargs).device, None
+
+
 def in_cuda_graph(tensor: torch.Tensor | None = None) -> bool:
     """Whether kernels (those on `tensor`, if given) are being recorded, so nothing may wait."""
     is_used = torch.cuda.is_initialized() if tensor is None else tensor.is_cuda

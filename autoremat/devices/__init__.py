@@ -10,7 +10,7 @@ from autoremat.devices.cuda import Cuda
 from autoremat.devices.device import HOST, Device
 from autoremat.values.hardware import Hardware
 
-__all__ = ["HOST", "KINDS", "Device", "of"]
+__all__ = ["HOST", "KINDS", "Device", "of", "training_kind"]
 
 KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda}
 
@@ -20,3 +20,8 @@ def of(place: torch.device, hardware: Hardware | None = None) -> Device:
     if hardware is not None:
         return Absent(place, hardware)
     return KINDS.get(place.type, Cpu)(place)
+
+
+def training_kind() -> str:
+    """The type of device that a script trains on here."""
+    return "cuda" if torch.cuda.is_available() else "cpu"

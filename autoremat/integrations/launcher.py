@@ -99,8 +99,11 @@ class _Run:
             return call(module, *args, **kwargs)
 
         torch.nn.Module.__call__ = first_call
-        for name in ("cuda", "to") if self._parks else ():
-            setattr(torch.nn.Module, name, _with_park(getattr(torch.nn.Module, name)))
+        if self._parks:
+            from autoremat.compat import MOVES
+
+            for name in MOVES:
+                setattr(torch.nn.Module, name, _with_park(getattr(torch.nn.Module, name)))
 
     def add_callback(self, name: str, framework: ModuleType) -> None:
         initialize = framework.Trainer.__init__

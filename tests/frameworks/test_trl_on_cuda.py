@@ -114,13 +114,13 @@ def in_gib(sizes):
     return [round(size / GIB, 2) for size in sizes]
 
 
-def max_seq(config, architecture, folder, *options):
-    """The command line's longest sequence for LoRA in 12 GiB."""
+def max_seq(config, architecture, folder, budget, *options):
+    """The command line's longest sequence for LoRA."""
     config.save_pretrained(folder)
     path = folder / "config.json"
     stated = {"architectures": [architecture], "dtype": "bfloat16"}
     path.write_text(json.dumps(json.loads(path.read_text()) | stated))
-    command = ["max-seq", folder, "--json", "--budget", "12GiB", "--lora", "16", *options]
+    command = ["max-seq", folder, "--json", "--budget", budget, "--lora", "16", *options]
     command += ["--time-limit", "1"]
     # The sizes within a share of added time would take most of the time.
     script = "from autoremat.cli import main, sizes; sizes._SHARES = (); main()"
@@ -171,10 +171,10 @@ def test_the_model_goes_with_its_trainer(tmp_path):
 
 @pytest.mark.parametrize("quantize", [False, True], ids=["bf16", "nf4"])
 def test_the_command_lines_answer_holds_under_trl(quantize, tmp_path):
-    model, options = qwen(layers=2, quantize=quantize), ["--quantize", "nf4"] if quantize else []
-    tokens = max_seq(model.config, "Qwen2ForCausalLM", tmp_path, *options)
-    _, _, peaks = train(model, sft(tokens), 3, "12GiB", tmp_path / "run")
-    assert max(peaks) <= 12 * GIB, (tokens, in_gib(peaks))
+    model, options = qwen(layers=1, quantize=quantize), ["--quantize", "nf4"] if quantize else []
+    tokens = max_seq(model.config, "Qwen2ForCausalLM", tmp_path, "4GiB", *options)
+    _, _, peaks = train(model, sft(tokens), 3, "4GiB", tmp_path / "run")
+    assert max(peaks) <= 4 * GIB, (tokens, in_gib(peaks))
 
 
 def test_experts_with_lora_can_be_sized(tmp_path):
@@ -182,4 +182,4 @@ def test_experts_with_lora_can_be_sized(tmp_path):
         hidden_size=2048, moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8,
         num_hidden_layers=1, max_position_embeddings=1 << 20, dtype="bfloat16",
     )  # fmt: skip
-    assert max_seq(config, "Qwen3MoeForCausalLM", tmp_path) > 16384
+    assert max_seq(config, "Qwen3MoeForCausalLM", tmp_path, "2GiB") > 16384

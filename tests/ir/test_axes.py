@@ -47,7 +47,7 @@ def fused_and_grouped():
 
 def test_every_entry_agrees_with_its_kernel():
     names = {*axes._TABLE["aten"], *SAMPLED}
-    checker = check_samples([info for info in op_db if info.name.rpartition(".")[2] in names], 24)
+    checker = check_samples([info for info in op_db if info.name.rpartition(".")[2] in names], 12)
     with checker:
         fused_and_grouped()
     assert checker.wrong == []

@@ -91,7 +91,7 @@ def test_a_step_that_repeats_has_one_plan_across_its_reads(budget):
 
     sizes = {"depth": 2, "parts": 6}
     (model, ours, peaks), (uncut, plain, least) = (
-        whole_steps.run(maker(middle, **sizes), 4, budget)
+        whole_steps.run(maker(middle, **sizes), 4, budget, exact=True)
         for middle in (checked, lambda x: [x.isfinite().all(), x][1])
     )
     assert_same(ours, plain)
@@ -148,7 +148,7 @@ def test_a_policy_and_a_stored_plan_hold_across_reads(tmp_path):
 
 
 def test_many_cuts_far_apart_are_planned_and_many_close_ones_go_to_the_tape():
-    assert not whole_steps.fits(maker(clipped, depth=8, parts=11), 0.5).opaque
+    assert not whole_steps.fits(maker(clipped, depth=8, parts=11), 0.5, exact=True).opaque
     with pytest.warns(UserWarning, match="cut more than 8 times"):
         assert whole_steps.fits(maker(clipped, depth=1, parts=16), 0.7).opaque
 

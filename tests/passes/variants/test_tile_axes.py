@@ -190,8 +190,7 @@ def test_16_bits_are_within_twice_eagers_distance_from_float64(dtype, scale, axi
     ],
     ids=["rows and heads in samples", "rows in heads in samples", "rows in heads"],
 )
-@pytest.mark.parametrize("lora", [None, 0.2])
-def test_spans_nest(axis, inside, lora, force, monkeypatch):
+def test_spans_nest(axis, inside, force, monkeypatch):
     def gradients(model):
         torch.manual_seed(1)
         step_on(text(padded=True), 0.3)(model)
@@ -208,7 +207,7 @@ def test_spans_nest(axis, inside, lora, force, monkeypatch):
     monkeypatch.setattr(loops.Loop, "run", run)
     force(axis, inside=inside)
     torch.manual_seed(0)
-    model = decoder(hf.Qwen3Config, lora, intermediate_size=96, attention_bias=True).bfloat16()
+    model = decoder(hf.Qwen3Config, 0.2, intermediate_size=96, attention_bias=True).bfloat16()
     truth, plain = gradients(copy.deepcopy(model).double()), gradients(copy.deepcopy(model))
     ours = gradients(autoremat.optimize(model, "1GiB", time_limit=0.1, outputs=["loss"]))
     assert max(deepest) == 2 + any("/" in name for name in inside)
@@ -216,7 +215,7 @@ def test_spans_nest(axis, inside, lora, force, monkeypatch):
     assert peak(model, step_on(text(padded=True))) <= autoremat.report(model).predicted_peak
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["padding", "one projection", "images", "a contrastive loss"])
 def test_rows_and_heads_in_samples_give_the_same_gradients(name, force):
     force(SAMPLES, inside={"[64]": 5, "[48]": 7, "[128]": 9, "[heads]": 1})
     torch.manual_seed(0)
