@@ -107,7 +107,7 @@ def values(args: argparse.Namespace) -> None:
         model.zero_grad()
         return peak, found
 
-    for name, build, mib in (("llama_long", long, 320), (args.model, real, 256)):
+    for name, build, mib in (("llama_long", long, 420), (args.model, real, 256)):
         _, expected = results(*build())
         model, batch = build()
         autoremat.optimize(autoremat.park(model, "cpu"), mib * MIB, exact=True, outputs=["loss"])

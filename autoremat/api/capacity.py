@@ -310,7 +310,7 @@ class Capacity:
         return floors + (peak_floor(problem) - floors.max())
 
     def _largest(self, levels_at: Callable[[int], Levels], room: float, start: int = 0) -> int:
-        sizes, known = self._sizes, {}
+        sizes, known, widths = self._sizes, {}, []
         low, high, size = 0, sizes.most + 1, max(start or sizes.first, sizes.least)
         while True:
             try:
@@ -325,7 +325,10 @@ class Capacity:
             if len(known) == 1 and traced:
                 other = min(traced, key=lambda each: abs(math.log(each / size)))
                 known[other] = levels_at(other)
-            aim = sizes.below(_reaching(known, room, size) if size in known else (low + high) / 2)
+            # Levels jump where a tile changes its size, and a line through them may get nowhere.
+            widths += [high - low] if high <= sizes.most else []
+            is_linear = size in known and (len(widths) < 3 or 2 * widths[-1] <= widths[-3])
+            aim = sizes.below(_reaching(known, room, size) if is_linear else (low + high) / 2)
             if aim == low and size == low and len(known) > 1:
                 return low
             growth = _GROWTH if self._device.is_estimate else _MEASURED_GROWTH

@@ -130,7 +130,9 @@ def _send_home(weights: list[Any], place: torch.device, folder: Any) -> None:
     device = devices.of(place)
     folder = os.fspath(folder or tempfile.gettempdir()) if device.is_host else folder
     shelf = device.pool(Offload(folder=folder))
-    moving = (w for w in (*weights, *_scales(weights)) if device.is_host or w.device != devices.HOST)
+    moving = (
+        w for w in (*weights, *_scales(weights)) if device.is_host or w.device != devices.HOST
+    )
     if (needed := sum(weight.nbytes for weight in moving)) > shelf.capacity:
         where = f"The folder {folder!r}" if device.is_host else "Host memory"
         raise BudgetError(

@@ -16,18 +16,21 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from autoremat import cache
+from autoremat.devices import heap
 from autoremat.devices.pool import Extent, Pool, Wait
 
 _LATENCY = 1e-4
 """Assumed, for handing a copy to a thread and hearing back."""
 _SAMPLE, _REPEATS = 1 << 22, 5
+_TRIM_BYTES = 64 << 20
+"""The heap is trimmed whenever so many bytes of weights have been fetched."""
 
 
 class Folder(Pool):
     """Its blocks are offsets in the file, and a thread copies each way."""
 
     def __init__(self, folder: str, capacity: int) -> None:
-        self._folder, self._kept = folder, 0
+        self._folder, self._kept, self._fetched = folder, 0, 0
         self._vacant: dict[int, list[Extent]] = collections.defaultdict(list)
         """By size, the places of weights that are gone."""
         self._mapping: mmap.mmap | None = None
@@ -47,6 +50,10 @@ class Folder(Pool):
     def copy(self, storage: torch.UntypedStorage, extents: list[Extent], is_out: bool) -> Wait:
         # Emptied by whoever waits, so that the storage is freed there, and never mid-copy.
         held = [storage]
+        self._fetched += storage.nbytes() if self._kept else 0
+        if self._fetched >= _TRIM_BYTES:
+            self._fetched = 0
+            heap.trim()
 
         def work() -> None:
             address = held[0].data_ptr()

@@ -1,4 +1,4 @@
-"""Times host code as it runs in the middle of a step, on memory that has been used before.
+"""The host's heap: times code on memory that has been used before, and gives free pages back.
 
 glibc hands the top of its heap back to the system whenever much of it is free. So an operator that
 runs alone may fault all its pages in again at every run, which can take longer than its work.
@@ -6,7 +6,9 @@ runs alone may fault all its pages in again at every run, which can take longer 
 
 from __future__ import annotations
 
+import ctypes
 import mmap
+import platform
 import sys
 import time
 from collections.abc import Callable
@@ -50,6 +52,16 @@ def fresh_byte_seconds() -> float:
 
     with compat.real_tensors():
         return min(once() for _ in range(5)) / _TRIAL_BYTES
+
+
+def trim() -> None:
+    """Returns the heap's free pages to the system, also those between blocks that are in use.
+
+    glibc cannot reuse a freed aligned block for another of the same size once its edges have been
+    taken. So a long run of such blocks, with small ones between them, grows the process for good.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _timed(run: Callable[[], object]) -> tuple[float, int, int]:

@@ -6,7 +6,10 @@ import io
 import json
 import multiprocessing
 import pickle
+import platform
 import shutil
+import subprocess
+import sys
 from multiprocessing.reduction import ForkingPickler
 
 import peft
@@ -374,3 +377,19 @@ def test_other_ways_to_run_a_step(way, tmp_path):
         assert whole_peak(model, ours) <= 1 << 20
     if way == "example_inputs":
         assert autoremat.verify(model, (x,)).ok
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc's heap.")
+def test_fetched_weights_do_not_pile_up_in_the_heap():
+    script = """
+import re, torch, autoremat
+resident = lambda: int(re.findall(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[0]) << 10
+torch.empty(30 << 20, dtype=torch.uint8)  # From now on, glibc takes such blocks from its heap.
+model = autoremat.park(torch.nn.Linear(1024, 1024).requires_grad_(False), "cpu")
+x = model(torch.ones(1, 1024))
+before, kept = resident(), []
+for _ in range(200):
+    kept += [model(x), *(torch.empty(size) for size in range(1, 200, 8))]
+print(resident() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 128 << 20
