@@ -173,6 +173,7 @@ def main() -> None:
         parser.add_argument(f"--{mode}", nargs="*", default=[], metavar="BUDGET")
     parser.add_argument("--only", default="", help="a regular expression over the alternatives")
     parser.add_argument("--match", nargs="?", const="default", choices=MODES, metavar="MODE")
+    parser.add_argument("--times", type=float, default=1.0, help="that peak, for --match")
     parser.add_argument("--all-outputs", action="store_true", help="leave out outputs=['loss']")
     parser.add_argument("--rounds", type=int, default=15, help="timed rounds; 0 skips timing")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -200,7 +201,8 @@ def main() -> None:
         race.enter(name, step, row)
         if args.match:
             mode = "compiled" if "inductor" in name else args.match
-            race.enter(f"autoremat {mode} as {name}", *race.ours(mode, row["bytes"]), name)
+            budget = int(args.times * row["bytes"])
+            race.enter(f"autoremat {mode} as {name}", *race.ours(mode, budget), name)
     race.finish()
 
 

@@ -18,7 +18,7 @@ from autoremat.planner.search.lowest import lowest
 from autoremat.planner.search.offloaded import Offloaded
 from autoremat.planner.search.offloading import Offloading
 from autoremat.planner.search.search import Searches, timeline_of
-from autoremat.planner.search.timeline import Tables
+from autoremat.planner.search.timeline import Tables, Timeline
 from autoremat.planner.search.weights import Weights, without_stays
 from autoremat.planner.simulator import ScheduleError, simulate
 
@@ -27,6 +27,7 @@ Spares = Callable[[], Iterable[Schedule]]
 _LEAST_SHARE = 0.4
 """Of the time limit, which is left for a faster schedule however long it took to find the first."""
 _CAP_TRIES = 4
+_WORK_PER_OP = 100
 
 
 class InfeasibleError(Exception):
@@ -258,12 +259,30 @@ def relaxed(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
     """`schedule`, which fits `budget`, without the reruns that there is room to do without."""
     if problem.link is not None:
         return solve(problem, budget, gap=math.inf, start=schedule).schedule
+    return _edited(problem, schedule, budget, lambda timeline: timeline)
+
+
+def tightened(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
+    """`schedule` with the further reruns that a brief greedy takes towards `budget`.
+
+    The result may not fit. The greedy counts its work, so it is the same on any machine.
+    """
+    if problem.link is not None:
+        return schedule
+    clock = Clock(math.inf, work=_WORK_PER_OP * len(problem.ops))
+    fit = functools.partial(greedy.fit, budget=budget, clock=clock, style=greedy.FARSIGHTED)
+    return _edited(problem, schedule, budget, fit)
+
+
+def _edited(
+    problem: Problem, schedule: Schedule, budget: int, edit: Callable[[Timeline], Timeline]
+) -> Schedule:
     runs = runs_of(schedule)
     first_runs = order.of(runs)
 
     def of(part: Problem) -> Runs:
         tables = Tables(order.reordered(_uncapped(part, budget), first_runs))
-        timeline = greedy.relax(timeline_of(tables, pools.part_of(runs, part)), budget)
+        timeline = greedy.relax(edit(timeline_of(tables, pools.part_of(runs, part))), budget)
         return tuple(first_runs[op] for op in timeline.schedule)
 
     return pools.merged(map(of, pools.split(problem)))

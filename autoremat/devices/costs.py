@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from autoremat import cache, compat
 from autoremat.devices import links
+from autoremat.devices.estimate import on_meta
 from autoremat.devices.measure import glance, measure
 from autoremat.ir import collectives, operators
 from autoremat.ir.spec import Call, Layout, Operand, Outcome, Probe, Result, Spec, substitute
@@ -23,8 +25,29 @@ if TYPE_CHECKING:
 _OUTCOMES: dict[str, Outcome] = {}
 _GLANCES: dict[str, Outcome] = {}
 _MOST_GLANCES = 1 << 12
-_LIKE: dict[str, tuple[float, Outcome]] = {}
-"""By a call's signature without its sizes, the work and the outcome of the latest one timed."""
+_MOST_TIMED = 32
+_NEAR = math.log(6)
+"""Kernels are taken to behave alike on sizes that are within this factor of each other."""
+
+
+class _Timed(NamedTuple):
+    """A call that has been measured, which stands for others of its family."""
+
+    sizes: tuple[int, ...]
+    work: float
+    outcome: Outcome
+
+    def distance(self, sizes: tuple[int, ...], work: float) -> tuple[int, float]:
+        """How many sizes differ, and the logarithm of the largest factor between two."""
+        pairs = [*zip(self.sizes, sizes, strict=False), (self.work, work)]
+        apart = [abs(math.log(max(own, 1) / max(other, 1))) for own, other in pairs]
+        return sum(map(bool, apart)), max(apart)
+
+
+_FAMILIES: dict[str, collections.deque[_Timed]] = collections.defaultdict(
+    lambda: collections.deque(maxlen=_MOST_TIMED)
+)
+"""By a call's signature without its sizes, the latest first."""
 
 
 def measuring(device: Device, tick: Callable[[], None], is_resized: bool) -> Probe:
@@ -43,9 +66,9 @@ def measuring(device: Device, tick: Callable[[], None], is_resized: bool) -> Pro
         known = _OUTCOMES if is_stable else own
         if key in known:
             return known[key]
-        family = context_of(runner) + _without_sizes(call)
-        if is_resized and family in _LIKE:
-            own[key] = own.get(key) or _scaled(glanced(runner, call), call, *_LIKE[family])
+        family = _FAMILIES[context_of(runner) + _without_sizes(call)]
+        if is_resized and family:
+            own[key] = own.get(key) or _scaled(glanced(runner, call), call, _nearest(call, family))
             return own[key]
         # Another process may have tuned its way to another kernel.
         is_lasting = is_stable and not runner.is_tuned(call)
@@ -53,10 +76,30 @@ def measuring(device: Device, tick: Callable[[], None], is_resized: bool) -> Pro
         known[key] = measure(call, runner) if stored is None else _decode(stored)
         if stored is None and is_lasting:
             cache.store("costs", key, _encode(known[key]))
-        _LIKE[family] = work(call), known[key]
+        family.appendleft(_Timed(_sizes(call), work(call), known[key]))
         return known[key]
 
     return probe
+
+
+def recalling(device: Device) -> Callable[[Call], Outcome | None]:
+    """What a call does, with its time scaled, if that is known without running anything."""
+    context_of = functools.cache(machine)
+
+    def recall(call: Call) -> Outcome | None:
+        if getattr(call.op, "namespace", None) != "aten":
+            return None
+        context = context_of(device.running(call))
+        if not (family := _FAMILIES.get(context + _without_sizes(call))):
+            return None
+        timed, outcome = _nearest(call, family), _GLANCES.get(context + call.signature)
+        if outcome is None and timed.distance(_sizes(call), work(call))[1] <= _NEAR:
+            outcome = _inferred(call, timed.outcome)
+        return _OUTCOMES.get(context + call.signature) or (
+            outcome and _scaled(outcome, call, timed)
+        )
+
+    return recall
 
 
 def glanced(device: Device, call: Call) -> Outcome:
@@ -94,17 +137,51 @@ def _without_sizes(call: Call) -> str:
     def describe(argument: object) -> object:
         if _is_sizes(argument) or (is_aten and type(argument) is int):
             return "size"
-        return substitute(argument, Operand, lambda o: (o.spec.dtype, Layout.of(o.spec).order))
+        return substitute(argument, Operand, layout_of)
 
-    return f"{call.op}{[*map(describe, call.args)]}{call.kwargs}"
+    def layout_of(operand: Operand) -> object:
+        spec, layout = operand.spec, Layout.of(operand.spec)
+        traits = layout.order, layout.expanded, layout.strides is None, operand.storage
+        return spec._replace(shape=len(spec.shape), stride=traits, offset=0)  # type: ignore[arg-type]
+
+    named = {name: describe(argument) for name, argument in call.kwargs.items()}
+    return f"{call.op}{[*map(describe, call.args)]}{named}"
 
 
-def _scaled(outcome: Outcome, call: Call, timed_work: float, timed: Outcome) -> Outcome:
-    reusable = set(operators.overwritable(call, outcome.returns)).intersection(timed.reusable)
-    seconds = timed.seconds * work(call) / timed_work
+def _sizes(call: Call) -> tuple[int, ...]:
+    return tuple(size for operand in call.operands for size in operand.spec.shape)
+
+
+def _nearest(call: Call, family: Iterable[_Timed]) -> _Timed:
+    sizes, own = _sizes(call), work(call)
+    return min(family, key=lambda timed: timed.distance(sizes, own))
+
+
+def _scaled(outcome: Outcome, call: Call, timed: _Timed) -> Outcome:
+    reusable = set(operators.overwritable(call, outcome.returns)) & {*timed.outcome.reusable}
     return dataclasses.replace(
-        outcome, seconds=seconds, reusable=(*sorted(reusable),), saved_in_place=timed.saved_in_place
+        outcome,
+        seconds=timed.outcome.seconds * work(call) / timed.work,
+        reusable=(*sorted(reusable),),
+        saved_in_place=timed.outcome.saved_in_place,
     )
+
+
+def _inferred(call: Call, like: Outcome) -> Outcome | None:
+    """Without running it, if it needs no workspace and its meta kernel has `like`'s layout."""
+    if not isinstance(like.returns, Result) or operators.may_use_workspace(call.op, like):
+        return None
+    try:
+        found = on_meta(call, like.returns.spec.device)[2]
+    except Exception:  # The real kernel will say what is wrong, if anything is.
+        return None
+    if found.operand is None:
+        layout = Layout.of(like.returns.spec)
+        if Layout.of(found.spec) != layout or found.spec.dtype != like.returns.spec.dtype:
+            return None
+        spec = found.spec._replace(stride=layout.strides_for(found.spec.shape))
+        found = dataclasses.replace(found, spec=spec)
+    return dataclasses.replace(like, returns=found)
 
 
 def machine(device: Device) -> str:

@@ -29,7 +29,7 @@ from autoremat.values.text import format_bytes
 if TYPE_CHECKING:
     from autoremat.devices.device import Device
 
-_TIMINGS = ((3, 0.5), (7, 0.015))
+_TIMINGS = ((3, 0.1), (7, 0.015))
 """A call is timed until, for each pair, it has run so many times or for so many seconds."""
 _FOR_FINDERS = ' A batch-size finder takes this for "CUDA out of memory."'
 

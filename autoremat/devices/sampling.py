@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,14 +130,20 @@ class Sampler:
 
     A share or "min" is not known until the graph is. Without a `room`, it stays within what the
     calls so far have shown that any plan needs. `may_fuse` is whether a plan may use tiles, and it
-    may be expected to cut a call into so many `parts`.
+    may be expected to cut a call into so many `parts`. What `recall` knows is not measured.
     """
 
     def __init__(
-        self, probe: Probe, device: Device, room: int | None, may_fuse: bool = True, parts: int = 1
+        self,
+        probe: Probe,
+        device: Device,
+        room: int | None,
+        may_fuse: bool = True,
+        parts: int = 1,
+        recall: Callable[[Call], Outcome | None] = lambda _: None,
     ) -> None:
         self._probe, self._device, self._room, self._may_fuse = probe, device, room, may_fuse
-        self._parts = parts
+        self._parts, self._recall = parts, recall
         self._floor = _LEAST_ROOM
         self.classes: set[int] = set()
         """The sizes of the wide tensors that tiles may start from. Samplers may share the set."""
@@ -193,11 +200,14 @@ class Sampler:
         if self._room is None:
             most = min(self._device.free_bytes(), (step.budget or 1 << 62) - step.held())
             room = min(room, most) if is_less else most
-        cut = _best_cut(call) if is_less or self._may_fuse else None
-        if cut and (outcome := self._sampled(cut, room)):
+        if (outcome := self._recall(call)) is None:
+            cut = _best_cut(call) if is_less or self._may_fuse else None
+            if cut and (outcome := self._sampled(cut, room)):
+                return outcome
+            step.free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
+            outcome = self._probe(call)
+        elif is_less:
             return outcome
-        step.free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
-        outcome = self._probe(call)
         needed = operands + sum(_made(outcome.returns))
         self._floor = max(self._floor, needed // self._parts)
         return outcome

@@ -455,6 +455,7 @@ class Engine:
         is_shared = self._is_shared or step.ledger.is_crowded or step.count(only_large=True) > 1
         self._is_shared = (is_shared and step.count() > 1) or step.has_guests
         self.prediction.note_step(step)
+        self._history.pace.end_step()
         if not self.rank.has_fixed_shapes:
             self.fallback.end_step(self._history.captures > step.captures)
         if step.tape is not None:

@@ -293,7 +293,9 @@ class Scope(Handler):
         job = self._engine.job_for_piece(device, room, self._sees_loss or bool(cut.reason))
         loss = Loss(lasting=self._step.waiting + self._step.unplanned)
         is_one_of_several = bool(self._step.ledger.runs) or self._request.model is not job.model
-        return dataclasses.replace(job, loss=loss, is_one_of_several=is_one_of_several)
+        return dataclasses.replace(
+            job, loss=loss, is_one_of_several=is_one_of_several, is_waited_for=True
+        )
 
     def _plan(
         self, key: Any, match: Match, nbytes: int, job: Job, cut: Cut, coming: int = 0

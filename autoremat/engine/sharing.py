@@ -23,6 +23,7 @@ from autoremat.passes.capture.captures import Match
 from autoremat.passes.emit.rewrite import Program
 from autoremat.passes.lowering.lower import without_outside_loss
 from autoremat.planner.simulator import simulate
+from autoremat.planning import ranges
 from autoremat.planning.job import Allowance, Job, Loss
 from autoremat.planning.plan import Plan, make_plan
 from autoremat.planning.programs import PerCapture, lowered_at
@@ -61,6 +62,7 @@ class Sharing:
 
     def __init__(self, rank: Rank) -> None:
         self._rank, self._plans, self._plain = rank, PerCapture(1 << 14), PerCapture(1 << 14)
+        self._ranges = PerCapture(16)
         self._forecasts: dict[Hashable, Forecast] = {}
         self._least: dict[Hashable, float] = {}
         """For the pieces that have found too little room: their minimum, over their size."""
@@ -215,9 +217,20 @@ class Sharing:
 
     def _plan(self, match: Match, seeds: Seeds, job: Job, key: Hashable) -> Plan:
         capture, sizes = match.capture, match.binding.sizes
-        own = job.compiles, job.allowance, job.besides, job.loss, job.is_loss_seen
-        key = seeds, sizes, own, job.options.update, job.hooks_free and job.hooked, key
-        found = self._plans.get(capture, key, lambda: _attempt(capture, seeds, sizes, job))
+        own = job.compiles, job.allowance, job.is_loss_seen, job.history.pace.is_over
+        key = seeds, own, job.options.update, job.hooks_free and job.hooked, key
+
+        def make() -> Plan | BudgetError:
+            if not ranges.applies(capture, job):
+                return _attempt(capture, seeds, sizes, job)
+            known = self._ranges.get(capture, key, ranges.Ranges)
+            if (plan := known.find(capture, seeds, sizes, job)) is not None:
+                return plan
+            if isinstance(made := _attempt(capture, seeds, sizes, job), Plan):
+                known.add(made, sizes)
+            return made
+
+        found = self._plans.get(capture, (key, sizes, job.besides, job.loss), make)
         if isinstance(found, BudgetError):
             raise BudgetError(str(found), found.minimum)
         return found

@@ -19,7 +19,9 @@ _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_wit
 _BATCH_NORMS = frozenset(
     {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit"}
 )
-_WITHOUT_WORKSPACE = frozenset({"addmm", "bmm", "cat", "mm", "slice_backward"})
+_WITHOUT_WORKSPACE = frozenset(
+    {"addmm", "addmm_", "bmm", "cat", "mm", "new_zeros", "slice_backward", "zeros", "zeros_like"}
+)
 _CHOICES = frozenset({"argmax", "argmin", "kthvalue", "median", "mode", "sort", "topk"})
 _SCALAR_BYTES = 32
 """The workspace of an operator that only wraps its Python numbers in tensors."""

@@ -27,7 +27,7 @@ from autoremat.planner.solver import InfeasibleError, Solution, peak_floor, solv
 from autoremat.planning import ladder, offload, resident, solves, stored
 from autoremat.planning.candidates import Candidates, TileSizes
 from autoremat.planning.constraints import Candidate
-from autoremat.planning.job import Solved
+from autoremat.planning.job import Setting, Solved
 from autoremat.planning.levels import Levels
 from autoremat.values.budgets import BudgetError
 from autoremat.values.text import format_bytes
@@ -78,6 +78,8 @@ def _choose(candidates: Candidates, sizes_vary: bool) -> Solved:
     history = job.history
     if job.given is not None:
         candidate, solution = _adopted(candidates, job.given)
+    elif job.kept is None and history.pace.takes_over(candidates.traced.problem):
+        candidate, solution = _after_the_wait(candidates)
     elif sizes_vary or (
         job.is_one_of_several and job.kept is None and history.contests[outline] > 1
     ):
@@ -85,7 +87,7 @@ def _choose(candidates: Candidates, sizes_vary: bool) -> Solved:
     elif job.options.plan is not None and not history.picked:
         candidate, solution = stored.restored(candidates, job.options.plan)
     else:
-        candidate, solution = _fastest(candidates)
+        candidate, solution = _for_now(candidates) or _fastest(candidates)
     if job.kept is None:
         history.picked[outline] = candidate.variant, candidates.unplanned_peak
         history.contests[outline] += 1
@@ -102,6 +104,55 @@ def _fastest(candidates: Candidates) -> tuple[Candidate, Solution]:
         candidate = candidates.candidate(variant)
         found.append((candidate, solves.within_or_more(candidate, candidates.room, job, start)))
     return min(found, key=lambda pair: pair[0].problem.step_cost + pair[1].added_cost)
+
+
+def _for_now(candidates: Candidates) -> tuple[Candidate, Solution] | None:
+    """A quick plan, if the search can wait. An earlier run's search is taken from the cache."""
+    job, problem = candidates.job, candidates.traced.problem
+    is_free = job.variant is None and job.start is None and candidates.traced.pins is None
+    is_own = job.is_waited_for and type(job.setting) is Setting and not job.is_compiled
+    if not (is_free and is_own and candidates.room.step and job.history.pace.may_wait(problem)):
+        return None
+    found = None if cache.load("searched", _search_key(candidates)) else _quick(candidates)
+    if found is None or not job.history.pace.put_off(problem, found[1].added_cost):
+        return None
+    job.history.solves += 1
+    return found
+
+
+def _quick(candidates: Candidates) -> tuple[Candidate, Solution] | None:
+    """The first of the usual variants that fits, with the schedule of a brief search."""
+    budget = candidates.room.step or 0
+
+    def variants() -> Iterator[Variant]:
+        yield from [()] * (candidates.unplanned_peak <= budget)
+        fusions, least = with_change((), *lean(candidates.fusions())), _CROWDING * budget
+        is_crowded = any(storage.size > least for storage in candidates.traced.problem.storages)
+        tilings = candidates.tiles(budget) if is_crowded else []
+        wide = [tiling.sizes[0] for tiling in tilings if tiling.narrowest.nbytes > least]
+        yield (*(wide[-1] if wide else ()), *fusions)
+
+    for trial in (_trial(candidates, variant, budget) for variant in variants()):
+        if trial.fits:
+            candidate = candidates.candidate(trial.variant)
+            return candidate, Solution.of(candidate.problem, trial.schedule, budget)
+    return None
+
+
+def _after_the_wait(candidates: Candidates) -> tuple[Candidate, Solution]:
+    """A budget that the quick plan has met must not be refused now."""
+    try:
+        found = _fastest(candidates)
+    except BudgetError:
+        if (quick := _quick(candidates)) is None:
+            raise
+        return quick
+    cache.store("searched", _search_key(candidates), True)
+    return found
+
+
+def _search_key(candidates: Candidates) -> str:
+    return repr((candidates.candidate(()).problem, candidates.room.step))
 
 
 def _adopted(candidates: Candidates, given: Solution) -> tuple[Candidate, Solution]:
@@ -121,7 +172,9 @@ def _from_a_ladder(candidates: Candidates) -> Solved:
     variant, peak = picked.get(outline, latest)
     is_outgrown = candidates.unplanned_peak > _GROWTH * peak
     if job.variant is None and (is_outgrown or (outline not in picked and _splits_much(variant))):
-        variant, _ = picked[outline] = pick(candidates, budget), candidates.unplanned_peak
+        quick = _for_now(candidates)
+        variant = quick[0].variant if quick else pick(candidates, budget)
+        picked[outline] = variant, candidates.unplanned_peak
     variant = _without_stashes(variant)
     if _splits_much(variant) and candidates.unplanned_peak <= (budget or 0):
         variant = _without_tiles(variant)

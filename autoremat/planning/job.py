@@ -21,6 +21,7 @@ from autoremat.passes.variants.stash import StashFinder
 from autoremat.planner.problem import Schedule
 from autoremat.planner.solver import Solution
 from autoremat.planning.options import Options
+from autoremat.planning.pace import Pace
 from autoremat.planning.programs import PerCapture, Programs
 from autoremat.progress import Progress
 
@@ -47,6 +48,7 @@ class History:
     """What the earlier plans of one model have left for the next."""
 
     progress: Progress = field(default_factory=Progress)
+    pace: Pace = field(default_factory=Pace)
     programs: Programs = field(default_factory=Programs)
     ladders: dict[bytes, Ladder] = field(default_factory=dict)
     """By a problem's outline."""
@@ -133,6 +135,8 @@ class Job:
     """Whether it may call Inductor, beyond using the segments that other plans have compiled."""
     is_run: bool = False
     """Whether the plan is for a real step, and so has to fit in what is free."""
+    is_waited_for: bool = False
+    """Whether that step is under way, so that a quick plan may be worth more than a good one."""
     allowance: Allowance | None = None
     """In place of the one that the budget gives."""
     variant: Variant | None = None

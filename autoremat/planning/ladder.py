@@ -8,10 +8,11 @@ that the simulator says fits.
 from __future__ import annotations
 
 import contextlib
+import math
 
 from autoremat.planner.problem import Problem, Schedule
 from autoremat.planner.simulator import ScheduleError, simulate
-from autoremat.planner.solver import Solution, peak_floor, relaxed
+from autoremat.planner.solver import Solution, peak_floor, relaxed, tightened
 from autoremat.planning import solves
 from autoremat.planning.allowance import fallback
 from autoremat.planning.constraints import Candidate
@@ -49,30 +50,43 @@ class Ladder:
         if budget is None:
             lowest = self._lowest and _simulated(problem, self._lowest, None)
             return lowest or Solution.of(problem, self._solve(candidate, room, job).schedule, None)
-        found = self._fitting(problem, budget)
+        aim = int(budget * (1 + _SLACK) / 2)
+        found, nearest = self._fitting(problem, budget)
+        if nearest and (found is None or found.peak < _SLACK * budget):
+            slowest = found.added_cost if found else math.inf
+            tighter = _simulated(problem, tightened(problem, nearest, aim), budget)
+            if tighter and tighter.peak <= budget and tighter.added_cost < slowest:
+                self.add(problem, tighter.schedule)
+                return tighter
         if found is None and self._lowest is None and budget >= peak_floor(problem):
             # Longer inputs are likely to follow, so solve for much less than is allowed.
             with contextlib.suppress(BudgetError):
                 if budget // 2 >= peak_floor(problem):
                     self._solve(candidate, Allowance(budget // 2), job)
-            found = self._fitting(problem, budget)
+            found, _ = self._fitting(problem, budget)
             if found is None:
                 self._solve(candidate, Allowance(None), job)
-                found = self._fitting(problem, budget)
+                found, _ = self._fitting(problem, budget)
         if found is None:
             more = fallback(room, job)
             return self.choose(candidate, more, job) if more else self._solve(candidate, room, job)
         if found.added_cost and found.peak < _SLACK * budget:
-            schedule = relaxed(problem, found.schedule, int(budget * (1 + _SLACK) / 2))
+            schedule = relaxed(problem, found.schedule, aim)
             self.add(problem, schedule)
             return Solution.of(problem, schedule, budget)
         return found
 
-    def _fitting(self, problem: Problem, budget: int) -> Solution | None:
+    def _fitting(self, problem: Problem, budget: int) -> tuple[Solution | None, Schedule]:
+        """The fastest that fits, and of the faster ones the lowest, if there are any."""
+        over: list[Solution] = []
         for schedule in sorted(self._added, key=self._added.__getitem__):
-            if (solution := _simulated(problem, schedule, budget)) and solution.peak <= budget:
-                return solution
-        return None
+            found = _simulated(problem, schedule, budget)
+            if found and found.peak <= budget:
+                break
+            over += [found] if found else []
+        else:
+            found = None
+        return found, min(over, key=lambda each: each.peak).schedule if over else ()
 
     def _solve(self, candidate: Candidate, room: Allowance, job: Job) -> Solution:
         solution = solves.within(candidate, room, job)

@@ -33,9 +33,12 @@ from autoremat.planning.allowance import check_fits
 from autoremat.planning.candidates import Candidates
 from autoremat.planning.choices import choose
 from autoremat.planning.job import Job, Setting, Solved
+from autoremat.planning.pace import is_large
 from autoremat.planning.programs import joint_at
 from autoremat.reports import PlanReport
 from autoremat.values.text import format_bytes
+
+_NO_BOUND = "This schedule was solved at other sizes and simulated at these, so it has no bound."
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,8 @@ class Plan:
     program: Callable[[], Program]
     report: Callable[[], PlanReport]
     """Made when asked for, since there may be a plan for each of thousands of lengths."""
+    report_at: Callable[[Sizes, Job], PlanReport]
+    """Of the same schedule at other sizes."""
     staying: int = 0
     """The bytes of the parked weights that it leaves on the device."""
 
@@ -79,12 +84,14 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
         solved = job.setting.agree(solve, graph, job)
         fusion = _compile(solved, capture, graph, sizes)
         program = _emit(solved, capture, fusion)
-        report = _describe(solved, capture, sizes, fusion, program)
+        report, report_at = _describe(solved, capture, sizes, fusion, program)
         # Garbage with a traceback would keep the callers' frames, and so the step's tensors.
         gc.collect(0)
         storages, solution = solved.candidate.problem.storages, solved.solution
         staying = sum(storages[move.storage].size for move in solution.moves if move.kind == "stay")
-        return Plan(solved.job, solved.candidate.variant, solution, program, report, staying)
+        return Plan(
+            solved.job, solved.candidate.variant, solution, program, report, report_at, staying
+        )
 
 
 def _compile(solved: Solved, capture: Capture, graph: JointGraph, sizes: Sizes) -> Fusion | None:
@@ -99,8 +106,8 @@ def _compile(solved: Solved, capture: Capture, graph: JointGraph, sizes: Sizes) 
         capture, None, lambda: layouts.pays(lowered, probe)
     )
 
-    def may_compile(is_large: bool) -> bool:
-        return is_first or (job.compiles and (is_large or solved.levels is None))
+    def may_compile(is_long: bool) -> bool:
+        return is_first or (job.compiles and (is_long or solved.levels is None))
 
     def fuser(schedule: Schedule, budget: float) -> Fuser:
         cuts = programs.cuts(capture, lowered, schedule, shapes)
@@ -128,13 +135,16 @@ def _describe(
     sizes: Sizes,
     fusion: Fusion | None,
     program: Callable[[], Program],
-) -> Callable[[], PlanReport]:
+) -> tuple[Callable[[], PlanReport], Callable[[Sizes, Job], PlanReport]]:
     job, variant, solution = solved.job, solved.candidate.variant, solved.solution
-    graph: JointGraph = solved.candidate.source.joint
-    notes, seeds, is_shared = [], graph.seeds, capture.is_symbolic
-    if is_shared and solution.added_cost and not solution.lower_bound:
+    notes, seeds, is_shared = [], solved.candidate.source.joint.seeds, capture.is_symbolic
+    if (
+        is_large(solved.candidate.problem)
+        and job.history.pace.steps < job.history.pace.due < math.inf
+    ):
         notes += [
-            "This schedule was solved at other sizes and simulated at these, so it has no bound."
+            "This is a quick plan. The search for a faster one follows step "
+            f"{job.history.pace.due}, by when it could have paid for itself."
         ]
     if fusion is not None:
         notes += [
@@ -146,7 +156,8 @@ def _describe(
     if pools := solved.candidate.problem.pools:
         notes += [f"The budget holds on each of {', '.join(pools)}. Peaks are the fullest one's."]
 
-    def report(lowered: Lowered) -> PlanReport:
+    def report(lowered: Lowered, solution: Solution) -> PlanReport:
+        is_unbounded = is_shared and solution.added_cost and not solution.lower_bound
         found = reports.describe(lowered.graph, solution, job.device.name, lambda: {"": program()})
         peak = found.predicted_peak if fusion is None else fusion.peak
         saved = found._ledger.share(seconds_saved(lowered, found._ledger.simulation.runs, fusion))
@@ -155,17 +166,27 @@ def _describe(
             predicted_peak=peak,
             saving=max(found.saving + saved, 0.0),
             estimated=job.device.is_estimate,
-            notes=(*notes, *_why_tiles(lowered, solution, variant)),
+            notes=(
+                *[_NO_BOUND] * bool(is_unbounded),
+                *notes,
+                *_why_tiles(lowered, solution, variant),
+            ),
         )
 
-    if not is_shared:
-        made = report(solved.candidate.source)
-        return lambda: made
     # Its graph is made again, to save memory. A strong reference would keep its cache entry alive.
     captured = weakref.proxy(capture)
-    return lambda: report(
-        Candidates(joint_at(captured, seeds, sizes), job).candidate(variant).source
-    )
+
+    def report_at(other: Sizes, job: Job) -> PlanReport:
+        candidate = Candidates(joint_at(captured, seeds, other), job).candidate(variant)
+        if other == sizes:
+            return report(candidate.source, solution)
+        simulated = Solution.of(candidate.problem, solution.schedule, solution.budget)
+        return report(candidate.source, simulated)
+
+    if is_shared:
+        return functools.partial(report_at, sizes, job), report_at
+    made = report(solved.candidate.source, solution)
+    return lambda: made, report_at
 
 
 def _why_tiles(lowered: Lowered, solution: Solution, variant: Variant) -> list[str]:

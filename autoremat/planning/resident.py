@@ -10,7 +10,7 @@ from torch import nn
 
 from autoremat import devices
 from autoremat.compat import dtensors, live
-from autoremat.devices import Device
+from autoremat.devices import Device, costs
 from autoremat.devices.homes import residents
 from autoremat.devices.parked import is_parked
 from autoremat.devices.sampling import Sampler
@@ -118,7 +118,8 @@ def tracing_probe(
         room = min(int(options.limit.amount) - held - device.prepare(), free_bytes(None, device))
     parts = _LEAST_PARTS if options.limit.kind == "min" and not options.exact else 1
     probe = device.probe(tick, is_resized=not is_timed)
-    return Sampler(probe, device, room, not options.exact, parts)
+    recall = (lambda _: None) if is_timed else costs.recalling(device)
+    return Sampler(probe, device, room, not options.exact, parts, recall)
 
 
 def _margin(free: int, device: Device) -> int:

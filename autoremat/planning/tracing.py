@@ -119,7 +119,8 @@ class Tracing:
             return match
         try:
             with job.history.progress.shown():
-                match = captures.capture(piece.frozen(), *probe_for(job, is_timed=True))
+                probe = probe_for(job, is_timed=not captures.has_similar(piece))
+                match = captures.capture(piece.frozen(), *probe)
         except (CaptureError, BudgetError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:

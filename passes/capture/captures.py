@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from autoremat.compat.patches import collector_paused, confined
 from autoremat.ir.spec import Probe
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture, Ending, Variation
-from autoremat.passes.capture.piece import Piece
+from autoremat.passes.capture.piece import Kind, Piece
 from autoremat.values.errors import CaptureError
 
 _log = logging.getLogger("autoremat")
@@ -22,6 +23,8 @@ _log = logging.getLogger("autoremat")
 _MOST_CAPTURES = 64
 """The one used longest ago goes first."""
 _MOST_LOOKUPS = 128
+_SIMILAR = 3
+"""Times are scaled from those of a piece whose bytes are within this factor."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class _Traced:
 
     numbers: Sequence[int]
     coefficients: dict[int, str]
+    nbytes: int
+    kinds: Sequence[Kind]
+    """Of its inputs."""
 
 
 class Captures:
@@ -69,11 +75,11 @@ class Captures:
     def find(self, piece: Piece) -> Match | None:
         key = tuple([call.signature for call in piece.calls])
         if key not in self._lookups:
-            numbers = piece.numbers()
+            numbers, kinds = piece.numbers(), piece.input_kinds
             # One made for exactly these sizes has the better plan.
             latest_first = reversed(self._traced)
             captures = sorted(latest_first, key=lambda capture: capture.is_symbolic)
-            found = ((capture, self._sizes(capture, piece, numbers)) for capture in captures)
+            found = ((capture, self._sizes(capture, numbers, kinds)) for capture in captures)
             self._lookups[key] = [(c, sizes) for c, sizes in found if sizes is not None]
             if len(self._lookups) > _MOST_LOOKUPS:
                 self._lookups.popitem(last=False)
@@ -85,20 +91,29 @@ class Captures:
                 return Match(capture, Binding([*piece.inputs, *capture.constants], sizes, given))
         return None
 
+    def has_similar(self, piece: Piece) -> bool:
+        """Whether one of about this size has been captured, and so has had its operators timed."""
+        nbytes = piece.nbytes
+        return any(
+            nbytes / _SIMILAR <= t.nbytes <= nbytes * _SIMILAR for t in self._traced.values()
+        )
+
     @confined
     @collector_paused()
     def capture(self, piece: Piece, probe: Probe, device: torch.device) -> Match:
         """Trace `piece`, with inputs for the numbers that earlier ones have shown to vary."""
-        traced, earlier = _Traced(piece.numbers(), _coefficients(piece)), self._traced.values()
+        traced = _Traced(piece.numbers(), _coefficients(piece), piece.nbytes, piece.input_kinds)
+        earlier = self._traced.values()
         changed = {at for other in earlier for at in _changed(traced.coefficients, other)}
         histories = zip(traced.numbers, *(other.numbers for other in earlier), strict=True)
         labels = [past if len(set(past)) > 1 else None for past in histories]
-        capture = Capture(piece, self._ending, probe, device, Variation((), changed))
+        trace = functools.partial(Capture, piece, self._ending, probe, device)
+        concrete, capture = functools.cache(lambda: trace(Variation((), changed))), None
         if any(labels) and self.fixed_shapes is None:
             other = next(c for c, t in self._traced.items() if t.numbers != traced.numbers)
             scripts = {script.extra: script for script in other.scripts(other.seeds)}
-            varies = Variation(labels, changed, scripts)
-            capture = self._generalised(capture, piece, probe, varies) or capture
+            capture = self._generalised(trace, Variation(labels, changed, scripts), concrete)
+        capture = capture or concrete()
         self._traced[capture] = traced
         if len(self._traced) > _MOST_CAPTURES:
             self._traced.popitem(last=False)
@@ -108,12 +123,16 @@ class Captures:
         return match
 
     def _generalised(
-        self, concrete: Capture, piece: Piece, probe: Probe, varies: Variation
+        self,
+        trace: Callable[[Variation], Capture],
+        varies: Variation,
+        concrete: Callable[[], Capture],
     ) -> Capture | None:
-        """The same piece traced with symbolic sizes, if that runs the very same kernels."""
+        """The piece traced with symbolic sizes, if that runs the same kernels as `concrete`."""
         try:
-            symbolic = Capture(piece, self._ending, probe, concrete.device, varies)
+            symbolic = trace(varies)
         except Exception as error:
+            concrete()  # It raises if the fault has nothing to do with symbols.
             _log.debug("tracing with symbolic sizes failed", exc_info=True)
             text = str(error).partition("\n")[0].rpartition(": ")[2].rstrip(".")
             cause = f"an operator does not take symbolic sizes ({text})"
@@ -123,29 +142,43 @@ class Captures:
             return None
         if symbolic.symbols.is_pinned():
             self.fixed_shapes = "one of its operators takes the size as a plain number"
-        elif symbolic.outline(symbolic.symbols.traced) != concrete.outline(Sizes()):
+        elif not self._repeats_an_earlier(symbolic) and (
+            symbolic.outline(symbolic.symbols.traced) != concrete().outline(Sizes())
+        ):
             self.fixed_shapes = "it runs other operators when its sizes are symbols"
         return None if self.fixed_shapes else symbolic
 
-    def _sizes(self, capture: Capture, piece: Piece, numbers: Sequence[int]) -> Sizes | None:
-        """The symbols' values at which the capture has the piece's numbers, if there are any."""
-        traced, symbols = self._traced[capture].numbers, capture.symbols
-        if numbers == traced:
-            return symbols.traced
-        if not capture.is_symbolic:
+    def _repeats_an_earlier(self, symbolic: Capture) -> bool:
+        """Whether it runs what a trace without symbols does, at that one's sizes."""
+        for capture, traced in self._traced.items():
+            sizes = None if capture.is_symbolic else _bound(symbolic, traced.numbers, traced.kinds)
+            if sizes is not None:
+                return symbolic.outline(sizes) == capture.outline(Sizes())
+        return False
+
+    def _sizes(
+        self, capture: Capture, numbers: Sequence[int], kinds: Sequence[Kind]
+    ) -> Sizes | None:
+        if numbers == self._traced[capture].numbers:
+            return capture.symbols.traced
+        return _bound(capture, numbers, kinds) if capture.is_symbolic else None
+
+
+def _bound(capture: Capture, numbers: Sequence[int], kinds: Sequence[Kind]) -> Sizes | None:
+    """The symbols' values at which the capture has a piece's numbers, if there are any."""
+    symbols = capture.symbols
+    pairs = zip(capture.numbers, numbers, strict=True)
+    seen: dict[int, tuple[Any, int]] = {}
+    for own, given in pairs:
+        if (own if type(own) is int else seen.setdefault(id(own), (own, given))[1]) != given:
             return None
-        pairs = zip(capture.numbers, numbers, strict=True)
-        seen: dict[int, tuple[Any, int]] = {}
-        for own, given in pairs:
-            if (own if type(own) is int else seen.setdefault(id(own), (own, given))[1]) != given:
-                return None
-        sizes = symbols.bind(seen.values())
-        # Sizes of 0 and 1 broadcast differently, and the trace has assumed that there are none.
-        if any(abs(given) < 2 or sizes.of(own) != given for own, given in seen.values()):
-            return None
-        layouts = zip(sizes.of(capture.input_specs), piece.input_kinds, strict=True)
-        is_laid_out = all(spec.same_layout(kind.spec) for spec, kind in layouts)
-        return sizes if is_laid_out and symbols.allows(sizes) else None
+    sizes = symbols.bind(seen.values())
+    # Sizes of 0 and 1 broadcast differently, and the trace has assumed that there are none.
+    if any(abs(given) < 2 or sizes.of(own) != given for own, given in seen.values()):
+        return None
+    layouts = zip(sizes.of(capture.input_specs), kinds, strict=True)
+    is_laid_out = all(spec.same_layout(kind.spec) for spec, kind in layouts)
+    return sizes if is_laid_out and symbols.allows(sizes) else None
 
 
 def _coefficients(piece: Piece) -> dict[int, str]:

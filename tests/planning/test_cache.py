@@ -98,15 +98,19 @@ def test_readers_never_see_half_an_entry(empty_cache):
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_progress_shows_only_on_a_terminal(monkeypatch, empty_cache, is_terminal):
+def test_progress_is_a_line_on_a_terminal_and_else_in_the_log(
+    monkeypatch, empty_cache, caplog, is_terminal
+):
     class Stream(io.StringIO):
         def isatty(self):
             return is_terminal
 
     monkeypatch.setattr(sys, "stderr", Stream())
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
     planned()
     assert ("autoremat" in sys.stderr.getvalue()) == is_terminal
+    assert caplog.text.count("solving") == (not is_terminal)
 
 
 def test_an_interrupted_solve_leaves_the_model_as_it_was(monkeypatch, empty_cache):
