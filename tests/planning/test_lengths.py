@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import autoremat
+from autoremat.devices import measure
+from autoremat.engine import sharing
 
 import models
 from helpers import assert_same, outcome, peak, train_step, twins
@@ -101,3 +103,45 @@ def test_a_batch_norm_whose_input_needs_no_gradient():
         step = lambda m, count=count: train_step(m, models.rows(count))  # noqa: E731
         assert_same(outcome(model, step), outcome(plain, step))
     assert autoremat.report(model).captures == 2
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, make_plan = [], sharing.make_plan
+    monkeypatch.setattr(sharing, "make_plan", lambda *given: made.append(1) or make_plan(*given))
+    return made
+
+
+@pytest.mark.parametrize(
+    ("budget", "lengths", "between"),
+    [("1GiB", (99, 120, 111), (117, 60, 21)), (1_700_000, (99, 126, 120), (123,))],
+    ids=["with room", "tight"],
+)
+def test_a_length_below_a_planned_one_needs_no_plan(budget, lengths, between, plans):
+    model, plain = twins(models.llama(layers=2)[0], budget, outputs=["loss"])
+    run_all(model, plain, map(padded, lengths))
+    count = len(plans)
+    run_all(model, plain, map(padded, between))
+    assert len(plans) == count
+    run_all(model, plain, [padded(129)])
+    assert len(plans) == count + 1
+
+
+def test_a_shorter_input_that_needs_more_is_planned(plans):
+    def pads(_, x):
+        return x + torch.nn.functional.pad(x, (0, 0, 0, 9000 - 30 * len(x))).sin().mean()
+
+    model, plain = twins(models.Wrapped(pads), "1GiB")
+    run_all(model, plain, [models.rows(count) for count in (200, 210, 190)])
+    count = len(plans)
+    run_all(model, plain, [models.rows(200 + 5)])
+    assert len(plans) == count + 1
+
+
+def test_a_new_length_runs_no_product_to_learn_its_layout(monkeypatch):
+    model, plain = twins(models.llama(layers=1)[0], "1GiB", outputs=["loss"])
+    run_all(model, plain, [padded(33)])
+    runs, started = [], measure._started
+    monkeypatch.setattr(measure, "_started", lambda c, *a: runs.append(c.op) or started(c, *a))
+    run_all(model, plain, map(padded, (39, 42)))
+    assert runs and torch.ops.aten.mm.default not in runs

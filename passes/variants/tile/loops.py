@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat.ir.spec import substitute
+from autoremat.ir.spec import Spec, substitute
 from autoremat.passes.variants.tile import layout, steps
 from autoremat.passes.variants.tile.body import Body, Earlier, Given, Space, Step, Whole
 from autoremat.passes.variants.tile.layout import Selection
@@ -148,20 +148,27 @@ class _Pass:
         empty: Callable[..., Tensor],
     ) -> None:
         self._loop, self._tile, self._read, self._target = loop, tile, read, target
-        self._empty = empty
+        self._empty, self._whole = empty, tile.indices(())
         self._held: dict[tuple[int, int], Tensor] = {}
 
     def run(self) -> None:
         body = self._loop.body
         for number, step in enumerate(body.steps):
-            if own := self._tile.indices(step.space):
+            if own := self._indices(step.space):
                 self._step, self._own = step, own
                 self._make(number, step, own)
             for done in body.frees[number]:
                 self._held.pop(done, None)
 
+    def _indices(self, space: Space) -> range:
+        return self._tile.indices(space) if space else self._whole
+
     def _make(self, number: int, step: Step, own: range) -> None:
-        args = substitute(step.args, _Argument, self._argument)
+        # This runs for each call of each tile, so the usual argument takes the shortest way.
+        args = [
+            self._earlier(each) if type(each) is Earlier else self._argument(each)
+            for each in step.args
+        ]
         kwargs = step.kwargs and substitute(step.kwargs, _Argument, self._argument)
         if step.adds_up:
             totals = zip(step.outputs, step.results, strict=True)
@@ -184,11 +191,14 @@ class _Pass:
                 total.add_(result, alpha=share) if step.is_averaged else total.add_(result)
 
     def _argument(self, leaf: Any) -> Any:
+        if not isinstance(leaf, _Argument):
+            is_nested = isinstance(leaf, (list, tuple, dict))
+            return substitute(leaf, _Argument, self._argument) if is_nested else leaf
         match leaf:
-            case Earlier():
-                return self._earlier(leaf)
             case Whole() | Given():
                 return self._read(leaf)
+            case Earlier():
+                return self._earlier(leaf)
             case Positions():
                 return self._tile.positions(self._step.space, leaf.selection)
             case Blank():
@@ -204,21 +214,21 @@ class _Pass:
 
     def _earlier(self, leaf: Earlier) -> Tensor | None:
         maker, selection, start = self._loop.body.steps[leaf.step], leaf.cut.selection, 0
-        held = length = len(self._tile.indices(maker.space))
+        held = length = len(self._indices(maker.space))
         if selection is not None:
             length = len(self._tile.indices((*maker.space, selection)))
         if not length:
             return None
         stored = self._held[leaf.step, leaf.result]
-        at = slice(None) if selection is None else self._tile.positions(maker.space, selection)
+        at = None if selection is None else self._tile.positions(maker.space, selection)
         if isinstance(at, slice):
             start = (at.start or 0) * leaf.axis.stride
-        else:
+        elif at is not None:
             stored = _by_index(stored, maker.results[leaf.result], held).index_select(1, at)
             held = length
         shape, stride, offset = self._loop.view(leaf, held, length)
         view = stored.as_strided(shape, stride, stored.storage_offset() + start + offset)
-        return _packed(view, leaf.is_packed and selection is not None)
+        return view if selection is None else _packed(view, leaf.is_packed)
 
 
 def _read(tile: Tile, inputs: Sequence[Any], readers: _Readers, leaf: Whole | Given) -> Any:
@@ -239,10 +249,16 @@ def _target(outputs: dict[int, Tensor], at: int, made: Made, count: int, own: ra
 
 def _in_order(result: Tensor, made: Made) -> Tensor:
     """A kernel may lay a tile out in another way than the whole. A flat one is in order."""
-    spec = made.spec
-    if result.dim() > 1 and not spec.is_contiguous:
-        result = result.permute(sorted(range(result.dim()), key=lambda dim: -spec.stride[dim]))
+    if result.dim() > 1 and (order := _order(made.spec)) is not None:
+        result = result.permute(order)
     return result.contiguous()
+
+
+@functools.lru_cache(1 << 10)
+def _order(spec: Spec) -> list[int] | None:
+    """Its dimensions from the outermost, unless they are in order."""
+    dims = sorted(range(len(spec.shape)), key=lambda dim: -spec.stride[dim])
+    return None if spec.is_contiguous else dims
 
 
 def _by_index(stored: Tensor, made: Made, length: int) -> Tensor:
