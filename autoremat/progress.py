@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
-_log = logging.getLogger("autoremat")
+_log = logging.getLogger(__name__)
 
 _DELAY_SECONDS = 2.0
 _LOG_SECONDS = 5.0

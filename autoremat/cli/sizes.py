@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -179,4 +180,6 @@ def _figures(
 
 
 def _tell(stage: str) -> None:
+    """In place of a line in the log for each of the stage's plans."""
+    logging.getLogger("autoremat.progress").setLevel(logging.ERROR)
     click.echo(f"Sizing {stage} ...", err=True)

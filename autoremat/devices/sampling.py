@@ -192,17 +192,13 @@ class Sampler:
     def _measured(self, call: Call) -> Outcome:
         is_less, operands = self.note(call), stand_ins.allocated_bytes(call)
         step = beside.current()
-        room = (self._floor if self._room is None else self._room) - step.held()
         if operators.name(call.op) in axes.UNFILLED:
             place = call.kwargs.get("device") or call.operands[0].spec.device
             if place == self._device.place and not call.kwargs.get("pin_memory"):
                 return Outcome(on_meta(call, place)[2])
-        if self._room is None:
-            most = min(self._device.free_bytes(), (step.budget or 1 << 62) - step.held())
-            room = min(room, most) if is_less else most
         if (outcome := self._recall(call)) is None:
             cut = _best_cut(call) if is_less or self._may_fuse else None
-            if cut and (outcome := self._sampled(cut, room)):
+            if cut and (outcome := self._sampled(cut, self._room_beside(step, is_less))):
                 return outcome
             step.free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
             outcome = self._probe(call)
@@ -211,6 +207,12 @@ class Sampler:
         needed = operands + sum(_made(outcome.returns))
         self._floor = max(self._floor, needed // self._parts)
         return outcome
+
+    def _room_beside(self, step: beside.Step, is_less: bool) -> int:
+        if self._room is not None:
+            return self._room - step.held()
+        most = min(self._device.free_bytes(), (step.budget or 1 << 62) - step.held())
+        return min(self._floor - step.held(), most) if is_less else most
 
     def _sampled(self, cut: _Cut, room: int) -> Outcome | None:
         """None if the whole call can be measured. A sample tells what a larger one will need."""
@@ -259,13 +261,21 @@ class Sampler:
         workspace = max(workspace, self._by_formula(cut.call))
         overwritable = operators.overwritable(cut.call, returns)
         reusable = tuple(index for index in overwritable if index in outcome.reusable)
-        seconds = outcome.seconds * ratio
+        seconds = outcome.seconds and outcome.seconds * min(ratio, self._priced_ratio(cut, count))
         saved = seconds * outcome.saved_in_place
         if seconds:  # Or it was not timed.
             mapping = self._mapping(returns) - self._mapping(outcome.returns) * ratio
             seconds, saved = seconds + mapping, saved + mapping
         share = saved / seconds if seconds and reusable else 0.0
         return Outcome(returns, seconds, workspace, outcome.random, reusable, saved_in_place=share)
+
+    def _priced_ratio(self, cut: _Cut, count: int) -> float:
+        """On a card a small sample's time is mostly its launch, or the reading of a weight."""
+        device, calls = self._device, (cut.call, cut.sample(count))
+        if device.is_host:
+            return math.inf
+        whole, sample = (estimate(call, device.prices, device.place).seconds for call in calls)
+        return whole / sample if sample else math.inf
 
     def _mapping(self, returns: object) -> float:
         return sum(map(self._device.mapping_seconds, _made(returns)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
@@ -41,6 +42,10 @@ class PerCapture:
         return entries[key]
 
 
+_latest = PerCapture(2)
+"""A new size's graph is asked for several times in a row."""
+
+
 def lowered_at(capture: Capture, seeds: Seeds, sizes: Sizes) -> Lowered:
     return lower(joint_at(capture, seeds, sizes))
 
@@ -52,7 +57,8 @@ def joint_at(capture: Capture, seeds: Seeds, sizes: Sizes) -> JointGraph:
             "This backward pass starts from other outputs than the earlier ones, and does not "
             "hold for this batch's sizes. Run the step again: it will be traced anew."
         )
-    return resize(joint, capture.symbols, sizes, devices.of(capture.device))
+    resized = functools.partial(resize, joint, capture.symbols, sizes, devices.of(capture.device))
+    return _latest.get(capture, (seeds, sizes), resized)
 
 
 class Programs:

@@ -147,6 +147,16 @@ def test_a_sample_s_time_has_the_page_faults_of_the_whole_result(
     assert sampling.Sampler(CPU.glance, CPU, 1 << 20)(call).seconds == 0
 
 
+@pytest.mark.cuda
+def test_a_small_sample_on_a_card_is_not_priced_as_if_each_row_read_the_weight():
+    device = devices.of(torch.device("cuda", 0))
+    weight = Spec((4096, 4096), (4096, 1), torch.bfloat16, device.place)
+    operands = Operand(weight.contiguous((1 << 16, 4096)), 0, False), Operand(weight, 1, False)
+    call = Call(aten.mm.default, operands, {})
+    sampled = sampling.Sampler(device.probe(), device, weight.nbytes + (1 << 20))(call)
+    assert sampled.seconds <= 3 * device.probe()(call).seconds
+
+
 def test_the_price_of_fresh_memory_is_the_same_in_the_next_process(empty_cache):
     first = CPU.mapping_seconds(heap.ALWAYS_MAPPED)
     cpu._fresh_byte.cache_clear()

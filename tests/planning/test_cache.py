@@ -108,6 +108,7 @@ def test_progress_is_a_line_on_a_terminal_and_else_in_the_log(
     monkeypatch.setattr(sys, "stderr", Stream())
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    caplog.set_level("WARNING", "autoremat.progress")
     planned()
     assert ("autoremat" in sys.stderr.getvalue()) == is_terminal
     assert caplog.text.count("solving") == (not is_terminal)
