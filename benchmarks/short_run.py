@@ -49,14 +49,13 @@ def build_trainer(budget: str | None, steps: int, folder: str) -> hf.Trainer:
 
 
 class Turns(hf.TrainerCallback):
-    """Reports each step's seconds, and waits for the next turn."""
+    """Reports the seconds of each turn, and waits for the next."""
 
     def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
-        self.on_step_end()
+        self._pipe, self._start = pipe, time.perf_counter()
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        self._pipe.send(time.perf_counter() - getattr(self, "_start", 0.0))
+        self._pipe.send(time.perf_counter() - self._start)
         self._pipe.recv()
         self._start = time.perf_counter()
 
@@ -67,8 +66,10 @@ def train(budget: str | None, steps: int, pipe: Connection) -> None:
         os.environ["AUTOREMAT_CACHE_DIR"] = folder
         trainer = build_trainer(budget, steps, folder)
         trainer.remove_callback(hf.PrinterCallback)
-        trainer.add_callback(Turns(pipe))
+        trainer.add_callback(turns := Turns(pipe))
+        turns.on_step_end()
         trainer.train()
+        turns.on_step_end()
 
 
 def main() -> None:
@@ -81,8 +82,8 @@ def main() -> None:
         context.Process(target=train, args=(budget, args.steps, theirs)).start()
         theirs.close()
     totals = {name: 0 * pipe.recv() for name, pipe in pipes.items()}
-    for number in range(1, args.steps + 1):
-        print(f"step {number}:", end="")
+    for turn in (*range(1, args.steps + 1), "the end"):
+        print(f"{turn}:", end="")
         for name, pipe in pipes.items():
             pipe.send(None)
             totals[name] += (seconds := pipe.recv())

@@ -40,6 +40,7 @@ _LEAST_ROWS = 8
 """A sample has at least so many, or one part in so many of a shorter axis. A size of one would
 hide the strides."""
 _LEAST_ROOM = 1 << 16
+_BRIEF_BYTES = 32 << 20
 _UNKNOWN = 2.5
 """Until its workspace is known, a call is taken to need so many times its tensors' bytes."""
 _GRADES = 16
@@ -131,6 +132,7 @@ class Sampler:
     A share or "min" is not known until the graph is. Without a `room`, it stays within what the
     calls so far have shown that any plan needs. `may_fuse` is whether a plan may use tiles, and it
     may be expected to cut a call into so many `parts`. What `recall` knows is not measured.
+    One that `is_brief` takes a sample of any large elementwise call on the host, to save time.
     """
 
     def __init__(
@@ -141,9 +143,10 @@ class Sampler:
         may_fuse: bool = True,
         parts: int = 1,
         recall: Callable[[Call], Outcome | None] = lambda _: None,
+        is_brief: bool = False,
     ) -> None:
         self._probe, self._device, self._room, self._may_fuse = probe, device, room, may_fuse
-        self._parts, self._recall = parts, recall
+        self._parts, self._recall, self._is_brief = parts, recall, is_brief and device.is_host
         self._floor = _LEAST_ROOM
         self.classes: set[int] = set()
         """The sizes of the wide tensors that tiles may start from. Samplers may share the set."""
@@ -198,7 +201,9 @@ class Sampler:
                 return Outcome(on_meta(call, place)[2])
         if (outcome := self._recall(call)) is None:
             cut = _best_cut(call) if is_less or self._may_fuse else None
-            if cut and (outcome := self._sampled(cut, self._room_beside(step, is_less))):
+            is_brief = self._is_brief and operators.has_tag(call.op, torch.Tag.pointwise)
+            most = _BRIEF_BYTES if is_brief else 1 << 62
+            if cut and (outcome := self._sampled(cut, min(self._room_beside(step, is_less), most))):
                 return outcome
             step.free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
             outcome = self._probe(call)

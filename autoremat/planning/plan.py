@@ -174,10 +174,12 @@ def _describe(
         )
 
     # Its graph is made again, to save memory. A strong reference would keep its cache entry alive.
-    captured = weakref.proxy(capture)
+    captured = weakref.ref(capture)
 
     def report_at(other: Sizes, job: Job) -> PlanReport:
-        candidate = Candidates(joint_at(captured, seeds, other), job).candidate(variant)
+        alive = captured()
+        assert alive is not None, "a step's parts hold their captures"
+        candidate = Candidates(joint_at(alive, seeds, other), job).candidate(variant)
         if other == sizes:
             return report(candidate.source, solution)
         simulated = Solution.of(candidate.problem, solution.schedule, solution.budget)

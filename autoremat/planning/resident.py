@@ -102,7 +102,12 @@ def prepare(model: nn.Module) -> None:
 
 
 def tracing_probe(
-    model: nn.Module, options: Options, device: Device, tick: Callable[[], None], is_timed: bool
+    model: nn.Module,
+    options: Options,
+    device: Device,
+    tick: Callable[[], None],
+    is_timed: bool,
+    is_brief: bool,
 ) -> Probe:
     """Measures the traced operators, within the budget. Unless `is_timed`, times may be scaled."""
     if device.is_estimate:
@@ -119,7 +124,7 @@ def tracing_probe(
     parts = _LEAST_PARTS if options.limit.kind == "min" and not options.exact else 1
     probe = device.probe(tick, is_resized=not is_timed)
     recall = (lambda _: None) if is_timed else costs.recalling(device)
-    return Sampler(probe, device, room, not options.exact, parts, recall)
+    return Sampler(probe, device, room, not options.exact, parts, recall, is_brief)
 
 
 def _margin(free: int, device: Device) -> int:

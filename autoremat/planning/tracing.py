@@ -33,6 +33,9 @@ from autoremat.stream.stream import Stream
 from autoremat.values.budgets import BudgetError
 from autoremat.values.errors import CaptureError, Origin
 
+_MANY_CALLS = 2000
+"""A piece of so many starts on a quick plan, for which rough times will do."""
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -46,9 +49,11 @@ class Traced:
     recipes: list[tuple[torch.Tensor, Deferred]]
 
 
-def probe_for(job: Job, is_timed: bool = False) -> tuple[Probe, torch.device]:
+def probe_for(
+    job: Job, is_timed: bool = False, is_brief: bool = True
+) -> tuple[Probe, torch.device]:
     tick = job.history.progress.stage("tracing and measuring")
-    probe = resident.tracing_probe(job.model, job.options, job.device, tick, is_timed)
+    probe = resident.tracing_probe(job.model, job.options, job.device, tick, is_timed, is_brief)
     if isinstance(probe, Sampler):  # A later step may have new calls on logits that are not new.
         probe.classes = job.history.classes
     return probe, job.device.place
@@ -117,9 +122,10 @@ class Tracing:
         match = captures.find(piece)
         if match is not None:
             return match
+        is_brief = job.is_waited_for and len(piece.calls) >= _MANY_CALLS
         try:
             with job.history.progress.shown():
-                probe = probe_for(job, is_timed=not captures.has_similar(piece))
+                probe = probe_for(job, not captures.has_similar(piece), is_brief)
                 match = captures.capture(piece.frozen(), *probe)
         except (CaptureError, BudgetError, MemoryError, torch.OutOfMemoryError):
             raise
