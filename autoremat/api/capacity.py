@@ -21,8 +21,8 @@ from torch import nn
 from autoremat.compat import fsdp
 from autoremat.distributed.cluster import cluster, offline
 from autoremat.distributed.cluster.offline import Example
-from autoremat.passes.variants.changes import Tile, Variant, with_change
-from autoremat.passes.variants.tile.seeds import SAMPLES, is_after_a_product
+from autoremat.passes.variants.changes import INSIDE, Tile, Variant, with_change
+from autoremat.passes.variants.tile.seeds import HEADS, SAMPLES, is_after_a_product
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation
 from autoremat.planner.solver import peak_floor, solve
@@ -146,6 +146,11 @@ class Capacity:
             share = max((room * (1 - _MARGIN / 4) - fixed) / max(least - fixed, 1), 0.25)
             size = self._sizes.below(min(size * share, most))
         return best
+
+    def has_tiles_of_heads(self, size: int) -> bool:
+        """Whether a size that has been found to fit needs them, along the whole batch."""
+        spans = (each.span for each in self._variants.get(size, ()) if isinstance(each, Tile))
+        return any(span.endswith(HEADS) and INSIDE not in span for span in spans)
 
     def leaving(self, nbytes: int, size: int) -> int:
         """Below a `size` that fits, one with room for something that takes `nbytes` there."""

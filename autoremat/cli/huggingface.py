@@ -93,6 +93,12 @@ def router_bytes(model: Any) -> int:
     return 4 * int(experts or 0) * config.num_hidden_layers if weight else 0
 
 
+def hidden_bytes(model: Any) -> int:
+    """For each token, of the tensor that one block hands to the next."""
+    width = getattr(model.config.get_text_config(), "hidden_size", 0)
+    return int(width * model.dtype.itemsize)
+
+
 def batches(
     model: Any, batch: int, seq: int | None, images: Images | None = None
 ) -> tuple[Callable[..., dict[str, Any]], str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -130,8 +131,15 @@ def _search(
             f"The model loops over its tokens in Python, so a long sample was traced as pieces of "
             f"{_PIECE}. That leaves out whatever grows with the square of the length."
         ]
-    routed = huggingface.router_bytes(subject.model) if subject.is_made_up else 0
-    besides = routed and routed * whole_samples(sizes.first)["input_ids"].numel() // sizes.first
+
+    def besides(size: int) -> int:
+        """Under TRL, tiles of heads take in the output's projection, whose sum is in fp32."""
+        if not subject.is_made_up:
+            return 0
+        each = huggingface.router_bytes(subject.model)
+        each += huggingface.hidden_bytes(subject.model) * capacity.has_tiles_of_heads(size)
+        return each and each * size * whole_samples(sizes.first)["input_ids"].numel() // sizes.first
+
     size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2], besides)
     with huggingface.as_under_trl(subject.model) as is_changed:
         rival = Capacity(subject.model, options, inputs_of, sizes, mesh) if is_changed else capacity
@@ -149,9 +157,13 @@ def _search(
 
 
 def _figures(
-    capacity: Capacity, is_traceable: bool, whole: bool, smallest: str, besides: int
+    capacity: Capacity,
+    is_traceable: bool,
+    whole: bool,
+    smallest: str,
+    besides: Callable[[int], int],
 ) -> tuple[int, dict[str, Any]]:
-    """A trainer holds `besides` bytes more for each unit of the size."""
+    """A trainer holds `besides(size)` bytes more."""
     stack, found = capacity.stack, dict.fromkeys(_OF_THE_PLAN)
     is_quick = is_traceable and stack is not None and len(stack.blocks) > _FEW_BLOCKS and not whole
     _tell("plain PyTorch and checkpointing")
@@ -160,7 +172,7 @@ def _figures(
     if is_traceable:
         _tell("the largest size")
         size = capacity.largest() if is_quick else capacity.confirmed()
-        size = capacity.leaving(besides * size, size) or size
+        size = capacity.leaving(besides(size), size) or size
         if (report := capacity.plan(size) if size else None) is None:
             raise capacity.shortfall(smallest)
         steep, fitting = capacity.with_inputs_kept(size) or size, {}

@@ -78,10 +78,18 @@ class _Cut:
         )
         return stand_ins.allocated_bytes(self.sample(count)) + sum(made)
 
+    @property
+    def fewest(self) -> int:
+        return max(min(_LEAST_ROWS, self.count // _LEAST_ROWS), 1 + (self.count > 2))
+
+    def fits(self, room: int) -> bool:
+        return self.nbytes(self.fewest) + _copies(self.sample(self.fewest)) <= room * _FILL
+
     def rank(self) -> tuple[int, bool, int]:
         """A reduction's workspace need not grow in step with the length of its rows."""
         pairs = zip(self.call.operands, self.dims, strict=True)
-        cuts_rows = any(dim and operand.spec.stride[dim] == 1 for operand, dim in pairs)
+        largest, dim = max(pairs, key=lambda pair: pair[0].spec.numel)
+        cuts_rows = bool(dim and largest.spec.stride[dim] == 1)
         return _GRADES * self.nbytes(0) // max(self.nbytes(self.count), 1), cuts_rows, -self.count
 
     def sample(self, count: int) -> Call:
@@ -200,10 +208,11 @@ class Sampler:
             if place == self._device.place and not call.kwargs.get("pin_memory"):
                 return Outcome(on_meta(call, place)[2])
         if (outcome := self._recall(call)) is None:
-            cut = _best_cut(call) if is_less or self._may_fuse else None
-            is_brief = self._is_brief and operators.has_tag(call.op, torch.Tag.pointwise)
-            most = _BRIEF_BYTES if is_brief else 1 << 62
-            if cut and (outcome := self._sampled(cut, min(self._room_beside(step, is_less), most))):
+            room = self._room_beside(step, is_less)
+            if self._is_brief and operators.has_tag(call.op, torch.Tag.pointwise):
+                room = min(room, _BRIEF_BYTES)
+            cut = _best_cut(call, room) if is_less or self._may_fuse else None
+            if cut and (outcome := self._sampled(cut, room)):
                 return outcome
             step.free_up(stand_ins.peak(call, 2 * operands))  # Results and workspace.
             outcome = self._probe(call)
@@ -226,9 +235,9 @@ class Sampler:
         if self._room is None and whole + copies <= room:  # That is only the least that it can be.
             return None
         each, count = (whole - fixed) * _UNKNOWN + copies, 0
-        fewest, outcome = max(min(_LEAST_ROWS, cut.count // _LEAST_ROWS), 1 + (cut.count > 2)), None
+        outcome = None
         while True:
-            more = max(int((room - fixed) * _FILL * cut.count / max(each, 1)), fewest)
+            more = max(int((room - fixed) * _FILL * cut.count / max(each, 1)), cut.fewest)
             if more >= cut.count:
                 return None
             if more < 2 * count:
@@ -305,8 +314,8 @@ def _copies(call: Call) -> int:
     return sum(real) + max(operand.spec.numel for operand in call.operands)
 
 
-def _best_cut(call: Call) -> _Cut | None:
-    """Of those that shrink about the most bytes, the longest that leaves rows whole."""
+def _best_cut(call: Call, room: int) -> _Cut | None:
+    """Of those that fit `room` and shrink about the most, the longest that leaves rows whole."""
     op = call.op
     if not isinstance(op, OpOverload) or not all(o.spec.numel for o in call.operands):
         return None
@@ -335,7 +344,7 @@ def _best_cut(call: Call) -> _Cut | None:
             results,
         )
         found += [cut] if returns is not None and cut.count > 1 and _keeps_gaps(cut) else []
-    return min(found, key=_Cut.rank, default=None)
+    return min(found, key=lambda cut: (not cut.fits(room), cut.rank()), default=None)
 
 
 def _keeps_gaps(cut: _Cut) -> bool:

@@ -306,7 +306,7 @@ print(faults[1], faults[-1])
 
 @pytest.mark.parametrize(
     ("timings", "least"),
-    [([0.2, 0.09, 0.03], 0.03), ([0.6], 0.6), ([0.002] * 6 + [0.001], 0.001)],
+    [([0.06, 0.03, 0.01], 0.01), ([0.6], 0.6), ([0.002] * 6 + [0.001], 0.001)],
 )
 def test_a_burst_of_other_work_does_not_become_an_operators_time(timings, least):
     left = iter(timings)

@@ -182,4 +182,4 @@ def test_experts_with_lora_can_be_sized(tmp_path):
         hidden_size=2048, moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8,
         num_hidden_layers=1, max_position_embeddings=1 << 20, dtype="bfloat16",
     )  # fmt: skip
-    assert max_seq(config, "Qwen3MoeForCausalLM", tmp_path, "2GiB") > 16384
+    assert max_seq(config, "Qwen3MoeForCausalLM", tmp_path, "2GiB") > 8192
