@@ -87,7 +87,8 @@ def _choose(candidates: Candidates, sizes_vary: bool) -> Solved:
     elif job.options.plan is not None and not history.picked:
         candidate, solution = stored.restored(candidates, job.options.plan)
     else:
-        candidate, solution = _for_now(candidates) or _fastest(candidates)
+        search = _after_the_wait if history.pace.is_over else _fastest
+        candidate, solution = _for_now(candidates) or search(candidates)
     if job.kept is None:
         history.picked[outline] = candidate.variant, candidates.unplanned_peak
         history.contests[outline] += 1
@@ -109,7 +110,8 @@ def _fastest(candidates: Candidates) -> tuple[Candidate, Solution]:
 def _for_now(candidates: Candidates) -> tuple[Candidate, Solution] | None:
     """A quick plan, if the search can wait. An earlier run's search is taken from the cache."""
     job, problem = candidates.job, candidates.traced.problem
-    is_free = job.variant is None and job.start is None and candidates.traced.pins is None
+    is_free = job.variant is None and job.start is None and job.options.plan is None
+    is_free = is_free and candidates.traced.pins is None
     is_own = job.is_waited_for and type(job.setting) is Setting and not job.is_compiled
     if not (is_free and is_own and candidates.room.step and job.history.pace.may_wait(problem)):
         return None

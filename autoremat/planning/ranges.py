@@ -1,13 +1,14 @@
 """Lets the plan for one size serve smaller ones, so that most new lengths need no plan at all.
 
-A program that has been planned at two sizes is the one for the sizes between them too. It needs no
-more there than at the larger size, provided that no tensor and no workspace is larger.
+A program that has been planned at two sizes is the one for the sizes between them too, if each of
+its tensors lies between as well. It then needs no more than at the larger, if no workspace does.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,11 +32,16 @@ class _Planned:
 
     plan: Plan
     sizes: Sizes
-    needs: Numbers | None = None
+    _needs: Numbers | None = None
 
     @functools.cached_property
     def numbers(self) -> Numbers:
         return _numbers(self.sizes)
+
+    def needs(self, capture: Capture, seeds: Seeds) -> Numbers:
+        if self._needs is None:
+            self._needs = _needs(capture, seeds, self.sizes)
+        return self._needs
 
 
 @dataclass
@@ -51,24 +57,27 @@ class Ranges:
     def find(self, capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan | None:
         own = _numbers(sizes)
         larger = (each for each in self._planned if (own <= each.numbers).all())
-        bounding = (each for each in larger if self._is_in_range(own, each.plan))
-        fitting = (each for each in bounding if (_besides(job) <= _besides(each.plan.job)).all())
-        nearest = min(fitting, key=lambda each: each.plan.solution.added_cost, default=None)
-        if nearest is None:
+        fitting = (each for each in larger if (_besides(job) <= _besides(each.plan.job)).all())
+        pairs = ((low, high) for high in fitting if (low := self._lower_end(own, high)))
+        ends = min(pairs, key=lambda pair: pair[1].plan.solution.added_cost, default=None)
+        if ends is None:
             return None
-        if nearest.needs is None:
-            nearest.needs = _needs(capture, seeds, nearest.sizes)
-        if (_needs(capture, seeds, sizes) > nearest.needs).any():
+        (low, high), needs = ends, _needs(capture, seeds, sizes)
+        # A variant may have sizes in its arguments, where both ends happen to agree on them.
+        least = low.needs(capture, seeds) if high.plan.variant else 0
+        if ((needs < least) | (needs > high.needs(capture, seeds))).any():
             return None
-        report = functools.partial(nearest.plan.report_at, sizes, job)
-        return dataclasses.replace(nearest.plan, report=report)
+        report = functools.partial(high.plan.report_at, sizes, job)
+        return dataclasses.replace(high.plan, report=report)
 
-    def _is_in_range(self, numbers: Numbers, plan: Plan) -> bool:
+    def _lower_end(self, numbers: Numbers, high: _Planned) -> _Planned | None:
         """The model's own graph with nothing recomputed is as right for the smallest sizes."""
-        same = [each.numbers for each in self._planned if each.plan.program() is plan.program()]
-        least, most = np.min(same, axis=0), np.max(same, axis=0)
+        plan = high.plan
         is_plain = not (plan.variant or plan.solution.added_cost or plan.solution.moves)
-        return bool(((least <= numbers) | (is_plain & (least < most))).all())
+        for low in (each for each in self._planned if each.plan.program() is plan.program()):
+            if ((low.numbers <= numbers) | (is_plain & (low.numbers < high.numbers))).all():
+                return low
+        return None
 
 
 def applies(capture: Capture, job: Job) -> bool:
@@ -87,9 +96,10 @@ def _besides(job: Job) -> Numbers:
 
 
 def _needs(capture: Capture, seeds: Seeds, sizes: Sizes) -> Numbers:
-    """The bytes of each tensor and of each operator's workspace."""
+    """The bytes of each storage and workspace, and the elements of each tensor."""
     graph = joint_at(capture, seeds, sizes)
     nodes = (*graph.inputs, *graph.forward, *graph.backward)
-    tensors = (graph.values[node].nbytes for node in nodes if node in graph.values)
+    values = [graph.values[node] for node in nodes if node in graph.values]
+    tensors = (*(value.nbytes for value in values), *(math.prod(v.spec.shape) for v in values))
     kernels = (graph.computations[node] for node in nodes if node in graph.computations)
     return np.array([*tensors, *(kernel.outcome.workspace for kernel in kernels)])

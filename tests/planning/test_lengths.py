@@ -1,5 +1,6 @@
 """One graph and a few schedules serve every length."""
 
+import functools
 import random
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 import autoremat
 from autoremat.devices import measure
 from autoremat.engine import sharing
+from autoremat.passes.variants.changes import Tile
+from autoremat.planning import choices
 
 import models
 from helpers import assert_same, outcome, peak, train_step, twins
@@ -125,6 +128,17 @@ def test_a_length_below_a_planned_one_needs_no_plan(budget, lengths, between, pl
     assert len(plans) == count
     run_all(model, plain, [padded(129)])
     assert len(plans) == count + 1
+
+
+def test_a_fused_program_serves_only_the_sizes_between_two_of_its_own(plans, monkeypatch):
+    monkeypatch.setattr(choices, "pick", lambda *_: (Tile("head", 16),))
+    model, plain = twins(models.llama(layers=1, vocab=2048)[0], "1GiB", outputs=["loss"])
+    counts = []
+    for size in ((3, 40), (4, 30), (2, 60), (2, 30), (3, 29), (4, 64), (3, 45)):
+        step = functools.partial(train_step, inputs=models.tokens(*size))
+        assert_same(outcome(model, step), outcome(plain, step))
+        counts.append(len(plans))
+    assert counts == [1, 2, 3, 4, 5, 6, 6] and "fused" in str(autoremat.report(model))
 
 
 def test_a_shorter_input_that_needs_more_is_planned(plans):
