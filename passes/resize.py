@@ -7,40 +7,51 @@ import dataclasses
 from autoremat.devices import Device, costs
 from autoremat.devices.sampling import Sampler
 from autoremat.ir import operators
-from autoremat.ir.graph import JointGraph, Value
+from autoremat.ir.graph import Computation, JointGraph, Value
 from autoremat.ir.spec import Call, Operand, Outcome, Spec, substitute
 from autoremat.ir.symbols import Sizes, Symbols
 
 
 def resize(joint: JointGraph, symbols: Symbols, sizes: Sizes, device: Device) -> JointGraph:
     """`joint` with the bytes that it takes at `sizes`. Its times are scaled, not taken again."""
-    if symbols_at := symbols.arguments(sizes):
-        joint = dataclasses.replace(joint, numbers=symbols_at)
+    numbers = symbols.arguments(sizes)
     if not symbols.specs or sizes == symbols.traced:
-        return joint
+        return dataclasses.replace(joint, numbers=numbers) if numbers else joint
     distinct = {id(spec): spec for spec in symbols.specs.values()}
-    concrete = {key: sizes.of(spec) for key, spec in distinct.items()}
+    specs = {key: sizes.of(spec) for key, spec in distinct.items()}
+    extents = {key: spec.extent * spec.dtype.itemsize for key, spec in specs.items()}
     values = dict(joint.values)
     for node, symbolic in symbols.specs.items():
-        spec, root = concrete[id(symbolic)], values[node].root
-        nbytes = spec.extent * spec.dtype.itemsize if root is node else values[root].nbytes
-        values[node] = Value(spec, root, nbytes)
+        root = values[node].root
+        nbytes = extents[id(symbolic)] if root is node else values[root].nbytes
+        values[node] = Value(specs[id(symbolic)], root, nbytes)
     computations = dict(joint.computations)
     probe = Sampler(device.glance, device, None)
     outcomes: dict[object, Outcome] = {}
     for node, call in symbols.calls.items():
-        computation = computations.get(node)
-        if computation is None or computation.outcome.returns is None:
+        old = computations.get(node)
+        if old is None or old.outcome.returns is None:
             continue
         # Every layer makes the same calls, and evaluating their sizes is what takes the time.
-        given = (values.get(n) or symbols_at.get(n.name) for n in node.all_input_nodes)
-        key = computation.signature, *(getattr(value, "spec", value) for value in given)
-        if key not in outcomes:
-            outcomes[key] = _outcome(
-                computation.outcome, _at(call, symbols.traced), _at(call, sizes), probe
-            )
-        computations[node] = dataclasses.replace(computation, outcome=outcomes[key])
-    return dataclasses.replace(joint, values=values, computations=computations, is_resized=True)
+        given = (values.get(n) or numbers.get(n.name) for n in node.all_input_nodes)
+        key = old.signature, *[value.spec if type(value) is Value else value for value in given]
+        if (outcome := outcomes.get(key)) is None:
+            traced = _at(call, symbols.traced)
+            outcome = outcomes[key] = _outcome(old.outcome, traced, _at(call, sizes), probe)
+        computations[node] = Computation(
+            old.signature, outcome, old.results, old.writes, old.generator, old.grad_mode
+        )
+    return dataclasses.replace(
+        joint, numbers=numbers, values=values, computations=computations, resized_from=joint
+    )
+
+
+def growth(symbols: Symbols, sizes: Sizes, over: Sizes) -> float:
+    """The largest factor by which a tensor is larger at `sizes` than at `over`."""
+    distinct = {id(spec): spec for spec in symbols.specs.values()}.values()
+    pairs = ((sizes.of(spec), over.of(spec)) for spec in distinct)
+    factors = (max(a.numel / (b.numel or 1), a.extent / (b.extent or 1)) for a, b in pairs)
+    return max([1.0, *factors])
 
 
 def _outcome(outcome: Outcome, traced: Call, call: Call, probe: Sampler) -> Outcome:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import math
 from collections.abc import Iterable
@@ -139,12 +138,21 @@ class Problem:
         windows: Iterable[Window] = (),
     ) -> Problem:
         """The same problem with more constraints."""
-        return dataclasses.replace(
-            self,
+        found = self.alike(
             reserves=(*self.reserves, *reserves),
             caps=(*self.caps, *caps),
             windows=(*self.windows, *windows),
         )
+        found._check_constraints()
+        found._check_link()
+        return found
+
+    def alike(self, **changes: Any) -> Problem:
+        """With the same data flow and other numbers or constraints, which are not checked again."""
+        found = object.__new__(Problem)
+        found.__setstate__(vars(self) | changes)
+        vars(found)["producer"] = self.producer
+        return found
 
     def fits_within(self, other: Problem) -> bool:
         """Whether every schedule needs no more memory here than it does in `other`."""

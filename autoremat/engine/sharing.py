@@ -149,7 +149,7 @@ class Sharing:
         capture, sizes, seeds = match.capture, match.binding.sizes, seeds or match.capture.seeds
 
         def simulated() -> Plain:
-            problem = without_outside_loss(lowered_at(capture, seeds, sizes).graph.eager)
+            problem = without_outside_loss(lowered_at(capture, seeds, sizes).eager)
             run = simulate(problem, range(len(problem.ops)))
             return Plain(sum(problem.storages[storage].size for storage in run.kept), run.peak)
 

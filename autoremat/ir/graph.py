@@ -123,8 +123,8 @@ class JointGraph:
     picks: Mapping[fx.Node, Pick] = field(default_factory=dict)
     sizes_vary: bool = False
     """Whether it was traced with symbolic sizes, so that its program must serve others too."""
-    is_resized: bool = False
-    """Whether its sizes are other than those that it was traced and timed at."""
+    resized_from: JointGraph | None = None
+    """The graph at the sizes that it was traced and timed at, if its own are others."""
     deferred: tuple[Head, ...] = ()
     hooked: tuple[int, ...] = ()
     """The positions of the inputs whose gradients then go through a hook of the user's."""
@@ -136,3 +136,5 @@ class JointGraph:
     """The positions of the inputs that are not on the device."""
     numbers: Mapping[str, int] = field(default_factory=dict)
     """By its placeholder's name, the value of each size that varies."""
+    lowerings: dict[object, Any] = field(default_factory=dict, init=False, compare=False)
+    """By device. Lowering keeps its result here for the graphs that are resized from this one."""

@@ -43,7 +43,7 @@ def _in_all(traced: Candidate, job: Job) -> Allowance:
         return Allowance(None)
     if limit.kind == "share" and history.declared is None:
         besides = job.besides if job.kept is None else 0  # A step that has begun has its size.
-        share = int(limit.amount * (traced.source.graph.unplanned.peak + besides))
+        share = int(limit.amount * (traced.source.unplanned_peak + besides))
         history.largest_share = max(history.largest_share, share)
         return Allowance(share)
     if job.earlier_budget is not None:

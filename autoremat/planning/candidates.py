@@ -89,7 +89,7 @@ class Candidates:
                 found = self._pinned(constrain(self._lower(variant), self.job, variant))
             found = with_room(found, self.job, self.room)
             if found is not self._plain:
-                source = dataclasses.replace(found.source, traced=self._plain.source.graph)
+                source = dataclasses.replace(found.source, traced=self._plain.source)
                 found = dataclasses.replace(found, source=source)
             self._latest = dict(list(self._latest.items())[-2:]) | {variant: found}
         return self._latest[variant]
@@ -102,7 +102,7 @@ class Candidates:
 
     @property
     def unplanned_peak(self) -> int:
-        return self.traced.source.graph.unplanned.peak
+        return self.traced.source.unplanned_peak
 
     @property
     def may_tile(self) -> bool:

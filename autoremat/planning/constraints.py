@@ -50,7 +50,7 @@ def constrain(lowered: Lowered, job: Job, variant: Variant = ()) -> Candidate:
     found, policy = None, job.options.policy
     # Under pins there are no variants. An unexpected backward pass may leave out all of a pin.
     with contextlib.suppress(*[ValueError] * (job.kept is not None)):
-        if not variant and pins.are_needed(lowered.graph, policy):
+        if not variant and pins.are_needed(lowered.origins, policy):
             found = pins.resolve(job.model, lowered.graph, policy)
     return Candidate(lowered, found, variant)
 

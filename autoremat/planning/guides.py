@@ -56,6 +56,6 @@ def make_guide(step: TapedStep, job: Job, online_peak: int) -> Guided:
         is_strict = room.step is None or job.options.policy is not None
         simulation = simulate(candidate.problem, solution.schedule)
         emitted = guide(step, candidate.source, simulation, is_strict)
-    lowered = dataclasses.replace(candidate.source, traced=traced.source.graph)
+    lowered = dataclasses.replace(candidate.source, traced=traced.source)
     report = reports.describe(lowered.graph, solution, job.device.name)
     return Guided(emitted, dataclasses.replace(report, notes=(_NOTE,)), refusal)

@@ -1,7 +1,8 @@
-"""Lets the plan for one size serve smaller ones, so that most new lengths need no plan at all.
+"""Lets the plan for one size serve others, so that most new lengths need no plan at all.
 
 A program that has been planned at two sizes is the one for the sizes between them too, if each of
 its tensors lies between as well. It then needs no more than at the larger, if no workspace does.
+With room to spare, the model's own graph serves larger sizes too, and nothing is measured for them.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from autoremat.ir.seeds import Seeds
 from autoremat.ir.symbols import Sizes
 from autoremat.passes.capture.capture import Capture
+from autoremat.passes.resize import growth
 from autoremat.planning.job import Job, Setting
 from autoremat.planning.plan import Plan
 from autoremat.planning.programs import joint_at
@@ -24,6 +26,9 @@ from autoremat.planning.programs import joint_at
 Numbers = NDArray[np.int64]
 
 _MOST_PLANS = 64
+_SPARE = 4
+"""A step has room to spare if its tensors could take so many times as much. The rest is for
+workspaces, which no formula bounds."""
 
 
 @dataclass(eq=False)
@@ -37,6 +42,10 @@ class _Planned:
     @functools.cached_property
     def numbers(self) -> Numbers:
         return _numbers(self.sizes)
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.plan.variant or self.plan.solution.added_cost or self.plan.solution.moves)
 
     def needs(self, capture: Capture, seeds: Seeds) -> Numbers:
         if self._needs is None:
@@ -55,6 +64,27 @@ class Ranges:
         self._planned = [*self._planned[1 - _MOST_PLANS :], _Planned(plan, sizes)]
 
     def find(self, capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan | None:
+        plan = self._with_room(capture, seeds, sizes, job) or self._between(
+            capture, seeds, sizes, job
+        )
+        return plan and dataclasses.replace(
+            plan, report=functools.partial(plan.report_at, sizes, job)
+        )
+
+    def _with_room(self, capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan | None:
+        general = [each for each in self._planned if self._is_general(each)]
+        if not general or not capture.symbols.allows(sizes):
+            return None
+        high = max(general, key=lambda each: each.plan.solution.peak)
+        solution, factor = high.plan.solution, growth(capture.symbols, sizes, high.sizes)
+        most = math.ceil(factor * solution.peak) + int(_besides(job).sum())
+        if _SPARE * most > min(solution.budget, job.device.free_bytes()):
+            return None
+        if any("convolution" in node.name for node in capture.joint(seeds).forward):
+            return None  # Its workspace may be all that is free.
+        return dataclasses.replace(high.plan, solution=dataclasses.replace(solution, peak=most))
+
+    def _between(self, capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan | None:
         own = _numbers(sizes)
         larger = (each for each in self._planned if (own <= each.numbers).all())
         fitting = (each for each in larger if (_besides(job) <= _besides(each.plan.job)).all())
@@ -67,17 +97,21 @@ class Ranges:
         least = low.needs(capture, seeds) if high.plan.variant else 0
         if ((needs < least) | (needs > high.needs(capture, seeds))).any():
             return None
-        report = functools.partial(high.plan.report_at, sizes, job)
-        return dataclasses.replace(high.plan, report=report)
+        return high.plan
 
     def _lower_end(self, numbers: Numbers, high: _Planned) -> _Planned | None:
-        """The model's own graph with nothing recomputed is as right for the smallest sizes."""
-        plan = high.plan
-        is_plain = not (plan.variant or plan.solution.added_cost or plan.solution.moves)
-        for low in (each for each in self._planned if each.plan.program() is plan.program()):
-            if ((low.numbers <= numbers) | (is_plain & (low.numbers < high.numbers))).all():
+        for low in self._sharing(high):
+            if ((low.numbers <= numbers) | (high.is_plain & (low.numbers < high.numbers))).all():
                 return low
         return None
+
+    def _is_general(self, planned: _Planned) -> bool:
+        """Whether it is the model's own graph, and owes nothing to any one of its sizes."""
+        others = self._sharing(planned) if planned.is_plain else ()
+        return any((other.numbers != planned.numbers).all() for other in others)
+
+    def _sharing(self, planned: _Planned) -> list[_Planned]:
+        return [each for each in self._planned if each.plan.program() is planned.plan.program()]
 
 
 def applies(capture: Capture, job: Job) -> bool:

@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -49,8 +49,8 @@ class Pins:
         return dataclasses.replace(problem, ops=ops, storages=storages)
 
 
-def are_needed(graph: CostedGraph, policy: Policy | None) -> bool:
-    return policy is not None or any(origin.marks for origin in graph.origins)
+def are_needed(origins: Iterable[Origin], policy: Policy | None) -> bool:
+    return policy is not None or any(origin.marks for origin in origins)
 
 
 def resolve(model: nn.Module, graph: CostedGraph, policy: Policy | None) -> Pins:

@@ -16,7 +16,7 @@ from autoremat.compat import patches, process_groups, streaming, wrappers
 from autoremat.ir.spec import Probe, substitute
 from autoremat.passes.capture import launches
 from autoremat.passes.capture.piece import Settings, Signature
-from autoremat.stream import checkpointing, functions, rules
+from autoremat.stream import checkpointing, functions, meta, rules
 from autoremat.stream.handler import Handler, Overwrite
 from autoremat.stream.recorder import Memory
 from autoremat.stream.stream import Stream, current
@@ -136,23 +136,10 @@ def _transform(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> A
     if stream.recorder.place_of_meta is None:
         return stream.run_now(original, args, kwargs, "runs a torch.func transform")
     stream.as_if_cut += stream.piece.held().values()
-    with stream.paused(), _OnMeta():  # An estimate needs only sizes, as of transformers' masks.
-        made = original(*substitute(args, torch.Tensor, _on_meta), **kwargs)
+    with stream.paused():  # An estimate needs only sizes, as of transformers' masks.
+        made, temporaries = meta.run(original, args, kwargs)
+    stream.as_if_cut.append(torch.empty(temporaries + 1, dtype=torch.uint8, device="meta")[:1] + 0)
     return substitute(made, torch.Tensor, stream.as_literal)
-
-
-class _OnMeta(torch.overrides.TorchFunctionMode):
-    """Makes each call on the meta device, whatever its tensors are."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = substitute((tuple(args), kwargs or {}), torch.Tensor, _on_meta)
-        return func(*args, **kwargs)
-
-
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    with compat.no_torch_function():
-        shape, dtype = tensor.shape, tensor.dtype
-        return tensor if tensor.is_meta else torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _compile(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:

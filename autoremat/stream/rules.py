@@ -209,7 +209,8 @@ def _describe(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, 
         with compat.no_torch_function():
             is_hidden = isinstance(first, Tensor) and first.is_meta
         if (is_hidden and func.__name__ != "__get__") or (func in _PLACES and is_hidden):
-            first = recorder.kind(first).empty(Pending)  # type: ignore[arg-type]
+            first = (kind := recorder.kind(first)).empty(Pending)  # type: ignore[arg-type]
+            vars(first)["_note"] = recorder.piece, -1, kind
     if type(first) is not Pending:
         return func(*args, **kwargs)
     with compat.no_subclass_functions():
@@ -221,7 +222,8 @@ def _index(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any
     tensor, index = args
     if type(tensor) is Pending:
         return stream.call(func, args, kwargs)
-    if type(tensor) is Tensor and not tensor.requires_grad and id(tensor) not in stream.piece.refs:
+    is_known = id(tensor) in stream.piece.refs or id(tensor) in stream.piece.literals
+    if type(tensor) is Tensor and not (tensor.requires_grad or is_known):
         parts = index if type(index) is tuple else (index,)
         if all(type(part) in (int, slice) for part in parts) and not streaming.tensors_in(index):
             return func(tensor, index)

@@ -284,7 +284,7 @@ class Fuser:
 def seconds_saved(lowered: Lowered, runs: Sequence[Run], fusion: Fusion | None) -> float:
     """How much less the program takes than the planner's prices add up to, by writing in place and
     by what its segments were measured to take."""
-    saved, unplanned = 0.0, lowered.graph.eager.ops
+    saved, unplanned = 0.0, lowered.eager.ops
     for position, run in enumerate(runs):
         node, price = lowered.accesses[run.op].node, lowered.problem.ops[run.op].cost
         if node is None:

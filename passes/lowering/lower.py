@@ -15,13 +15,13 @@ from autoremat import devices
 from autoremat.compat import OpOverload
 from autoremat.devices import Device, parked
 from autoremat.ir import operators
-from autoremat.ir.graph import Head, JointGraph
+from autoremat.ir.graph import Computation, Head, JointGraph
 from autoremat.ir.spec import leaves
 from autoremat.passes.lowering import aliasing
 from autoremat.passes.lowering.aliasing import Access, Dataflow
 from autoremat.planner.constraints import Cap, Reserve, Window
 from autoremat.planner.problem import Op, Problem, Storage
-from autoremat.planner.simulator import Run
+from autoremat.planner.simulator import Run, simulate
 from autoremat.values.costed import CostedGraph, Label, Pick
 from autoremat.values.errors import Origin
 
@@ -46,7 +46,8 @@ class Lowered:
     problem: Problem
     names: tuple[str, ...]
     """By storage number."""
-    traced: CostedGraph | None = None
+    traced: Lowered | None = None
+    """The graph as the model runs it, if this one is an alternative to that."""
     variant: tuple[str, ...] = ()
     early: Mapping[str, fx.Node] = dataclasses.field(default_factory=dict)
     """The gradients that are used up in the backward, each with the parameter that it updates."""
@@ -58,21 +59,23 @@ class Lowered:
         """By operator number."""
         return self.flow.accesses
 
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        return tuple(self.joint.origins[a.node] if a.node else Origin() for a in self.accesses)
+
     @cached_property
-    def graph(self) -> CostedGraph:
+    def eager(self) -> Problem:
+        """As plain PyTorch runs it."""
         ops = tuple(
-            op if self._in_place_in_eager(number) else dataclasses.replace(op, reuses=())
+            _costed(op, op.cost, op.workspace, ())
+            if op.reuses and not self._in_place_in_eager(number)
+            else op
             for number, op in enumerate(self.problem.ops)
         )
         storages = tuple(
             dataclasses.replace(s, dropped=False) if s.dropped else s for s in self.problem.storages
         )
-        numbers = {name: number for number, name in enumerate(self.names)}
-        roots = {name: root for access in self.accesses for root, name in access.makes.items()}
-        picks = {number: self._pick(access.node) for number, access in enumerate(self.accesses)}
-        inputs = set(self.joint.inputs)
-        eager = dataclasses.replace(
-            self.problem,
+        return self.problem.alike(
             ops=ops,
             storages=storages,
             reserves=self._eager_reserves(),
@@ -80,16 +83,27 @@ class Lowered:
             windows=(),
             link=None,
         )
+
+    @cached_property
+    def unplanned_peak(self) -> int:
+        return simulate(self.eager, range(len(self.eager.ops))).peak
+
+    @cached_property
+    def graph(self) -> CostedGraph:
+        numbers = {name: number for number, name in enumerate(self.names)}
+        roots = {name: root for access in self.accesses for root, name in access.makes.items()}
+        picks = {number: self._pick(access.node) for number, access in enumerate(self.accesses)}
+        inputs = set(self.joint.inputs)
         return CostedGraph(
             self.problem,
-            eager,
-            tuple(self.joint.origins[a.node] if a.node else Origin() for a in self.accesses),
+            self.eager,
+            self.origins,
             outputs=frozenset(numbers[name] for name in self.flow.outputs.values()),
             gradients=frozenset(numbers[name] for name in self.flow.gradients.values()),
             tensors=tuple(self._label(roots[n]) if n in roots else None for n in self.names),
             inputs=tuple(self._inputs(access.node, inputs) for access in self.accesses),
             picks={number: pick for number, pick in picks.items() if pick is not None},
-            traced=self.traced,
+            traced=self.traced and self.traced.graph,
             variant=self.variant,
         )
 
@@ -182,6 +196,10 @@ class Lowered:
 def lower(joint: JointGraph, device: Device | None = None) -> Lowered:
     """`device` is the one to count bytes for, if not the traced one."""
     device = device or devices.of(joint.device)
+    if (traced := joint.resized_from) is not None and traced.forward is joint.forward:
+        if device not in traced.lowerings:
+            traced.lowerings[device] = lower(traced, device)
+        return _resized(traced.lowerings[device], joint)
     flow = aliasing.analyse(joint)
     roots = {name: root for access in flow.accesses for root, name in access.makes.items()}
     numbers = {name: number for number, name in enumerate(roots)}
@@ -192,9 +210,27 @@ def lower(joint: JointGraph, device: Device | None = None) -> Lowered:
         _boundary(access, numbers) if access.node is None else _op(joint, access, numbers, pools)
         for access in flow.accesses
     )
-    reserves = [r for pool in range(len(pools.places)) for r in _reserves(joint, flow, pools, pool)]
-    problem = Problem(ops, storages, flow.boundary, tuple(reserves), pools=pools.names)
+    reserves = _reserves(joint, flow, pools)
+    problem = Problem(ops, storages, flow.boundary, reserves, pools=pools.names)
     return Lowered(joint, device, flow, problem, tuple(roots))
+
+
+def _resized(traced: Lowered, joint: JointGraph) -> Lowered:
+    """The data flow is the same at all sizes, so only bytes and seconds are taken anew."""
+    pools, old, ops = _Pools(joint, traced.device), traced.problem, []
+    roots = (root for access in traced.accesses for root in access.makes)
+    pairs = zip(roots, old.storages, strict=True)
+    storages = tuple(Storage(pools.size(root), s.held, pool=s.pool) for root, s in pairs)
+    for op, access in zip(old.ops, traced.accesses, strict=True):
+        if access.node is not None:
+            names = _reused(joint, access) if op.reuses else ()
+            reuses = tuple(storage for storage in op.reuses if traced.names[storage] in names)
+            computation = joint.computations[access.node]
+            op = _costed(op, computation.outcome.seconds, _workspace(computation, pools), reuses)
+        ops.append(op)
+    reserves = _reserves(joint, traced.flow, pools)
+    problem = old.alike(ops=tuple(ops), storages=storages, reserves=reserves)
+    return dataclasses.replace(traced, joint=joint, problem=problem)
 
 
 def larger_outside_loss(problem: Problem, lasting: int, passing: int) -> list[Reserve]:
@@ -210,7 +246,7 @@ def larger_outside_loss(problem: Problem, lasting: int, passing: int) -> list[Re
 def without_outside_loss(problem: Problem) -> Problem:
     """For outputs whose gradients arrive from elsewhere."""
     reserves = tuple(reserve for reserve in problem.reserves if reserve.cause != _OUTSIDE_LOSS)
-    return dataclasses.replace(problem, reserves=reserves)
+    return problem.alike(reserves=reserves)
 
 
 class _Pools:
@@ -231,8 +267,13 @@ class _Pools:
         return self.device.footprint(value.nbytes) if value.spec.device in self.places else 0
 
 
-def _reserves(joint: JointGraph, flow: Dataflow, pools: _Pools, pool: int) -> list[Reserve]:
+def _reserves(joint: JointGraph, flow: Dataflow, pools: _Pools) -> tuple[Reserve, ...]:
     """What the training loop and autograd allocate around the graph."""
+    numbers = range(len(pools.places))
+    return tuple(each for pool in numbers for each in _reserves_in(pool, joint, flow, pools))
+
+
+def _reserves_in(pool: int, joint: JointGraph, flow: Dataflow, pools: _Pools) -> list[Reserve]:
     seeds = {n: joint.values[n].spec for n in joint.tangents.values() if pools.of(n) == pool}
     lasting, passing = loss_room([(pools.size(n), s.dtype) for n, s in seeds.items() if s.shape])
     counts = Counter(joint.inputs[joint.slot_inputs[slot]] for slot in joint.gradients)
@@ -316,24 +357,34 @@ def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
 def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], pools: _Pools) -> Op:
     assert access.node is not None and not isinstance(access.node.target, str)
     computation = joint.computations[access.node]
-    overwritten = [access.reads[root] for root in access.makes if root in access.reads]
-    workspace = computation.outcome.workspace
-    if computation.generator is not None:
-        workspace += pools.device.replay_bytes
     touched = [pools.of(root) for root in (*access.makes, *access.reads)]
     return Op(
         name=operators.name(access.node.target),
         cost=computation.outcome.seconds,
         reads=tuple(numbers[name] for name in access.reads.values()),
         makes=tuple(numbers[name] for name in access.makes.values()),
-        workspace=workspace,
+        workspace=_workspace(computation, pools),
         recomputable=access.recomputable and len(set(touched)) == 1,
-        reuses=tuple(
-            numbers[name] for name in overwritten[:1] or reusable_arguments(joint, access)
-        ),
+        reuses=tuple(numbers[name] for name in _reused(joint, access)),
         ordered=access.ordered,
         pool=next(iter(touched), 0),
     )
+
+
+def _workspace(computation: Computation, pools: _Pools) -> int:
+    is_random = computation.generator is not None
+    return computation.outcome.workspace + (pools.device.replay_bytes if is_random else 0)
+
+
+def _reused(joint: JointGraph, access: Access) -> Collection[str]:
+    overwritten = [access.reads[root] for root in access.makes if root in access.reads]
+    return overwritten[:1] or reusable_arguments(joint, access)
+
+
+def _costed(op: Op, cost: float, workspace: int, reuses: tuple[int, ...]) -> Op:
+    """As `dataclasses.replace`, which would take most of a new length's time."""
+    rest = op.recomputable, reuses, op.ordered, op.pool
+    return Op(op.name, cost, op.reads, op.makes, workspace, *rest)
 
 
 def _boundary(access: Access, numbers: Mapping[str, int]) -> Op:

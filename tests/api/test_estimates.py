@@ -10,7 +10,7 @@ from torch import nn
 
 import autoremat
 
-from helpers import QUICK, assert_same, check
+from helpers import QUICK, assert_same, check, peak
 
 
 def network():
@@ -101,3 +101,18 @@ def test_max_batch_size_resizes_an_example_and_refuses_what_has_no_answer():
         autoremat.max_batch_size(model, "1MiB", inputs, **options)
     with pytest.raises(ValueError, match="fixed amount"):
         autoremat.max_batch_size(model, "50%", inputs, **options)
+
+
+class MasksByVmap(nn.Linear):
+    def forward(self, x):
+        at = torch.arange(len(x), device=x.device)
+        mask = torch.vmap(lambda row: ((at <= row) | (at % 7 == row % 7)) & (at > row - 9))(at)
+        return (super().forward(x) * mask[:, :8]).sum()
+
+
+def test_an_estimate_counts_the_temporaries_of_a_transform():
+    with torch.device("meta"):
+        model, batch = MasksByVmap(8, 8), (torch.zeros(2048, 8),)
+    predicted = autoremat.plan(model, "1GiB", batch, hardware="h100").predicted_peak
+    plain = peak(MasksByVmap(8, 8), lambda m: m(torch.zeros(2048, 8)).backward())
+    assert predicted == pytest.approx(plain, rel=0.03)

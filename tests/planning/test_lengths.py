@@ -1,5 +1,6 @@
 """One graph and a few schedules serve every length."""
 
+import dataclasses
 import functools
 import random
 
@@ -9,8 +10,9 @@ import torch
 import autoremat
 from autoremat.devices import measure
 from autoremat.engine import sharing
+from autoremat.passes.lowering import lower
 from autoremat.passes.variants.changes import Tile
-from autoremat.planning import choices
+from autoremat.planning import choices, programs
 
 import models
 from helpers import assert_same, outcome, peak, train_step, twins
@@ -115,19 +117,39 @@ def plans(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize(
-    ("budget", "lengths", "between"),
-    [("1GiB", (99, 120, 111), (117, 60, 21)), (1_700_000, (99, 126, 120), (123,))],
-    ids=["with room", "tight"],
-)
-def test_a_length_below_a_planned_one_needs_no_plan(budget, lengths, between, plans):
-    model, plain = twins(models.llama(layers=2)[0], budget, outputs=["loss"])
-    run_all(model, plain, map(padded, lengths))
-    count = len(plans)
-    run_all(model, plain, map(padded, between))
-    assert len(plans) == count
+def test_a_length_between_two_planned_ones_needs_no_plan(plans):
+    model, plain = twins(models.llama(layers=2)[0], 1_700_000, outputs=["loss"])
+    run_all(model, plain, map(padded, (99, 126, 120, 123)))
+    assert len(plans) == 3
     run_all(model, plain, [padded(129)])
-    assert len(plans) == count + 1
+    assert len(plans) == 4
+
+
+def test_a_length_with_room_to_spare_is_neither_planned_nor_resized(plans, monkeypatch):
+    model, plain = twins(models.llama(layers=2)[0], "24MB", outputs=["loss"])
+    run_all(model, plain, map(padded, (31, 40, 35)))
+    with monkeypatch.context() as patch:
+        patch.setattr(programs, "resize", None)
+        step = functools.partial(train_step, inputs=padded(70))
+        assert_same(outcome(model, step), outcome(plain, step))
+    run_all(model, plain, map(padded, (22, 61)))
+    assert len(plans) == 3
+    run_all(model, plain, [padded(250)])
+    assert len(plans) == 4
+
+
+def test_a_resized_graph_is_lowered_as_if_it_had_been_traced_so(monkeypatch):
+    pairs, resized = [], lower._resized
+
+    def both(traced, joint):
+        anew = lower.lower(dataclasses.replace(joint, resized_from=None))
+        pairs.append((found := resized(traced, joint), anew))
+        return found
+
+    monkeypatch.setattr(lower, "_resized", both)
+    model, plain = twins(models.llama(layers=2)[0], "70%", outputs=["loss"])
+    run_all(model, plain, map(padded, (99, 126, 64, 111)))
+    assert pairs and all((a.problem, a.names) == (b.problem, b.names) for a, b in pairs)
 
 
 def test_a_fused_program_serves_only_the_sizes_between_two_of_its_own(plans, monkeypatch):
@@ -145,7 +167,7 @@ def test_a_shorter_input_that_needs_more_is_planned(plans):
     def pads(_, x):
         return x + torch.nn.functional.pad(x, (0, 0, 0, 9000 - 30 * len(x))).sin().mean()
 
-    model, plain = twins(models.Wrapped(pads), "1GiB")
+    model, plain = twins(models.Wrapped(pads), "1MB")
     run_all(model, plain, [models.rows(count) for count in (200, 210, 190)])
     count = len(plans)
     run_all(model, plain, [models.rows(200 + 5)])

@@ -102,7 +102,7 @@ class SharedSetting(RankSetting):
             room = allowance(traced, job)
         else:
             room = Allowance(None) if self.stage.uses_least else self.stage.pipeline.allowance(job)
-        peak = traced.source.graph.unplanned.peak
+        peak = traced.source.unplanned_peak
         return traced.problem.outline, (room.step or 1) / peak, peak
 
     def _follow(self, solve: Callable[[Job], Solved], job: Job, leader: int) -> Solved | None:

@@ -31,7 +31,7 @@ def for_variants(
 ) -> Probe:
     """The probe for changes to `joint`. It stays within `room` bytes, or if that is None,
     within what any plan for `joint` needs."""
-    plain = device.probe(tick, is_resized=joint.is_resized)
+    plain = device.probe(tick, is_resized=joint.resized_from is not None)
     if device.is_estimate:
         return plain
 
