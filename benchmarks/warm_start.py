@@ -20,7 +20,7 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def first_step(name: str, budget: str, label: str) -> None:
+def first_step(name: str, budget: str, compiles: bool, label: str) -> None:
     import autoremat
     from autoremat.passes.capture.captures import Captures
 
@@ -37,7 +37,7 @@ def first_step(name: str, budget: str, label: str) -> None:
 
     Captures.capture = timed_capture
     work = workloads.build(name)
-    autoremat.optimize(work.model, budget, outputs=["loss"])
+    autoremat.optimize(work.model, budget, outputs=["loss"], compile=compiles)
     step = alternatives.stepper(work.model, work.batch)
     first, ordinary = timed(step), timed(step)
     print(
@@ -50,13 +50,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+")
     parser.add_argument("--budget", default="50%")
+    parser.add_argument("--compile", action="store_true", help="use compile=True")
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     for name in args.workloads:
         with tempfile.TemporaryDirectory() as os.environ["AUTOREMAT_CACHE_DIR"]:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["AUTOREMAT_CACHE_DIR"]
             for label in ("cold", "warm"):
                 context = multiprocessing.get_context("spawn")
-                process = context.Process(target=first_step, args=(name, args.budget, label))
+                given = name, args.budget, args.compile, label
+                process = context.Process(target=first_step, args=given)
                 process.start()
                 process.join()
 

@@ -165,11 +165,9 @@ class Capacity:
         if size not in self._reports:
             variant = self._variants.get(size)
             if variant is None:
-                candidates, room = self._candidates(size), self._room
-                if self.stack is not None:
-                    least = int(self._floors(size).max())
-                    room = least + max(room - least, 0) * self.stack.kept // len(self.stack.blocks)
-                variant = choices.best_of(candidates, _usual_variants(candidates), room)
+                candidates = self._candidates(size)
+                rooms = {v: self._room_for(candidates, v) for v in _usual_variants(candidates)}
+                variant = choices.best_of(candidates, rooms)
             self._reports[size] = None
             with contextlib.suppress(BudgetError):
                 self._reports[size] = self._whole(size).plan(gap=_GAP, variant=variant).report()
@@ -257,6 +255,15 @@ class Capacity:
             f"that works is about {format_bytes(least + held)}: {listed}.{advice}",
             least + held,
         )
+
+    def _room_for(self, candidates: Candidates, variant: Variant) -> int:
+        """The traced blocks get their share of what the variant's largest operator leaves."""
+        if self.stack is None:
+            return self._room
+        least = self._room
+        with contextlib.suppress(BudgetError):  # One operator is too large to measure.
+            least = min(peak_floor(candidates.candidate(variant).problem), least)
+        return least + (self._room - least) * self.stack.kept // len(self.stack.blocks)
 
     def _gradient_bytes(self) -> int:
         weights = self._candidates(self._sizes.first).job.model.parameters()

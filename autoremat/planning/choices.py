@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoremat import cache
@@ -432,9 +432,9 @@ class _Comparison:
         return _trial(self._candidates, variant, self._budget)
 
 
-def best_of(candidates: Candidates, variants: Sequence[Variant], budget: int) -> Variant:
-    """The fastest within `budget`, or else the lowest."""
-    trials = (_trial(candidates, variant, budget) for variant in variants)
+def best_of(candidates: Candidates, budgets: Mapping[Variant, int]) -> Variant:
+    """The fastest within its budget, or else the lowest."""
+    trials = (_trial(candidates, variant, budget) for variant, budget in budgets.items())
     return min(trials, key=lambda trial: (trial.seconds, trial.peak)).variant
 
 

@@ -137,9 +137,11 @@ def _transform(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> A
         return stream.run_now(original, args, kwargs, "runs a torch.func transform")
     stream.as_if_cut += stream.piece.held().values()
     with stream.paused():  # An estimate needs only sizes, as of transformers' masks.
-        made, temporaries = meta.run(original, args, kwargs)
-    stream.as_if_cut.append(torch.empty(temporaries + 1, dtype=torch.uint8, device="meta")[:1] + 0)
-    return substitute(made, torch.Tensor, stream.as_literal)
+        made, peak = meta.run(original, args, kwargs)
+    stream.as_if_cut.append(torch.empty(peak, dtype=torch.uint8, device="meta")[:1] + 0)
+    made = substitute(made, torch.Tensor, torch.empty_like)
+    stream.as_if_cut += streaming.tensors_in(made)
+    return made
 
 
 def _compile(stream: Stream, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,11 +13,11 @@ from autoremat.ir.spec import leaves, substitute
 
 
 def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> tuple[Any, int]:
-    """Its results, and the most bytes that it has held beyond them."""
+    """Its results, and the most bytes that it has held."""
     args, counter = substitute(args, torch.Tensor, _on_meta), _Counter()
     with _OnMeta(), counter:
         made = function(*args, **kwargs)
-    return made, counter.peak - counter.held()
+    return made, counter.peak
 
 
 class _OnMeta(torch.overrides.TorchFunctionMode):
@@ -35,14 +35,11 @@ class _Counter(compat.TorchDispatchMode):
         super().__init__()
         self._alive, self.peak = weakref.WeakSet[torch.UntypedStorage](), 0
 
-    def held(self) -> int:
-        return sum(storage.nbytes() for storage in self._alive)
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made = func(*args, **kwargs or {})
         given = {tensor.untyped_storage() for tensor in leaves((args, kwargs), torch.Tensor)}
         self._alive |= {tensor.untyped_storage() for tensor in leaves(made, torch.Tensor)} - given
-        self.peak = max(self.peak, self.held())
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))
         return made
 
 

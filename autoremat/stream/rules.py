@@ -222,8 +222,7 @@ def _index(stream: Stream, func: Any, args: Sequence[Any], kwargs: dict[str, Any
     tensor, index = args
     if type(tensor) is Pending:
         return stream.call(func, args, kwargs)
-    is_known = id(tensor) in stream.piece.refs or id(tensor) in stream.piece.literals
-    if type(tensor) is Tensor and not (tensor.requires_grad or is_known):
+    if type(tensor) is Tensor and not tensor.requires_grad and id(tensor) not in stream.piece.refs:
         parts = index if type(index) is tuple else (index,)
         if all(type(part) in (int, slice) for part in parts) and not streaming.tensors_in(index):
             return func(tensor, index)
