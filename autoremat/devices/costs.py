@@ -171,6 +171,9 @@ def _inferred(call: Call, like: Outcome) -> Outcome | None:
     """Without running it, if it needs no workspace and its meta kernel has `like`'s layout."""
     if not isinstance(like.returns, Result) or operators.may_use_workspace(call.op, like):
         return None
+    has_gaps = any(Layout.of(operand.spec).strides is not None for operand in call.operands)
+    if has_gaps and "mm" in operators.name(call.op):
+        return None  # Whether a product copies such an operand depends on its very strides.
     try:
         found = on_meta(call, like.returns.spec.device)[2]
     except Exception:  # The real kernel will say what is wrong, if anything is.

@@ -108,7 +108,7 @@ class Ledger(live.QuickMode, live.Transparent):
         and `counted`. Its peak does not show that while an earlier, higher one stands."""
         held = self.watch.held()
         self.peak = max(self.peak, held)
-        counted += self._residents.nbytes - self._stayed
+        counted += self._residents.nbytes - self._stayed if not self.device.is_host else 0
         unseen = held - counted - self.held_bytes() if held > counted else 0
         return unseen if unseen > _NOTABLE * max(self.budget or 0, self.peak) else 0
 

@@ -195,7 +195,8 @@ class Scope(Handler):
         self._step.unplanned = max(self._step.unplanned, part.unplanned)
         job = self._job(part.plan.job.device, None, part.cut)
         job = dataclasses.replace(job, hooked=part.plan.job.hooked)
-        plan = self._plan(part.key, part.match, part.nbytes, job, part.cut, part.held_before)
+        with self._step.ledger.measuring():
+            plan = self._plan(part.key, part.match, part.nbytes, job, part.cut, part.held_before)
         assert plan is not None
         return plan
 

@@ -8,7 +8,7 @@ replicas with like plans stop for their searches at the same step.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autoremat.planner.problem import Problem
 
@@ -28,8 +28,8 @@ class Pace:
     steps: int = 0
     due: float = math.inf
     """The step after which a search that has been put off takes place."""
-    is_owed: bool = False
-    """Whether that step has passed, and the search is still to come."""
+    searched: set[bytes] = field(default_factory=set)
+    """The outlines of the large graphs that have had their search since that step."""
 
     @property
     def is_over(self) -> bool:
@@ -37,7 +37,6 @@ class Pace:
 
     def end_step(self) -> None:
         self.steps += 1
-        self.is_owed |= self.steps == self.due
 
     def may_wait(self, problem: Problem) -> bool:
         return is_large(problem) and not self.is_over and _steps_to_pay(problem, 0.0, False) > 0
@@ -50,10 +49,11 @@ class Pace:
         return steps > self.steps
 
     def takes_over(self, problem: Problem) -> bool:
-        """True once, for the first large graph after the wait."""
-        is_so = self.is_owed and is_large(problem)
-        self.is_owed &= not is_so
-        return is_so
+        """True once for each large graph, after the wait."""
+        if not (self.is_over and is_large(problem)) or problem.outline in self.searched:
+            return False
+        self.searched.add(problem.outline)
+        return True
 
 
 def is_large(problem: Problem) -> bool:

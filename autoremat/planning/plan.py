@@ -53,6 +53,8 @@ class Plan:
     """Of the same schedule at other sizes."""
     staying: int = 0
     """The bytes of the parked weights that it leaves on the device."""
+    workspace: int | None = None
+    """Its operators' largest. None if that tells nothing of theirs at other sizes."""
 
     @property
     def can_resume(self) -> bool:
@@ -89,9 +91,16 @@ def make_plan(capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan:
         gc.collect(0)
         storages, solution = solved.candidate.problem.storages, solved.solution
         staying = sum(storages[move.storage].size for move in solution.moves if move.kind == "stay")
-        return Plan(
-            solved.job, solved.candidate.variant, solution, program, report, report_at, staying
-        )
+        own = solved.candidate.variant, solution, program, report, report_at
+        return Plan(solved.job, *own, staying, _workspace(solved.candidate.source))
+
+
+def _workspace(lowered: Lowered) -> int | None:
+    """A convolution's may be all that is free, and nothing is known of a custom operator's."""
+    targets = {access.node.target for access in lowered.accesses if access.node}
+    is_custom = any(getattr(target, "namespace", "aten") != "aten" for target in targets)
+    is_open = is_custom or any("convolution" in op.name for op in lowered.problem.ops)
+    return None if is_open else max(op.workspace for op in lowered.problem.ops)
 
 
 def _compile(solved: Solved, capture: Capture, graph: JointGraph, sizes: Sizes) -> Fusion | None:

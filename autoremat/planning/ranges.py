@@ -77,11 +77,12 @@ class Ranges:
             return None
         high = max(general, key=lambda each: each.plan.solution.peak)
         solution, factor = high.plan.solution, growth(capture.symbols, sizes, high.sizes)
-        most = math.ceil(factor * solution.peak) + int(_besides(job).sum())
+        if (workspace := high.plan.workspace) is None:
+            return None
+        # As attention's scores do, a workspace may grow with the square of its operands.
+        most = math.ceil(factor * solution.peak + factor**2 * workspace) + int(_besides(job).sum())
         if _SPARE * most > min(solution.budget, job.device.free_bytes()):
             return None
-        if any("convolution" in node.name for node in capture.joint(seeds).forward):
-            return None  # Its workspace may be all that is free.
         return dataclasses.replace(high.plan, solution=dataclasses.replace(solution, peak=most))
 
     def _between(self, capture: Capture, seeds: Seeds, sizes: Sizes, job: Job) -> Plan | None:

@@ -27,6 +27,10 @@ from autoremat.values.errors import Origin
 
 _OUTSIDE_LOSS = "a loss outside the model"
 RECIPES = "the tiles and gradients of outputs that are recipes"
+_WHOLE_VIEWS = (
+    *("_unsafe_view", "alias", "detach", "permute", "squeeze", "t", "transpose", "unsqueeze"),
+    "view",
+)
 _TILE_COPIES = 8
 """The wide tensors that a loss is taken to hold at once, forward and backward."""
 _LOOSE_SCALARS = 8
@@ -348,10 +352,21 @@ def reusable_arguments(joint: JointGraph, access: Access) -> dict[str, fx.Node]:
         result = joint.values[computation.results[0]]
         whole = value.nbytes == result.nbytes and not value.spec.offset
         alone = all(other.root is not value.root or other.spec == value.spec for other in values)
+        if joint.sizes_vary:  # Another view may be all of its storage at these sizes alone.
+            pairs = zip(arguments, values, strict=True)
+            whole &= all(_is_whole(joint, n) for n, other in pairs if other.root is value.root)
         # A placeholder's memory belongs to the caller.
         if whole and alone and value.root.op != "placeholder":
             found[access.reads[value.root]] = arguments[index]
     return found
+
+
+def _is_whole(joint: JointGraph, node: fx.Node) -> bool:
+    """Whether it has each element of its storage once, at any sizes."""
+    if joint.values[node].root is node:
+        return True
+    name = operators.name(node.target) if isinstance(node.target, OpOverload) else None
+    return name in _WHOLE_VIEWS and _is_whole(joint, node.all_input_nodes[0])
 
 
 def _op(joint: JointGraph, access: Access, numbers: Mapping[str, int], pools: _Pools) -> Op:

@@ -181,3 +181,50 @@ def test_a_new_length_runs_no_product_to_learn_its_layout(monkeypatch):
     monkeypatch.setattr(measure, "_started", lambda c, *a: runs.append(c.op) or started(c, *a))
     run_all(model, plain, map(padded, (39, 42)))
     assert runs and torch.ops.aten.mm.default not in runs
+
+
+@pytest.mark.parametrize("budget", ["1MB", "64MB"])
+def test_no_result_is_written_over_a_view_that_is_whole_only_at_some_sizes(budget):
+    class Model(torch.nn.Linear):
+        def forward(self, x, count):
+            wide = super().forward(x)
+            return (wide[:count] + wide[-count:]).tanh().sum(1).square().mean()
+
+    model, plain = twins(Model(16, 64), budget, exact=True)
+    for rows, count in ((60, 20), (900, 900), (960, 960), (950, 920)):
+        step = functools.partial(train_step, inputs=(torch.randn(rows, 16), count))
+        assert_same(outcome(model, step), outcome(plain, step))
+
+
+def test_a_product_that_copies_its_operand_is_not_taken_for_one_that_does_not():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return (super().forward(x[:, :256]) + super().forward(x[:, ::2])).square().mean()
+
+    model, plain = twins(Model(256, 3, bias=False), "8MB")
+    for count in (500, 600, 700):
+        step = functools.partial(train_step, inputs=(torch.randn(count, 512),))
+        assert_same(outcome(model, step), outcome(plain, step))
+        assert peak(model, step) <= autoremat.report(model).predicted_peak
+
+
+@torch.library.custom_op("tests::mix_rows", mutates_args=())
+def mix_rows(x: torch.Tensor) -> torch.Tensor:
+    return (x @ x.t()).softmax(-1) @ x
+
+
+mix_rows.register_fake(torch.empty_like)
+mix_rows.register_autograd(lambda _, gradient: gradient)
+
+
+@pytest.mark.filterwarnings("ignore::autoremat.BudgetWarning")
+def test_a_custom_operator_is_measured_whatever_room_there_seems_to_be():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return mix_rows(super().forward(x)).square().mean()
+
+    model = autoremat.optimize(Model(8, 8), "16MB")
+    for count in (100, 110, 120):
+        model(torch.randn(count, 8)).backward()
+    with pytest.raises(autoremat.BudgetError):
+        model(torch.randn(2000, 8))

@@ -84,3 +84,11 @@ def test_the_wait_is_what_the_search_costs_over_what_a_step_could_gain(step, add
     counter = pace.Pace()
     assert counter.put_off(autoremat.planner.Problem(ops, ()), added) == bool(steps)
     assert counter.due == (steps or float("inf"))
+
+
+def test_each_large_graph_has_its_search_after_the_wait():
+    counter = pace.Pace(steps=3, due=4)
+    graphs = [autoremat.planner.Problem((autoremat.planner.Op(n, 1.0),) * 2000, ()) for n in "aba"]
+    assert not counter.takes_over(graphs[0])
+    counter.end_step()
+    assert [counter.takes_over(graph) for graph in graphs] == [True, True, False]
