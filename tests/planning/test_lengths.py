@@ -196,12 +196,13 @@ def test_no_result_is_written_over_a_view_that_is_whole_only_at_some_sizes(budge
         assert_same(outcome(model, step), outcome(plain, step))
 
 
+@pytest.mark.filterwarnings("ignore:.*measured whole:autoremat.BudgetWarning")
 def test_a_product_that_copies_its_operand_is_not_taken_for_one_that_does_not():
     class Model(torch.nn.Linear):
         def forward(self, x):
-            return (super().forward(x[:, :256]) + super().forward(x[:, ::2])).square().mean()
+            return (x[:, :256] @ self.weight + x[:, ::2] @ self.weight).square().mean()
 
-    model, plain = twins(Model(256, 3, bias=False), "8MB")
+    model, plain = twins(Model(3, 256, bias=False), "1MB")
     for count in (500, 600, 700):
         step = functools.partial(train_step, inputs=(torch.randn(count, 512),))
         assert_same(outcome(model, step), outcome(plain, step))
