@@ -246,7 +246,10 @@ def pick(candidates: Candidates, budget: int | None) -> Variant:
     if not (any(offers) or candidates.may_tile):
         return ()
     terms = candidates.candidate(()).problem, budget, candidates.job.options.time_limit
-    key = repr((terms, candidates.sizes_vary, [tiling.sizes for tiling in offers[0]], offers[1:]))
+    # The same bytes may have other axes, along which a remembered tile would cut nothing.
+    shapes = [value.spec.shape for value in candidates.traced.source.joint.values.values()]
+    rules = candidates.sizes_vary, candidates.may_tile, candidates.is_open
+    key = repr((terms, shapes, rules, [tiling.sizes for tiling in offers[0]], offers[1:]))
     known = {str(change): change for change in offers[2]}
     remembered = cache.load("variants", key)
     if isinstance(remembered, list):

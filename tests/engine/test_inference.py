@@ -1,6 +1,7 @@
 """Calls without gradients keep to the budget, and are never refused."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 import autoremat
 from autoremat.engine.engine import Engine
+from autoremat.planning import choices
 
 import meter
 
@@ -47,6 +49,19 @@ def test_evaluation_fits_where_training_does(mode, budget):
             assert meter.peak(lambda: found.append(loss_of(model, ids))) <= report.budget
         torch.testing.assert_close(found, [loss_of(plain, ids)] * 2)
     assert not found[0].requires_grad and autoremat.report(model) == report
+
+
+def test_a_batch_of_as_many_tokens_in_other_rows_picks_its_own_tiles(empty_cache, monkeypatch):
+    compared, run = [], choices._Comparison.run
+    monkeypatch.setattr(choices._Comparison, "run", lambda *a: compared.append(1) or run(*a))
+    counts = []
+    for shape in ((32, 32), (4, 256), (4, 256)):
+        model = autoremat.optimize(language_model(), 12 * MIB, time_limit=0.5)
+        step = functools.partial(loss_of, model, torch.randint(4096, shape))
+        with torch.no_grad():
+            assert meter.peak(step) <= 12 * MIB
+        counts.append(len(compared))
+    assert counts[1] - counts[0] == counts[0] > 0 and counts[2] == counts[1]
 
 
 @both_modes
