@@ -31,8 +31,8 @@ def test_the_toy_run_passes_every_part(tmp_path, capsys):
 
 @pytest.mark.skipif(bool(build.unavailable()), reason=str(build.unavailable()))
 def test_it_runs_to_its_end_on_the_mock_and_vouches_for_no_value(tmp_path):
-    """The parts that are left out take minutes, and tests/devices has their like."""
-    log, parts = tmp_path / "rows.jsonl", gpu_check.PARTS.keys() - {"lengths", "budgets"}
+    """The parts that are left out take minutes. tests/devices and the toy run have their like."""
+    log, parts = tmp_path / "rows.jsonl", gpu_check.PARTS.keys() - {"lengths", "budgets", "race"}
     options = "--log", log, "--minutes", "60", "--only", *sorted(parts)
     done = subprocess.run(
         [sys.executable, build.HERE, gpu_check.__file__, *options],
