@@ -107,7 +107,7 @@ class Lowered:
             tensors=tuple(self._label(roots[n]) if n in roots else None for n in self.names),
             inputs=tuple(self._inputs(access.node, inputs) for access in self.accesses),
             picks={number: pick for number, pick in picks.items() if pick is not None},
-            traced=self.traced and self.traced.graph,
+            traced=None if self.traced is None else self.traced.graph,
             variant=self.variant,
         )
 
