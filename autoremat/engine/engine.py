@@ -29,7 +29,7 @@ from autoremat.engine.open_step import OpenStep, Part, StepsByThread, room_for_c
 from autoremat.engine.recipes import Recipes
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
 from autoremat.engine.scope import Scope
-from autoremat.engine.sharing import Sharing
+from autoremat.engine.sharing import MARGIN, Sharing
 from autoremat.engine.taping import Taping
 from autoremat.engine.updating import UpdateHooks
 from autoremat.ir.spec import leaves
@@ -98,6 +98,8 @@ class Engine:
         self._device: devices.Device | None = None
         self.others = 0
         """Bytes that code outside the model holds throughout the step."""
+        self.earlier_results: list[weakref.ref[torch.Tensor]] = []
+        """Of the latest call without gradients, such as a reference's logits."""
         self._stages: dict[nn.Module, Engine] = {}
         """For a model that only holds a rank's chunks of a pipeline. The latest comes last."""
 
@@ -378,11 +380,19 @@ class Engine:
             is_checked = not (is_apart and (in_backward or self.rank.is_stage))
             step = self._new_step(self._device, self._end if is_checked else lambda _: None)
             step.size = _size(request)
+            self._count_earlier_results(step.ledger)
             if not is_apart:
                 self._steps.begin(step)
         if in_backward and not is_apart:
             step.hold_open()
         return step
+
+    def _count_earlier_results(self, ledger: Ledger) -> None:
+        """Those that are still held as a step begins. Small ones, such as a metric, are not."""
+        results, self.earlier_results = self.earlier_results, []
+        for tensor in (result() for result in results) if ledger.budget else ():
+            if tensor is not None and MARGIN * tensor.nbytes > (ledger.budget or 0):
+                ledger.add(tensor)
 
     def _latest_ledger(self) -> Ledger | None:
         step = self._steps.current()

@@ -89,9 +89,12 @@ class Inference:
                     returned, peak = engine.run_alone(request, device, is_loss)
                 if size and (seen is None or peak > seen.scaled(size) or size > seen.size):
                     self._seen[request.model] = _Seen(size, peak, device.place)
-        for tensor in leaves(returned, torch.Tensor) if step is not None else ():
-            if type(tensor) is torch.Tensor:
-                step.ledger.add(tensor)  # type: ignore[union-attr]
+        results = [each for each in leaves(returned, torch.Tensor) if type(each) is torch.Tensor]
+        if step is not None:
+            for tensor in results:
+                step.ledger.add(tensor)
+        elif request.model is trainer.model:
+            trainer.earlier_results = [*map(weakref.ref, results)]
         return returned
 
     @patches.confined

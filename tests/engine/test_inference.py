@@ -85,6 +85,19 @@ def test_a_call_that_cannot_fit_warns_and_is_right():
                 assert torch.equal(model(ids), language_model()(ids))
 
 
+def test_results_that_are_held_from_before_a_step_count_in_it():
+    layers = (m for _ in range(8) for m in (nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)))
+    model, x = autoremat.optimize(nn.Sequential(*layers), 8 * MIB), torch.randn(1024, 64)
+
+    def step():
+        with torch.no_grad():
+            reference = model(torch.cat([x] * 3))
+        (model(x) - reference[:1024]).square().mean().backward()
+        model.zero_grad()
+
+    assert all(meter.peak(step) <= 8 * MIB for _ in range(3))
+
+
 def test_a_call_between_a_forward_and_its_backward_shares_the_budget():
     layers = (m for _ in range(8) for m in (nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)))
     model, x = nn.Sequential(*layers), torch.randn(1024, 64)
