@@ -76,9 +76,9 @@ class Ranges:
         if not general or not capture.symbols.allows(sizes):
             return None
         high = max(general, key=lambda each: each.plan.solution.peak)
-        solution, factor = high.plan.solution, growth(capture.symbols, sizes, high.sizes)
         if (workspace := high.plan.workspace) is None:
             return None
+        solution, factor = high.plan.solution, growth(capture.symbols, sizes, high.sizes)
         # As attention's scores do, a workspace may grow with the square of its operands.
         most = math.ceil(factor * solution.peak + factor**2 * workspace) + int(_besides(job).sum())
         if _SPARE * most > min(solution.budget, job.device.free_bytes()):
@@ -135,6 +135,6 @@ def _needs(capture: Capture, seeds: Seeds, sizes: Sizes) -> Numbers:
     graph = joint_at(capture, seeds, sizes)
     nodes = (*graph.inputs, *graph.forward, *graph.backward)
     values = [graph.values[node] for node in nodes if node in graph.values]
-    tensors = (*(value.nbytes for value in values), *(math.prod(v.spec.shape) for v in values))
+    tensors = (*(value.nbytes for value in values), *(value.spec.numel for value in values))
     kernels = (graph.computations[node] for node in nodes if node in graph.computations)
     return np.array([*tensors, *(kernel.outcome.workspace for kernel in kernels)])
