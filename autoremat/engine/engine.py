@@ -29,7 +29,7 @@ from autoremat.engine.open_step import OpenStep, Part, StepsByThread, room_for_c
 from autoremat.engine.recipes import Recipes
 from autoremat.engine.rehearsal.rehearsal import Rehearsal
 from autoremat.engine.scope import Scope
-from autoremat.engine.sharing import MARGIN, Sharing
+from autoremat.engine.sharing import Sharing
 from autoremat.engine.taping import Taping
 from autoremat.engine.updating import UpdateHooks
 from autoremat.ir.spec import leaves
@@ -99,7 +99,7 @@ class Engine:
         self.others = 0
         """Bytes that code outside the model holds throughout the step."""
         self.earlier_results: list[weakref.ref[torch.Tensor]] = []
-        """Of the latest call without gradients, such as a reference's logits."""
+        """The large ones of calls without gradients since the last step, as a reference's are."""
         self._stages: dict[nn.Module, Engine] = {}
         """For a model that only holds a rank's chunks of a pipeline. The latest comes last."""
 
@@ -388,10 +388,10 @@ class Engine:
         return step
 
     def _count_earlier_results(self, ledger: Ledger) -> None:
-        """Those that are still held as a step begins. Small ones, such as a metric, are not."""
+        """Those that are still held as a step begins."""
         results, self.earlier_results = self.earlier_results, []
         for tensor in (result() for result in results) if ledger.budget else ():
-            if tensor is not None and MARGIN * tensor.nbytes > (ledger.budget or 0):
+            if tensor is not None:
                 ledger.add(tensor)
 
     def _latest_ledger(self) -> Ledger | None:

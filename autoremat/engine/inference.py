@@ -22,6 +22,7 @@ from autoremat.distributed.ranks.rank import Rank
 from autoremat.engine import streamed, taping
 from autoremat.engine.engine import Engine, is_under_a_budget
 from autoremat.engine.ledger import Ledger
+from autoremat.engine.sharing import MARGIN
 from autoremat.ir.spec import leaves
 from autoremat.planning.allowance import without_graph
 from autoremat.planning.options import Options
@@ -94,7 +95,9 @@ class Inference:
             for tensor in results:
                 step.ledger.add(tensor)
         elif request.model is trainer.model:
-            trainer.earlier_results = [*map(weakref.ref, results)]
+            alive = (each for each in trainer.earlier_results if each() is not None)
+            large = (each for each in results if MARGIN * each.nbytes > self._budget)
+            trainer.earlier_results = [*alive, *map(weakref.ref, large)]
         return returned
 
     @patches.confined

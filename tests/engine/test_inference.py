@@ -85,14 +85,15 @@ def test_a_call_that_cannot_fit_warns_and_is_right():
                 assert torch.equal(model(ids), language_model()(ids))
 
 
-def test_results_that_are_held_from_before_a_step_count_in_it():
+@pytest.mark.parametrize("calls", [1, 3])
+def test_results_that_are_held_from_before_a_step_count_in_it(calls):
     layers = (m for _ in range(8) for m in (nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)))
     model, x = autoremat.optimize(nn.Sequential(*layers), 8 * MIB), torch.randn(1024, 64)
 
     def step():
         with torch.no_grad():
-            reference = model(torch.cat([x] * 3))
-        (model(x) - reference[:1024]).square().mean().backward()
+            references = [model(torch.cat([x] * (3 // calls))) for _ in range(calls)]
+        (model(x) - references[0][:1024]).square().mean().backward()
         model.zero_grad()
 
     assert all(meter.peak(step) <= 8 * MIB for _ in range(3))
