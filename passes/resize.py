@@ -27,17 +27,15 @@ def resize(joint: JointGraph, symbols: Symbols, sizes: Sizes, device: Device) ->
         values[node] = Value(specs[id(symbolic)], root, nbytes)
     computations = dict(joint.computations)
     probe = Sampler(device.glance, device, None)
-    outcomes: dict[object, Outcome] = {}
+    outcomes: dict[int, Outcome] = {}
     for node, call in symbols.calls.items():
         old = computations.get(node)
         if old is None or old.outcome.returns is None:
             continue
-        # Every layer makes the same calls, and evaluating their sizes is what takes the time.
-        given = (values.get(n) or numbers.get(n.name) for n in node.all_input_nodes)
-        key = old.signature, *[value.spec if type(value) is Value else value for value in given]
-        if (outcome := outcomes.get(key)) is None:
+        # Repeated layers share their calls, and evaluating a call's sizes is what takes the time.
+        if (outcome := outcomes.get(id(call))) is None:
             traced = _at(call, symbols.traced)
-            outcome = outcomes[key] = _outcome(old.outcome, traced, _at(call, sizes), probe)
+            outcome = outcomes[id(call)] = _outcome(old.outcome, traced, _at(call, sizes), probe)
         computations[node] = Computation(
             old.signature, outcome, old.results, old.writes, old.generator, old.grad_mode
         )
@@ -59,7 +57,7 @@ def _outcome(outcome: Outcome, traced: Call, call: Call, probe: Sampler) -> Outc
     if call.signature == traced.signature:  # Only another call's sizes or numbers have changed.
         return outcome
     seconds = outcome.seconds * costs.work(call) / costs.work(traced)
-    if operators.may_use_workspace(call.op, outcome):
+    if operators.may_use_workspace(call, outcome):
         return dataclasses.replace(outcome, seconds=seconds, workspace=probe(call).workspace)
     probe.note(call)
     return dataclasses.replace(outcome, seconds=seconds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -12,10 +12,37 @@ import torch._dispatch.python
 
 from autoremat import compat
 
+_REMEMBERED = (
+    *("add", "sub", "mul", "floordiv", "int_floordiv", "wrap_int", "maybe_as_int"),
+    *("eq", "ne", "ge", "gt", "le", "lt", "sym_and", "sym_or", "sym_not"),
+    *("guard_bool", "guard_or_false", "guard_or_true", "expect_true"),
+)
+"""Methods of a `SymNode`. Those that add a guard need to add it only once."""
+
 
 def expression(size: Any) -> Any:
     """The SymPy expression of a symbolic number, as it was made."""
     return size.node._expr
+
+
+@functools.cache
+def _remembering_node() -> type:
+    """A `SymNode` that works each answer out once. Every layer of a model asks for the same."""
+    from torch.fx.experimental.sym_node import SymNode
+
+    def remembered(name: str) -> Callable[..., Any]:
+        def method(node: Any, *args: Any) -> Any:
+            known = vars(node).setdefault("answers", {})
+            key = name, node.shape_env._suppress_guards_tls(), *args
+            if key not in known:
+                known[key] = getattr(SymNode, name)(node, *args)
+                if type(known[key]) is SymNode:
+                    known[key].__class__ = type(node)
+            return known[key]
+
+        return method
+
+    return type("SymNode", (SymNode,), {name: remembered(name) for name in _REMEMBERED})
 
 
 class SizeEnvironment:
@@ -37,6 +64,7 @@ class SizeEnvironment:
         env, source = self.mode.shape_env, ConstantSource(name)
         symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
         size = env.create_symintnode(symbol, hint=value, source=source)
+        size.node.__class__ = _remembering_node()
         # Indexing skips a slice like `[:]` only if it can prove that the size is below its end.
         torch._check(size < 1 << 31)
         return cast(torch.SymInt, size)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from autoremat import cache, compat
@@ -34,6 +35,8 @@ class _Timed(NamedTuple):
     """A call that has been measured, which stands for others of its family."""
 
     sizes: tuple[int, ...]
+    gaps: list[tuple[int, ...]]
+    """The strides of its operands that have gaps."""
     work: float
     outcome: Outcome
 
@@ -76,7 +79,7 @@ def measuring(device: Device, tick: Callable[[], None], is_resized: bool) -> Pro
         known[key] = measure(call, runner) if stored is None else _decode(stored)
         if stored is None and is_lasting:
             cache.store("costs", key, _encode(known[key]))
-        family.appendleft(_Timed(_sizes(call), work(call), known[key]))
+        family.appendleft(_Timed(_sizes(call), _gaps(call), work(call), known[key]))
         return known[key]
 
     return probe
@@ -94,7 +97,7 @@ def recalling(device: Device) -> Callable[[Call], Outcome | None]:
             return None
         timed, outcome = _nearest(call, family), _GLANCES.get(context + call.signature)
         if outcome is None and timed.distance(_sizes(call), work(call))[1] <= _NEAR:
-            outcome = _inferred(call, timed.outcome)
+            outcome = _inferred(call, timed)
         return _OUTCOMES.get(context + call.signature) or (
             outcome and _scaled(outcome, call, timed)
         )
@@ -152,6 +155,10 @@ def _sizes(call: Call) -> tuple[int, ...]:
     return tuple(size for operand in call.operands for size in operand.spec.shape)
 
 
+def _gaps(call: Call) -> list[tuple[int, ...]]:
+    return [strides for operand in call.operands if (strides := Layout.of(operand.spec).strides)]
+
+
 def _nearest(call: Call, family: Iterable[_Timed]) -> _Timed:
     sizes, own = _sizes(call), work(call)
     return min(family, key=lambda timed: timed.distance(sizes, own))
@@ -167,15 +174,15 @@ def _scaled(outcome: Outcome, call: Call, timed: _Timed) -> Outcome:
     )
 
 
-def _inferred(call: Call, like: Outcome) -> Outcome | None:
-    """Without running it, if it needs no workspace and its meta kernel has `like`'s layout."""
-    if not isinstance(like.returns, Result) or operators.may_use_workspace(call.op, like):
+def _inferred(call: Call, timed: _Timed) -> Outcome | None:
+    """Without running it, if it needs no workspace and its result is laid out as that one's."""
+    like = timed.outcome
+    if not isinstance(like.returns, Result) or operators.may_use_workspace(call, like):
         return None
-    has_gaps = any(Layout.of(operand.spec).strides is not None for operand in call.operands)
-    if has_gaps and "mm" in operators.name(call.op):
+    if "mm" in operators.name(call.op) and _gaps(call) != timed.gaps:
         return None  # Whether a product copies such an operand depends on its very strides.
     try:
-        found = on_meta(call, like.returns.spec.device)[2]
+        found = _result(call, like.returns)
     except Exception:  # The real kernel will say what is wrong, if anything is.
         return None
     if found.operand is None:
@@ -185,6 +192,15 @@ def _inferred(call: Call, like: Outcome) -> Outcome | None:
         spec = found.spec._replace(stride=layout.strides_for(found.spec.shape))
         found = dataclasses.replace(found, spec=spec)
     return dataclasses.replace(like, returns=found)
+
+
+def _result(call: Call, like: Result) -> Result:
+    """By its meta kernel. An elementwise one is slow Python, and broadcasting tells as much."""
+    if like.operand is not None or not operators.has_tag(call.op, torch.Tag.pointwise):
+        return on_meta(call, like.spec.device)[2]  # type: ignore[no-any-return]
+    shape = np.broadcast_shapes(*(operand.spec.shape for operand in call.operands))
+    spec = like.spec._replace(shape=shape, stride=Layout.of(like.spec).strides_for(shape))
+    return Result(spec, spec.nbytes)
 
 
 def machine(device: Device) -> str:

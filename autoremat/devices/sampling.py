@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -159,6 +160,8 @@ class Sampler:
         self.classes: set[int] = set()
         """The sizes of the wide tensors that tiles may start from. Samplers may share the set."""
         self._known: dict[str, Outcome] = {}
+        self._free = functools.lru_cache(1)(lambda held: device.free_bytes())
+        """Asked anew only when the step holds other bytes, since it reads files on the host."""
 
     def __call__(self, call: Call) -> Outcome:
         if call.signature not in self._known:
@@ -223,10 +226,11 @@ class Sampler:
         return outcome
 
     def _room_beside(self, step: beside.Step, is_less: bool) -> int:
+        held = step.held()
         if self._room is not None:
-            return self._room - step.held()
-        most = min(self._device.free_bytes(), (step.budget or 1 << 62) - step.held())
-        return min(self._floor - step.held(), most) if is_less else most
+            return self._room - held
+        most = min(self._free(held), (step.budget or 1 << 62) - held)
+        return min(self._floor - held, most) if is_less else most
 
     def _sampled(self, cut: _Cut, room: int) -> Outcome | None:
         """None if the whole call can be measured. A sample tells what a larger one will need."""

@@ -19,7 +19,7 @@ COEFFICIENT = "coefficient"
 
 
 def add_node(
-    graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str | None
+    graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any = None, name: str | None = None
 ) -> fx.Node:
     """As `create_node`, which spends most of its time looking through the arguments."""
     node = graph.create_node(kind, target, name=name)

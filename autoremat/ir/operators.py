@@ -20,7 +20,8 @@ _BATCH_NORMS = frozenset(
     {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit"}
 )
 _WITHOUT_WORKSPACE = frozenset(
-    {"addmm", "addmm_", "bmm", "cat", "mm", "new_zeros", "slice_backward", "zeros", "zeros_like"}
+    {"addmm", "addmm_", "bmm", "mm"}
+    | {"cat", "gather", "new_zeros", "slice_backward", "zeros", "zeros_like"}
 )
 _CHOICES = frozenset({"argmax", "argmin", "kthvalue", "median", "mode", "sort", "topk"})
 _SCALAR_BYTES = 32
@@ -103,9 +104,13 @@ def may_draw(call: Call) -> bool:
     return has_tag(call.op, torch.Tag.nondeterministic_seeded)
 
 
-def may_use_workspace(op: Callable[..., Any], outcome: Outcome) -> bool:
+def may_use_workspace(call: Call, outcome: Outcome) -> bool:
     """Whether the workspace, which was `outcome`'s at one size, could be more at another."""
+    op = call.op
     is_simple = has_tag(op, torch.Tag.pointwise) or name(op) in _WITHOUT_WORKSPACE
+    if name(op) in ("clone", "copy_"):  # The CPU copies a large transposed matrix through a buffer.
+        stride = call.operands[-1].spec.stride
+        is_simple = len(stride) != 2 or stride[0] != 1
     return outcome.returns is not None and (not is_simple or outcome.workspace > _SCALAR_BYTES)
 
 
@@ -186,7 +191,8 @@ def overwritable(call: Call, returns: Any) -> list[int]:
     """The operands that an elementwise call could write its result over."""
     if not isinstance(returns, Result) or returns.operand is not None:
         return []
-    if not has_tag(call.op, torch.Tag.pointwise) or not returns.spec.numel:
+    is_elementwise = has_tag(call.op, torch.Tag.pointwise) or call.op is aten.zeros_like.default
+    if not is_elementwise or not returns.spec.numel:
         return []
     if returns.spec.dtype.is_complex:  # A product's loop fuses its terms only if nothing overlaps.
         return []
@@ -202,6 +208,8 @@ def overwriting(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], target: Any
 ) -> tuple[OpOverload, dict[str, Any]] | None:
     """The operator and keywords with which the call puts its result in the argument `target`."""
+    if op is aten.zeros_like.default:
+        return aten.zero_.default, {}
     in_place, with_out = _variants(op)
     if in_place is not None and args[0] is target:
         return in_place, kwargs

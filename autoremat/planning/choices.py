@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoremat import cache
@@ -21,7 +21,7 @@ from autoremat.passes.variants import changes
 from autoremat.passes.variants.changes import Change, Fuse, Stashing, Tile, Variant, with_change
 from autoremat.passes.variants.tile.seeds import HEADS, SAMPLES
 from autoremat.planner.constraints import Cap
-from autoremat.planner.problem import Schedule, runs_of
+from autoremat.planner.problem import Problem, Schedule, runs_of
 from autoremat.planner.simulator import ScheduleError, simulate
 from autoremat.planner.solver import InfeasibleError, Solution, peak_floor, solve
 from autoremat.planning import ladder, offload, resident, solves, stored
@@ -129,16 +129,23 @@ def _quick(candidates: Candidates) -> tuple[Candidate, Solution] | None:
     def variants() -> Iterator[Variant]:
         yield from [()] * (candidates.unplanned_peak <= budget)
         fusions, least = with_change((), *lean(candidates.fusions())), _CROWDING * budget
-        is_crowded = any(storage.size > least for storage in candidates.traced.problem.storages)
+        is_crowded = 2 * _widest_product(candidates.traced.problem) > least  # It may be cast.
         tilings = candidates.tiles(budget) if is_crowded else []
         wide = [tiling.sizes[0] for tiling in tilings if tiling.narrowest.nbytes > least]
         yield (*(wide[-1] if wide else ()), *fusions)
 
-    for trial in (_trial(candidates, variant, budget) for variant in variants()):
+    for trial in (_trial(candidates, each, budget, solves.cached_solve) for each in variants()):
         if trial.fits:
             candidate = candidates.candidate(trial.variant)
             return candidate, Solution.of(candidate.problem, trial.schedule, budget)
     return None
+
+
+def _widest_product(problem: Problem) -> int:
+    """The largest storage at a product or an attention, where a span could start."""
+    ops = (op for op in problem.ops if "mm" in op.name or "attention" in op.name)
+    storages = (storage for op in ops if not op.reuses for storage in (*op.reads, *op.makes))
+    return max((problem.storages[storage].size for storage in storages), default=0)
 
 
 def _after_the_wait(candidates: Candidates) -> tuple[Candidate, Solution]:
@@ -189,18 +196,17 @@ def _from_a_ladder(candidates: Candidates) -> Solved:
         yield from ((tile, *fusions) for tile in candidates.sample_tiles(budget)[:_MOST_PARTS])
         yield from ((*tiles, *fusions) for tiles in (every.sizes if every else ()))
 
-    def solved_for(variant: Variant) -> Solved:
+    def solved_for(variant: Variant, has_others: bool = False) -> Solved:
         candidate = candidates.candidate(variant)
         solved = _from_levels(candidates, candidate) if job.is_compiled else None
-        rungs = ladder.of(candidate.problem, job)
-        return solved or Solved(job, candidate, rungs.choose(candidate, candidates.room, job))
+        choose = ladder.of(candidate.problem, job).choose
+        return solved or Solved(job, candidate, choose(candidate, candidates.room, job, has_others))
 
     if job.variant is not None:
         return solved_for(job.variant)
     for each in itertools.chain([variant], smaller()):
         with contextlib.suppress(BudgetError):
-            if budget is None or peak_floor(candidates.candidate(each).problem) <= budget:
-                return solved_for(each)
+            return solved_for(each, has_others=True)
     # A refusal's minimum has to work whatever earlier sizes have picked.
     return solved_for(_without_stashes(pick(candidates, 0)))
 
@@ -446,7 +452,12 @@ def least_peak(candidates: Candidates, variant: Variant) -> float:
     return _trial(candidates, variant, 0).peak
 
 
-def _trial(candidates: Candidates, variant: Variant, budget: int | None) -> _Trial:
+def _trial(
+    candidates: Candidates,
+    variant: Variant,
+    budget: int | None,
+    search: Callable[..., Solution] = solve,
+) -> _Trial:
     problem = None
     with contextlib.suppress(BudgetError):
         problem = candidates.candidate(variant).problem
@@ -460,7 +471,7 @@ def _trial(candidates: Candidates, variant: Variant, budget: int | None) -> _Tri
     limit = candidates.job.options.time_limit
     limit = min(limit, max(limit * _TRIAL_SHARE, len(problem.ops) * _TRIAL_SECONDS_PER_OP))
     try:
-        found = solve(
+        found = search(
             problem, budget, time_limit=limit, gap=math.inf, is_brief=True, tick=candidates.tick
         )
     except InfeasibleError as failure:

@@ -43,7 +43,10 @@ class Ladder:
         self._added[schedule] = simulate(problem, schedule).added_cost / (problem.step_cost or 1)
         self._lowest = schedule if is_lowest else self._lowest
 
-    def choose(self, candidate: Candidate, room: Allowance, job: Job) -> Solution:
+    def choose(
+        self, candidate: Candidate, room: Allowance, job: Job, has_others: bool = False
+    ) -> Solution:
+        """If it `has_others` to turn to, the caller is spared a search that is bound to fail."""
         problem, budget = candidate.problem, room.step
         if job.runs_as_written:
             return solves.as_written(problem)
@@ -52,6 +55,8 @@ class Ladder:
             return lowest or Solution.of(problem, self._solve(candidate, room, job).schedule, None)
         aim = int(budget * (1 + _SLACK) / 2)
         found, nearest = self._fitting(problem, budget)
+        if found is None and has_others and (floor := peak_floor(problem)) > budget:
+            raise BudgetError("One of this variant's operators needs more than the budget.", floor)
         if nearest and (found is None or found.peak < _SLACK * budget):
             slowest = found.added_cost if found else math.inf
             tighter = _simulated(problem, tightened(problem, nearest, aim), budget)

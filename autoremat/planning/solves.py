@@ -89,7 +89,7 @@ def cached_solve(
     problem: Problem,
     budget: int | None,
     tick: Callable[[], None],
-    start: Schedule,
+    start: Schedule = (),
     spares: Callable[[], Iterable[Schedule]] = tuple,
     **settings: Any,
 ) -> Solution:

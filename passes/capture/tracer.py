@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,8 @@ from autoremat.ir.spec import (
     substitute,
     view_specs,
 )
-from autoremat.ir.symbols import SYMBOLIC, Symbols, is_symbolic
+from autoremat.ir.symbols import Symbols, is_symbolic
+from autoremat.passes.capture.arguments import Arguments, needs_values
 from autoremat.passes.capture.distribution import Distribution
 from autoremat.passes.capture.piece import Kind, plain_kind
 from autoremat.passes.capture.proxy import Proxy
@@ -73,7 +74,8 @@ class Tracer(live.Unwrapped, live.Transparent):
         """By an autograd node's sequence number, the first node to follow its creation."""
         self._probe, self._device = probe, device
         self._data: dict[fx.Node, torch.Tensor] = {}
-        self._views: dict[object, Spec | list[Spec]] = {}
+        self._known: dict[Hashable, Any] = {}
+        """What has been found out about each distinct call, which every layer then repeats."""
 
     def input(self, kind: Kind, real: torch.Tensor | None, spec: Spec | None = None) -> Any:
         """A new input of the graph. Operators are measured on `real` if it is given."""
@@ -121,6 +123,7 @@ class Tracer(live.Unwrapped, live.Transparent):
     def forget_data(self) -> None:
         """Let go of the traced step's tensors. Later backward passes get stand-ins for them."""
         self._data.clear()
+        self._known.clear()
 
     def record(self, op: Any, args: tuple[Any, ...], outcome: Outcome) -> Any:
         """Add a call that is not to be measured, such as one that talks to other ranks."""
@@ -184,19 +187,18 @@ class Tracer(live.Unwrapped, live.Transparent):
                 f"needs the derivative of {operators.name(op)}, which PyTorch computes in another "
                 "way when it is traced"
             )
-        if _needs_values(op, args, kwargs):
+        if needs_values(op, args, kwargs):
             raise NeedsValues(f"needs the values that {operators.name(op)} is given")
         return self._compute(op, args, kwargs)
 
     def _view(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        base = self.values[args[0].node]
-        rest, options = self.symbols.traced.of((args[1:], kwargs))
-        key = op, base.spec, f"{rest}{options}"
-        if key not in self._views:
-            self._views[key] = view_specs(op, base.spec, rest, options)
-        specs = self._views[key]
-        node = self._node(op, args, kwargs)
-        symbolic = leaves(self._infer(op, args, kwargs, specs), Spec)
+        base, given = self.values[args[0].node], self._arguments(op, args, kwargs)
+        if (known := self._known.get(given.key)) is None:
+            specs = view_specs(op, base.spec, *self.symbols.traced.of((args[1:], kwargs)))
+            call = self._symbolic_call(op, args, kwargs)
+            known = self._known[given.key] = specs, call and self.symbols.infer(call, specs)
+        specs, symbolic = known[0], leaves(known[1], Spec)
+        node = self._node(op, given.args, given.kwargs)
 
         def wrap(spec: Spec, view: fx.Node) -> Proxy:
             self.values[view] = Value(spec, base.root, base.nbytes)
@@ -206,10 +208,13 @@ class Tracer(live.Unwrapped, live.Transparent):
             return wrap(specs, node)
         return [wrap(spec, self._item(node, index)) for index, spec in enumerate(specs)]
 
-    def _infer(
-        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], real: Any
-    ) -> Any:
-        """`real` with symbolic sizes; None if the call depends on no symbol."""
+    def _arguments(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(op, args, kwargs, self.values, self.symbols, self.coefficients)
+
+    def _symbolic_call(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | None:
+        """None if the call depends on no symbol."""
         specs = self.symbols.specs
         proxies = leaves((args, kwargs), Proxy)
         if not (any(g.node in specs for g in proxies) or is_symbolic((args, kwargs))):
@@ -219,10 +224,7 @@ class Tracer(live.Unwrapped, live.Transparent):
         if op is aten._scaled_dot_product_efficient_attention_backward.default and args[10][3]:
             # ATen would pad it at every length, and its gradient then differs in layout.
             raise CaptureError("gives attention a mask that needs a gradient")
-        call = self._call(op, args, kwargs, symbolic=True)
-        if not operators.is_view(op):
-            self.symbols.calls[next(iter(reversed(self.graph.nodes)))] = call
-        return None if real is None else self.symbols.infer(call, real)
+        return self._call(op, args, kwargs, symbolic=True)
 
     def _reshape_in_place(
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -242,12 +244,15 @@ class Tracer(live.Unwrapped, live.Transparent):
         kwargs: dict[str, Any],
         outcome: Outcome | None = None,
     ) -> Any:
-        proxies: list[Proxy] = list(leaves((args, kwargs), Proxy))
-        call = self._call(op, args, kwargs)
-        is_probed = outcome is None and not operators.only_checks(op)
-        outcome = self._probe(call) if is_probed else outcome or Outcome(None)
-        node = self._node(op, args, kwargs)
-        symbolic = self._infer(op, args, kwargs, outcome.returns)
+        given = self._arguments(op, args, kwargs)
+        if (known := self._known.get(given.key)) is None:
+            known = self._learn(op, args, kwargs, outcome)
+            if outcome is None:
+                self._known[given.key] = known
+        call, outcome, symbolic_call, symbolic = known
+        node, proxies = self._node(op, given.args, given.kwargs), given.proxies
+        if symbolic_call is not None:
+            self.symbols.calls[node] = symbolic_call
         made: list[fx.Node] = []
         returned = self._results(outcome.returns, node, call, proxies, made, symbolic)
         results = tuple(dict.fromkeys(n for n in made if self.values[n].root is n and n >= node))
@@ -260,6 +265,17 @@ class Tracer(live.Unwrapped, live.Transparent):
         for root in writes:
             self._data.pop(root, None)
         return returned
+
+    def _learn(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], outcome: Outcome | None
+    ) -> tuple[Call, Outcome, Call | None, Any]:
+        """The call and its outcome. Then the call and its results with symbols, if it has any."""
+        call = self._call(op, args, kwargs)
+        outcome = outcome or (Outcome(None) if operators.only_checks(op) else self._probe(call))
+        symbolic = self._symbolic_call(op, args, kwargs)
+        if symbolic is None or outcome.returns is None:
+            return call, outcome, symbolic, None
+        return call, outcome, symbolic, self.symbols.infer(symbolic, outcome.returns)
 
     def _results(
         self,
@@ -321,14 +337,6 @@ class Tracer(live.Unwrapped, live.Transparent):
     def _node(
         self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
     ) -> fx.Node:
-        def argument(leaf: Any) -> Any:
-            if isinstance(leaf, SYMBOLIC):
-                return self.symbols.node(leaf)
-            if type(leaf) is float:
-                return self.coefficients.get(leaf, leaf)
-            return leaf.node if isinstance(leaf, Proxy) else leaf
-
-        args, kwargs = substitute((args, kwargs or {}), object, argument)
         node = add_node(self.graph, "call_function", op, args, kwargs, operators.name(op))
         if self.backward_nodes is None:
             self.origins[node] = self.origin
@@ -370,15 +378,3 @@ class _WithHistory(torch.autograd.Function):
 
 def _view_of(data: Any, spec: Spec) -> torch.Tensor:
     return spec._replace(offset=spec.offset + data.storage_offset()).view_of(data)
-
-
-def _needs_values(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    name = operators.name(op)
-    if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
-        indices = [index for index in args[1] if index is not None]
-        fills = name != "index" and args[2].numel() == 1 and not any(args[3:4])
-        has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
-        return has_mask and not (fills and len(indices) == 1)
-    if operators.has_tag(op, torch.Tag.dynamic_output_shape):
-        return not kwargs.get("output_size")
-    return operators.has_tag(op, torch.Tag.data_dependent_output) or name in operators.VALUE_CHECKS

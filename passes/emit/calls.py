@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from autoremat.ir.graph import JointGraph
+from autoremat.ir.graph import JointGraph, add_node
 from autoremat.ir.spec import Spec
 from autoremat.kernels import ops
 
@@ -47,8 +47,8 @@ def call(
     if op in _SPREAD and len(args) == 2 and args[1]:
         args = args[0], *args[1]
     if op in _METHODS:
-        return graph.create_node("call_method", op.__name__.partition(".")[0], args, kwargs, name)
-    return graph.create_node("call_function", _FUNCTIONS.get(op, op), args, kwargs, name)
+        return add_node(graph, "call_method", op.__name__.partition(".")[0], args, kwargs, name)
+    return add_node(graph, "call_function", _FUNCTIONS.get(op, op), args, kwargs, name)
 
 
 def result_of(graph: fx.Graph, made: fx.Node, node: fx.Node, root: fx.Node) -> fx.Node:

@@ -20,6 +20,7 @@ from torch import fx
 from autoremat.compat import process_groups
 from autoremat.devices import parked, pool, randomness
 from autoremat.ir import operators
+from autoremat.ir.graph import add_node
 from autoremat.ir.seeds import Seeds
 from autoremat.passes.capture.reads import python_reads
 from autoremat.passes.emit import calls
@@ -372,7 +373,7 @@ class _Writer:
         if isinstance(first, list | tuple) or first in self._joint.values:
             call = calls.call(self._graph, op, args, kwargs, node.name)
         else:
-            call = self._graph.create_node("call_function", op, args, kwargs, node.name)
+            call = add_node(self._graph, "call_function", op, args, kwargs, node.name)
         self._origins[call.name] = self._joint.origins[node]
 
         for root, name in access.makes.items():
@@ -385,7 +386,7 @@ class _Writer:
         if name not in self._local:
             if name in self._lasting or name in self._inputs:
                 return self._look_up(name)
-            self._local[name] = self._graph.call_method("pop", (self._state, name))
+            self._local[name] = add_node(self._graph, "call_method", "pop", (self._state, name))
         return self._local[name]
 
     def _look_up(self, name: str) -> fx.Node:
@@ -394,7 +395,7 @@ class _Writer:
         return self._shared[name]
 
     def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
-        return self._graph.call_function(function, args)
+        return add_node(self._graph, "call_function", function, args)
 
 
 def boxed(symbols: Sequence[int], *tensors: torch.Tensor) -> list[Any]:

@@ -227,9 +227,8 @@ def _resized(traced: Lowered, joint: JointGraph) -> Lowered:
     storages = tuple(Storage(pools.size(root), s.held, pool=s.pool) for root, s in pairs)
     for op, access in zip(old.ops, traced.accesses, strict=True):
         if access.node is not None:
-            names = _reused(joint, access) if op.reuses else ()
-            reuses = tuple(storage for storage in op.reuses if traced.names[storage] in names)
             computation = joint.computations[access.node]
+            reuses = tuple(s for s in op.reuses if storages[s].size == storages[op.makes[0]].size)
             op = _costed(op, computation.outcome.seconds, _workspace(computation, pools), reuses)
         ops.append(op)
     reserves = _reserves(joint, traced.flow, pools)
