@@ -319,7 +319,10 @@ def _copies(call: Call) -> int:
 
 
 def _best_cut(call: Call, room: int) -> _Cut | None:
-    """Of those that fit `room` and shrink about the most, the longest that leaves rows whole."""
+    """Of those that fit `room` and shrink about the most, the longest that leaves rows whole.
+
+    None if there is none, or ample room for the whole call.
+    """
     op = call.op
     if not isinstance(op, OpOverload) or not all(o.spec.numel for o in call.operands):
         return None
@@ -330,6 +333,9 @@ def _best_cut(call: Call, room: int) -> _Cut | None:
     returns = None
     with contextlib.suppress(Exception):  # It has no meta kernel, or the real one will say why.
         returns = on_meta(call, call.operands[0].spec.device)[2]
+    whole = stand_ins.allocated_bytes(call) + sum(_made(returns))
+    if returns is None or _UNKNOWN * whole + _copies(call) <= room * _FILL:
+        return None
     results = [*returns] if isinstance(returns, list | tuple) else [returns]
     names = {id(each): name for name in given for each in leaves(given[name], Operand)}
     shapes = [(o.spec.shape, table.operands.get(names[id(o)], "")) for o in call.operands]
@@ -347,7 +353,7 @@ def _best_cut(call: Call, room: int) -> _Cut | None:
             dims[: len(call.operands)],
             results,
         )
-        found += [cut] if returns is not None and cut.count > 1 and _keeps_gaps(cut) else []
+        found += [cut] if cut.count > 1 and _keeps_gaps(cut) else []
     return min(found, key=lambda cut: (not cut.fits(room), cut.rank()), default=None)
 
 

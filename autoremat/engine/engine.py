@@ -56,6 +56,7 @@ _OUTSIDE = (
     "code that the plan does not see, such as a loss outside the model, took the rest. Put the "
     "whole step in autoremat.within or compile_step."
 )
+_NO_PLAN = "no plan for it fits, so it ran on the lowest. Raise the budget."
 _MEASURING = (
     "an operator had to be measured whole before the step could be planned. Later steps fit. With "
     "example_inputs, planning happens before the first."
@@ -443,6 +444,8 @@ class Engine:
                 return
         elif len(step.parts) > 1 or step.is_block:
             cause = taping.NOTHING_TO_DROP
+        elif budget and any(part.plan.is_last_resort for part in step.parts):
+            cause = _NO_PLAN
         first = step.parts[0].plan if step.parts and tape is None else None
         if first is not None and first.job.allowance is None:
             if self.options.limit.kind == "share":  # It grows as more of the step is seen.

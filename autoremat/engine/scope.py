@@ -306,16 +306,20 @@ class Scope(Handler):
         is_final = cut.reason == BACKWARD or (self._sees_loss and not cut.reason)
         hooks = self._engine.hooks
         job = dataclasses.replace(job, hooks_free=bool(job.hooked and hooks.free))
+        is_first_share = job.options.limit.kind == "share" and step.ledger.budget is None
         try:
-            return sharing.plan(key, match, nbytes, job, step, is_final, coming)
+            if not (is_first_share and cut.reason and sharing.will_miss_share(key, match, job)):
+                return sharing.plan(key, match, nbytes, job, step, is_final, coming)
         except BudgetError as error:
             if job.hooked and hooks.free is None:
                 hooks.free = True  # Only so can it fit. The backward pass will show.
                 return self._plan(key, match, nbytes, job, cut, coming)
             if self._refuses(error, key, match, job, cut):
                 raise
-            if step.ledger.budget is None and not step.parts:
-                step.ledger.budget = int(job.options.limit.amount * sharing.plain(match).peak)
+            if is_first_share:
+                sharing.note_missed_share(key, match, error.minimum - step.ledger.held_bytes())
+        if step.ledger.budget is None and not step.parts:
+            step.ledger.budget = int(job.options.limit.amount * sharing.plain(match).peak)
         # There is no room for what may follow. The ledger counts what does.
         least = dataclasses.replace(job, allowance=Allowance(None), is_loss_seen=True)
         return sharing.plan(key, match, nbytes, least, step, True, coming)

@@ -7,6 +7,7 @@ is missing or wrong, the earlier pieces let go of what they can recompute.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -35,6 +36,7 @@ _COMPILED_AT = 3
 MARGIN = 256
 """One part in so many of the budget is left at a cut, for small things such as metrics."""
 _MOST_FORECASTS = 1024
+_FAR_ABOVE = 1.1
 
 
 class Plain(NamedTuple):
@@ -66,6 +68,8 @@ class Sharing:
         self._forecasts: dict[Hashable, Forecast] = {}
         self._least: dict[Hashable, float] = {}
         """For the pieces that have found too little room: their minimum, over their size."""
+        self._missed: dict[Hashable, list[tuple[int, int]]] = collections.defaultdict(list)
+        """For those that have missed a share: their unplanned peak and their minimum, each time."""
 
     def plan_alone(self, match: Match, job: Job) -> Plan | None:
         """None for a sharded model in which nothing needs a gradient."""
@@ -141,6 +145,18 @@ class Sharing:
                 if not step.ledger.shed():
                     raise
 
+    def note_missed_share(self, key: Hashable, match: Match, minimum: int) -> None:
+        self._missed[key].append((self.plain(match).peak, minimum))
+
+    def will_miss_share(self, key: Hashable, match: Match, job: Job) -> bool:
+        """Whether its minimum at another size shows that a search would be in vain at this one."""
+        if key not in self._missed:
+            return False
+        own, history = self.plain(match).peak, job.history
+        share = max(job.options.limit.amount * own, history.largest_share)
+        least = max(minimum * min(own / peak, 1) for peak, minimum in self._missed[key])
+        return least > _FAR_ABOVE * share
+
     def is_followed(self, key: Hashable) -> bool:
         """Whether anything came between this piece and its backward in the last step."""
         return key in self._forecasts and any(self._forecasts[key][1:])
@@ -186,7 +202,8 @@ class Sharing:
             return program
         if job.options.limit.kind == "share" and job.history.declared is None:
             share = int(job.options.limit.amount * self.plain(part.match, seeds).peak)
-            step.ledger.budget = max(step.ledger.budget or 0, share, solution.budget)
+            granted = 0 if plan.is_last_resort else solution.budget
+            step.ledger.budget = max(step.ledger.budget or 0, share, granted)
         scratch += solution.budget // MARGIN if others else 0
         job = dataclasses.replace(
             job,

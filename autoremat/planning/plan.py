@@ -32,7 +32,7 @@ from autoremat.planning import offload
 from autoremat.planning.allowance import check_fits
 from autoremat.planning.candidates import Candidates
 from autoremat.planning.choices import choose
-from autoremat.planning.job import Job, Setting, Solved
+from autoremat.planning.job import Allowance, Job, Setting, Solved
 from autoremat.planning.pace import is_large
 from autoremat.planning.programs import joint_at
 from autoremat.reports import PlanReport
@@ -60,6 +60,11 @@ class Plan:
     def can_resume(self) -> bool:
         """Whether its backward can start from less than its forward has kept."""
         return type(self.job.setting) is Setting and self.job.options.update is None
+
+    @property
+    def is_last_resort(self) -> bool:
+        """Whether it is the lowest that there is, for a budget that none meets."""
+        return self.job.allowance == Allowance(None)
 
     def make_room(self, unplanned: int = 0) -> None:
         """Before each pass. Other plans' weights stay on the device only if this one has room."""

@@ -183,6 +183,52 @@ def test_a_new_length_runs_no_product_to_learn_its_layout(monkeypatch):
     assert runs and torch.ops.aten.mm.default not in runs
 
 
+def test_a_product_into_a_slice_of_a_buffer_is_not_run_for_a_new_length(monkeypatch):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            tile = x.new_empty(len(x), 128)[:, :64]
+            torch.mm(x, self.weight.detach().t(), out=tile)
+            return (super().forward(x) * tile.copy_(tile * 2)).mean()
+
+    model, plain = twins(Model(16, 64), "1GiB")
+    runs, started = [], measure._started
+    monkeypatch.setattr(measure, "_started", lambda c, *a: runs.append(c.op) or started(c, *a))
+    for count in (50, 60, 70):
+        runs.clear()
+        step = functools.partial(train_step, inputs=(torch.randn(count, 16),))
+        assert_same(outcome(model, step), outcome(plain, step))
+    assert not {torch.ops.aten.mm.out, torch.ops.aten.copy_.default}.intersection(runs)
+
+
+def test_the_buffer_of_a_transposed_copy_counts_from_the_size_that_needs_one():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return (x.t().contiguous() * self.bias).mean()
+
+    model = autoremat.optimize(Model(1, 1), "min")
+    for count in (40, 50, 70):  # ATen takes a buffer for 3,600 elements or more.
+        step = functools.partial(train_step, inputs=(torch.randn(count, 60),))
+        step(model)
+        assert peak(model, step) <= autoremat.report(model).predicted_peak
+
+
+def test_a_share_that_is_missed_by_far_is_not_searched_for_at_each_length(monkeypatch):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            loss = super().forward(x).cumsum(0).cumsum(1).square().mean()
+            self.seen = loss.item()
+            return loss
+
+    refusals, advice = [], choices._advice
+    monkeypatch.setattr(choices, "_advice", lambda *a: refusals.append(1) or advice(*a))
+    model, plain = twins(Model(8, 512), "20%")
+    for count in (400, 300, 440, 350, 420):
+        step = functools.partial(train_step, inputs=(torch.randn(count, 8),))
+        with pytest.warns(autoremat.BudgetWarning, match="no plan for it fits"):
+            assert_same(outcome(model, step), outcome(plain, step))
+    assert len(refusals) <= 2
+
+
 @pytest.mark.parametrize("budget", ["1MB", "64MB"])
 def test_no_result_is_written_over_a_view_that_is_whole_only_at_some_sizes(budget):
     class Model(torch.nn.Linear):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autoremat
-from autoremat.planning import choices, pace
+from autoremat.planning import choices, pace, solves
 
 import models
 from helpers import assert_same, outcome, peak, train_step, twins
@@ -54,6 +54,12 @@ def test_a_second_run_starts_on_what_the_first_has_found(searches):
     again, plain = pair()
     assert train(again, plain, [128], searches) == [2]
     assert autoremat.report(again)._schedule == autoremat.report(model)._schedule
+
+
+def test_a_second_run_takes_its_quick_plan_from_the_cache(searches, monkeypatch):
+    train(*pair(), [128], searches)
+    monkeypatch.setattr(solves, "solve", None)
+    assert train(*pair(), [128], searches) == [0]
 
 
 def test_an_example_is_searched_at_once(searches):

@@ -6,6 +6,7 @@ from capture_kit import Tracing
 from torch import nn
 
 import autoremat
+from autoremat.passes.capture.tracer import Tracer
 
 import models
 from helpers import assert_same, outcome, train_step, twins
@@ -95,3 +96,31 @@ def test_graph_attention_on_changing_graphs_ends_capturing():
     model.edges = lambda n: torch.arange(8 * n).view(2, -1) * 7 % n
     captures, _ = trained_on(model, map(models.rows, range(30, 42)))
     assert captures[-1] == captures[-3]
+
+
+class Lookalikes(nn.Linear):
+    """Pairs of calls whose arguments are equal in Python, or differ only in what they share."""
+
+    def forward(self, x):
+        x, counts = super().forward(x), (x > 0).long()
+        zeros = x.new_full(x.shape, 0.0), x.new_full(x.shape, -0.0)
+        signs = x.copysign(zeros[0]) + 2 * x.copysign(zeros[1])
+        halves = torch.add(counts, 1) // 2 + torch.add(counts, 1.0) / 2
+        wave = x.sin()
+        return (signs * halves + wave * wave + x.cos() * x.exp()).mean()
+
+
+def test_calls_that_only_look_alike_are_told_apart():
+    captures, _ = trained_on(Lookalikes(8, 8), [(torch.randn(n, 8),) for n in (20, 30, 40)])
+    assert captures == [1, 2, 2]
+
+
+def test_a_call_that_every_layer_repeats_is_worked_out_once(monkeypatch):
+    learned, learn = [], Tracer._learn
+    monkeypatch.setattr(Tracer, "_learn", lambda *given: learned.append(1) or learn(*given))
+    counts = []
+    for layers in (3, 6):
+        learned.clear()
+        trained_on(models.llama(layers=layers)[0], [models.tokens(2, n) for n in (16, 24)])
+        counts.append(len(learned))
+    assert counts[0] == counts[1]

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -38,3 +40,14 @@ def test_merged_views_read_the_same_elements(view, left):
     forward = autoremat.report(model).fx_code().split("backward")[0]
     between = forward.partition(".mul(")[2].partition("aten.sin")[0]
     assert between.count("(") - between.count("((") == left
+
+
+def test_zeros_are_written_over_the_tensor_that_they_are_like():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return (torch.zeros_like(x.sin()).add_(x) * super().forward(x)).mean()
+
+    model, plain = twins(Model(64, 64), "1MB", exact=True)
+    step = functools.partial(train_step, inputs=(torch.randn(32, 64),))
+    assert_same(outcome(model, step), outcome(plain, step))
+    assert "aten.zero_" in autoremat.report(model).fx_code()
