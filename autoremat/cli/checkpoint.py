@@ -115,11 +115,10 @@ def convert(
         raise click.UsageError("A merged file has no layout: drop --pp, --vpp, --method, --blocks.")
     if format != "merged" and pp is None:
         raise click.UsageError("Give the new layout with --pp, or use --format merged.")
-    from autoremat.distributed.checkpoints import convert as conversion
-    from autoremat.distributed.checkpoints.summary import describe_layout
+    from autoremat.distributed.checkpoints import commands
 
     with reporting(CheckpointError, ValueError):
-        source = conversion.open_source(src, **hints)
+        source = commands.open_source(src, **hints)
         old = source.contents.layout
         method = method or ("layer" if old.method == "layer" else "uniform")
         if blocks is None and method == "layer":
@@ -128,8 +127,8 @@ def convert(
             layers=old.layers, pp=pp or 1, vpp=vpp or 1, method=method, blocks=blocks
         )
         format = format or source.format
-        conversion.convert(source, dst, layout, format, overwrite)
-    shape = "one state dict" if format == "merged" else f"{format}, {describe_layout(layout)}"
+        commands.convert(source, dst, layout, format, overwrite)
+    shape = "one state dict" if format == "merged" else f"{format}, {commands.describe(layout)}"
     click.echo(f"Wrote and verified {quoted(dst)}: {shape}")
 
 
@@ -139,8 +138,7 @@ def convert(
 @_source_options
 def inspect(src: Path, quick: bool, **hints: Any) -> None:
     """Check SRC for damage, and list its layout, layers and sizes."""
-    from autoremat.distributed.checkpoints.convert import open_source
-    from autoremat.distributed.checkpoints.summary import summarise
+    from autoremat.distributed.checkpoints import commands
 
     with reporting(CheckpointError, ValueError):
-        click.echo(summarise(open_source(src, thorough=not quick, **hints)))
+        click.echo(commands.summarise(commands.open_source(src, thorough=not quick, **hints)))

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.utils import _create_file_view
 
@@ -23,10 +22,6 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 def unwrapped_name(name: str) -> str:
     """Without what `torch.compile` and `checkpoint_wrapper` add to it."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    return dict(module.named_children()).get("_orig_mod", module)
 
 
 def span_of(metadata: Metadata, shard: MetadataIndex) -> tuple[str, int, int]:

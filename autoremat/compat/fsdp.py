@@ -75,7 +75,7 @@ def modules_inside(states: Sequence[Any]) -> set[nn.Module]:
 
 
 class State:
-    """One of the states that `states_in` finds."""
+    """Reads and drives FSDP's state of one `fully_shard` call."""
 
     def __init__(self, state: Any, inner: Container[nn.Module]) -> None:
         self._state, self.device, self.modules = state, state._device, tuple(state._modules)
@@ -176,7 +176,7 @@ class State:
         return trees.cast(output, self._state._mp_policy.output_dtype)
 
     @contextlib.contextmanager
-    def hidden(self, before: Any, after: Any) -> Iterator[None]:
+    def hooks_replaced(self, before: Any, after: Any) -> Iterator[None]:
         """Put these hooks in the place of FSDP's, and show the modules their sharded weights."""
         state, swapped = self._state, []
         both = {state._pre_forward_hook_handle, state._post_forward_hook_handle}
@@ -237,8 +237,10 @@ class State:
 
 
 @contextlib.contextmanager
-def freeing_on_time(states: Iterable[State], all_reduce: Callable[..., None]) -> Iterator[None]:
-    """gloo's threads free what a collective held at no set time, which no plan can count on."""
+def blocking_collectives(
+    states: Iterable[State], all_reduce: Callable[..., None]
+) -> Iterator[None]:
+    """Have FSDP's collectives free their buffers before they return. gloo's threads do it later."""
     with contextlib.ExitStack() as stack:
         for group in (group for state in states for group in state._groups):
             gather, reduce = group._all_gather_comm, group._reduce_scatter_comm

@@ -35,11 +35,11 @@ class WeightGatherer:
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
-        """Meanwhile no dispatch mode sees the library gather, which `nbytes` allows for."""
+        """Hide the library's gathers from dispatch modes. `nbytes` counts their memory."""
         yield
 
     def taken_back(self, unit: nn.Module) -> Sequence[FreedWeight]:
-        """After a unit's forward, the weights that it read and that will come back elsewhere."""
+        """The weights that a unit's forward read, and that the library has since freed."""
         return ()
 
 

@@ -89,7 +89,7 @@ def raise_failure(results: Mapping[int, Any], own: Exception | None = None) -> N
 
 
 class Peers:
-    """This rank, its groups, and so on along the dimensions of a mesh."""
+    """The ranks that this one reaches through its groups. A value crosses one group at a time."""
 
     def __init__(self, groups: Iterable[Any] = (), others: Iterable[Ranks] = ()) -> None:
         """`others` are sets of ranks that have no process group."""

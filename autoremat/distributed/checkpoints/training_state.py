@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from autoremat import devices
-from autoremat.compat import checkpoints
+from autoremat.compat import checkpoints, wrappers
 from autoremat.devices import randomness
 from autoremat.distributed.checkpoints.contents import State, layers_in, prefixes_in, shifted
 from autoremat.distributed.checkpoints.errors import CheckpointError, listed
@@ -32,7 +32,7 @@ class ChunkModule:
     def __init__(self, module: nn.Module, layers: range) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"A chunk must be a torch.nn.Module, not a {type(module).__name__}.")
-        module = checkpoints.uncompiled(module)
+        module = wrappers.without_compile(module)
         if isinstance(module, nn.parallel.DistributedDataParallel):
             module = module.module
         self.module, self.layers = module, layers

@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping
 
 from torch import nn
 
-from autoremat import devices
 from autoremat.compat import dtensors, fsdp
-from autoremat.devices.placement import device_of
 from autoremat.distributed.cluster import offline
 from autoremat.distributed.cluster.rank_model import Degrees, RankModel
 from autoremat.distributed.pipelines.pipeline import Pipeline, Stage, parameter_positions
@@ -17,8 +15,7 @@ from autoremat.distributed.pipelines.schedules import rank_schedule
 from autoremat.distributed.pipelines.step_memory import actions_of_1f1b
 from autoremat.distributed.ranks.setting import RankSetting
 from autoremat.passes.lowering.lower import lower
-from autoremat.planning import optimizers
-from autoremat.planning.options import Inputs, Options, check_model, split_inputs
+from autoremat.planning.options import Inputs, Options, check_model
 from autoremat.reports import PlanReport
 from autoremat.values.budgets import BudgetError
 from autoremat.values.layout import check_count
@@ -66,8 +63,8 @@ def rank(
             "The largest size cannot be searched for in a pipeline, whose stages share out their "
             "memory by the budget. Leave pp out, or plan each size."
         )
-    part, example = _part(model, options, inputs, degrees, 0)
-    return part.model, example
+    part = RankModel(model, options, inputs, degrees, 0)
+    return part.model, part.example
 
 
 def _checked(model: nn.Module, mesh: object) -> Degrees:
@@ -91,38 +88,11 @@ def _checked(model: nn.Module, mesh: object) -> Degrees:
     return Degrees(**sizes)
 
 
-def _part(
-    model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
-) -> tuple[RankModel, Callable[[Inputs], offline.Example]]:
-    place = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
-    part = RankModel(model, degrees, index, devices.of(place, options.hardware))
-    held = {part.origins[p]: p for p in part.model.parameters() if p in part.origins}
-    options = dataclasses.replace(
-        options,
-        outputs=options.outputs if index == degrees.pp - 1 else None,
-        optimizer=options.optimizer and optimizers.on_rank(options.optimizer, held),
-    )
-    forward = part.forward(part.model.forward)
-
-    def example(inputs: Inputs) -> offline.Example:
-        try:
-            return offline.example(part.model, options, inputs, forward, part.split)
-        except RuntimeError as error:
-            if degrees.tp == 1 or type(error) is not RuntimeError:
-                raise
-            raise ValueError(
-                f"The model fails once its linear layers are split {degrees.tp} ways "
-                f"({error}). Attention must take its number of heads from its tensors' shapes."
-            ) from error
-
-    return part, example
-
-
 def _stage(
     model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, index: int
 ) -> PlanReport:
-    part, example_of = _part(model, options, inputs, degrees, index)
-    example = example_of(inputs)
+    part = RankModel(model, options, inputs, degrees, index)
+    example = part.example(inputs)
     capture, setting = example.match.capture, example.job.setting
     assert isinstance(setting, RankSetting)
     if degrees.pp == 1:

@@ -1,4 +1,4 @@
-"""Captures and plans one call of a model without running it, and with no word to other ranks."""
+"""Captures and plans one call of a model without running it, or talking to other ranks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from autoremat import devices
 from autoremat.compat import dtensors, fsdp
 from autoremat.devices import links
 from autoremat.devices.placement import device_of
-from autoremat.distributed.fsdp.sharding import Sharding
+from autoremat.distributed.fsdp.units import Sharding
 from autoremat.distributed.ranks import shards
 from autoremat.distributed.ranks.setting import RankSetting
 from autoremat.ir import collectives
@@ -66,9 +66,8 @@ def example(
     with contextlib.ExitStack() as stack, torch.enable_grad():
         if states:
             sharding = Sharding(model, states, forward)
-            forward = sharded = sharding.forward(is_hooked=True)
-            given = sharded.outer.cast_inputs(given, True) if sharded.outer else given
-            stack.enter_context(sharding.traceable(sharded))
+            given = sharding.cast_inputs(given)
+            forward = stack.enter_context(sharding.traceable(is_hooked=True))
         job, request = Job(model, options, device, history), Request(model, forward, *given)
         request.outputs = options.outputs
         match = Tracing().dry_run(request, job, not states and split is None).match
@@ -77,11 +76,9 @@ def example(
             "No output of the model needs a gradient, so there is no backward pass to plan. "
             "Unfreeze some parameters."
         )
-    if states or match.capture.placements.has_collectives:
+    if states or split is not None or match.capture.placements.has_collectives:
         setting = RankSetting(None, True, _replicas(match, device, split or set()))
         job = dataclasses.replace(job, setting=setting)
-    elif split is not None:
-        job = dataclasses.replace(job, setting=RankSetting())
     return Example(match, job, forward)
 
 

@@ -8,24 +8,28 @@ from __future__ import annotations
 
 import collections
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoremat import compat
+from autoremat import compat, devices
 from autoremat.compat.fsdp import BufferSizes, Weight
-from autoremat.devices import Device, links
+from autoremat.devices import links
+from autoremat.devices.placement import device_of
+from autoremat.distributed.cluster import offline
 from autoremat.distributed.fsdp.units import ShardedForward, Unit
 from autoremat.ir import collectives
 from autoremat.ir.spec import leaves
+from autoremat.planning import optimizers
+from autoremat.planning.options import Inputs, Options, split_inputs
 from autoremat.values.layout import PipelineLayout
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Degrees:
     """The sizes of a mesh's dimensions."""
 
@@ -37,25 +41,46 @@ class Degrees:
 class RankModel:
     """A copy of the model's modules, cut down to one rank's share. The original is unchanged."""
 
-    def __init__(self, model: nn.Module, degrees: Degrees, stage: int, device: Device) -> None:
+    def __init__(
+        self, model: nn.Module, options: Options, inputs: Inputs, degrees: Degrees, stage: int
+    ) -> None:
+        place = device_of(model, *split_inputs(inputs), meta_ok=options.hardware is not None)
+        self._device, self._tp = devices.of(place, options.hardware), degrees.tp
         tensors = (*model.parameters(), *model.buffers())
         self.model = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
-        self.origins = {parameter: parameter for parameter in model.parameters()}
+        self._origins = {parameter: parameter for parameter in model.parameters()}
         """For each parameter that this rank holds, the original that it is a part of."""
-        self.split: set[torch.Tensor] = set()
+        self._split: set[torch.Tensor] = set()
         """Those that tensor parallelism has split."""
         self._units: list[Unit] = []
-        self._device = device
         self._is_first, self._is_last = stage == 0, stage == degrees.pp - 1
         self._blocks = self._keep_stage(degrees.pp, stage)
         if degrees.tp > 1:
             self._parallelize(degrees.tp)
         if degrees.dp > 1:
             self._shard(degrees.dp)
+        held = {self._origins[p]: p for p in self.model.parameters() if p in self._origins}
+        self._options = dataclasses.replace(
+            options,
+            outputs=options.outputs if self._is_last else None,
+            optimizer=options.optimizer and optimizers.on_rank(options.optimizer, held),
+        )
+        self._forward = self._add_hooks()
 
-    def forward(self, inner: Callable[..., Any]) -> Callable[..., Any]:
-        """Call once. It adds the hooks that the stage's forward relies on."""
-        forward: Callable[..., Any] = functools.partial(_until_output, inner)
+    def example(self, inputs: Inputs) -> offline.Example:
+        try:
+            return offline.example(self.model, self._options, inputs, self._forward, self._split)
+        except RuntimeError as error:
+            if self._tp == 1 or type(error) is not RuntimeError:
+                raise
+            raise ValueError(
+                f"The model fails once its linear layers are split {self._tp} ways "
+                f"({error}). Attention must take its number of heads from its tensors' shapes."
+            ) from error
+
+    def _add_hooks(self) -> Callable[..., Any]:
+        """Returns the stage's forward, which relies on them."""
+        forward: Callable[..., Any] = functools.partial(_until_output, self.model.forward)
         if self._units:
             anchor = nn.Parameter(torch.empty(0, device=self._device.place))
             forward = sharded = ShardedForward(forward, self._units, self._units[-1], anchor)
@@ -105,7 +130,7 @@ class RankModel:
                 for name, weight in [*linear.named_parameters()]:
                     if dim < weight.dim():
                         piece = weight.detach().chunk(size, dim)[0].clone()
-                        self.split.add(self._replace([(linear, name)], weight, piece))
+                        self._split.add(self._replace([(linear, name)], weight, piece))
             for column in columns:
                 column.register_forward_pre_hook(functools.partial(_sum_gradient, group))
             row.register_forward_hook(functools.partial(_sum_output, group))
@@ -116,7 +141,7 @@ class RankModel:
             slots = collections.defaultdict(list)
             for module in top.modules():
                 for name, weight in module.named_parameters(recurse=False):
-                    if weight in self.origins and weight not in taken:
+                    if weight in self._origins and weight not in taken:
                         slots[weight].append((module, name))
             weights = [Weight(tuple(at), tuple(w.shape), w.dtype) for w, at in slots.items()]
             for weight, at in slots.items():
@@ -136,7 +161,7 @@ class RankModel:
 
     def _replace(self, slots: Any, old: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
         new = nn.Parameter(data, requires_grad=old.requires_grad)
-        self.origins[new] = self.origins[old]
+        self._origins[new] = self._origins[old]
         for module, name in slots:
             setattr(module, name, new)
         return new

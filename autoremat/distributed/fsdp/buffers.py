@@ -142,7 +142,7 @@ class Buffers:
                 level = replay.held
         yield from (Reserve(size, start, None, _CAUSE) for start, size in rises)
 
-    def leaving(self) -> set[int]:
+    def unit_outputs(self) -> set[int]:
         """The operators whose results leave a unit that frees its weights, and so are kept."""
         problem = self._lowered.problem
         events = {number: (name, unit) for number, name, unit in self.events}
@@ -192,27 +192,27 @@ class Buffers:
             yield number, replay
 
 
-def at_most(sizes: Sequence[BufferSizes], copies: bool) -> int:
+def held_on_the_tape(sizes: Sequence[BufferSizes], copies: bool) -> int:
     """The most that FSDP holds at any moment of a step whose order is not known."""
-    standing = sum(t.after_forward + t.reduced + t.accumulated * (not t.reduces) for t in sizes)
-    freed = max(t.gathered - t.after_forward for t in sizes)
-    fetching = max((1 + copies) * t.gathered + t.gather_scratch for t in sizes)
-    reducing = max((1 + copies) * t.reduce_input + t.reduce_scratch for t in sizes)
+    standing = sum(s.after_forward + s.reduced + s.accumulated * (not s.reduces) for s in sizes)
+    freed = max(s.gathered - s.after_forward for s in sizes)
+    fetching = max((1 + copies) * s.gathered + s.gather_scratch for s in sizes)
+    reducing = max((1 + copies) * s.reduce_input + s.reduce_scratch for s in sizes)
     return standing + freed + fetching + reducing
 
 
-def unseen_in_a_forward(sizes: Sequence[BufferSizes], copies: bool) -> int:
+def held_without_gradients(sizes: Sequence[BufferSizes], copies: bool) -> int:
     """The most that FSDP holds in a call without gradients, other than operators' results."""
-    freed = max(t.gathered - t.after_forward for t in sizes)
-    return sum(t.after_forward for t in sizes) + freed + copies * max(t.gathered for t in sizes)
+    freed = max(s.gathered - s.after_forward for s in sizes)
+    return sum(s.after_forward for s in sizes) + freed + copies * max(s.gathered for s in sizes)
 
 
-def in_a_pipeline(sizes: Sequence[BufferSizes], copies: bool) -> tuple[int, int]:
+def held_in_a_pipeline(sizes: Sequence[BufferSizes], copies: bool) -> tuple[int, int]:
     """The bytes that FSDP holds all through a pipeline's step, and the most it adds at the end.
 
     A stage keeps its weights gathered and its gradients whole until its last micro-batch is done.
     """
-    fetching = max((2 + copies) * t.gathered + t.gather_scratch for t in sizes)
-    reducing = max((1 + copies) * t.reduce_input + t.reduce_scratch for t in sizes)
-    standing = sum(t.gathered + t.accumulated for t in sizes) + fetching
-    return standing, reducing + sum(t.reduced for t in sizes)
+    fetching = max((2 + copies) * s.gathered + s.gather_scratch for s in sizes)
+    reducing = max((1 + copies) * s.reduce_input + s.reduce_scratch for s in sizes)
+    standing = sum(s.gathered + s.accumulated for s in sizes) + fetching
+    return standing, reducing + sum(s.reduced for s in sizes)

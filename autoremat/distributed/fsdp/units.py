@@ -7,19 +7,20 @@ have, and the whole model is still one graph, traced by each rank alone.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from autoremat import compat
-from autoremat.compat import OpOverload, dtensors, trees
+from autoremat import compat, devices
+from autoremat.compat import OpOverload, dtensors, fsdp, process_groups, trees
 from autoremat.compat.fsdp import BufferSizes, Weight
-from autoremat.ir import operators
+from autoremat.ir import collectives, operators
 from autoremat.ir.spec import Outcome, Result, Spec
 from autoremat.passes.capture.tracer import current_tracer
 from autoremat.stream.stream import Stream, current
@@ -62,6 +63,77 @@ class Unit:
 
     def run(self, event: str, *args: Any) -> Any:
         raise NotImplementedError("These modules are sharded only for an estimate, and cannot run.")
+
+
+class _RealUnit(fsdp.State, Unit):
+    """A unit whose events call FSDP's own hooks."""
+
+    def __init__(self, sharding: Sharding, state: Any, inner: set[nn.Module]) -> None:
+        fsdp.State.__init__(self, state, inner)
+        Unit.__init__(self, self.modules, self.gathered.values(), self.device)
+        self._sharding = sharding
+
+    def buffer_sizes(self) -> BufferSizes:
+        return self.sizes(devices.of(self.device).footprint, self._sharding.numbers)
+
+    def run(self, event: str, *args: Any) -> Any:
+        sharding = self._sharding
+        # All of them, since an event may prefetch another unit's weights.
+        threaded = sharding.units if process_groups.uses_threads(self.device) else ()
+        with fsdp.blocking_collectives(threaded, collectives.reduce_in_place):
+            if event not in ("accumulate", "reduce"):
+                return self.run_hook(event)
+            gradients, places = args
+            is_given = any(gradient is not None for gradient in gradients)
+            if is_given and (sharding.always_accumulates or fsdp.will_run(sharding.sink)):
+                self.accumulate(gradients, self.gradient_places[places])
+            return self.reduce() if event == "reduce" else None
+
+
+class Sharding:
+    """The units of a model that FSDP2 has sharded, outermost first."""
+
+    def __init__(
+        self, model: nn.Module, states: Sequence[Any], forward: Callable[..., Any]
+    ) -> None:
+        inner = fsdp.modules_inside(states)
+        self.states, self.units = states, [_RealUnit(self, state, inner) for state in states]
+        self.numbers = {id(s): unit.number for s, unit in zip(states, self.units, strict=True)}
+        self.top = self.units[0]
+        self._outer = self.top if model in self.top.modules else None
+        anchor = nn.Parameter(torch.empty(0, device=self.top.device))
+        self.sink = torch.autograd.graph.get_gradient_edge(anchor).node
+        """A backward pass reaches this node if it is to give the weights their gradients."""
+        self.always_accumulates = False
+        """Whether a backward pass that asks only for the inputs' gradients gives the weights'."""
+        self._hooked = ShardedForward(forward, self.units, self._outer, anchor)
+        self._unhooked = ShardedForward(forward, self.units, None, anchor)
+
+    def switches(self) -> Hashable:
+        """The settings that a loop may change from step to step, and that change the memory."""
+        return tuple(switch for unit in self.units for switch in unit.switches())
+
+    @property
+    def groups(self) -> list[Any]:
+        """The process groups that the weights are sharded or replicated over."""
+        meshes = {id(mesh): mesh for unit in self.units for mesh in unit.meshes}
+        return [group for mesh in meshes.values() for group in mesh.get_all_groups()]
+
+    def cast_inputs(self, inputs: Any) -> Any:
+        """The arguments as the model's own hook hands them to its forward."""
+        return self._outer.cast_inputs(inputs, True) if self._outer else inputs
+
+    @contextlib.contextmanager
+    def traceable(self, is_hooked: bool) -> Iterator[ShardedForward]:
+        """The forward to trace. Meanwhile its hooks replace FSDP's, and the weights are sharded.
+
+        `is_hooked` says that the model's own hooks run around the forward, and not in it.
+        """
+        forward = self._hooked if is_hooked else self._unhooked
+        with contextlib.ExitStack() as stack:
+            for unit in self.units:
+                stack.enter_context(unit.hooks_replaced(*forward.hooks[unit]))
+            yield forward
 
 
 def unit_of(node: fx.Node | None) -> Unit | None:

@@ -202,8 +202,8 @@ class Pipeline:
             raise self._shortfall(memory, min(least, memory.unplanned))
         return {s: Footprint.of(c.problem, self._leanest[s]).kept for s, c in self._chunks.items()}
 
-    def undoing(self) -> Callable[[], None]:
-        """Puts back the present caps, should the next ones not suit every rank of a group."""
+    def caps_restorer(self) -> Callable[[], None]:
+        """A function that puts back the present caps, for when the next do not suit every rank."""
         return functools.partial(vars(self).update, caps=self.caps, _leanest=self._leanest)
 
     def reported(self, report: PlanReport, is_compiled: bool) -> PlanReport:
@@ -244,14 +244,14 @@ class Pipeline:
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """The chunk of a rank's pipeline that a graph is of."""
+    """A graph's place in its rank's pipeline."""
 
     pipeline: Pipeline
     index: int
     parameters: frozenset[int]
     """As `parameter_positions` gives them."""
     has_failed: bool = False
-    """Whether the budget cannot be met, and the step only has to be seen through."""
+    """Whether the budget cannot be met, so that the step runs only to release the other ranks."""
 
     @property
     def is_last(self) -> bool:

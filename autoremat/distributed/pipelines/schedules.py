@@ -59,8 +59,8 @@ def _with_receives(actions: Iterable[Action], stages: int) -> Iterator[Action]:
 class StepEnd:
     """Ends each step of a schedule, and raises on every rank if one has found no plan.
 
-    The others are waiting for that rank's activations, so it has to see the step through. It leaves
-    word in the store, which is there before any rank can finish.
+    The others are waiting for that rank's activations, so it has to finish the step. It first puts
+    its error in the store, which is therefore there before any rank can finish.
     """
 
     def __init__(self, inner: Callable[..., None], stage: Any) -> None:

@@ -104,7 +104,7 @@ def capped(problem: Problem, cap: int) -> Problem:
 
 
 def keeping_least(problem: Problem) -> Problem:
-    """With so much in flight between its passes that its lowest schedule keeps the least."""
+    """With a large reserve between the passes, so that the lowest peak means keeping the least."""
     size, turn = 2 * simulate(problem, range(len(problem.ops))).peak, problem.boundary
     return problem.constrained([Reserve(size, turn, turn, "other micro-batches")])
 
@@ -190,7 +190,7 @@ class StepMemory:
         }
 
     def _largest_share(self, budget: int) -> float:
-        """At which each chunk has room for its cap and for what its plain backward adds."""
+        """The largest share to keep at which each chunk also has room for its plain backward."""
         low, high = 0.0, 1.0
         for _ in range(20):
             caps = self._caps(middle := (low + high) / 2)

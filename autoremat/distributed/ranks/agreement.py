@@ -60,7 +60,7 @@ class Collectives:
 
 @dataclass(frozen=True)
 class SharedSetting(RankSetting):
-    """A rank whose plan is its peers' too, so that none may depart from it alone."""
+    """The setting of a rank that runs the same plan as its peers, and may not change it alone."""
 
     reruns_collectives: bool = True
     peers: Peers = field(default_factory=Peers)
@@ -79,7 +79,7 @@ class SharedSetting(RankSetting):
             # Ranks with equal offers would find the same plan, so one of them is enough.
             leaders = {offers[rank][1:]: rank for rank in reversed(offers)}
             for _, leader in sorted(leaders.items()):
-                undo = self.stage.pipeline.undoing() if self.stage else lambda: None
+                undo = self.stage.pipeline.caps_restorer() if self.stage else lambda: None
                 if solved := own._follow(solve, job, leader):
                     return solved
                 undo()
@@ -97,6 +97,7 @@ class SharedSetting(RankSetting):
         return own.intersection(*self.peers.share(own).values())
 
     def _offer(self, graph: JointGraph, job: Job) -> tuple[bytes, float, int]:
+        """The graph's outline, this rank's room as a share of the unplanned peak, and that peak."""
         traced = constrain(lower(graph, job.device), dataclasses.replace(job, setting=Setting()))
         if self.stage is None:
             room = allowance(traced, job)
@@ -144,7 +145,9 @@ def _digest(value: object) -> bytes:
     return hashlib.sha256(repr(value).encode()).digest()[:8]
 
 
-def compare(peers: Peers, digests: Mapping[int, dict[Ranks, bytes]], in_graph: Collectives) -> None:
+def check_same(
+    peers: Peers, digests: Mapping[int, dict[Ranks, bytes]], in_graph: Collectives
+) -> None:
     """Raise if two ranks would run different collectives, which would hang or mix up their data."""
     pairs = (
         (rank, other, ranks)

@@ -18,7 +18,7 @@ from autoremat.compat.gathering import Fsdp1, WeightGatherer
 from autoremat.devices import links
 from autoremat.distributed.channel import Peers, Ranks
 from autoremat.distributed.fsdp import buffers
-from autoremat.distributed.fsdp.sharding import Sharding
+from autoremat.distributed.fsdp.units import Sharding
 from autoremat.distributed.pipelines.pipeline import Pipeline, Stage, parameter_positions
 from autoremat.distributed.pipelines.schedules import StepEnd, schedule_of
 from autoremat.distributed.pipelines.step_memory import TracedChunk
@@ -67,7 +67,7 @@ class Rank:
         """Whether the replicas have all found a plan once, and no longer wait for each other."""
 
     def refresh(self) -> bool:
-        """Whether a step is part of a larger graph. A model can be sharded at any time."""
+        """Look again for sharding, which can be added at any time. Returns whether there is any."""
         model, self._call = self._model, None
         if not process_groups.is_started():
             return False
@@ -76,7 +76,7 @@ class Rank:
         self.reducing = zero.reduction_bytes(model)
         if states != (self._sharding.states if self._sharding else ()):
             self._sharding = Sharding(model, states, self._forward) if states else None
-        units = self._sharding.units.values() if self._sharding else ()
+        units = self._sharding.units if self._sharding else ()
         places = [weight.place for unit in units for weight in unit.weights if weight.place]
         managed = {id(weight.sharded) for unit in units for weight in unit.weights}
         others = (p for p in model.parameters() if id(p) not in managed)
@@ -100,21 +100,19 @@ class Rank:
         return self._call is not None
 
     def gatherer(self, device: devices.Device, is_trained: bool = True) -> WeightGatherer:
-        """For a call that no graph drives: what gathers the weights."""
+        """What gathers the weights in a call that runs outside a graph."""
         if self._gatherer is not None:
             return self._gatherer
         if self._sharding is None:
             return WeightGatherer()
-        units = self._sharding.units.values()
-        count = buffers.at_most if is_trained else buffers.unseen_in_a_forward
+        units = self._sharding.units
+        count = buffers.held_on_the_tape if is_trained else buffers.held_without_gradients
         held = count([unit.buffer_sizes() for unit in units], device.is_host)
         return WeightGatherer(frozenset(module for unit in units for module in unit.modules), held)
 
     def example(self, inputs: Any) -> Any:
         """The arguments as the model's forward would get them."""
-        if self._sharding is None or self._model not in self._sharding.top.modules:
-            return inputs
-        return self._sharding.top.cast_inputs(inputs, True)
+        return self._sharding.cast_inputs(inputs) if self._sharding else inputs
 
     @contextlib.contextmanager
     def traceable(self, is_example: bool) -> Iterator[Forward]:
@@ -127,8 +125,7 @@ class Rank:
             if sharding is None:
                 yield self._forward
             else:
-                forward = sharding.forward(is_hooked=is_example or sharding.top.is_running)
-                with sharding.traceable(forward):
+                with sharding.traceable(is_example or sharding.top.is_running) as forward:
                     yield forward
 
     @contextlib.contextmanager
@@ -143,26 +140,17 @@ class Rank:
             self._peers().fail(error)
 
     def together(self, plan: Callable[[Allowance | None], Any]) -> Any:
-        """Have a step planned, within another allowance if it cannot be refused any more."""
-        call, sharding, replicas = self._call, self._sharding, self._replicas()
-        with sharding.abandoned_on_failure() if sharding else contextlib.nullcontext():
-            try:
-                return self._among(replicas, lambda: plan(None))
-            except BudgetError as error:
-                if call is not None and StepEnd.of(call).error is None:
-                    StepEnd.of(call).fail(error)
-                    return self._among(replicas, lambda: plan(None))
-                if call is not None or not (replicas and self._is_under_way) or self._peers():
-                    raise
-                warnings.warn(
-                    f"{error} The other ranks have begun this step, so it runs on that least.",
-                    BudgetWarning,
-                    stacklevel=1,
-                )
-                return plan(Allowance(None))
+        """Call `plan`, and share a failure with the replicas. It gets an allowance in place of
+        the budget if this rank has no plan but must finish a step that the others have begun."""
+        try:
+            return self._plan_among_replicas(plan)
+        except Exception:
+            if self._sharding is not None:
+                self._sharding.top.abandon()
+            raise
 
     def on_all(self, is_so: bool) -> bool:
-        """Whether it is so on every rank that has a shard of the model. They must all ask."""
+        """Whether `is_so` is true on every rank that has a shard of the model. All must call it."""
         return all(self._replicas().share(is_so).values()) if self._sharding else is_so
 
     def plan(self, match: Match, seeds: Seeds, job: Job, planned: Planned) -> Plan | None:
@@ -187,9 +175,8 @@ class Rank:
             entry = seeds, match.binding.sizes, key, job.besides, job.loss, job.allowance
             mine = self._known.get(capture, entry, lambda: (next(self._serials), found.digests()))
             graphs = peers.each(lambda: mine)
-            agreement.compare(
-                peers, {rank: digests for rank, (_, digests) in graphs.items()}, found
-            )
+            digests = {rank: digests for rank, (_, digests) in graphs.items()}
+            agreement.check_same(peers, digests, found)
         if not peers or found.crosses_meshes:
             job = dataclasses.replace(job, setting=RankSetting(stage))
             plan = peers.together(lambda: planned(job, key))
@@ -230,6 +217,20 @@ class Rank:
             groups = [torch.distributed.group.WORLD]
         return Peers([*groups, *([wrapper.process_group] if wrapper else [])])
 
+    def _plan_among_replicas(self, plan: Callable[[Allowance | None], Any]) -> Any:
+        call, replicas = self._call, self._replicas()
+        try:
+            return self._among(replicas, lambda: plan(None))
+        except BudgetError as error:
+            if call is not None and StepEnd.of(call).error is None:
+                StepEnd.of(call).fail(error)
+                return self._among(replicas, lambda: plan(None))
+            if call is not None or not (replicas and self._is_under_way) or self._peers():
+                raise
+            message = f"{error} The other ranks have begun this step, so it runs on that least."
+            warnings.warn(message, BudgetWarning, stacklevel=1)
+            return plan(Allowance(None))
+
     def _among(self, replicas: Peers, work: Callable[[], Any]) -> Any:
         """A failure of the first step is raised on all replicas. Later steps wait for no one.
 
@@ -264,7 +265,7 @@ class Rank:
         return found
 
     def _stage(self, match: Match, seeds: Seeds, job: Job) -> Stage:
-        """Tell the rank's pipeline of this chunk."""
+        """Register this graph as a chunk of the rank's pipeline."""
         call, capture, sizes = self._call, match.capture, match.binding.sizes
         assert call is not None
         # On torch's schedule, to go with it: a table of ours would keep the modules alive.

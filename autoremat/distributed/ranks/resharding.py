@@ -35,7 +35,7 @@ _REDUCTIONS = ("sum", "avg", "max", "min")
 
 @dataclass(frozen=True)
 class _Whole:
-    """What all ranks must agree on."""
+    """The global description of one call of `reshard`, which all ranks must agree on."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -66,7 +66,7 @@ def reshard(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placeme
         return stream.call(reshard, (tensor, mesh, placements))  # type: ignore[no-any-return]
     if not isinstance(tensor, DTensor):
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
-    whole = _agreed(tensor, mesh, placements)
+    whole = _agreed_whole(tensor, mesh, placements)
     wanted = _checked(placements, mesh, len(whole.shape))
     # A rank that only receives may hold any placeholder, and still has to send gradients back.
     joins = whole.requires_grad and not tensor.requires_grad
@@ -75,7 +75,7 @@ def reshard(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placeme
     return _Reshard.apply(source, anchor, mesh, wanted, whole)  # type: ignore[no-any-return]
 
 
-def _agreed(tensor: DTensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> _Whole:
+def _agreed_whole(tensor: DTensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> _Whole:
     source = tensor.device_mesh
 
     def describe() -> _Whole | None:
@@ -145,8 +145,8 @@ class _Reshard(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: DTensor, _: Any, mesh: DeviceMesh, placements: Placements, whole: _Whole
     ) -> DTensor:
-        ctx.source = tensor.device_mesh, _complete(whole.source)
-        ctx.target, ctx.whole = (mesh, _complete(placements)), whole
+        ctx.source = tensor.device_mesh, _without_partial(whole.source)
+        ctx.target, ctx.whole = (mesh, _without_partial(placements)), whole
         ctx.is_placeholder = tuple(tensor.shape) != whole.shape
         place = dtensors.new_place(ctx.source[0], whole.source, whole.shape, whole.dtype)
         source = dtensors.wrap(dtensors.local(tensor).detach(), place)
@@ -171,7 +171,7 @@ def _move(tensor: DTensor, mesh: DeviceMesh, placements: Placements, whole: _Who
         )
         local = _redistributed(tensor, reached)
     else:
-        reached = _complete(placements)
+        reached = _without_partial(placements)
         local = _transferred(tensor, mesh, reached, whole)
     for index, have, want in zip(mesh.get_coordinate() or (), reached, placements, strict=False):
         # One rank holds the whole of a sum, since dividing it up would round.
@@ -190,7 +190,7 @@ def _redistributed(tensor: DTensor, placements: Placements) -> torch.Tensor:
 def _transferred(
     tensor: DTensor, mesh: DeviceMesh, placements: Placements, whole: _Whole
 ) -> torch.Tensor:
-    source, held = tensor.device_mesh, _complete(tensor.placements)
+    source, held = tensor.device_mesh, _without_partial(tensor.placements)
     if not all(type(placement) in (Shard, Replicate) for placement in held):
         held = (Replicate(),) * source.ndim
     owners = collections.defaultdict(list)
@@ -229,7 +229,7 @@ def _boxes(mesh: DeviceMesh, placements: Placements, shape: Sequence[int]) -> di
     return boxes
 
 
-def _complete(placements: Sequence[Placement]) -> Placements:
+def _without_partial(placements: Sequence[Placement]) -> Placements:
     """With Replicate for Partial. Every term of a sum has the sum's gradient."""
     return tuple(Replicate() if placement.is_partial() else placement for placement in placements)
 

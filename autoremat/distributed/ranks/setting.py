@@ -22,7 +22,7 @@ from autoremat.values.budgets import BudgetError
 
 @dataclass(frozen=True)
 class RankSetting(Setting):
-    """A rank that solves its own plan, with no word to the others."""
+    """The setting of a rank that solves its own plan without talking to the others."""
 
     stage: Stage | None = None
     reruns_collectives: bool = False
@@ -50,8 +50,10 @@ class RankSetting(Setting):
 
     def constrain(self, lowered: Lowered) -> Lowered:
         held = Buffers(lowered)
-        lowered = self._windowed(lowered, held)
-        lowered = dataclasses.replace(lowered, problem=shards.priced(lowered.problem))
+        lowered = self._with_rerun_rules(lowered, held)
+        lowered = dataclasses.replace(
+            lowered, problem=shards.with_free_first_gathers(lowered.problem)
+        )
         if self.stage is not None:
             return self.stage.constrain(lowered)
         return lowered.constrained(reserves=[r for r in held.reserves() if r.size])
@@ -59,13 +61,15 @@ class RankSetting(Setting):
     def chunk(self, lowered: Lowered, stage: Stage) -> TracedChunk:
         """What a graph needs as a pipeline's stage."""
         held = Buffers(lowered)
-        chunk = chunk_of(self._windowed(lowered, held), stage.parameters, stage.is_last)
+        chunk = chunk_of(self._with_rerun_rules(lowered, held), stage.parameters, stage.is_last)
         if not held.sizes:
             return chunk
-        standing, at_end = buffers.in_a_pipeline([*held.sizes.values()], lowered.device.is_host)
+        standing, at_end = buffers.held_in_a_pipeline(
+            [*held.sizes.values()], lowered.device.is_host
+        )
         return dataclasses.replace(chunk, standing=chunk.standing + standing, at_end=at_end)
 
-    def _windowed(self, lowered: Lowered, held: Buffers) -> Lowered:
+    def _with_rerun_rules(self, lowered: Lowered, held: Buffers) -> Lowered:
         """With the rules for what may be recomputed, and when."""
         problem, windows = lowered.problem, held.windows()
         if windows is None:
@@ -75,7 +79,7 @@ class RankSetting(Setting):
                 "The backward pass reads a fully sharded module's weights before FSDP gathers "
                 "them. Return from that module every tensor that it computes for the loss."
             )
-        once = held.leaving() if held.sizes else set()
+        once = held.unit_outputs() if held.sizes else set()
         if not self.reruns_collectives:
             nodes = enumerate(access.node for access in lowered.accesses)
             once |= {n for n, node in nodes if node and collectives.is_blocking(node.target)}

@@ -15,6 +15,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -31,13 +32,13 @@ from autoremat.planner.constraints import Window
 from autoremat.planner.problem import Problem
 from autoremat.values.costed import Pick
 
-_SPREADING = (collectives.all_reduce, collectives.all_gather, collectives.broadcast)
+_REPLICATING = (collectives.all_reduce, collectives.all_gather, collectives.broadcast)
 _MOST_COPIED, _COLUMNS = 1 << 20, 1024
 
 
 @dataclass(frozen=True)
 class Derivation:
-    """How a storage's contents come about."""
+    """How a storage is computed. Equal digests on two ranks mean equal contents."""
 
     digest: str
     sources: frozenset[int]
@@ -54,7 +55,7 @@ class Replicas:
     derivations: Mapping[str, Derivation]
 
     def find(self, uses: Uses) -> Iterator[Stash]:
-        roots = (self._settled(uses, node) for node in uses.calls(collectives.all_reduce))
+        roots = (self._after_residual(uses, node) for node in uses.calls(collectives.all_reduce))
         for root in dict.fromkeys(filter(None, roots)):
             last = max(uses.position[node] for node in (root, *uses.writers[root]))
             later = (node for node in uses.joint.forward[last + 1 :] if node.op != "placeholder")
@@ -65,8 +66,8 @@ class Replicas:
                 pack, unpack = (functools.partial(f, root) for f in (self._cut, self._gather))
                 yield Stash(root, pack, unpack, following, following, Reshard)
 
-    def _settled(self, uses: Uses, node: fx.Node) -> fx.Node | None:
-        """What a sum becomes once its bias and residual are added: the tensor to recompute from."""
+    def _after_residual(self, uses: Uses, node: fx.Node) -> fx.Node | None:
+        """The tensor that an all-reduce's result becomes once its bias and residual are added."""
         while len(readers := uses.readers[node]) == 1 and readers[0].name in self.derivations:
             if uses.spec(readers[0]).numel != uses.spec(node).numel:
                 break
@@ -89,6 +90,7 @@ def derivations(joint: JointGraph, checksum: Callable[[int], str | None]) -> dic
     `checksum` stands for the input at a position, and is None for one that is a rank's own.
     """
     contents: dict[fx.Node, Derivation | None] = {}
+    describe = functools.partial(_describe, joint)
     for position, node in enumerate(joint.inputs):
         digest = checksum(position)
         contents[node] = None if digest is None else Derivation(digest, frozenset([position]))
@@ -97,35 +99,26 @@ def derivations(joint: JointGraph, checksum: Callable[[int], str | None]) -> dic
         values = [joint.values[n] for n in node.all_input_nodes if n in joint.values]
         used = [contents.get(value.root) for value in values]
         known = [derivation for derivation in used if derivation is not None]
+        is_own = computation.generator or operators.is_shared(node.target)
         derivation = None
-        if node.target in _SPREADING:
+        if node.target in _REPLICATING:
             derivation = Derivation(f"collective {number}", frozenset())
-        elif len(known) == len(used) and not operators.is_shared(node.target):
-            arguments = fx.map_arg((node.args, node.kwargs), lambda n: _seen(joint, n))
-            text = repr((str(node.target), _portable(arguments), [r.digest for r in known]))
+        elif len(known) == len(used) and not is_own:
+            arguments = fx.node.map_aggregate((node.args, node.kwargs), describe)
+            text = repr((str(node.target), arguments, [r.digest for r in known]))
             sources = frozenset[int]().union(*(r.sources for r in known))
-            derivation = (
-                None if computation.generator else Derivation(_digest(text.encode()), sources)
-            )
+            derivation = Derivation(_digest(text.encode()), sources)
         for index, root in enumerate((*computation.results, *computation.writes)):
             digest = f"{derivation.digest}.{index}" if derivation else ""
             contents[root] = derivation and dataclasses.replace(derivation, digest=digest)
-    return {
-        root.name: derivation for root, derivation in contents.items() if derivation is not None
-    }
+    return {root.name: derivation for root, derivation in contents.items() if derivation}
 
 
-def _seen(joint: JointGraph, node: fx.Node) -> str:
-    """Which part of its storage a node is. The device is left out, as each rank has its own."""
-    value = joint.values.get(node)
-    return node.name if value is None else repr(value.spec._replace(device=torch.device("meta")))
-
-
-def _portable(arguments: object) -> object:
-    return fx.node.map_aggregate(
-        arguments,  # type: ignore[type-var]
-        lambda leaf: leaf.type if isinstance(leaf, torch.device) else leaf,
-    )
+def _describe(joint: JointGraph, argument: Any) -> Any:
+    """An operator's argument without the index of its device, as each rank has its own."""
+    if isinstance(argument, fx.Node) and argument in joint.values:
+        return repr(joint.values[argument].spec._replace(device=torch.device("meta")))
+    return argument.type if isinstance(argument, torch.device) else argument
 
 
 def checksum(tensor: torch.Tensor) -> str | None:
@@ -138,11 +131,8 @@ def checksum(tensor: torch.Tensor) -> str | None:
             return None
         data = local.resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
         parts = [data]
-        if (
-            data.device != devices.HOST
-            and len(data) > _MOST_COPIED
-            and data.storage_offset() % 4 == 0
-        ):
+        is_large = data.device != devices.HOST and len(data) > _MOST_COPIED
+        if is_large and data.storage_offset() % 4 == 0:
             # The sums of rows and of columns, so that little has to leave the GPU.
             count = len(data) - len(data) % (4 * _COLUMNS)
             words = data[:count].view(torch.int32).view(-1, _COLUMNS)
@@ -155,8 +145,8 @@ def _digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def priced(problem: Problem) -> Problem:
-    """A gather costs only when it is rerun, so the step's time is made to leave out its first run.
+def with_free_first_gathers(problem: Problem) -> Problem:
+    """Take the first run of each gather off the step's time, since only a rerun communicates.
 
     That time comes off the backward's operators, which never run twice and so sway no choice.
     """
