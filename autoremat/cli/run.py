@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from typing import Any
 
 import click
 
@@ -39,11 +40,10 @@ def run(
     arguments: tuple[str, ...],
     budget: str | None,
     total: str | None,
-    offload: str | None,
     report: str | None,
     is_module: bool,
     park: bool,
-    **options: object,
+    **options: Any,
 ) -> None:
     """Run a training script, unedited, within a memory budget.
 
@@ -53,10 +53,10 @@ def run(
         raise click.UsageError("Give --budget or --total, not both.")
     if options["exact"] and options["compile"]:
         raise click.UsageError("--exact and --compile exclude each other. Leave one of them out.")
-    amount = next(given for given in (budget, total, "auto") if given is not None)
+    budget = "auto" if budget is None else budget
     try:
-        parse(amount if total is None else Budget(total=amount))
-        offload_of(offload or False)
+        parse(budget if total is None else Budget(total=total))
+        offload_of(options["offload"] or False)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if not is_module and not os.path.exists(script):
@@ -64,10 +64,9 @@ def run(
         if found is None or not _is_python(found):
             raise click.UsageError(f"There is no Python script {script!r}. For a module, use -m.")
         script = found
-    options["offload"] = offload
     given = {name: value for name, value in options.items() if value not in (None, False)}
-    settings = {"budget": amount, "is_total": total is not None, "options": given, "report": report}
-    launch([*["-m"] * is_module, script, *arguments], settings | {"parks": park})
+    settings = {"budget": budget, "total": total, "options": given, "report": report, "park": park}
+    launch([*["-m"] * is_module, script, *arguments], settings)
 
 
 def _is_python(command: str) -> bool:

@@ -30,6 +30,8 @@ def _with_the_options_of_optimize(initialize: F) -> F:
 
 
 class Callback:
+    """Holds the options, and during a run its `Steps` and the trainer's wrapped methods."""
+
     @_with_the_options_of_optimize
     def __init__(self, budget: BudgetLike | None = "auto", **options: Any) -> None:
         _check(budget, options)

@@ -38,7 +38,7 @@ _UNSEEN = (
 
 
 def launch(arguments: Sequence[str], settings: Mapping[str, Any]) -> NoReturn:
-    """`settings` has the budget, whether it is a total, the options and the report's folder."""
+    """`settings` has the command's budget, total, report and park, and `optimize`'s options."""
     sign = Path(tempfile.gettempdir(), f"autoremat-{uuid.uuid4().hex}")
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
@@ -73,11 +73,9 @@ class _Run:
     """The budget's hooks in one process of the script, and what that prints at its end."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._budget = (
-            Budget(total=settings["budget"]) if settings["is_total"] else settings["budget"]
-        )
+        self._budget = Budget(total=settings["total"]) if settings["total"] else settings["budget"]
         self._options, self._folder = settings["options"], settings["report"]
-        self._parks = settings["parks"]
+        self._parks = settings["park"]
         self._first = os.getpid() if settings["is_first"] else None
         self._sign = Path(settings["sign"])
         """A file that tells the first process of a step in one that it has started."""
@@ -134,10 +132,10 @@ class _Run:
             self._sign.unlink(missing_ok=True)
 
     def _watch(self) -> None:
-        from autoremat.integrations import plain, watching
+        from autoremat.integrations import steps, watching
 
         self._listen()
-        self._plain = plain.PlainSteps(self._budget, self._options)
+        self._plain = steps.Steps(self._budget, self._options)
         watching.other_calls_go_to(self._plain.call)
 
     def _listen(self) -> None:

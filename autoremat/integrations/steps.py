@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import logging
 import os
 import warnings
@@ -44,13 +45,28 @@ _log = logging.getLogger("autoremat")
 OWN_BUDGET = "The script sets a budget of its own, so that of `autoremat run` is not used."
 
 _OF_THE_MODEL = "example_inputs", "outputs", "plan"
+_ATTRIBUTE = "_step_plans"
 
 on_first_step: set[Callable[[], None]] = set()
 """Each is called when a run takes its first step."""
 
 
+class _OnModule:
+    """Holds a patch in its module, so that both are freed together. A copy or pickle has None."""
+
+    def __init__(self, planned: PlannedForward) -> None:
+        self.planned = planned
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return {}.get, (None,)
+
+
 class Steps:
-    """One run of training."""
+    """One run of training.
+
+    A callback gives the `root`, which has all that is trained, its optimizers and the run's other
+    models. A script's own loop has no root: its optimizers are found, and no model is kept alive.
+    """
 
     def __init__(
         self,
@@ -60,10 +76,11 @@ class Steps:
         optimizers: Sequence[Any] = (),
         others: Iterable[nn.Module] = (),
     ) -> None:
-        """`root` has all that is trained, and `others` are the run's other models."""
         self._budget, self._options, self._root = budget, dict(options), root
         self._optimizers, self._others = [*map(_innermost, optimizers)], [*others]
         self._kind = limit_of(budget, options.get("policy")).kind
+        self._found = weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[Any]]]()
+        """Without a root, each model's optimizers."""
         self._patches: dict[nn.Module, PlannedForward] = {}
         self._latest: Callable[[], PlannedForward | None] = lambda: None
         self._idle: PlannedForward | None = None
@@ -75,13 +92,14 @@ class Steps:
         """Those of the arguments of the open `loop`."""
         self._batch = 0
         """The bytes of the loss's arguments that it has made, as by moving the batch."""
-        self.count, self._calls, self._has_told = 0, 0, False
+        self.count, self._calls, self._has_logged = 0, 0, False
         self.is_whole = False
         """Whether the function given to `loss` goes on the tape as one call."""
         self._is_guess = self.is_first_rank = True
         if root is not None:
             _start_libraries(root)
-            COVERED[root] = functools.partial(_if_alive, weakref.WeakMethod(self.report))
+            alive = weakref.ref(self)
+            COVERED[root] = lambda: None if (steps := alive()) is None else steps.report()
 
     def loss(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the function that makes a step's calls and returns its loss."""
@@ -96,14 +114,10 @@ class Steps:
         made = () if self._given is None else _storages((args, kwargs)) - self._given
         self._batch = sum(devices.of(s.device).footprint(s.nbytes()) for s in made)
         if not self._needs_the_models_call():
-            with watching.calls_go_to(None), checkpointing.replaced(self._tell):
-                planned = self._open_step() or self._begin(self._root)
-                return planned.engine.run_guest(Request(self._root, compute, args, kwargs), True)
+            return self._as_one_call(Request(self._root, compute, args, kwargs), is_loss=True)
         if self.is_whole:
-            whole = Request(self._root, functools.partial(self._counting, compute), args, kwargs)
-            with watching.calls_go_to(None), checkpointing.replaced(self._tell):
-                planned = self._open_step() or self._begin(self._root)
-                returned = planned.engine.run_guest(whole)
+            counting = functools.partial(self._count_calls, compute)
+            returned = self._as_one_call(Request(self._root, counting, args, kwargs), is_loss=False)
         else:
             with watching.calls_go_to(self.call):
                 returned = compute(*args, **kwargs)
@@ -129,12 +143,12 @@ class Steps:
             return request.run()
         if planned is None and not _needs_gradients(request):
             return self._before_a_step(request)
-        if self._is_left_alone(module):
+        if self._runs_outside_the_budget(module):
             return request.run()
-        with checkpointing.replaced(self._tell):
+        with checkpointing.replaced(self._log_takeover):
             if planned is None:
                 is_model = self._is_model(module)
-                planned = self._begin(module if is_model else self._holder(module))
+                planned = self._begin(module if is_model or self._root is None else self._root)
             else:
                 is_model = planned.__self__ is module and torch.is_grad_enabled()
             if not is_model or planned.__self__ is not module:
@@ -179,6 +193,11 @@ class Steps:
             except OSError as error:  # The script has yet to save its model.
                 warnings.warn(f"autoremat could not write its report: {error}", stacklevel=1)
 
+    def _as_one_call(self, request: Request, is_loss: bool) -> Any:
+        with watching.calls_go_to(None), checkpointing.replaced(self._log_takeover):
+            planned = self._open_step() or self._begin(request.model)
+            return planned.engine.run_guest(request, is_loss)
+
     def _needs_the_models_call(self) -> bool:
         """Some options speak of the model's arguments or results, and ranks meet at its call."""
         has_options = any(self._options.get(name) is not None for name in _OF_THE_MODEL)
@@ -191,7 +210,7 @@ class Steps:
     def _before_a_step(self, request: Request) -> Any:
         """Evaluation, generation, or a teacher whose outputs the coming step will hold."""
         returned = self._without_gradients(request)
-        if self._kept(request.model) is None and request.model is not self._root:
+        if self._patch_of(request.model) is None and request.model is not self._root:
             self._constants[id(request.model)] = 3 * room_for_constants(returned) // 2
         return returned
 
@@ -205,7 +224,7 @@ class Steps:
             planned = self._idle = patch.detached(optimize(model, self._budget, **options))
         return planned.run_without_gradients(request, is_loss)
 
-    def _is_left_alone(self, module: nn.Module) -> bool:
+    def _runs_outside_the_budget(self, module: nn.Module) -> bool:
         if getattr(compat.saved_tensor_packer(), "__module__", "") == "torch.utils.checkpoint":
             warnings.warn(
                 "A model is called inside torch.utils.checkpoint, and so runs outside the budget. "
@@ -213,7 +232,7 @@ class Steps:
                 stacklevel=1,
             )
             return True
-        has_own = self._root is None and self._kept(module) is None and is_optimized(module)
+        has_own = self._root is None and self._patch_of(module) is None and is_optimized(module)
         if has_own:
             warnings.warn(OWN_BUDGET, stacklevel=1)
         return has_own
@@ -222,27 +241,24 @@ class Steps:
         """Whether it has all that is trained, so that its call may be all of the step."""
         if isinstance(module, torch.jit.ScriptModule):
             return False
-        if self._options.get("policy") is not None and self._root is not None:
+        if self._root is None:
+            trained = [weight for each in self._optimizers_of(module) for weight in _weights(each)]
+        elif self._options.get("policy") is None:
+            trained = [*self._root.parameters()]
+        else:
             return module is self._root  # A policy's names start there.
-        own = set(module.parameters())
-        return all(weight in own for weight in self._trained(module) if weight.requires_grad)
-
-    def _holder(self, part: nn.Module) -> nn.Module:
-        return part if self._root is None else self._root
-
-    def _trained(self, module: nn.Module) -> Iterable[torch.Tensor]:
-        assert self._root is not None
-        return self._root.parameters()
+        return {weight for weight in trained if weight.requires_grad} <= set(module.parameters())
 
     def _begin(self, module: nn.Module) -> PlannedForward:
-        planned, libraries = self._kept(module), 0
+        if self._root is None and self.count.bit_count() == 1:
+            self.report()  # The model may be gone by the time that the script ends.
+        planned, libraries = self._patch_of(module), 0
         if planned is None or _has_another_forward(planned):
-            libraries, planned = _start_libraries(module), self._planned(module)
-            self._keep(module, planned)
+            libraries, planned = _start_libraries(module), self._new_patch(module)
         in_bytes = self._kind in ("bytes", "total", "auto")
-        others = sum(self._constants.values()) + libraries + self._batch + self._gathered
+        others = sum(self._constants.values()) + libraries + self._batch + self._gathered_bytes
         others *= in_bytes
-        planned.engine.others = others + self._resident(module)
+        planned.engine.others = others + self._resident_bytes(module, planned)
         self._constants.clear()
         self._latest, self.count = weakref.ref(planned), self.count + 1
         if self.count == 1:
@@ -252,41 +268,53 @@ class Steps:
         return planned
 
     @functools.cached_property
-    def _gathered(self) -> int:
+    def _gathered_bytes(self) -> int:
         """The most that ZeRO-3 or FSDP1 holds of the other models' weights."""
         found = (Fsdp1.of(other) or Zero3.of(other) for other in self._others)
         return sum(gatherer.nbytes for gatherer in found if gatherer is not None)
 
-    def _planned(self, module: nn.Module) -> PlannedForward:
+    def _new_patch(self, module: nn.Module) -> PlannedForward:
         own = set(module.parameters())
-        found = sorted(self._optimizers_of(module), key=lambda o: own.isdisjoint(weights_of(o)))
+        found = sorted(self._optimizers_of(module), key=lambda o: own.isdisjoint(_weights(o)))
         given = self._options.get("optimizer")
         options: dict[str, Any] = self._options | {"optimizer": given or next(iter(found), None)}
         model = nn.Sequential(module) if isinstance(module, torch.jit.ScriptModule) else module
-        return patch.detached(optimize(model, self._budget, **options))
+        planned = patch.detached(optimize(model, self._budget, **options))
+        if self._root is None:
+            vars(module)[_ATTRIBUTE] = _OnModule(planned)
+        else:
+            self._patches[module] = planned
+        return planned
+
+    def _patch_of(self, module: nn.Module) -> PlannedForward | None:
+        if self._root is not None:
+            return self._patches.get(module)
+        planned = getattr(vars(module).get(_ATTRIBUTE), "planned", None)
+        is_own = planned is not None and module in (planned.__self__, *planned.__self__.children())
+        return planned if is_own else None  # A shallow copy has the original's.
 
     def _optimizers_of(self, module: nn.Module) -> Sequence[Any]:
-        return self._optimizers
+        if self._root is not None:
+            return self._optimizers
+        if module not in self._found:
+            own = set(module.parameters())
+            alive = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
+            inner = (o for o in alive if "param_groups" in vars(o))
+            self._found[module] = [weakref.ref(o) for o in inner if own.intersection(_weights(o))]
+        return [found for reference in self._found[module] if (found := reference()) is not None]
 
-    def _resident(self, module: nn.Module) -> int:
+    def _resident_bytes(self, module: nn.Module, planned: PlannedForward) -> int:
         """What a total has to count besides the engine's own model and optimizer."""
-        planned = self._kept(module)
-        if self._kind != "total" or planned is None:
+        if self._kind != "total" or self._root is None:
             return 0
         device = devices.of(next(module.parameters()).device)
-        models = nn.ModuleList([module, self._holder(module), *self._others])
+        models = nn.ModuleList([module, self._root, *self._others])
         rest = [o for o in self._optimizers if o is not planned.options.optimizer]
         state = sum(resident.total_bytes(nn.Module(), optimizer, device) for optimizer in rest)
-        weights = (resident.total_bytes(each, None, device) for each in (models, module))
-        return state + next(weights) - next(weights)
+        every, own = (resident.total_bytes(each, None, device) for each in (models, module))
+        return state + every - own
 
-    def _kept(self, module: nn.Module) -> PlannedForward | None:
-        return self._patches.get(module)
-
-    def _keep(self, module: nn.Module, planned: PlannedForward) -> None:
-        self._patches[module] = planned
-
-    def _counting(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _count_calls(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Whether the guess was right that the step has several calls."""
         if not self._is_guess:
             return compute(*args, **kwargs)
@@ -298,17 +326,17 @@ class Steps:
         with watching.calls_go_to(counted):
             return compute(*args, **kwargs)
 
-    def _tell(self) -> None:
-        if not self._has_told and self.is_first_rank:
+    def _log_takeover(self) -> None:
+        if not self._has_logged and self.is_first_rank:
             _log.warning("autoremat takes over from the model's activation checkpointing.")
-        self._has_told = True
+        self._has_logged = True
 
 
 def is_optimized(model: nn.Module) -> bool:
     return any(map(patch.find, model.modules()))
 
 
-def weights_of(optimizer: Any) -> list[torch.Tensor]:
+def _weights(optimizer: Any) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
@@ -343,8 +371,3 @@ def _start_libraries(module: nn.Module) -> int:
     """The bytes that cuBLAS and its like take now, which a step would otherwise have to count."""
     places = {weight.device for weight in module.parameters() if not weight.is_meta}
     return max((devices.of(place).settle() for place in places), default=0)
-
-
-def _if_alive(method: weakref.WeakMethod[Callable[[], PlanReport | None]]) -> PlanReport | None:
-    alive = method()
-    return None if alive is None else alive()

@@ -49,7 +49,7 @@ def calls_go_to(listener: Listener | None) -> Iterator[None]:
 
 
 def other_calls_go_to(listener: Listener) -> None:
-    """For good, and for the calls that are in no `calls_go_to`."""
+    """From now on, `listener` gets the calls that are made outside any `calls_go_to`."""
     _thread.listeners.insert(0, listener)
     torch.autograd.set_multithreading_enabled(False)  # Or a backward hook's calls are not seen.
     _settle()
@@ -89,7 +89,7 @@ def _is_recomputing() -> bool:
 
 
 def _called(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Anew, and so through whatever the tape has patched since."""
+    """Call the module afresh, so that the call goes through what the tape has patched since."""
     return getattr(module, compat.MODULE_CALL[1])(*args, **kwargs)
 
 
