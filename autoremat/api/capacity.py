@@ -98,24 +98,22 @@ class Capacity:
         self._traced: dict[int, tuple[Example, Candidates]] = {}
         self._reports: dict[int, PlanReport | None] = {}
         self._variants: dict[int, Variant] = {}
-        self._deep = functools.lru_cache(1)(self._example_at)
-        if stack is not None and not self._stands_for_all(stack):
+        self._with_all_blocks = functools.lru_cache(1)(self._example_at)
+        if stack is not None and not self._is_a_chain(stack):
             self.stack, self._traced = None, {}
         first = self._candidates(sizes.first)
         self._room, self._device = first.room.step or 0, first.job.device
+        self._gradients = sum(w.nbytes for w in first.job.model.parameters() if w.requires_grad)
+        self._growing = max(self._room - self._gradients, 1)
+        """The room for what grows with the size."""
 
-    @functools.cached_property
-    def estimate(self) -> int:
-        """By the least peak, with no plan made for the budget."""
+    def by_plans(self) -> int:
+        """A plan of the whole model fits at this size, and none is found at the next."""
         room = self._room * (1 - _MARGIN if self.stack else 1)
         size = self._largest(lambda size: self._least(size, _frugal(self._candidates(size))), room)
         variant = choices.pick(self._candidates(size or 1), None)
-        return self._largest(lambda size: self._least(size, variant), room, size or 1)
-
-    def confirmed(self) -> int:
-        """A plan of the whole model fits at this size, and none is found at the next."""
+        size = self._largest(lambda size: self._least(size, variant), room, size or 1) or 1
         sizes, low, high, stride = self._sizes, 0, None, 1
-        size = self.estimate or 1
         while low < sizes.most and (high is None or sizes.after(low) < high):
             try:
                 self._variants[size] = self._whole(size).plan(gap=math.inf).variant
@@ -129,9 +127,9 @@ class Capacity:
             size = max(sizes.below(aim), sizes.after(low))
         return low
 
-    def largest(self) -> int:
-        """As `estimate`, by the least peak of all the blocks, whose inputs take room too."""
-        room, fixed, best = self._room * (1 - _MARGIN), self._gradient_bytes(), 0
+    def by_least_peak(self) -> int:
+        """Quicker for a deep model: one usual variant's least peak fits, with a margin."""
+        room, fixed, best = self._room * (1 - _MARGIN), self._gradients, 0
         size, most = self._largest(self._floors, room) or 1, self._sizes.most
         for attempt in itertools.count():
             if size <= best:
@@ -152,10 +150,10 @@ class Capacity:
         spans = (each.span for each in self._variants.get(size, ()) if isinstance(each, Tile))
         return any(span.endswith(HEADS) and INSIDE not in span for span in spans)
 
-    def leaving(self, nbytes: int, size: int) -> int:
+    def with_room_for(self, nbytes: int, size: int) -> int:
         """Below a `size` that fits, one with room for something that takes `nbytes` there."""
-        growing = max(self._room - self._gradient_bytes(), 1)
-        smaller = self._sizes.below(size * growing / (growing + nbytes)) if nbytes else size
+        share = self._growing / (self._growing + nbytes)
+        smaller = self._sizes.below(size * share) if nbytes else size
         if size in self._variants:
             self._variants[smaller] = self._variants[size]
         return smaller
@@ -224,9 +222,8 @@ class Capacity:
         if stack is None or run is None or size == self._sizes.most:
             return None
         inputs = stack.saved_bytes(self._graph(size), run) / len(stack.likes) * len(stack.blocks)
-        growing = max(self._room - self._gradient_bytes(), 1)
-        offloadable = host_bytes(self._traced[size][0].job)
-        return self._sizes.below(size * min((growing + offloadable) / (growing + inputs), 1))
+        room = self._growing + host_bytes(self._traced[size][0].job)
+        return self._sizes.below(size * min(room / (self._growing + inputs), 1))
 
     def is_unrolled(self) -> bool:
         """Whether the model loops over the size in Python, so that its graph grows with it."""
@@ -238,7 +235,7 @@ class Capacity:
         """For when not even the `smallest` size fits."""
         candidates = self._candidates(1)
         least = int(self._least(1, choices.pick(candidates, None)).max() / (1 - _MARGIN))
-        held, gradients = candidates.room.resident, min(self._gradient_bytes(), least)
+        held, gradients = candidates.room.resident, min(self._gradients, least)
         parts = (
             (held, "weights, buffers and optimizer state"),
             (gradients, "gradients"),
@@ -265,11 +262,7 @@ class Capacity:
             least = min(peak_floor(candidates.candidate(variant).problem), least)
         return least + (self._room - least) * self.stack.kept // len(self.stack.blocks)
 
-    def _gradient_bytes(self) -> int:
-        weights = self._candidates(self._sizes.first).job.model.parameters()
-        return sum(weight.nbytes for weight in weights if weight.requires_grad)
-
-    def _stands_for_all(self, stack: Stack) -> bool:
+    def _is_a_chain(self, stack: Stack) -> bool:
         try:
             return stack.is_a_chain(self._graph(self._sizes.first))
         except Exception:  # It may count its blocks. Any other fault comes again when it is whole.
@@ -284,7 +277,7 @@ class Capacity:
         return self._traced[size]
 
     def _whole(self, size: int) -> Example:
-        return self._deep(size) if self.stack else self._example(size)[0]
+        return self._with_all_blocks(size) if self.stack else self._example(size)[0]
 
     def _candidates(self, size: int) -> Candidates:
         return self._example(size)[1]
@@ -306,6 +299,7 @@ class Capacity:
         return np.array([each.during for each in run.runs])
 
     def _least(self, size: int, variant: Variant) -> Levels:
+        """Each operator's floor, raised so that the highest is the variant's least peak."""
         candidates = self._candidates(size)
         if any(isinstance(change, Tile) and change.span == SAMPLES for change in variant):
             variant = with_change(variant, *candidates.sample_tiles(None))  # Of this batch.
@@ -315,7 +309,7 @@ class Capacity:
         return floors + (found.peak - floors.max())
 
     def _floors(self, size: int) -> Levels:
-        """What each operator needs in any plan that keeps their order."""
+        """What each operator needs in any plan, with every fusion and the smallest tiles."""
         candidates = self._candidates(size)
         problem = candidates.candidate(_frugal(candidates)).problem
         floors = Tables(problem).floors

@@ -118,7 +118,7 @@ def max_batch_size(
         )
     options = options_of(limit, hardware, exact, outputs, time_limit, offload, policy, optimizer)
     batch_of = example_inputs if callable(example_inputs) else resizer(example_inputs)
-    size = Capacity(model, options, batch_of, Sizes()).confirmed()
+    size = Capacity(model, options, batch_of, Sizes()).by_plans()
     if size == Sizes.most:
         raise ValueError("The step's memory does not grow with the batch size that is given.")
     return size

@@ -31,30 +31,21 @@ def require(package: str, user: str) -> Any:
 
 @contextlib.contextmanager
 def reporting(*expected: type[Exception]) -> Iterator[None]:
-    """Show warnings and the `expected` errors as plain messages, with no traceback."""
+    """Show warnings and the `expected` errors as plain messages, with no traceback.
+
+    A command that loads a model expects any `Exception`, since the model's own code runs.
+    """
     expected = (OSError, *expected)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings(), _unwinding_on_sigterm():
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
         try:
             yield
-        except BrokenPipeError:
-            raise  # click ends quietly when a reader such as `head` has gone.
+        except (click.ClickException, BrokenPipeError):
+            raise  # click shows its own errors, and ends quietly when a reader has gone.
         except expected as error:
-            raise click.ClickException(str(error)) from None
-
-
-@contextlib.contextmanager
-def answering() -> Iterator[None]:
-    """A model's own code can raise anything, and each error becomes one message."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with reporting():
-        try:
-            yield
-        except (click.ClickException, OSError):
-            raise
-        except Exception as error:
-            is_worded = isinstance(error, ValueError | RuntimeError) and str(error)
+            is_worded = isinstance(error, OSError | ValueError | RuntimeError) and str(error)
             message = str(error) if is_worded else f"{type(error).__name__}: {error}"
             raise click.ClickException(printable(message.replace("\n", " "))) from None
 

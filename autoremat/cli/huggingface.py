@@ -48,7 +48,7 @@ def build(name: str, dtype: str | None) -> tuple[Any, dict[str, Any]]:
             "Upgrade transformers, or build the model yourself and give module:function."
         )
     quantization = settings.get("quantization_config")
-    settings = _plain(settings)
+    settings = _without_remote_code(settings)
     try:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(settings))
@@ -63,10 +63,10 @@ def build(name: str, dtype: str | None) -> tuple[Any, dict[str, Any]]:
     return model.train(), quantization if isinstance(quantization, dict) else {}
 
 
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without what can name code on the hub, in the configurations of its parts too."""
+def _without_remote_code(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings without what can name code on the hub, at any depth."""
     return {
-        key: _plain(value) if isinstance(value, dict) else value
+        key: _without_remote_code(value) if isinstance(value, dict) else value
         for key, value in settings.items()
         if key not in _LEFT_OUT
     }
@@ -85,18 +85,18 @@ def positions(model: Any) -> tuple[int | None, bool]:
     return most, False
 
 
-def router_bytes(model: Any) -> int:
-    """For each token, what TRL holds for the loss that balances experts, if the model has one."""
+def trl_bytes(model: Any, has_tiles_of_heads: bool) -> int:
+    """For each token, what a step under TRL holds besides the model's own.
+
+    That is the routers' logits, for the loss that balances experts. And tiles of heads there take
+    in the output's projection, whose sum is in fp32.
+    """
     config = model.config.get_text_config()
     experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", 0)
-    weight = getattr(config, "router_aux_loss_coef", 0)
-    return 4 * int(experts or 0) * config.num_hidden_layers if weight else 0
-
-
-def hidden_bytes(model: Any) -> int:
-    """For each token, of the tensor that one block hands to the next."""
-    width = getattr(model.config.get_text_config(), "hidden_size", 0)
-    return int(width * model.dtype.itemsize)
+    is_balanced = experts and getattr(config, "router_aux_loss_coef", 0)
+    logits = 4 * experts * config.num_hidden_layers if is_balanced else 0
+    width = getattr(config, "hidden_size", 0) if has_tiles_of_heads else 0
+    return int(logits + width * model.dtype.itemsize)
 
 
 def batches(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +10,10 @@ import click
 
 import autoremat
 from autoremat.cli import flags
-from autoremat.cli.console import answering, echo_json
-from autoremat.cli.questions import UNTRACEABLE, asking, limit_of
+from autoremat.cli.console import echo_json, reporting
+from autoremat.cli.questions import asking, limit_of
 
 if TYPE_CHECKING:
-    from autoremat.cli.subjects import Subject
     from autoremat.reports import PlanReport
 
 _PATH = click.Path(path_type=Path)
@@ -28,7 +26,7 @@ _views = flags.together(
 
 @click.command(epilog=flags.MODEL_NOTE)
 @flags.together(flags.budget, flags.batch, flags.seq, flags.model, _views)
-@answering()
+@reporting(Exception)
 def plan(
     budget: str, total: bool, explain: str | None, html: Path | None, as_json: bool, **request: Any
 ) -> None:
@@ -36,8 +34,7 @@ def plan(
     limit = limit_of(budget, total)
     _check_views(html, [request["model"]], explain=explain, json=as_json)
     with asking(**request) as asked:
-        subject = _warn_if_untraceable(asked.subject)
-        report = autoremat.plan(subject.model, limit, subject.inputs, **asked.settings)
+        report = autoremat.plan(asked.subject.model, limit, asked.subject.inputs, **asked.settings)
     notes = *report.notes, asked.assumed, f"To train so: {asked.line(limit)}"
     _show(dataclasses.replace(report, notes=notes), None, explain, html, as_json)
 
@@ -46,11 +43,11 @@ def plan(
 @flags.together(flags.batch, flags.seq, flags.model)
 @click.option("--points", type=click.IntRange(min=2), default=8, show_default=True, metavar="N")
 @flags.as_json
-@answering()
+@reporting(Exception)
 def frontier(points: int, as_json: bool, **request: Any) -> None:
     """List added time against peak, from the minimum up."""
     with asking(**request) as asked:
-        subject = _warn_if_untraceable(asked.subject)
+        subject = asked.subject
         reports = autoremat.frontier(subject.model, subject.inputs, points=points, **asked.settings)
     from autoremat.reports import listing, summary
 
@@ -68,19 +65,13 @@ def frontier(points: int, as_json: bool, **request: Any) -> None:
 @click.argument("path", type=_PATH, metavar="PLAN.json")
 @click.option("--diff", type=_PATH, metavar="OTHER.json", help="Print how another plan differs.")
 @_views
-@answering()
+@reporting(Exception)
 def show(
     path: Path, diff: Path | None, explain: str | None, html: Path | None, as_json: bool
 ) -> None:
     """Print a plan that was saved, or written by --json."""
     _check_views(html, [path, diff or path], diff=diff, explain=explain, json=as_json)
     _show(autoremat.load_plan(path), diff, explain, html, as_json)
-
-
-def _warn_if_untraceable(subject: Subject) -> Subject:
-    if not subject.is_traceable:
-        warnings.warn(f"Only the unplanned peak will hold in training: {UNTRACEABLE}", stacklevel=1)
-    return subject
 
 
 def _check_views(html: Path | None, inputs: list[Any], **views: object) -> None:

@@ -7,6 +7,7 @@ import dataclasses
 import gc
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,7 @@ class Question:
     settings: dict[str, Any]
     """Keywords of `autoremat.plan`."""
     assumed: str
-    """A sentence."""
+    """A sentence that says what is planned."""
     parked: int
     """The bytes of the weights that stay in host memory."""
 
@@ -76,11 +77,11 @@ def asking(
     optimizer: str | None = None,
     images: int | None = None,
     image_size: int | None = None,
-    is_length_open: bool = False,
+    sought: str | None = None,
     park: bool = False,
     **settings: Any,
 ) -> Iterator[Question]:
-    """Planning belongs inside the block."""
+    """Load the model, for planning inside the block. A search names the size that is `sought`."""
     card, autocast = _card(hardware, gpu_memory), _SPELLED.get(autocast or "", autocast)
     settings["offload"] = offload is not None and _bytes("--offload", offload) and offload
     if quantize and not lora:
@@ -104,6 +105,9 @@ def asking(
         finally:
             gc.freeze()
             gc.enable()
+        if not (subject.is_traceable or sought):
+            message = f"Only the unplanned peak will hold in training: {UNTRACEABLE}"
+            warnings.warn(message, stacklevel=1)
         if card is None and any(weight.is_meta for weight in subject.model.parameters()):
             card = find(_DEFAULT_HARDWARE)
         parked = _park(subject.model) if park else 0
@@ -114,7 +118,7 @@ def asking(
         each = subject.images
         assumed = _listed(
             batch and f"batch {batch}",
-            not is_length_open and subject.sample,
+            sought != "seq" and subject.sample,
             each and f"{images} images of {each.side} pixels and {each.tokens} tokens",
             subject.weights,
             autocast and f"{autocast} autocast",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from autoremat.cli import flags
-from autoremat.cli.console import answering, echo_json
+from autoremat.cli.console import echo_json, reporting
 from autoremat.cli.questions import UNTRACEABLE, Question, asking, limit_of
 from autoremat.values import budgets
 
@@ -22,11 +22,11 @@ _PIECE = 256
 _LENGTH_BITS = 8
 """A length is rounded down by less than 1%."""
 _STEEP = 0.9
+"""Where the added time climbs is told only below this share of the answer."""
 _SHARES = 0.25, 0.1
 """Of added time. The search for the second starts from the plans of the first."""
-_OF_THE_PLAN = "overhead", "predicted_peak", "within", "steep_from"
 _FEW_BLOCKS = 12
-"""So many are quick to plan whole."""
+"""A model with no more blocks than this is quick to plan whole."""
 _CHECKPOINTING = 'model.gradient_checkpointing_enable({"use_reentrant": True})'
 """The other kind cannot free the inputs that 8-bit layers hold on to."""
 _WORDS = {"batch": ("batch", "samples", "a batch of one"), "seq": ("length", "tokens", "one token")}
@@ -51,14 +51,14 @@ def max_seq(**request: Any) -> None:
     _answer("seq", **request)
 
 
-@answering()
+@reporting(Exception)
 def _answer(key: str, budget: str, total: bool, whole: bool, as_json: bool, **request: Any) -> None:
     limit = limit_of(budget, total)
     if budgets.parse(limit).kind in ("share", "min"):
         raise click.UsageError(
             f"--budget {budget} grows with the {_WORDS[key][0]}. Give a size or auto."
         )
-    with asking(is_length_open=key == "seq", **request) as asked:
+    with asking(sought=key, **request) as asked:
         if key == "seq" and "seq" not in asked.subject.sizes:
             raise click.UsageError(
                 f"{request['model']} has no length to vary. Give a language model, or a function "
@@ -132,15 +132,13 @@ def _search(
             f"{_PIECE}. That leaves out whatever grows with the square of the length."
         ]
 
-    def besides(size: int) -> int:
-        """Under TRL, tiles of heads take in the output's projection, whose sum is in fp32."""
+    def trl_bytes(size: int) -> int:
         if not subject.is_made_up:
             return 0
-        each = huggingface.router_bytes(subject.model)
-        each += huggingface.hidden_bytes(subject.model) * capacity.has_tiles_of_heads(size)
+        each = huggingface.trl_bytes(subject.model, capacity.has_tiles_of_heads(size))
         return each and each * size * whole_samples(sizes.first)["input_ids"].numel() // sizes.first
 
-    size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2], besides)
+    size, found = _figures(capacity, subject.is_traceable, whole, _WORDS[key][2], trl_bytes)
     with huggingface.as_under_trl(subject.model) as is_changed:
         rival = Capacity(subject.model, options, inputs_of, sizes, mesh) if is_changed else capacity
         found["chunked"] = rival.chunked()
@@ -161,37 +159,38 @@ def _figures(
     is_traceable: bool,
     whole: bool,
     smallest: str,
-    besides: Callable[[int], int],
+    trl_bytes: Callable[[int], int],
 ) -> tuple[int, dict[str, Any]]:
-    """A trainer holds `besides(size)` bytes more."""
-    stack, found = capacity.stack, dict.fromkeys(_OF_THE_PLAN)
+    """The largest size, with room for `trl_bytes(size)` more, and the JSON's figures."""
+    stack = capacity.stack
     is_quick = is_traceable and stack is not None and len(stack.blocks) > _FEW_BLOCKS and not whole
-    _tell("plain PyTorch and checkpointing")
+    _announce("plain PyTorch and checkpointing")
     plain, checkpointing = capacity.plain(), capacity.checkpointed()
-    size = checkpointing or plain
-    if is_traceable:
-        _tell("the largest size")
-        size = capacity.largest() if is_quick else capacity.confirmed()
-        size = capacity.leaving(besides(size), size) or size
-        if (report := capacity.plan(size) if size else None) is None:
-            raise capacity.shortfall(smallest)
-        steep, fitting = capacity.with_inputs_kept(size) or size, {}
-        for share in _SHARES:
-            _tell(f"the largest within {share:.0%} of added time")
-            fitting[share] = capacity.within(share, min(plain, size), size)
-        within = {f"{s:.0%}": max(n for less, n in fitting.items() if less <= s) for s in _SHARES}
-        figures = report.overhead, report.predicted_peak, within
-        found = dict(zip(found, (*figures, steep if steep < _STEEP * size else None), strict=True))
-    elif not size:
-        raise ValueError(f"Not even {smallest} fits with checkpointing. {UNTRACEABLE}")
+    found: dict[str, Any] = dict.fromkeys(("overhead", "predicted_peak", "within", "steep_from"))
+    found |= {"plain": plain, "checkpointing": checkpointing}
+    found["traced_blocks"] = (stack.kept, len(stack.blocks)) if stack and is_quick else None
+    if not is_traceable:
+        if not (checkpointing or plain):
+            raise ValueError(f"Not even {smallest} fits with checkpointing. {UNTRACEABLE}")
+        return checkpointing or plain, found
+    _announce("the largest size")
+    size = capacity.by_least_peak() if is_quick else capacity.by_plans()
+    size = capacity.with_room_for(trl_bytes(size), size) or size
+    if (report := capacity.plan(size) if size else None) is None:
+        raise capacity.shortfall(smallest)
+    steep, fitting = capacity.with_inputs_kept(size) or size, {}
+    for share in _SHARES:
+        _announce(f"the largest within {share:.0%} of added time")
+        fitting[share] = capacity.within(share, min(plain, size), size)
     return size, found | {
-        "plain": plain,
-        "checkpointing": checkpointing,
-        "traced_blocks": (stack.kept, len(stack.blocks)) if stack and is_quick else None,
+        "overhead": report.overhead,
+        "predicted_peak": report.predicted_peak,
+        "within": {f"{s:.0%}": max(n for less, n in fitting.items() if less <= s) for s in _SHARES},
+        "steep_from": steep if steep < _STEEP * size else None,
     }
 
 
-def _tell(stage: str) -> None:
-    """In place of a line in the log for each of the stage's plans."""
+def _announce(stage: str) -> None:
+    """Name the stage on standard error, in place of a line in the log for each of its plans."""
     logging.getLogger("autoremat.progress").setLevel(logging.ERROR)
     click.echo(f"Sizing {stage} ...", err=True)
