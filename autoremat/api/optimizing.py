@@ -96,14 +96,12 @@ def optimize(
 
 def report(model_or_step: nn.Module | Step | Block | Callable[..., object]) -> PlanReport:
     """The plan that the model's latest call used. Print it for a summary by layer."""
-    block = getattr(model_or_step, "__dict__", {}).get(BLOCK, model_or_step)
-    covering = COVERED.get(block) if isinstance(block, nn.Module) else None
-    if covering is not None and patch.find(block) is None:  # type: ignore[arg-type]
-        found = covering()
-    elif isinstance(block, Block):
-        found = block._report()
+    given = getattr(model_or_step, "__dict__", {}).get(BLOCK, model_or_step)
+    if isinstance(given, Block):
+        found = given._report()
+    elif isinstance(given, nn.Module) and given in COVERED and patch.find(given) is None:
+        found = COVERED[given]()
     else:
-        given = model_or_step
         planned = given._planned if isinstance(given, Step) else patch.require(given)
         found = planned.engine.report()
         found = found and live.completed(found, planned.__self__, planned.options.optimizer)

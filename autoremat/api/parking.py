@@ -69,7 +69,7 @@ def moving_with_park(move: Callable[..., Any], model: nn.Module, *args: Any, **k
 
 
 def _frozen(model: nn.Module, place: torch.device) -> list[Any]:
-    """Vectors are too small to be worth a copy each, and cuDNN needs a recurrent layer's whole."""
+    """The weights to park. A vector is not worth a copy, and cuDNN needs an RNN's in one block."""
     is_sharded = any(map(wrappers.gathers_weights, model.modules())) or any(
         dtensors.is_distributed(weight) or hasattr(weight, "ds_id") for weight in model.parameters()
     )
@@ -92,9 +92,8 @@ def _frozen(model: nn.Module, place: torch.device) -> list[Any]:
                 f"{name!r} is on {weight.device}. Load the weights on the CPU, or for an estimate "
                 'make the model on the meta device and call park(model, "meta").'
             )
-        if weight.requires_grad or is_parked(weight) or weight.dim() < 2 or not weight.numel():
-            continue
-        if id(weight) in unfit:
+        is_small = weight.dim() < 2 or not weight.numel()
+        if weight.requires_grad or is_parked(weight) or is_small or id(weight) in unfit:
             continue
         is_known = (
             getattr(weight, "plain", type(weight)) is nn.Parameter

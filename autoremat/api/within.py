@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -25,8 +24,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 BLOCK = "_autoremat_block"
 """The attribute in which a decorated function has its block."""
-_MOST_PLACES = 64
-_blocks: collections.OrderedDict[Hashable, Block] = collections.OrderedDict()
 
 
 def within(
@@ -51,12 +48,12 @@ def within(
             'Give bytes for the block, or "auto".'
         )
     caller = sys._getframe(1)
-    place = caller.f_code, caller.f_lasti, options
-    block = _blocks.get(place) or _blocks.setdefault(place, Block(options))
-    _blocks.move_to_end(place)
-    if len(_blocks) > _MOST_PLACES:
-        _blocks.popitem(last=False)
-    return block
+    return _block_at((caller.f_code, caller.f_lasti), options)
+
+
+@functools.lru_cache(maxsize=64)
+def _block_at(place: Hashable, options: Options) -> Block:
+    return Block(options)
 
 
 class Block:

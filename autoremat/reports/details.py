@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
 import re
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from autoremat.reports import names
 from autoremat.reports.accounts import Accounts, Tensor
 from autoremat.reports.listing import Block, Table, counted, duration, percent
 from autoremat.values.layers import lineage, pattern
-from autoremat.values.text import format_bytes
+from autoremat.values.text import format_bytes, suggestion
 
 if TYPE_CHECKING:
     from autoremat.reports.report import PlanReport
@@ -77,8 +76,7 @@ def _modules_named(name: str, accounts: Accounts) -> set[str]:
     matches = [wanted] if wanted in under else [n for n in under if fnmatch.fnmatchcase(n, name)]
     if not matches:
         endings = [n for n in under if n.endswith(f".{name}")]
-        near = endings or difflib.get_close_matches(name, under)
-        hint = f" Did you mean {near[0]!r}?" if near else ""
+        hint = f" Did you mean {endings[0]!r}?" if endings else suggestion(name, under)
         raise ValueError(
             f"No operator of this plan is in a module named {name!r}.{hint} "
             "Names are those of model.named_modules(), and may hold *."

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from autoremat.reports.accounts import LayerReport
     from autoremat.reports.report import PlanReport
 
-_TRIFLE = 0.01
+_NEGLIGIBLE = 0.01
 """Lone modules below this share of both the bytes and the added time get no row of their own."""
 _MOST_RUNS = 400
 """More distinct runs than this are first cut down by size alone, since merging is quadratic."""
@@ -81,13 +81,17 @@ def _fold(layers: tuple[LayerReport, ...], most: int) -> tuple[list[_Row], list[
     rows, whole = [_Row(*run) for _, run in itertools.groupby(layers, _behaviour)], _Row(*layers)
     small = set(sorted(rows, key=lambda row: -row.size)[_MOST_RUNS:])
     for row in rows:
-        is_trifle = row.size < _TRIFLE * whole.size and row.overhead <= _TRIFLE * whole.overhead
-        if is_trifle and not numbered(row.layers[0].name):
+        is_tiny = (
+            row.size < _NEGLIGIBLE * whole.size and row.overhead <= _NEGLIGIBLE * whole.overhead
+        )
+        if is_tiny and not numbered(row.layers[0].name):
             small.add(row)
     rest = [layer for row in rows if row in small for layer in row.layers]
     rows = [row for row in rows if row not in small]
     while len(rows) + bool(rest) > most:
-        joins = ((_blur(a, b), False, i) for i, (a, b) in enumerate(itertools.pairwise(rows)))
+        joins = (
+            (_bytes_misplaced(a, b), False, i) for i, (a, b) in enumerate(itertools.pairwise(rows))
+        )
         moves = ((float(row.size), True, i) for i, row in enumerate(rows))
         _, is_move, index = min(itertools.chain(joins, moves))
         if is_move:
@@ -101,7 +105,7 @@ def _behaviour(layer: LayerReport) -> object:
     return names.family(layer.name), layer.kept, layer.dropped, frozenset(layer.reruns)
 
 
-def _blur(first: _Row, second: _Row) -> float:
+def _bytes_misplaced(first: _Row, second: _Row) -> float:
     """The bytes that one row for both would put in the wrong layer."""
     if names.family(first.layers[0].name) != names.family(second.layers[0].name):
         return math.inf

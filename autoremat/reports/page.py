@@ -60,7 +60,7 @@ class _Texts(dict[str, int]):
 
 
 def _steps(curve: Curve, accounts: Accounts | None, texts: _Texts) -> dict[str, Any]:
-    """Each step is its end in seconds and its bytes, and with a `accounts` what was running."""
+    """Each step is its end in seconds and its bytes, and with `accounts` what was running."""
     width = math.fsum(curve.seconds) / _STEPS
     steps: list[list[float]] = []
     now, start, highest = 0.0, 0.0, 0

@@ -70,13 +70,8 @@ def _figures(report: PlanReport) -> Table:
         total, staying, fetched = (format_bytes(size) for size in parked(report).values())
         rows.append(("parked weights", total, f"{staying} stay, and a step fetches {fetched}"))
     if report._problem.link is not None:
-        rows.append(
-            (
-                "host peak",
-                format_bytes(report.host_peak + parked(report)["bytes"]),
-                link_use(report),
-            )
-        )
+        held = report.host_peak + parked(report)["bytes"]
+        rows.append(("host peak", format_bytes(held), link_use(report)))
     if rival := report._ledger.record.checkpointing:
         remark = f"for comparison; would add {percent(rival.overhead)}"
         rows.append(("block checkpointing", format_bytes(rival.peak), remark))
@@ -118,10 +113,8 @@ def memory(report: PlanReport) -> dict[str, int | None]:
     others = max(peak - accounts.simulation.peak, 0)
     gradients = min(accounts.size(*ready), peak)
     activations = min(accounts.size(*forward) + others, peak - gradients)
-    fetched = min(
-        accounts.size(*accounts.weights.intersection(accounts.alive)),
-        peak - gradients - activations,
-    )
+    weights = accounts.weights.intersection(accounts.alive)
+    fetched = min(accounts.size(*weights), peak - gradients - activations)
     return {
         "weights": report._weights,
         "optimizer_state": report._optimizer,

@@ -41,25 +41,21 @@ class Hardware:
                 raise ValueError(f"Hardware({field}=) must be a positive number, not {value!r}")
 
 
-_COLUMNS = "name", "flops", "fp32_flops", "bandwidth", "memory", "link", "capability"
-_CARDS: tuple[tuple[Any, ...], ...] = (
-    ("a10", 125e12, 31.2e12, 600e9, 24e9, 25e9, 8.6),
-    ("a100", 312e12, 19.5e12, 2039e9, 80 * 2**30, 25e9, 8.0),
-    ("b200", 2250e12, 75e12, 7700e9, 180 * 2**30, 55e9, 10.0),
-    ("h100", 989e12, 67e12, 3350e9, 80 * 2**30, 55e9, 9.0),
-    ("h200", 989e12, 67e12, 4800e9, 141 * 2**30, 55e9, 9.0),
-    ("l4", 121e12, 30.3e12, 300e9, 24e9, 25e9, 8.9),
-    ("l40s", 362e12, 91.6e12, 864e9, 48e9, 25e9, 8.9),
-    ("rtx4090", 165e12, 82.6e12, 1008e9, 24 * 2**30, 25e9, 8.9),
-    ("rtx5090", 209.5e12, 104.8e12, 1792e9, 32 * 2**30, 55e9, 12.0),
-    ("t4", 65e12, 8.1e12, 320e9, 16e9, 12e9, 7.5),
-)
-_NVLINK = {"a100": 240e9, "b200": 720e9, "h100": 360e9, "h200": 360e9}
-"""Assumed: four fifths of the data sheet's figure for one direction."""
-KNOWN = {
-    card[0]: Hardware(**dict(zip(_COLUMNS, card, strict=True)), interconnect=_NVLINK.get(card[0]))
-    for card in _CARDS
+_COLUMNS = "flops", "fp32_flops", "bandwidth", "memory", "link", "capability", "interconnect"
+_CARDS: dict[str, tuple[Any, ...]] = {
+    "a10": (125e12, 31.2e12, 600e9, 24e9, 25e9, 8.6, None),
+    "a100": (312e12, 19.5e12, 2039e9, 80 * 2**30, 25e9, 8.0, 240e9),
+    "b200": (2250e12, 75e12, 7700e9, 180 * 2**30, 55e9, 10.0, 720e9),
+    "h100": (989e12, 67e12, 3350e9, 80 * 2**30, 55e9, 9.0, 360e9),
+    "h200": (989e12, 67e12, 4800e9, 141 * 2**30, 55e9, 9.0, 360e9),
+    "l4": (121e12, 30.3e12, 300e9, 24e9, 25e9, 8.9, None),
+    "l40s": (362e12, 91.6e12, 864e9, 48e9, 25e9, 8.9, None),
+    "rtx4090": (165e12, 82.6e12, 1008e9, 24 * 2**30, 25e9, 8.9, None),
+    "rtx5090": (209.5e12, 104.8e12, 1792e9, 32 * 2**30, 55e9, 12.0, None),
+    "t4": (65e12, 8.1e12, 320e9, 16e9, 12e9, 7.5, None),
 }
+"""The interconnect is assumed: four fifths of the data sheet's NVLink figure for one direction."""
+KNOWN = {n: Hardware(name=n, **dict(zip(_COLUMNS, row, strict=True))) for n, row in _CARDS.items()}
 
 
 def like(product_name: str, capability: float) -> Hardware:
