@@ -26,7 +26,7 @@ from autoremat.passes.variants.tile.seeds import HEADS, SAMPLES, is_after_a_prod
 from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import Simulation
 from autoremat.planner.solver import peak_floor, solve
-from autoremat.planning import choices, resident
+from autoremat.planning import comparison, resident
 from autoremat.planning.candidates import Candidates
 from autoremat.planning.depth import LEFT_OUT, Stack, host_bytes
 from autoremat.planning.options import Inputs, Options, check_model
@@ -111,7 +111,7 @@ class Capacity:
         """A plan of the whole model fits at this size, and none is found at the next."""
         room = self._room * (1 - _MARGIN if self.stack else 1)
         size = self._largest(lambda size: self._least(size, _frugal(self._candidates(size))), room)
-        variant = choices.pick(self._candidates(size or 1), None)
+        variant = comparison.pick(self._candidates(size or 1), None)
         size = self._largest(lambda size: self._least(size, variant), room, size or 1) or 1
         sizes, low, high, stride = self._sizes, 0, None, 1
         while low < sizes.most and (high is None or sizes.after(low) < high):
@@ -135,7 +135,7 @@ class Capacity:
             if size <= best:
                 break
             variant = _usual_variants(self._candidates(size))[-1]
-            least = choices.least_peak(_candidates_of(self._whole(size)), variant)
+            least = comparison.least_peak(_candidates_of(self._whole(size)), variant)
             if least <= room:
                 best, self._variants[size] = size, variant
             if best and (attempt >= _MOST_PLANS // 2 or room * (1 - _MARGIN) <= least <= room):
@@ -165,7 +165,7 @@ class Capacity:
             if variant is None:
                 candidates = self._candidates(size)
                 rooms = {v: self._room_for(candidates, v) for v in _usual_variants(candidates)}
-                variant = choices.best_of(candidates, rooms)
+                variant = comparison.best_of(candidates, rooms)
             self._reports[size] = None
             with contextlib.suppress(BudgetError):
                 self._reports[size] = self._whole(size).plan(gap=_GAP, variant=variant).report()
@@ -234,7 +234,7 @@ class Capacity:
     def shortfall(self, smallest: str) -> BudgetError:
         """For when not even the `smallest` size fits."""
         candidates = self._candidates(1)
-        least = int(self._least(1, choices.pick(candidates, None)).max() / (1 - _MARGIN))
+        least = int(self._least(1, comparison.pick(candidates, None)).max() / (1 - _MARGIN))
         held, gradients = candidates.room.resident, min(self._gradients, least)
         parts = (
             (held, "weights, buffers and optimizer state"),
@@ -373,4 +373,4 @@ def _with_fusions(candidates: Candidates, room: int | None, level: int) -> list[
     fusions, every = candidates.fusions(), candidates.all_tiles(room)
     tilings = [offer.sizes[level] for offer in candidates.tiles(room)] or [()]
     found = [with_change((), *tiles, *fusions) for tiles in tilings]
-    return [*found, (*every.sizes[level], *choices.lean(fusions))] if every else found
+    return [*found, (*every.sizes[level], *comparison.lean(fusions))] if every else found

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import autoremat
 from autoremat.engine.engine import Engine
-from autoremat.planning import choices
+from autoremat.planning import comparison
 
 import meter
 
@@ -52,8 +52,8 @@ def test_evaluation_fits_where_training_does(mode, budget):
 
 
 def test_a_batch_of_as_many_tokens_in_other_rows_picks_its_own_tiles(empty_cache, monkeypatch):
-    compared, run = [], choices._Comparison.run
-    monkeypatch.setattr(choices._Comparison, "run", lambda *a: compared.append(1) or run(*a))
+    compared, run = [], comparison._Comparison.run
+    monkeypatch.setattr(comparison._Comparison, "run", lambda *a: compared.append(1) or run(*a))
     counts = []
     for shape in ((32, 32), (4, 256), (4, 256)):
         model = autoremat.optimize(language_model(), 12 * MIB, time_limit=0.5)
