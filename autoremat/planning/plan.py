@@ -201,8 +201,7 @@ def _describe(
 
     if is_shared:
         return functools.partial(report_at, sizes, job), report_at
-    made = report(solved.candidate.source, solution)
-    return lambda: made, report_at
+    return functools.cache(functools.partial(report, solved.candidate.source, solution)), report_at
 
 
 def _why_tiles(lowered: Lowered, solution: Solution, variant: Variant) -> list[str]:

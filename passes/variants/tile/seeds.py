@@ -55,12 +55,13 @@ Taken = set[fx.Node]
 def named(finder: Finder, names: Collection[str]) -> list[Span]:
     """The spans with these names. Where two would overlap, the earlier search wins."""
     taken, found = Taken(), list[Span]()
+    widths = [int(_kind(name)) for name in names if is_after_a_product(name)]
     searches = (
         (along_samples, SAMPLES in names),
         (along_queries, MASKS in names),
         (along_heads, any(name.endswith(HEADS) for name in names)),
         (along_experts, any(name.endswith(EXPERTS) for name in names)),
-        (after_products, any(map(is_after_a_product, names))),
+        (lambda *given: after_products(*given, narrowest=min(widths)), bool(widths)),
         (around_sums, SUMS in names),
         (around_casts, CASTS in names),
     )
@@ -71,10 +72,15 @@ def named(finder: Finder, names: Collection[str]) -> list[Span]:
 
 
 def is_after_a_product(name: str) -> bool:
-    return name[:-1].rpartition("[")[2].isdecimal()
+    return _kind(name).isdecimal()
 
 
-def after_products(finder: Finder, taken: Taken) -> Iterator[Span]:
+def _kind(name: str) -> str:
+    """What a span's name has in brackets at its end."""
+    return name[:-1].rpartition("[")[2]
+
+
+def after_products(finder: Finder, taken: Taken, narrowest: int = 0) -> Iterator[Span]:
     """The widest first."""
     uses, seen, others = finder.uses, set[fx.Node](), {*taken}
     widths = {
@@ -84,7 +90,7 @@ def after_products(finder: Finder, taken: Taken) -> Iterator[Span]:
     }
     for node in sorted(widths, key=widths.__getitem__, reverse=True):
         width, inner = widths[node]
-        if node in seen or width < _WIDENING * inner:
+        if node in seen or width < max(_WIDENING * inner, narrowest):
             continue
         least = max(width / 2, _WIDENING * inner)
         # Its gradient may be made from narrow tensors alone, as that of `gather` is.
