@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autoremat import compat
 
 RAW_ACCESS = ("data_ptr", "numpy", "__dlpack__")
 """The methods of a tensor that hand its memory to code which the dispatcher does not see."""
@@ -47,7 +49,6 @@ class QuickMode(Unwrapped):
 
 no_dispatch = torch._C._DisableTorchDispatch
 no_function = torch._C.DisableTorchFunction
-no_subclass = torch._C.DisableTorchFunctionSubclass
 running_node = torch._C._current_autograd_node
 backward_number = torch._C._current_graph_task_id
 """Of the backward pass that this thread is in, or -1."""
@@ -73,24 +74,21 @@ def is_wanted(tensor: torch.Tensor) -> bool:
 
 def enter_for_this_node(mode: TorchDispatchMode, hooks: tuple[Any, Any] | None) -> None:
     """Autograd puts a thread's modes and hooks back after each node, so nothing has to end this."""
-    count = torch._C._len_torch_dispatch_stack()
-    if not any(torch._C._get_dispatch_stack_at(index) is mode for index in range(count)):
+    if mode not in compat.dispatch_modes():
         torch._C._push_on_torch_dispatch_stack(mode)
         if hooks and torch.is_grad_enabled():
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def leave_for_this_node(mode: TorchDispatchMode) -> None:
-    count = torch._C._len_torch_dispatch_stack()
-    if count and torch._C._get_dispatch_stack_at(count - 1) is mode:
+    if compat.dispatch_modes()[-1:] == [mode]:
         torch._C._pop_torch_dispatch_stack(None)
 
 
 @contextlib.contextmanager
 def without_hooks(hooks: tuple[Any, Any]) -> Iterator[bool]:
     """Take these saved-tensor hooks off, and say whether they were the innermost."""
-    top = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    is_top = bool(top) and top[0] is hooks[0]
+    is_top = compat.saved_tensor_packer() is hooks[0]
     if is_top:
         torch._C._autograd._pop_saved_tensors_default_hooks()
     try:
@@ -117,11 +115,8 @@ def has_own_dispatch(kind: Any) -> bool:
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a storage, an offset, sizes and strides say all about it."""
     is_plain = type(tensor) is torch.Tensor or not has_own_dispatch(type(tensor))
-    return (
-        is_plain
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-    )
+    is_strided = is_plain and tensor.layout == torch.strided
+    return is_strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -156,9 +151,7 @@ def hook_first(tensor: torch.Tensor, hook: Callable[..., None]) -> Any:
 
 def foreign_modes() -> tuple[TorchDispatchMode, ...]:
     """The dispatch modes that are on and are not autoremat's, outermost first."""
-    count = torch._C._len_torch_dispatch_stack()
-    modes = map(torch._C._get_dispatch_stack_at, range(count))
-    return (*(mode for mode in modes if not isinstance(mode, QuickMode)),) if count else ()
+    return tuple([mode for mode in compat.dispatch_modes() if not isinstance(mode, QuickMode)])
 
 
 @contextlib.contextmanager
@@ -166,7 +159,7 @@ def with_dispatch(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
     """Undoes `no_dispatch`, with `modes` in place of those that are on."""
     keys = torch._C.DispatchKey
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(compat.without_modes())
         for key in (keys.Python, keys.PythonTLSSnapshot):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         for mode in modes:

@@ -110,7 +110,7 @@ class _Followed(torch.Tensor):
     ) -> Any:
         found = [] if torch.compiler.is_compiling() else let_go((args, kwargs))
         if not found:
-            with live.no_subclass():
+            with compat.no_subclass_functions():
                 return func(*args, **(kwargs or {}))
         try:
             return counted(found[0][1], func, args, kwargs or {})

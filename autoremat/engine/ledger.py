@@ -13,13 +13,13 @@ from autoremat.compat import dtensors, live
 from autoremat.devices import Device, beside
 from autoremat.devices.homes import residents
 from autoremat.ir import operators
-from autoremat.ir.spec import leaves, substitute
+from autoremat.ir.spec import substitute
 from autoremat.passes.lowering.lower import loop_scalars
 from autoremat.runtime.program import ProgramRun
 from autoremat.runtime.tape import demands
+from autoremat.runtime.tape.notes import Storage, dense_parts
 from autoremat.runtime.tape.tape import Tape
 
-Storage = torch.UntypedStorage
 _SELECTIONS = frozenset({"index", "masked_select", "nonzero", "_unique2"})
 """Their sizes depend on data, but are at most about their operands'."""
 _NOTABLE = 0.002
@@ -170,7 +170,7 @@ class Ledger(live.QuickMode, live.Transparent):
         if demands.traits(func).is_free:
             return func(*args, **kwargs)
         with live.no_function():
-            given = _parts((args, kwargs))
+            given = dense_parts((args, kwargs))
             for weight in (x for x in given if x.requires_grad and live.is_weight(x)):
                 self._weights[id(weight.untyped_storage())] = weight.nbytes
             unseen = self.scratch_bytes(given) if self.is_outside else 0
@@ -180,7 +180,7 @@ class Ledger(live.QuickMode, live.Transparent):
             before = self._loose
             returned = func(*args, **kwargs)
             old = {part.untyped_storage() for part in given}
-            for part in (p for p in _parts(returned) if p.untyped_storage() not in old):
+            for part in (p for p in dense_parts(returned) if p.untyped_storage() not in old):
                 self.add(part)
             self._note(workspace, max(need - (self._loose - before), workspace) + unseen)
         return returned
@@ -212,16 +212,16 @@ class Ledger(live.QuickMode, live.Transparent):
         """All that it may take, and its workspace. The first call of its kind is measured."""
         call, device = (args, kwargs), self.device
         if any(tensor.device != device.place for tensor in given if tensor.dim()):
-            return demands.on_paper(op, call, device)[0] or 0, 0
+            return demands.from_shapes(op, call, device)[0] or 0, 0
         key = op, device, repr(substitute(call, torch.Tensor, _layout))
         if (found := demands.known.get(key)) is None:
             # A plan leaves a loss little more than its results need, and some cannot be foreseen.
-            made = demands.on_paper(op, call, device)[0] if self.is_outside else None
+            made = demands.from_shapes(op, call, device)[0] if self.is_outside else None
             if self.is_outside and made is None and operators.name(op) not in _SELECTIONS:
                 made = (self.budget or 0) // (1 if self.tape is None else 2)
             is_open = made is None or demands.traits(op).writes
             make_room = self.free_up if is_open else lambda _: self.free_up(made or 0)
-            found = demands.demand(op, call, key, given, device, make_room)
+            found = demands.demand(op, call, key, device, make_room)
             self._note(found.made + found.workspace, 0)
         # Other values may make more.
         return found.made * (1 + found.is_guess) + found.workspace, found.workspace
@@ -237,10 +237,6 @@ class Ledger(live.QuickMode, live.Transparent):
     def _sizes(self, storages: Iterable[Storage]) -> dict[int, int]:
         counted = (s for s in storages if s.device.type == self.device.place.type)
         return {id(storage): self.device.footprint(storage.nbytes()) for storage in counted}
-
-
-def _parts(tree: Any) -> list[torch.Tensor]:
-    return [part for tensor in leaves(tree, torch.Tensor) for part in live.parts(tensor)]
 
 
 def _layout(tensor: torch.Tensor) -> object:

@@ -82,7 +82,7 @@ class Replay:
         wanted = [ref for ref, is_so in zip(self._refs, differentiable, strict=True) if is_so]
 
         def forward() -> list[torch.Tensor]:
-            with self._as_then():
+            with self._rewound():
                 return [*replay(piece.calls, values, piece.extras, wanted).values()]
 
         again = iter(made := forward() if is_on_tape else self._on_tape(forward, why))
@@ -93,11 +93,8 @@ class Replay:
         self, seeds: Sequence[Gradient], anchor: Callable[[], torch.Tensor]
     ) -> list[Gradient]:
         """The gradient of each input. `anchor` gives an output of the node that is asking."""
-        pairs = [
-            (o, s)
-            for o, s in zip(self._outputs, seeds, strict=True)
-            if o is not None and s is not None
-        ]
+        given = zip(self._outputs, seeds, strict=True)
+        pairs = [(root, seed) for root, seed in given if root is not None and seed is not None]
         pairs += self._waiting
         self._waiting.clear()
         outer, nests = [seed for _, seed in pairs], torch.is_grad_enabled()
@@ -122,7 +119,8 @@ class Replay:
         return [results.get(id(tensor)) for tensor in self._inputs]
 
     @contextlib.contextmanager
-    def _as_then(self) -> Iterator[None]:
+    def _rewound(self) -> Iterator[None]:
+        """Meanwhile the generators and the overwritten inputs are as they were before the piece."""
         with contextlib.ExitStack() as stack:
             for generator, state in self._draws:
                 stack.enter_context(randomness.kept(generator))

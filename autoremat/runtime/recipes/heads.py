@@ -14,12 +14,12 @@ from torch.nn import functional
 from autoremat import compat
 from autoremat.compat import live, patches
 from autoremat.ir.graph import Head
-from autoremat.ir.spec import Spec, substitute
+from autoremat.ir.spec import Spec, leaves, substitute
 from autoremat.passes.capture import sources
 from autoremat.passes.capture.piece import Slot
 from autoremat.passes.lowering.lower import loss_room
 from autoremat.runtime.recipes.formulas import Formula, Leaf, Runner
-from autoremat.runtime.recipes.recipe import Recipe, later
+from autoremat.runtime.recipes.recipe import Recipe, pending_recipe
 from autoremat.stream.heads import Deferred
 
 _WIDENING = 8
@@ -38,13 +38,13 @@ def lazy_heads(
     widest = max([0, *widths, *(len(p) for p in model.parameters() if p.dim() == 2)])
     made: list[int] = []
 
-    def linear(plainly: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    def linear(original: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         x, given = input, (input, weight, bias)
         is_widest = weight.dim() == 2 and len(weight) == widest
         if not (is_widest and (is_evaluation or _is_final()) and _is_head(*given, budget)):
-            return plainly(*given)
+            return original(*given)
         made.append(widest)
-        dtype = plainly(x.detach()[:0], weight.detach()[:0]).dtype  # As autocast has it.
+        dtype = original(x.detach()[:0], weight.detach()[:0]).dtype  # As autocast has it.
         with compat.no_autocast():
             x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
             values = weight.detach().to(dtype, copy=weight.requires_grad or is_evaluation)
@@ -63,10 +63,8 @@ def _is_final() -> bool:
 
 
 def _is_head(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) -> bool:
-    given = [tensor for tensor in (x, weight, bias) if tensor is not None]
-    if not all(
-        type(tensor) in (Tensor, nn.Parameter) and live.is_dense(tensor) for tensor in given
-    ):
+    given = leaves((x, weight, bias), Tensor)
+    if not all(type(each) in (Tensor, nn.Parameter) and live.is_dense(each) for each in given):
         return False
     width, inner = weight.shape
     if x.dim() < 2 or x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):
@@ -76,21 +74,22 @@ def _is_head(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) -> boo
     return is_wide and Head.is_in_the_way(rows, inner, width, budget, is_seeded=True)
 
 
-def room_for(tensors: Sequence[Tensor], device: object) -> tuple[int, int]:
+def room_for(tensors: Sequence[Tensor]) -> tuple[int, int]:
     """The lasting and the passing bytes of a loss on the recipes among `tensors`."""
     lasting = passing = 0
-    for recipe in tensors:
-        if isinstance(recipe, Recipe) and recipe.formula is not None:
-            own = recipe.formula.room(True)
-            seeds = loss_room([(own[2], torch.float32)])
-            lasting, passing = lasting + own[0] + seeds[0], passing + own[1] + seeds[1]
+    for own in (formula.room(True) for formula in _formulas(tensors)):
+        seeds = loss_room([(own[2], torch.float32)])
+        lasting, passing = lasting + own[0] + seeds[0], passing + own[1] + seeds[1]
     return lasting, passing
 
 
 def sources_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Where a backward pass arrives that goes around the recipes among `tensors`."""
-    formulas = (x.formula for x in tensors if isinstance(x, Recipe) and x.formula is not None)
-    return [source for formula in formulas for source in formula.tensors()]
+    return [source for formula in _formulas(tensors) for source in formula.tensors()]
+
+
+def _formulas(tensors: Sequence[Tensor]) -> list[Formula]:
+    return [recipe.formula for recipe in leaves(tensors, Recipe) if recipe.formula is not None]
 
 
 def recipes_of(heads: Sequence[Deferred], runner: Runner) -> list[Tensor]:
@@ -118,13 +117,13 @@ def _linear(head: Deferred, runner: Runner) -> Tensor:
     x, weight, values, bias = head[:4]
     if weight.requires_grad:
         values = _Snapshot.apply(weight, [values])
-    linear, (width, inner) = compat.LINEAR, values.shape
+    width, inner = values.shape
     sizes = Head(0, inner, width, x.element_size(), weight.nbytes * weight.requires_grad)
     parts = Leaf(x), Leaf(values), None if bias is None else Leaf(bias)
-    formula = Formula(linear, parts, autocast=(), head=sizes)
+    formula = Formula(compat.LINEAR, parts, autocast=(), head=sizes)
     requires_grad = any(tensor.requires_grad for tensor in formula.tensors())
     spec = Spec.of(x).contiguous((*x.shape[:-1], width))
-    return later(formula, spec, requires_grad and torch.is_grad_enabled(), runner)
+    return pending_recipe(formula, spec, requires_grad and torch.is_grad_enabled(), runner)
 
 
 class _Snapshot(torch.autograd.Function):

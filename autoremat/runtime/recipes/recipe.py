@@ -34,13 +34,11 @@ _WAITING = ROW_WISE | {
     *("cross_entropy", "huber_loss", "kl_div", "mse_loss", "nll_loss", "smooth_l1_loss", "topk"),
 }
 """The functions that tiles can follow."""
-_RAW = frozenset(
-    (
-        *("__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__"),
-        *("apply_", "const_data_ptr", "data_ptr", "is_pinned", "is_shared", "map_", "numpy"),
-        *("record_stream", "share_memory_", "storage", "tolist", "untyped_storage"),
-    )
-)
+_RAW = {
+    *("__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__"),
+    *("apply_", "const_data_ptr", "data_ptr", "is_pinned", "is_shared", "map_", "numpy"),
+    *("record_stream", "share_memory_", "storage", "tolist", "untyped_storage"),
+}
 """Methods that reach a tensor's memory without the dispatcher."""
 _WATCHING = frozenset({"register_hook", "retain_grad"})
 _BYPASSED = (
@@ -51,7 +49,7 @@ _BYPASSED = (
 
 
 @dataclass(eq=False)
-class Store:
+class RecipeStore:
     """What a recipe and its views share."""
 
     formula: Formula | None
@@ -67,25 +65,24 @@ class Store:
     earlier: list[list[dict[int, Any]]] = field(default_factory=list)
     """The `hooks` of the recipes that it was computed from."""
 
-    def filled(self) -> Tensor:
+    def fill(self) -> None:
         if self.whole is None:
             assert self.formula is not None
             with compat.no_torch_function(), torch.inference_mode(False), torch.no_grad():
                 self.whole, self.formula = self.formula.run(self.formula.tensors()), None
-        return self.whole
 
 
 class Recipe(Tensor):
-    """The wide result of a head, or of calls on one. `later` makes it."""
+    """The wide result of a head, or of calls on one. `pending_recipe` makes it."""
 
     runs_at_once = True
     """A stream does not record the calls on it."""
-    store: Store
+    store: RecipeStore
     formula: Formula | None
     """None once something has changed it, or for a view that has been taken unseen."""
 
     @staticmethod
-    def over(store: Store, spec: Spec) -> Recipe:
+    def over(store: RecipeStore, spec: Spec) -> Recipe:
         layout = {"strides": spec.stride, "storage_offset": spec.offset}
         recipe: Recipe = compat.tensor_filled_later(
             Recipe, spec.shape, dtype=spec.dtype, device=spec.device, **layout
@@ -101,7 +98,7 @@ class Recipe(Tensor):
         if not (torch.is_grad_enabled() and self.requires_grad):
             return True
         # A custom function that returns it has given it another backward.
-        is_own = self.grad_fn is not None and live.function_of(self.grad_fn) in (None, _Later)
+        is_own = self.grad_fn is not None and live.function_of(self.grad_fn) in (None, _History)
         return is_own and not (self.store.is_watched or any(self.store.hooks))
 
     @classmethod
@@ -111,13 +108,11 @@ class Recipe(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with compat.no_subclass_functions():
             if name in _RAW and isinstance(args[0], Recipe):
-                args[0].store.runner.counted(_fill, (args[0].store,), {})
+                args[0].store.runner.counted(args[0].store.fill, (), {})
                 real = _real(args[0]).requires_grad_(args[0].requires_grad)
-                return (
-                    copy.deepcopy(real)
-                    if name == "__deepcopy__"
-                    else func(real, *args[1:], **kwargs)
-                )
+                if name == "__deepcopy__":
+                    return copy.deepcopy(real)
+                return func(real, *args[1:], **kwargs)
             if name in _WATCHING:
                 _watch(args[0])
             elif func == Tensor.grad_fn.__get__ and (node := func(*args)) is not None:  # type: ignore[union-attr]
@@ -130,10 +125,12 @@ class Recipe(Tensor):
                 _watch(kwargs.get("inputs"))
             elif name in ("__set__", "detach_", "requires_grad_") and isinstance(args[0], Recipe):
                 return _changed(func, args, kwargs)
-            elif name.strip("_") in _WAITING and (found := _without_filling(func, args, kwargs)):
-                return found[0]
-            first = next(leaves((args, kwargs), Recipe), None)
-            return (first.store.runner.counted if first is not None else _call)(func, args, kwargs)
+            waits = name.strip("_") in _WAITING
+            if waits and (result := _without_filling(func, args, kwargs)) is not None:
+                return result
+            if (first := next(leaves((args, kwargs), Recipe), None)) is None:
+                return func(*args, **kwargs)
+            return first.store.runner.counted(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -164,21 +161,15 @@ class Recipe(Tensor):
         return substitute(func(*args, **kwargs), Tensor, lambda x: recipes.get(id(x), x))
 
 
-def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
-
-
-def _fill(store: Store) -> None:
-    store.filled()
-
-
 def _spec(recipe: Recipe) -> Spec:
     with compat.no_torch_function():
         return Spec.of(recipe, int(recipe.storage_offset()))
 
 
 def _real(recipe: Recipe) -> Tensor:
-    return _spec(recipe).view_of(recipe.store.filled()).detach()
+    recipe.store.fill()
+    assert recipe.store.whole is not None
+    return _spec(recipe).view_of(recipe.store.whole).detach()
 
 
 def _watch(tensors: Any) -> None:
@@ -201,12 +192,12 @@ def _changed(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     spec = _spec(recipe)
     if not (spec.same_layout(Spec.of(whole)) and spec.offset == whole.storage_offset()):
         whole = spec.view_of(whole.new_empty(spec.extent)).copy_(whole)
-    recipe.store = Store(None, spec, recipe.store.runner, whole)
+    recipe.store = RecipeStore(None, spec, recipe.store.runner, whole)
     return None
 
 
-def _without_filling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
-    """In a list, the call's result, if its recipes need not be made whole for it."""
+def _without_filling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The call's result, or None if its recipes have to be made whole for it."""
     recipes = [*leaves((args, kwargs), Recipe)]
     if not (recipes and all(recipe.can_wait and recipe.numel() for recipe in recipes)):
         return None
@@ -234,24 +225,23 @@ def _without_filling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         # A real view, so that writes and gradients reach its base.
         result = func(*args, **kwargs)
         for n, view in enumerate(leaves(result, Recipe)):
+            own = formula if view is result else Formula(operator.getitem, (formula, n))
             if not any(view is recipe for recipe in recipes):
-                view.formula = (
-                    formula if view is result else Formula(operator.getitem, (formula, n))
-                )
-        return [result]
+                view.formula = own
+        return result
     first, *others = (kind.spec for kind in signature.results)
     is_wide = _NARROW * first.numel > wide.numel() or first.shape[-1:] == wide.shape[-1:]
     if is_wide and len(first.shape) > 1 and first.numel and not others:
-        result = later(formula, first, signature.results[0].requires_grad, runner)
+        result = pending_recipe(formula, first, signature.results[0].requires_grad, runner)
     else:
         result = runner.run(formula, formula.tensors())
     for recipe in (recipe for recipe in recipes if recipe.requires_grad):
         for tensor in (x for x in leaves(result, Tensor) if x.requires_grad):
             _bypass(recipe.store, tensor)
-    return [result]
+    return result
 
 
-def _bypass(store: Store, result: Tensor) -> None:
+def _bypass(store: RecipeStore, result: Tensor) -> None:
     """`result` has been computed from the recipe's formula, so no gradient passes its nodes."""
 
     def check(_: object) -> None:
@@ -265,16 +255,16 @@ def _bypass(store: Store, result: Tensor) -> None:
         result.store.earlier += (hooks, *store.earlier)
 
 
-def later(formula: Formula, spec: Spec, requires_grad: bool, runner: Runner) -> Recipe:
+def pending_recipe(formula: Formula, spec: Spec, requires_grad: bool, runner: Runner) -> Recipe:
     """The formula's result, not yet computed."""
-    make = functools.partial(Recipe.over, Store(formula, spec, runner), spec)
+    make = functools.partial(Recipe.over, RecipeStore(formula, spec, runner), spec)
     with torch.set_grad_enabled(requires_grad):
-        recipe: Recipe = _Later.apply((formula, runner, make), *formula.tensors())
+        recipe: Recipe = _History.apply((formula, runner, make), *formula.tensors())
     recipe.formula = formula
     return recipe
 
 
-class _Later(torch.autograd.Function):
+class _History(torch.autograd.Function):
     """The history of a recipe, which a gradient passes only if the recipe was used whole."""
 
     @staticmethod
@@ -295,16 +285,13 @@ class _Later(torch.autograd.Function):
         with torch.enable_grad():
             given = [x.view_as(x) if nests else x.detach().requires_grad_(n) for x, n in pairs]
             product = Formula(_product, (formula, Leaf(seed)), autocast=())
-            # A graph of the backward pass would keep every tile anyway.
-            run = functools.partial(_whole, ctx.runner) if nests else ctx.runner.run
-            total = run(product, [*given, seed])
+            if nests:  # A graph of the backward pass would keep every tile anyway.
+                total = ctx.runner.counted(product.run, ([*given, seed],), {})
+            else:
+                total = ctx.runner.run(product, [*given, seed])
         wanted = [x for x in given if x.requires_grad]
         found = iter(torch.autograd.grad(total, wanted, create_graph=nests, allow_unused=True))
         return None, *(next(found) if x.requires_grad else None for x in given)
-
-
-def _whole(runner: Runner, formula: Formula, tensors: Sequence[Tensor]) -> Any:
-    return runner.counted(formula.run, (tensors,), {})
 
 
 def _product(wide: Tensor, seed: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from autoremat.devices import Device, randomness
 from autoremat.devices.estimate import estimate
 from autoremat.ir import operators
 from autoremat.ir.spec import Call, Operand, Outcome, Result, Spec, leaves, substitute
+from autoremat.runtime.tape.notes import dense_parts
 from autoremat.values.errors import CaptureError
 
 _MOST_KNOWN = 1 << 16
@@ -85,7 +86,7 @@ def traits(op: Any) -> Traits:
 
 def only_reshapes(op: Any, call: Any, device: Device) -> bool:
     """Whether it is a resize that needs no more memory."""
-    return operators.name(op) in _GROWING and on_paper(op, call, device)[0] == 0
+    return operators.name(op) in _GROWING and from_shapes(op, call, device)[0] == 0
 
 
 class Demand(NamedTuple):
@@ -102,34 +103,20 @@ known: collections.OrderedDict[object, Demand] = collections.OrderedDict()
 _tried: dict[object, tuple[list[int], int, int]] = {}
 
 
+@compat.real_tensors()
+@torch.no_grad()
 def demand(
-    op: Any,
-    call: tuple[Sequence[Any], dict[str, Any]],
-    key: tuple[object, ...],
-    tensors: Sequence[torch.Tensor],
-    device: Device,
-    make_room: Callable[[int], None],
+    op: Any, call: Any, key: object, device: Device, make_room: Callable[[int], None]
 ) -> Demand:
-    """`key` has all of the call but its data. `make_room` hears what a trial might take."""
-    with compat.real_tensors(), torch.no_grad():
-        found = known[key] = _work_out(op, call, tensors, device, make_room)
-    if len(known) > _MOST_KNOWN:
-        known.popitem(last=False)
-    return found
+    """Work it out, and keep it in `known` under `key`, which has all of the call but its data.
 
-
-def _work_out(
-    op: Any,
-    call: tuple[Sequence[Any], dict[str, Any]],
-    tensors: Sequence[torch.Tensor],
-    device: Device,
-    make_room: Callable[[int], None],
-) -> Demand:
-    dense = [part for tensor in tensors for part in live.parts(tensor)]
+    `call` is the arguments and the keywords. `make_room` hears what a trial might take.
+    """
+    dense = dense_parts(call)
     sizes = [_extent(tensor) for tensor in dense]
-    made, seconds = on_paper(op, call, device)
+    made, seconds = from_shapes(op, call, device)
     guess = 2 * sum(sizes) if made is None else made
-    family = op, device, compat.kernel_settings(), repr(substitute(call, object, _roughly))
+    family = op, device, compat.kernel_settings(), repr(substitute(call, object, _size_class))
     can_try = traits(op).is_repeatable and op.namespace == "aten" and not traits(op).is_blank
     state = device.replay_bytes * traits(op).draws
     compares = operators.name(op) in _COMPARISONS
@@ -148,10 +135,14 @@ def _work_out(
     workspace = max(math.ceil(workspace * scale), state)
     if operators.name(op) == "nonzero":  # Its next data may have no zero.
         made, workspace = 0, workspace + torch.int64.itemsize * dense[0].numel() * dense[0].dim()
-    return Demand(made, workspace, seconds or device.prices.traffic(sum(sizes) + made), is_guess)
+    seconds = seconds or device.prices.traffic(sum(sizes) + made)
+    found = known[key] = Demand(made, workspace, seconds, is_guess)
+    if len(known) > _MOST_KNOWN:
+        known.popitem(last=False)
+    return found
 
 
-def on_paper(op: Any, call: Any, device: Device) -> tuple[int | None, float]:
+def from_shapes(op: Any, call: Any, device: Device) -> tuple[int | None, float]:
     """The bytes of its new results, and its seconds, if shapes tell them."""
     if not traits(op).is_repeatable and operators.name(op) not in _GROWING:
         return None if operators.name(op) in _ONCE else 0, 0
@@ -228,20 +219,18 @@ def _made(call: Call, outcome: Outcome, device: Device) -> int:
 
 
 def _storages(tree: Any) -> set[torch.UntypedStorage]:
-    return {
-        p.untyped_storage() for tensor in leaves(tree, torch.Tensor) for p in live.parts(tensor)
-    }
+    return {part.untyped_storage() for part in dense_parts(tree)}
 
 
 def _extent(tensor: torch.Tensor) -> int:
     return min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
 
-def _roughly(leaf: Any) -> Any:
+def _size_class(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         is_plain = isinstance(leaf, bool | str | torch.dtype | torch.memory_format)
         return leaf.bit_length() if type(leaf) is int else leaf if is_plain else type(leaf)
     if not live.is_dense(leaf):
-        return leaf.layout, [_roughly(part) for part in live.parts(leaf)]
+        return leaf.layout, [_size_class(part) for part in live.parts(leaf)]
     order = sorted(range(leaf.dim()), key=leaf.stride)
     return leaf.dtype, [size.bit_length() for size in leaf.shape], order, leaf.is_contiguous()

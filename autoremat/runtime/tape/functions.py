@@ -25,7 +25,7 @@ from autoremat.ir.spec import leaves, substitute
 from autoremat.runtime.tape.demands import Demand, traits
 from autoremat.runtime.tape.notes import Argument, Block, Original, TapeValue, View
 from autoremat.runtime.tape.versions import SMALL
-from autoremat.runtime.tape.watcher import Watcher
+from autoremat.runtime.tape.watcher import SeenCall, Watcher
 
 
 def apply(
@@ -49,7 +49,7 @@ def apply(
     # Its forward may use torch.func, which refuses saved-tensor hooks.
     with live.without_hooks(hooks) as had_hooks:
         with watcher.lock, live.no_function():
-            call = watcher.inside = _Call(watcher, function, args, kwargs)
+            call = watcher.inside = _FunctionCall(watcher, function, args, kwargs)
             watcher.versions.on_unseen = call.born if live.is_compiled(function) else None
         returned = None
         try:
@@ -61,7 +61,7 @@ def apply(
                 call.finish(returned, hooks if had_hooks else None)
 
 
-class _Call:
+class _FunctionCall:
     """One call of a custom function's forward, while it runs."""
 
     def __init__(
@@ -76,8 +76,7 @@ class _Call:
         self._trace: list[object] = []
         self._seconds, self._peak, self._draws = 0.0, 0, _python_generators()
         for value in self._inputs:
-            if value.is_blank:
-                watcher.versions.disown(value)
+            value.disown_if_blank()
         # An input that cannot be recomputed is copied if it is small, or small beside the others.
         room = max(sum(value.size for value in self._inputs if value.node) // 4, SMALL)
         self._is_repeatable = (
@@ -110,7 +109,7 @@ class _Call:
         on = (mode for mode in compat.dispatch_modes() if mode is watcher or mode in node.modes)
         modes, node.modes = [None if mode is watcher else mode for mode in on], ()
         node.op = functools.partial(
-            _again, self._function, needs, autocast_state(), modes, self._trace
+            _rerun_forward, self._function, needs, autocast_state(), modes, self._trace
         )
 
     def owns(self, tensor: torch.Tensor) -> bool:
@@ -126,28 +125,17 @@ class _Call:
     def refuse(self) -> None:
         self._is_repeatable = False
 
-    def note(
-        self,
-        func: Any,
-        args: Sequence[Any],
-        tensors: Sequence[torch.Tensor],
-        read: Sequence[TapeValue | None],
-        targets: Sequence[torch.Tensor],
-        fresh: Sequence[tuple[Block, torch.Tensor]],
-        need: Demand,
-    ) -> None:
-        """One of the operators that it runs."""
-        for block, _ in fresh:
-            self.born(block)
-        self._born = {
-            address: block for address, block in self._born.items() if block() is not None
-        }
+    def note(self, call: SeenCall, fresh: Sequence[Block], need: Demand) -> None:
+        """One of the operators that it runs, and the storages which that has made."""
+        self._born = {b.address: b for b in (*self._born.values(), *fresh) if b() is not None}
         self._peak = max(self._peak, sum(b.size for b in self._born.values()) + need.workspace)
         self._seconds += need.seconds
-        self._trace.append(_described(func, args))
-        if not traits(func).is_repeatable or None in read or not all(map(self.owns, targets)):
+        self._trace.append(_described(call.func, call.args))
+        is_known = traits(call.func).is_repeatable and None not in call.read
+        if not (is_known and all(map(self.owns, call.targets))):
             self.refuse()
-        for tensor, value in zip(tensors, read, strict=True) if self._is_repeatable else ():
+        operands = zip(call.tensors, call.read, strict=True)
+        for tensor, value in operands if self._is_repeatable else ():
             if value is not None and not self.owns(tensor):  # It has come by way of Python state.
                 self._is_repeatable &= value.node is None and not value.is_exposed
                 self._node.read(tensor, value)
@@ -166,12 +154,10 @@ class _Call:
             if live.is_dense(result) and id(result.untyped_storage()) not in store.blocks:
                 self.born(store.track(result.untyped_storage(), not live.is_weight(result)))
         store.begin_tick(self._function)
-        made = [
-            watcher.versions.rewritten(
-                tensor, node if is_noted and value.node else None, index, bumps=False
-            )
-            for index, (value, tensor) in enumerate(self._inputs.items())
-        ]
+        made = []
+        for index, (value, tensor) in enumerate(self._inputs.items()):
+            maker = node if is_noted and value.node else None
+            made.append(watcher.versions.rewritten(tensor, maker, index, bumps=False))
         born = {address: block for address, block in self._born.items() if block() is not None}
         size = sum(block.size for block in born.values())
         for index, result in enumerate(results, start=len(made)):
@@ -212,8 +198,9 @@ def _described(func: Any, args: Sequence[Any]) -> object:
     return func, repr([argument for argument in args if isinstance(argument, int | float)])
 
 
-class _Comparing(live.QuickMode):
-    """A first run may have had more operators, such as those that tune a kernel."""
+class _TraceCheck(live.QuickMode):
+    """Raises if a rerun has other operators than the first run, which may have had more, such as
+    those that tune a kernel."""
 
     def __init__(self, name: str, trace: Iterator[object]) -> None:
         super().__init__()
@@ -230,7 +217,7 @@ class _Comparing(live.QuickMode):
         return func(*args, **(kwargs or {}))
 
 
-def _again(
+def _rerun_forward(
     function: Any,
     needs: tuple[bool, ...],
     autocast: Autocast,
@@ -246,8 +233,8 @@ def _again(
     for argument, is_needed in zip(args, needs, strict=True):
         if is_needed and not argument.requires_grad:
             argument.requires_grad_()
-    comparing = _Comparing(function.__name__, iter(trace))
-    with live.with_dispatch([mode or comparing for mode in modes]), autocast_as(autocast):
+    check = _TraceCheck(function.__name__, iter(trace))
+    with live.with_dispatch([mode or check for mode in modes]), autocast_as(autocast):
         if function.setup_context is torch.autograd.Function.setup_context:
             returned = function.forward(context, *args, **kwargs)
         else:

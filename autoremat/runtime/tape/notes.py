@@ -34,6 +34,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if base is None else base
 
 
+def dense_parts(tree: Any) -> list[torch.Tensor]:
+    """The dense tensors that hold the data of all the tensors in `tree`."""
+    return [part for tensor in leaves(tree, torch.Tensor) for part in live.parts(tensor)]
+
+
 class TapeValue:
     """One version of one storage. One that has no `node` cannot be made again."""
 
@@ -64,6 +69,11 @@ class TapeValue:
         """Whether it is fresh from `empty`, and so may be filled by a kernel that is not seen."""
         self.is_exposed = False
         """Whether such a kernel can write to it at any time."""
+
+    def disown_if_blank(self) -> None:
+        """Something is about to read it, so it was filled unseen and cannot be made again."""
+        if self.is_blank:
+            self.node, self.is_blank = None, False
 
 
 class Block(weakref.ref[Storage]):
@@ -131,7 +141,7 @@ class View:
         """Has the version of `tensor`, which this describes, and none of its memory."""
         return compat.version_holder(tensor, _empty(*self.layout[2:]))
 
-    def described(self) -> torch.Tensor:
+    def on_meta(self) -> torch.Tensor:
         return torch.empty(self.layout[0], dtype=self.layout[2], device="meta")
 
 
@@ -221,15 +231,11 @@ class TapeNode:
         args, kwargs = self.call
         args = substitute(args, Argument, tensor)
         kwargs = kwargs and substitute(kwargs, Argument, tensor)
-        is_plain = not (self.draws or self.modes)
-        results = self.op(*args, **kwargs) if is_plain else self._as_then(args, kwargs)
+        op = live.with_dispatch(self.modes)(self.op) if self.modes else self.op
+        for generator, state in self.draws:
+            op = functools.partial(randomness.replay, generator, state, op)
+        results = op(*args, **kwargs)
         if type(results) is torch.Tensor and not self.written:
             return [results.untyped_storage()]
         storages = (result.untyped_storage() for result in leaves(results, torch.Tensor))
         return [*(inputs[index] for index in self.written), *storages]
-
-    def _as_then(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        op = live.with_dispatch(self.modes)(self.op) if self.modes else self.op
-        for generator, state in self.draws:
-            op = functools.partial(randomness.replay, generator, state, op)
-        return op(*args, **kwargs)

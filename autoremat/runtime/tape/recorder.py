@@ -95,10 +95,9 @@ class Recorder:
                 self._released.setdefault(block.root.name, number)
                 self._droppable.pop(block.root, None)
             results[root] = self._define(root, block, tensor)
-        reusable = (
-            n for n, root in enumerate(args) if made and overwritten and root is overwritten.root
-        )
-        outcome = Outcome([*results.values()], seconds, workspace, reusable=(*reusable,))
+        old = overwritten.root if made and overwritten else None
+        reusable = tuple(n for n, root in enumerate(args) if root is old)
+        outcome = Outcome([*results.values()], seconds, workspace, reusable=reusable)
         self._computations[node] = Computation(op.name, outcome, (*results,), (), None, False)
 
     def tick(self, what: object, made: int) -> None:
@@ -108,7 +107,7 @@ class Recorder:
 
     def turn(self) -> int:
         """A backward pass begins, at the operator whose number this returns."""
-        self.look()
+        self.note_released()
         self.turns.append(self.next_number())
         self.add(Observed("output gradients"))
         return self.turns[-1]
@@ -122,7 +121,7 @@ class Recorder:
             self._freed.append(block.root)
             self._droppable.pop(block.root, None)
 
-    def look(self) -> None:
+    def note_released(self) -> None:
         """Find the storages that only the tape still holds."""
         for block in list(self._droppable.values()):
             storage = block()
@@ -150,15 +149,12 @@ class Recorder:
         inputs = tuple(node for node in self._values if node.op == "placeholder")
         nodes = list(self._origins)
         turn = nodes.index(list(self._computations)[self.turns[-1]])
+        held = (node for node in nodes[:turn] if node.name not in self._released)
         joint = JointGraph(
             device=self._places[0],
             inputs=inputs,
             forward=tuple(nodes[:turn]),
-            outputs=tuple(
-                node
-                for node in nodes[:turn]
-                if node in self._values and node.name not in self._released
-            ),
+            outputs=tuple(node for node in held if node in self._values),
             seeds=Seeds(()),
             tangents={},
             backward=tuple(nodes[turn + 1 :]),

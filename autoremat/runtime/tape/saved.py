@@ -37,8 +37,7 @@ class Saved:
             if value is None:
                 self.counter = tensor.detach()
                 return
-            if value.is_blank:
-                watcher.versions.disown(value)
+            value.disown_if_blank()
             with live.no_dispatch():
                 self._view = View(tensor)
                 self.counter = self._view.counter(tensor)
@@ -78,7 +77,7 @@ class Saved:
         watcher, value = self._watcher, self.value
         with watcher.lock, live.no_function():
             if compat.version(self.counter) != self._version:
-                shown = self.counter if self._view is None else self._view.described()
+                shown = self.counter if self._view is None else self._view.on_meta()
                 raise modified_error(shown, self._version, compat.version(self.counter))
             if self._view is None:
                 return self.counter
@@ -91,16 +90,16 @@ class Saved:
                 if storage is None:
                     assert value is not None
                     watcher.store.streams.enter()
-                    storage = self._brought(value)
+                    storage = self._bring_back(value)
                     watcher.store.streams.leave()
                 elif value is not None and value.pin() and value.size and _may_overwrite():
                     storage = watcher.store.copy(storage)
                 return self._view.on(storage)
 
-    def _brought(self, value: TapeValue) -> Storage:
+    def _bring_back(self, value: TapeValue) -> Storage:
         store, recorder = self._watcher.store, self._watcher.store.recorder
         if recorder is not None:
-            recorder.look()
+            recorder.note_released()
         store.frontier = value.node.number if value.node else store.frontier
         store.begin_tick(UNPACK)
         storage = store.bring(value)

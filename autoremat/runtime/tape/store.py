@@ -224,13 +224,10 @@ class Store:
         """Drop storages until `need` more bytes fit, or there is nothing left to drop."""
         is_roomy = self.live[pool] + need + MARGIN * self.plain_peak < self._nbytes
         while (self.has_overrun or not is_roomy) and self._excess(need, pool) > 0:
-            victim = self._spare_one(pool) or self._cheapest(pool)
+            victim = self._next_spare(pool) or self._cheapest(pool)
             if victim is not None:
-                if (
-                    victim.held is not None
-                    and self._host
-                    and self._copying(victim) < lineage.seconds(victim)
-                ):
+                sends = self._host and self._offload_seconds(victim) < lineage.seconds(victim)
+                if sends and victim.held is not None:
                     self._send(victim, victim.held)
                 self.release(victim)
                 continue
@@ -273,7 +270,7 @@ class Store:
         over = self._held_bytes - _LEAN * math.sqrt(self._saved_squares)
         return over if is_lean else min(over, self.live[pool] + need - self.peak)
 
-    def _spare_one(self, pool: int) -> TapeValue | None:
+    def _next_spare(self, pool: int) -> TapeValue | None:
         while self._spare:
             value = self._spare.popleft()()
             if value is not None and self._can_drop(value, pool) and not self.wants(value):
@@ -296,9 +293,9 @@ class Store:
     def _score(self, value: TapeValue) -> float:
         assert value.node is not None
         distance = abs(self.frontier - value.node.number) + 1
-        return min(lineage.seconds(value), self._copying(value)) / (value.size * distance)
+        return min(lineage.seconds(value), self._offload_seconds(value)) / (value.size * distance)
 
-    def _copying(self, value: TapeValue) -> float:
+    def _offload_seconds(self, value: TapeValue) -> float:
         """The fuller the pool, the more a place in it has to save, so that it lasts the step."""
         host = self._host
         if host is None or value.pool:
@@ -346,9 +343,8 @@ class Store:
             value.locks = 0
             made.remove(value)
         # With no guide, a storage that several operators read is a good place to start from again.
-        if not (
-            value.locks or (self.guide is None and len(value.readers) > 1 and self.in_backward)
-        ):
+        is_good_start = self.guide is None and len(value.readers) > 1 and self.in_backward
+        if not (value.locks or is_good_start):
             self.settle(value, value.link())
 
     def _rerun(self, node: TapeNode, made: set[TapeValue]) -> None:
@@ -359,7 +355,7 @@ class Store:
             source.locks += _BUSY
         try:
             for index in node.written:
-                inputs[index] = self._private(sources[index], inputs[index])
+                inputs[index] = self._writable(sources[index], inputs[index])
             self.make_room(node.need, node.pool)
             results = node.run(inputs)
         finally:
@@ -378,7 +374,7 @@ class Store:
                 made.add(value)
             self.settle(value, storage)
 
-    def _private(self, source: TapeValue | Pin, storage: Storage) -> Storage:
+    def _writable(self, source: TapeValue | Pin, storage: Storage) -> Storage:
         """A storage with these contents that may be overwritten."""
         is_spent = type(source) is TapeValue and source.locks % _BUSY <= 1 and not source.savers
         if is_spent and not self.wants(source) and not live.is_shared(storage):  # type: ignore[arg-type]

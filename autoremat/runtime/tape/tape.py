@@ -24,12 +24,12 @@ from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs as model_outputs
 from autoremat.passes.lowering.lower import loop_scalars, loss_room
 from autoremat.runtime.recipes.heads import room_for, sources_of
-from autoremat.runtime.tape import functions, gathered, unwatched
-from autoremat.runtime.tape.notes import gone
+from autoremat.runtime.tape import functions
+from autoremat.runtime.tape.notes import Storage, gone
 from autoremat.runtime.tape.recorder import Recorder
 from autoremat.runtime.tape.saved import Saved
 from autoremat.runtime.tape.store import Store
-from autoremat.runtime.tape.watcher import Watcher
+from autoremat.runtime.tape.watcher import Watcher, is_unwatched
 
 _ATTENTION = nn.functional, "scaled_dot_product_attention"
 _OUTSIDE, _UNSEEN = "code outside the model", "what the tape cannot see"
@@ -142,10 +142,31 @@ class Tape:
         self.watcher.forget()
         try:
             returned = call(module, *args, **kwargs)
-            gathered.give_back(self.watcher.versions, self.gatherer.taken_back(module), returned)
+            self._give_back_weights(module, returned)
             return returned
         finally:
             self.watcher.forget()
+
+    def _give_back_weights(self, unit: nn.Module, returned: Any) -> None:
+        """Hold none of the weights that a library has freed after the unit's forward, until the
+        backward pass reaches what was `returned`.
+
+        Each rank then gathers them all, since the ranks need not recompute the same operators.
+        """
+        freed, refills = self.gatherer.taken_back(unit), list[Callable[[], None]]()
+
+        def refill_all(_: torch.Tensor) -> None:
+            while refills:
+                refills.pop()()
+
+        found = leaves(model_outputs.fields(returned) or returned, torch.Tensor) if freed else ()
+        with self.watcher.lock, live.no_function(), live.no_dispatch():
+            outputs = [output for output in found if output.grad_fn is not None]
+            for storage, refill in freed if outputs else ():
+                self.watcher.versions.let_go(storage, empty := Storage(device=storage.device))
+                refills.append(functools.partial(refill, empty))
+            for output in outputs:
+                output.register_hook(refill_all)
 
     def _raw_access(
         self, method: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any
@@ -176,7 +197,7 @@ class Tape:
         seeds = [(device.footprint(part.nbytes), part.dtype) for part in parts]
         lasting, passing = loss_room(seeds)
         passing += sum(nbytes for nbytes, _ in seeds)
-        for_recipes = room_for(roots, device)
+        for_recipes = room_for(roots)
         lasting, passing = lasting + for_recipes[0], passing + for_recipes[1]
         self._room = lasting, max(passing, working) if passing else 0
         self.store.make_room(sum(self._room), 0, is_guess=True)
@@ -207,7 +228,7 @@ class Tape:
             if is_planned:  # The guide has been simulated at these sizes, so unpacking is enough.
                 node.register_prehook(functools.partial(self._enter_planned, hook, since))
                 continue
-            if not unwatched.is_marked(node):
+            if not is_unwatched(node):
                 node.register_prehook(hook)
             following = {other for other, _ in node.next_functions if other is not None} - seen
             seen |= following
@@ -218,7 +239,7 @@ class Tape:
         if not self.store.is_exact:
             node = live.running_node()
             self._hook_nodes((following for following, _ in node.next_functions), hook, since)
-            if not unwatched.is_marked(node):
+            if not is_unwatched(node):
                 hook(gradients)
 
     def _enter_node(self, gradients: Any) -> None:
@@ -254,7 +275,7 @@ class Tape:
 
     def _end_backward(self, has_made_a_graph: bool, listener: Callable[..., None] | None) -> None:
         self.store.in_backward = False
-        self.watcher.mind_sensitive()
+        self.watcher.mark_sensitive()
         if self._results:
             self._leave_room(self._results, 0)
             self._results = []

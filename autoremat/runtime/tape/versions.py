@@ -13,6 +13,7 @@ from autoremat import compat
 from autoremat.compat import live
 from autoremat.ir.operators import Observed
 from autoremat.ir.spec import leaves
+from autoremat.runtime.tape import notes
 from autoremat.runtime.tape.notes import Block, Escaped, Storage, TapeNode, TapeValue, base_of, gone
 from autoremat.runtime.tape.store import Store
 
@@ -38,11 +39,8 @@ class Versions:
         storage = tensor.untyped_storage()
         block = self.store.blocks.get(id(storage)) or self._first_seen(tensor, storage)
         value, base = block.value, base_of(tensor)
-        if (
-            value is not None
-            and value.version is not None
-            and value.version != compat.version(tensor)
-        ):
+        expected = None if value is None else value.version
+        if value is not None and expected is not None and expected != compat.version(tensor):
             if block.tensor() is base:  # And so the same counter: another thread has written to it.
                 self.before_write(tensor, is_late=True)
                 value = None
@@ -58,10 +56,8 @@ class Versions:
         """What the step's own code has computed between two calls is part of the step."""
         if self.on_unseen is not None:
             return self.on_unseen(self.store.track(storage))
-        return self.store.track(
-            storage,
-            self.store.tick > 0 and tensor.grad_fn is not None and not live.is_weight(tensor),
-        )
+        is_own = self.store.tick > 0 and tensor.grad_fn is not None and not live.is_weight(tensor)
+        return self.store.track(storage, is_own)
 
     def results(
         self, returned: Any, node: TapeNode | None, first: int, is_blank: bool
@@ -70,9 +66,8 @@ class Versions:
         # FSDP resizes its buffers unseen, so they are allowed for as a whole.
         is_counted = not (is_blank and self.lends_weights and node is None)
         fresh = []
-        results = (
-            [returned] if type(returned) is torch.Tensor else [*leaves(returned, torch.Tensor)]
-        )
+        is_single = type(returned) is torch.Tensor
+        results = [returned] if is_single else [*leaves(returned, torch.Tensor)]
         are_dense = all(map(live.is_dense, results))
         node = node if are_dense else None
         for index, result in enumerate(results, start=first):
@@ -166,10 +161,6 @@ class Versions:
         for saver in _savers(value):
             saver.move_to(None, stand_in)
 
-    def disown(self, value: TapeValue) -> None:
-        """From now on it is only kept or gone, and not made again."""
-        value.node, value.is_blank = None, False
-
     def expose(self, tensor: torch.Tensor) -> None:
         """Code that is not seen may write to the tensor's memory, now or later."""
         with self.lock, live.no_function():
@@ -189,17 +180,13 @@ class Versions:
         """Python is about to run unwatched, and may change whatever it can reach."""
         for block in list(self.store.blocks.values()):
             value, storage = block.value, block()
-            if value is not None and value.node is None and value.pin() and _is_small(storage):
+            is_small = storage is not None and storage.nbytes() <= SMALL
+            if is_small and value is not None and value.node is None and value.pin():
                 continue  # Such as batch norm's statistics, which a later call may move on.
             block.value = None
-            if (
-                value is None
-                or value.node is None
-                or storage is None
-                or value.link() is not storage
-            ):
+            if value is None or value.node is None or storage is None:
                 continue
-            if live.is_shared(storage):
+            if value.link() is storage and live.is_shared(storage):
                 if value.parcel is not None:
                     value.parcel.drop()
                 counters = (block.tensor(), *(saver.counter for saver in _savers(value)))
@@ -210,7 +197,7 @@ class Versions:
     def count_gradients(self, gradients: Any, name: str = "gradient") -> None:
         """Those that were made unwatched, as by code outside the model."""
         with self.lock, live.no_function():
-            for part in (p for g in leaves(gradients, torch.Tensor) for p in live.parts(g)):
+            for part in notes.dense_parts(gradients):
                 if id(storage := part.untyped_storage()) not in self.store.blocks:
                     block = self.store.track(storage)
                     if self.store.recorder is not None:
@@ -219,7 +206,3 @@ class Versions:
 
 def _savers(value: TapeValue) -> list[Any]:
     return [saver for saver in (reference() for reference in value.savers) if saver is not None]
-
-
-def _is_small(storage: Storage | None) -> bool:
-    return storage is not None and storage.nbytes() <= SMALL

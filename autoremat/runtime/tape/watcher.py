@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,20 +15,45 @@ from autoremat.devices import randomness
 from autoremat.ir import operators
 from autoremat.ir.spec import leaves, substitute
 from autoremat.passes.emit.rewrite import with_grad_mode
-from autoremat.runtime.tape import demands, unwatched
+from autoremat.runtime.tape import demands
 from autoremat.runtime.tape.demands import Demand, Traits, traits
-from autoremat.runtime.tape.notes import (
-    Argument,
-    TapeNode,
-    TapeValue,
-    View,
-    base_of,
-    gone,
-)
+from autoremat.runtime.tape.notes import Argument, Block, TapeNode, TapeValue, View, base_of, gone
 from autoremat.runtime.tape.store import Store
 from autoremat.runtime.tape.versions import Versions
 
 _IN_KEY = int, str, torch.dtype, torch.device
+_UNWATCHED = "autoremat.unwatched"
+_COPIES, _INDEX_BYTES = 6, 29
+"""What a derivative that is not watched takes for each number of its operand. The most measured
+was `cumprod`'s, with zeros, in torch 2.11."""
+
+
+class SeenCall:
+    """A call that is about to run, with the tape's value for each of its tensors. A hot path."""
+
+    def __init__(self, func: Any, args: Sequence[Any], kwargs: Any, versions: Versions) -> None:
+        self.func, self.args, self.kwargs, key = func, args, kwargs, [func]
+        self.tensors: list[torch.Tensor] = []
+        self.views: list[View | None] = []
+        self.read: list[TapeValue | None] = []
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            for item in argument if isinstance(argument, (list, tuple)) else (argument,):
+                if not isinstance(item, torch.Tensor):
+                    key.append(item if isinstance(item, _IN_KEY) else item is None)
+                    continue
+                view = View(item) if live.is_dense(item) else None
+                self.tensors.append(item)
+                self.views.append(view)
+                self.read.append(versions.dense_value(item) if view else None)
+                key += view.layout if view else (item.layout, *(p.shape for p in live.parts(item)))
+        self.key = tuple(key)
+        """All that decides what it allocates."""
+        self.targets: list[torch.Tensor] = []
+        """The tensors that it writes to."""
+
+    @property
+    def place(self) -> torch.device | None:
+        return self.kwargs.get("device") or (self.tensors[0].device if self.tensors else None)
 
 
 class Watcher(live.QuickMode, live.Transparent):
@@ -70,34 +96,31 @@ class Watcher(live.QuickMode, live.Transparent):
 
     def _run(self, func: Any, kind: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         store, versions, recorder = self.store, self.versions, self.store.recorder
-        self.mind_sensitive()
+        self.mark_sensitive()
         is_forward = live.backward_number() < 0
         if not is_forward:
             self.on_backward()
         if recorder is not None:
-            recorder.look()
-        tensors, views, read, key = self._operands(func, args, kwargs)
-        if torch.is_grad_enabled() or any(value and value.node for value in read):
+            recorder.note_released()
+        call = SeenCall(func, args, kwargs, versions)
+        if torch.is_grad_enabled() or any(value and value.node for value in call.read):
             store.streams.enter()
-        pool, need = 0, demands.known.get(key)
-        if len(store.devices) > 1:
-            pool = store.pool_of(kwargs.get("device") or (tensors[0].device if tensors else None))
-        if need is None:
+        pool = store.pool_of(call.place) if len(store.devices) > 1 else 0
+        if (need := demands.known.get(call.key)) is None:
             room = functools.partial(store.make_room, pool=pool, is_guess=True)
-            need = demands.demand(func, (args, kwargs), key, tensors, store.devices[pool], room)
+            need = demands.demand(func, (args, kwargs), call.key, store.devices[pool], room)
         store.before_use(need.made + need.workspace, pool, need.is_guess)
-        targets = (
-            [*leaves(operators.written(func, args, kwargs), torch.Tensor)] if kind.writes else []
-        )
+        if kind.writes:
+            call.targets = [*leaves(operators.written(func, args, kwargs), torch.Tensor)]
         is_ticked = self.inside is None and (
             torch.is_grad_enabled() or (is_forward and self.trusted > 0)
         )
         node = None
         if is_ticked and kind.is_repeatable and not self._has_other_settings(kind.is_heavy):
-            node = self._note(func, kind, args, kwargs, tensors, views, read, targets, need, pool)
-        for tensor in tensors if kind.exposes else ():
+            node = self._note(call, kind, need, pool)
+        for tensor in call.tensors if kind.exposes else ():
             versions.expose(tensor)
-        olds = targets and [versions.before_write(tensor) for tensor in targets]
+        olds = [versions.before_write(tensor) for tensor in call.targets] if kind.writes else []
         if node is not None and node.draws:
             returned = randomness.draw(*node.draws[0], func, *args, **kwargs)
         else:
@@ -105,43 +128,24 @@ class Watcher(live.QuickMode, live.Transparent):
 
         if is_ticked:
             store.begin_tick(func)
-        written = targets and [t for t, old in zip(targets, olds, strict=True) if old is not None]
-        rewritten = written and [
-            versions.rewritten(t, node, n, bumps=True) for n, t in enumerate(written)
-        ]
+        rewritten: list[tuple[Block, torch.Tensor]] = []
+        for tensor in itertools.compress(call.targets, olds):
+            rewritten.append(versions.rewritten(tensor, node, len(rewritten), bumps=True))
         first = len(node.written) if node else 0
         fresh = versions.results(returned, node, first, kind.is_blank)
         store.note_peak(need.workspace, pool)
         if kind.minds_modes and operators.differs_under_a_mode(func, args):
-            self._sensitive = returned, unwatched.need(args[0]), pool
+            each = _COPIES * args[0].element_size() + _INDEX_BYTES
+            self._sensitive = returned, args[0].numel() * each, pool
         if self.inside is not None:
-            self.inside.note(func, args, tensors, read, targets, fresh, need)
+            self.inside.note(call, [block for block, _ in fresh], need)
         elif recorder is not None:
             op, made = operators.Observed(operators.name(func), bool(node)), [*rewritten, *fresh]
-            operands, old = zip(read, tensors, strict=True), next(filter(None, olds), None)
-            recorder.add(op, operands, made, need.seconds, need.workspace, old)
+            read, old = zip(call.read, call.tensors, strict=True), next(filter(None, olds), None)
+            recorder.add(op, read, made, need.seconds, need.workspace, old)
         if is_ticked:
             store.end_tick(func, sum([block.size for block, _ in fresh]))
         return returned
-
-    def _operands(
-        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[list[torch.Tensor], list[View | None], list[TapeValue | None], tuple[object, ...]]:
-        """The call's tensors, and a key of all that decides what it allocates. A hot path."""
-        tensors, key = [], [func]
-        views: list[View | None] = []
-        read: list[TapeValue | None] = []
-        for argument in (*args, *kwargs.values()) if kwargs else args:
-            for item in argument if isinstance(argument, (list, tuple)) else (argument,):
-                if not isinstance(item, torch.Tensor):
-                    key.append(item if isinstance(item, _IN_KEY) else item is None)
-                    continue
-                view = View(item) if live.is_dense(item) else None
-                tensors.append(item)
-                views.append(view)
-                read.append(self.versions.dense_value(item) if view else None)
-                key += view.layout if view else (item.layout, *(p.shape for p in live.parts(item)))
-        return tensors, views, read, tuple(key)
 
     def on_backward(self) -> None:
         if (listener := self.backward_listener()) is not None:
@@ -151,45 +155,33 @@ class Watcher(live.QuickMode, live.Transparent):
         self._count = self.store.frontier = self._count + 1
         return TapeNode(op, self._count, cost, need, pool)
 
-    def _note(
-        self,
-        func: Any,
-        kind: Traits,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        tensors: Sequence[torch.Tensor],
-        views: Sequence[View | None],
-        read: Sequence[TapeValue | None],
-        targets: Sequence[torch.Tensor],
-        need: Demand,
-        pool: int,
-    ) -> TapeNode | None:
+    def _note(self, call: SeenCall, kind: Traits, need: Demand, pool: int) -> TapeNode | None:
         """None if the call cannot be repeated."""
         if kind.chooses:
             return None
-        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+        func, args, kwargs = call.func, call.args, call.kwargs
+        read, targets = call.read, call.targets
+        numbers = {id(tensor): number for number, tensor in enumerate(call.tensors)}
         if targets and operators.statistics(func, args, kwargs):
-            (func, args), kwargs, targets = operators.without_statistics(func, args, kwargs), {}, ()
+            (func, args), kwargs, targets = operators.without_statistics(func, args, kwargs), {}, []
         overwritten = [read[numbers[id(tensor)]] for tensor in targets] if targets else ()
         for value, tensor in zip(overwritten, targets, strict=True) if targets else ():
             # State that is small beside the results, as of a recurrent dropout, is worth a copy.
-            if value is None or not (
-                value.node or 4 * tensor.untyped_storage().nbytes() < need.made
-            ):
+            if not (value and (value.node or 4 * tensor.untyped_storage().nbytes() < need.made)):
                 return None
         if len(set(overwritten)) < len(targets):
             return None
         for value in read:
             if value is not None and value.is_exposed:
                 return None
-            if value is not None and value.is_blank and value not in overwritten:
-                self.versions.disown(value)
+            if value is not None and value not in overwritten:
+                value.disown_if_blank()
         op = functools.partial(with_grad_mode, func) if kind.needs_grad_mode else func
         node = self.new_node(op, need.seconds, need.made + need.workspace, pool)
 
         def argument(tensor: torch.Tensor) -> Argument:
             number = numbers[id(tensor)]
-            return Argument(node.read(tensor, read[number]), views[number])
+            return Argument(node.read(tensor, read[number]), call.views[number])
 
         named = kwargs and substitute(kwargs, torch.Tensor, argument)
         node.call = substitute(args, torch.Tensor, argument), named
@@ -197,9 +189,7 @@ class Watcher(live.QuickMode, live.Transparent):
             node.written = [argument(tensor).source for tensor in targets]
         if kind.draws or node.modes:
             generator = next(leaves((args, kwargs), torch.Generator), None)
-            place = kwargs.get("device") or (
-                tensors[0].device if tensors else self.store.devices[0].place
-            )
+            place = call.place or self.store.devices[0].place
             generator = generator or randomness.default_generator(place)
             node.draws = [(generator, randomness.save(generator))]
         return node
@@ -211,14 +201,47 @@ class Watcher(live.QuickMode, live.Transparent):
 
     def forget(self) -> None:
         """Python is about to run unwatched."""
-        self.mind_sensitive()
+        self.mark_sensitive()
         self.versions.forget()
 
-    def mind_sensitive(self) -> None:
-        """The last operator's result has its autograd node only now."""
-        if self._sensitive is not None:
-            (result, *room), self._sensitive = self._sensitive, None
-            with live.no_function():
-                node = base_of(result).grad_fn
-            if node is not None:
-                unwatched.mark(self, node, *room)
+    def mark_sensitive(self) -> None:
+        """Have the last operator's derivative run with the watcher off, if under any mode it would
+        round differently. The operator's result has its autograd node only now."""
+        if self._sensitive is None:
+            return
+        (result, nbytes, pool), self._sensitive = self._sensitive, None
+        with live.no_function():
+            node = base_of(result).grad_fn
+        if node is not None:
+            self._leave_unwatched(node, nbytes, pool)
+
+    def _leave_unwatched(self, node: Any, nbytes: int, pool: int) -> None:
+        """What the node allocates cannot be seen, so `nbytes` are set aside while it runs."""
+        store, starts = self.store, list[int]()
+
+        def before(given: Any) -> None:
+            self.on_backward()
+            with self.lock:
+                self.versions.count_gradients(given)
+                store.before_use(nbytes, pool, is_guess=True)
+                store.live[pool] += nbytes
+                if store.recorder is not None:
+                    starts.append(store.recorder.next_number())
+            live.leave_for_this_node(self)
+
+        def after(made: Any, _: Any) -> None:
+            with self.lock:
+                store.live[pool] -= nbytes
+                if (recorder := store.recorder) is not None and starts:
+                    stop = recorder.next_number()
+                    recorder.add(operators.Observed("derivative"))
+                    recorder.reserve(nbytes, starts.pop(), stop, "a derivative that is not watched")
+                self.versions.count_gradients(made)
+
+        node.metadata[_UNWATCHED] = True
+        node.register_prehook(before)
+        node.register_hook(after)
+
+
+def is_unwatched(node: Any) -> bool:
+    return node.name().startswith(live.MODE_SENSITIVE_NODES) and _UNWATCHED in node.metadata
