@@ -59,11 +59,9 @@ class _Forward:
             del attributes["forward"]
             attributes.update({"forward": self.inner} if self.inner else {})
 
-    def _stands_in(self, forward: object) -> bool:
-        is_rebound = isinstance(forward, types.MethodType) and isinstance(
-            forward.__func__, _Unbound
-        )
-        return forward is self or is_rebound
+    def _stands_in(self, forward: Any) -> bool:
+        is_method = isinstance(forward, types.MethodType)
+        return forward is self or (is_method and isinstance(forward.__func__, _Unbound))
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {k: v for k, v in vars(self).items() if k not in self._TRANSIENT}
@@ -112,6 +110,14 @@ class PlannedForward(_Forward):
     def engine(self) -> Engine:
         return Engine(self.__self__, self._converted, self.options, self.suspended)
 
+    @functools.cached_property
+    def _inference(self) -> Inference:
+        return Inference(self.engine)
+
+    def forget_plans(self) -> None:
+        for name in self._TRANSIENT:
+            vars(self).pop(name, None)
+
     def _converted(self, /, *args: Any, **kwargs: Any) -> Any:
         returned = self.original(*args, **kwargs)
         for convert in self.conversions:
@@ -133,7 +139,7 @@ class PlannedForward(_Forward):
     def unprepare(self) -> None:
         if self.unprepared is not None:
             self.inner, self.unprepared = self.unprepared, None
-            vars(self).pop("engine", None)
+            self.forget_plans()
 
     @property
     def is_busy(self) -> bool:
@@ -156,18 +162,12 @@ class PlannedForward(_Forward):
 
     @compat.hidden_from_dynamo
     def run_without_gradients(self, request: Request, is_loss: bool = False) -> Any:
-        return self._current_inference().run(request, is_loss)
+        return self._inference.run(request, is_loss)
 
     @compat.hidden_from_dynamo
     def _runs_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         request = Request(self.__self__, self.original, args, kwargs)
-        return self._current_inference().runs_plainly(request)
-
-    def _current_inference(self) -> Inference:
-        inference = vars(self).get("_inference")
-        if inference is None or inference.trainer is not self.engine:
-            inference = self._inference = Inference(self.engine)
-        return inference
+        return self._inference.runs_plainly(request)
 
     @compat.hidden_from_dynamo
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -258,7 +258,7 @@ def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
         # A library may have wrapped it since, so the object stays and its contents change.
         before = dict(vars(patch))
         patch.options = options
-        vars(patch).pop("engine", None)
+        patch.forget_plans()
     else:
         before = {}
         patch = PlannedForward(model, options, vars(model).get("forward"))
@@ -271,7 +271,7 @@ def installing(model: nn.Module, options: Options) -> Iterator[PlannedForward]:
     try:
         yield patch
     except BaseException:
-        vars(patch).pop("engine", None)
+        patch.forget_plans()
         vars(patch).update(before)
         if not before:
             _remove(model)
@@ -295,14 +295,10 @@ def uninstall(model: nn.Module) -> None:
 
 
 def _remove(model: nn.Module) -> None:
-    patch = vars(model).pop(_ATTRIBUTE, None)
-    if patch is not None:
+    if (patch := find(model)) is not None:
         patch.is_active = False
-        for name in patch._TRANSIENT:
-            vars(patch).pop(name, None)
-        del vars(model)[compat.DATA_PARALLEL_HOOK]
-        for forward in (patch, *reversed(patch.children)):
-            forward.take_out()
+        patch.forget_plans()
+        detached(model)
 
 
 def _is_patchable(module: nn.Module) -> bool:

@@ -22,10 +22,8 @@ def on_the_tape(report: PlanReport, reason: CaptureError | None, options: Option
     why = "", _SEVERAL_CALLS
     if reason is not None:
         origin = reason.origin or Origin()
-        why = (
-            origin.module,
-            f"it {reason.reason}" + (f" ({origin.source})" if origin.source else ""),
-        )
+        line = f" ({origin.source})" if origin.source else ""
+        why = origin.module, f"it {reason.reason}{line}"
     notes = ("Steps on the tape are not compiled.",) * options.compile
     return dataclasses.replace(report, opaque=(why,), notes=(*report.notes, *notes))
 
@@ -94,9 +92,6 @@ def _cut(part: Part, report: PlanReport) -> str:
         for storage, op in zip(problem.storages, problem.producer, strict=True)
         if storage.held and op < problem.boundary
     )
-    place = (
-        f"in {part.cut.origin}, which {part.cut.reason}"
-        if part.cut.reason
-        else "where a call returns"
-    )
+    cut = part.cut
+    place = f"in {cut.origin}, which {cut.reason}" if cut.reason else "where a call returns"
     return f"A cut {place}, keeps {format_bytes(held)} that Python holds there."
