@@ -92,10 +92,8 @@ def kernel_for(reference: Function, device: torch.device, dtype: torch.dtype) ->
     key = reference, device, dtype
     if key in _kernels:
         return _kernels[key]
-    takes_flags = reference.__module__ == masks.__name__
-    if device.type not in _device_types or not (
-        dtype in FLOATS or (takes_flags and dtype in _FLAGS)
-    ):
+    dtypes = (*FLOATS, *_FLAGS) if reference.__module__ == masks.__name__ else FLOATS
+    if device.type not in _device_types or dtype not in dtypes:
         return None
     if problem := _import_problem():
         _warn_once(problem)
@@ -103,15 +101,16 @@ def kernel_for(reference: Function, device: torch.device, dtype: torch.dtype) ->
     try:
         kernel = load(reference)
         with _current(device):
-            failure = selfcheck.mismatch(kernel, reference, device, dtype)
+            mismatch = selfcheck.mismatch(kernel, reference, device, dtype)
+        failure = mismatch and f"does not match its reference ({mismatch})"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        _retire(reference, device, dtype, _describe(error))
-    else:
+        failure = _describe(error)
+    if failure is None:
         _kernels[key] = kernel
-        if failure is not None:
-            _retire(reference, device, dtype, f"does not match its reference ({failure})")
+    else:
+        _retire(reference, device, dtype, failure)
     return _kernels[key]
 
 

@@ -9,6 +9,7 @@ from autoremat.kernels.layout import promoted
 
 aten = torch.ops.aten
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
@@ -26,9 +27,8 @@ def gated_backward(
     if activation == "silu":
         aten.silu_backward.grad_input(grad_gate, source, grad_input=grad_gate)
     else:
-        aten.gelu_backward.grad_input(
-            grad_gate, source, approximate=_approximation(activation), grad_input=grad_gate
-        )
+        form = _APPROXIMATIONS[activation]
+        aten.gelu_backward.grad_input(grad_gate, source, approximate=form, grad_input=grad_gate)
     return grad_gate.to(gate.dtype), grad_up.to(up.dtype)
 
 
@@ -54,8 +54,4 @@ def _validate(gate: Tensor, up: Tensor, activation: str) -> None:
 def _activate(gate: Tensor, activation: str, out: Tensor) -> Tensor:
     if activation == "silu":
         return aten.silu.out(gate, out=out)
-    return aten.gelu.out(gate, approximate=_approximation(activation), out=out)
-
-
-def _approximation(activation: str) -> str:
-    return "tanh" if activation == "gelu_tanh" else "none"
+    return aten.gelu.out(gate, approximate=_APPROXIMATIONS[activation], out=out)

@@ -86,10 +86,10 @@ def linear_cross_entropy_backward(
     # Selected, not multiplied: with no live label the mean's scale is not finite.
     scales = torch.where(live, scale.to(lse.dtype), 0.0)
     lse = lse.contiguous()
-    gradients = _Gradients(x, weight, bias, wanted, chunk, work)
+    gradients = _Gradients(x, weight, bias, wanted, chunk)
     for rows, logits in _chunks(x, weight, bias, chunk):
         work.gradient(logits, labels[rows], scales[rows], lse[rows])
-        gradients.add(rows, logits)
+        gradients.add(rows, logits, work)
     return gradients.finish()
 
 
@@ -106,10 +106,10 @@ def linear_cross_entropy_and_gradients(
     labels, live = _targets(x, weight, labels, ignore_index, chunk)
     losses, lse = _per_row(x), _per_row(x)
     scales = live.to(lse.dtype)
-    gradients = _Gradients(x, weight, bias, wanted, chunk, work)
+    gradients = _Gradients(x, weight, bias, wanted, chunk)
     for rows, logits in _chunks(x, weight, bias, chunk):
         work.softmax(logits, labels[rows], scales[rows], losses[rows], lse[rows])
-        gradients.add(rows, logits)
+        gradients.add(rows, logits, work)
     return [*_totals(losses, live), *gradients.finish()]
 
 
@@ -128,15 +128,9 @@ class _Gradients:
     """The gradients of (x, weight, bias), built from the logits' gradient chunk by chunk."""
 
     def __init__(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        wanted: Sequence[bool],
-        chunk: int,
-        work: Rows,
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Sequence[bool], chunk: int
     ) -> None:
-        self.x, self.weight, self.work = x, weight, work
+        self.x, self.weight = x, weight
         self.of_x, self.of_weight, self.of_bias = empty_gradients(x, weight, bias, wanted)
         # A 16-bit running sum would drop late chunks' terms, so it is rounded once, at the end.
         self.weight_total = self.bias_total = None
@@ -147,7 +141,7 @@ class _Gradients:
         if self.of_bias is not None:
             self.bias_total = torch.zeros_like(self.of_bias, dtype=wide(x.dtype))
 
-    def add(self, rows: slice, grad: Tensor) -> None:
+    def add(self, rows: slice, grad: Tensor, work: Rows) -> None:
         if self.of_x is not None:
             torch.mm(grad, self.weight, out=self.of_x[rows])
         if self.bias_total is not None:
@@ -155,7 +149,7 @@ class _Gradients:
         if self.of_weight is None:
             return
         if self.weight_total is not None:
-            self.work.accumulate(self.weight_total, grad.T, self.x[rows], self.of_weight)
+            work.accumulate(self.weight_total, grad.T, self.x[rows], self.of_weight)
         elif rows.start:
             self.of_weight.addmm_(grad.T, self.x[rows])
         else:

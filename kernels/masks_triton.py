@@ -52,15 +52,9 @@ def unpack_mask(
     if dtype.itemsize > 4:
         raise Unsupported
     result = masks.empty_mask(bits, size, stride, dtype)
-    launch(
-        unpack_kernel,
-        blocks(len(bits), BYTES),
-        bits.contiguous(),
-        masks.as_integers(_dense(result)),
-        result.numel(),
-        masks.bit_pattern(value, dtype),
-        BYTES,
-    )
+    integers, pattern = masks.as_integers(_dense(result)), masks.bit_pattern(value, dtype)
+    programs = blocks(len(bits), BYTES)
+    launch(unpack_kernel, programs, bits.contiguous(), integers, result.numel(), pattern, BYTES)
     return result
 
 

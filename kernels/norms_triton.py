@@ -113,22 +113,11 @@ def norm(
     tile = _tile(x.shape[-1])
     y, summed, mean, rstd = norms.empty_norm(x, residual, centered)
     rows = rstd.numel()
-    launch(
-        norm_kernel,
-        blocks(rows, tile["ROWS"]),
-        *as_rows(x, x.shape),
-        *as_rows(residual, x.shape),
-        _exactly(weight, x.shape[-1:]),
-        _exactly(bias, x.shape[-1:]),
-        y,
-        None if residual is None else summed,
-        mean if centered else None,
-        rstd,
-        rows,
-        eps,
-        offset,
-        **tile,
-    )
+    programs = blocks(rows, tile["ROWS"])
+    terms = *as_rows(x, x.shape), *as_rows(residual, x.shape)
+    affine = _exactly(weight, x.shape[-1:]), _exactly(bias, x.shape[-1:])
+    results = y, None if residual is None else summed, mean if centered else None, rstd
+    launch(norm_kernel, programs, *terms, *affine, *results, rows, eps, offset, **tile)
     return y, summed, mean, rstd
 
 
@@ -153,21 +142,10 @@ def norm_backward(
         summed.new_empty(programs, width, dtype=torch.float32) if wanted else None
         for wanted in (weight_wanted, bias_wanted)
     ]
-    launch(
-        norm_backward_kernel,
-        programs,
-        *as_rows(grad_y, summed.shape),
-        *as_rows(grad_summed, summed.shape),
-        *as_rows(summed, summed.shape),
-        _exactly(weight, (width,)),
-        _exactly(mean, (*leading, 1)),
-        _exactly(rstd, (*leading, 1)),
-        grad_x,
-        *sums,
-        rstd.numel(),
-        offset,
-        **tile,
-    )
+    matrices = [item for t in (grad_y, grad_summed, summed) for item in as_rows(t, summed.shape)]
+    statistics = _exactly(mean, (*leading, 1)), _exactly(rstd, (*leading, 1))
+    operands = *matrices, _exactly(weight, (width,)), *statistics
+    launch(norm_backward_kernel, programs, *operands, grad_x, *sums, rstd.numel(), offset, **tile)
     for grad, partial in zip(grads, sums, strict=True):
         if partial is not None:
             grad.copy_(partial.sum(0))

@@ -59,15 +59,6 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> Tensor:
         operands += [tensor, *(strides[dim] for dim in order)]
     block = power_of_two(half)
     rows = min(_TILE // block, power_of_two(size2))
-    launch(
-        rotary_kernel,
-        size0 * size1 * blocks(size2, rows),
-        *operands,
-        size1,
-        size2,
-        inverse,
-        half,
-        rows,
-        block,
-    )
+    programs = size0 * size1 * blocks(size2, rows)
+    launch(rotary_kernel, programs, *operands, size1, size2, inverse, half, rows, block)
     return y

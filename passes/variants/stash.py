@@ -18,6 +18,8 @@ from autoremat.passes.variants.changes import Pack, Stashing
 
 @dataclass(frozen=True)
 class Stash:
+    """How to pack and unpack the storage of `root`, and where. A `StashFinder` makes it."""
+
     root: fx.Node
     pack: Callable[[Editor], fx.Node]
     """Adds the operators that make the small form, which owns its storage."""
@@ -52,19 +54,7 @@ class Stash:
 StashFinder = Callable[[Uses], Iterable[Stash]]
 
 
-def for_backward(
-    uses: Uses,
-    root: fx.Node,
-    pack: Callable[[Editor], fx.Node],
-    unpack: Callable[[Editor, fx.Node], fx.Node],
-) -> Stash | None:
-    """Packs `root` once it is complete, and unpacks it for its first reader in the backward."""
-    readers = [node for node in uses.readers[root] if not uses.in_forward(node)]
-    after = uses.position[max((root, *uses.writers[root]), key=uses.position.__getitem__)] + 1
-    value = uses.joint.values[root]
-    is_whole = value.spec.is_dense and value.nbytes == value.spec.nbytes
-    if not readers or not is_whole or root.op == "placeholder" or after >= len(uses.joint.forward):
-        return None
-    following = (node for node in uses.joint.forward[after:] if node.op != "placeholder")
-    pack_before = next(following, None)
-    return Stash(root, pack, unpack, pack_before, readers[0]) if pack_before else None
+def node_after_writes(uses: Uses, root: fx.Node) -> fx.Node | None:
+    """The forward's first node at which `root` is complete, if the forward goes on after that."""
+    last = max(uses.position[node] for node in (root, *uses.writers[root]))
+    return next((node for node in uses.joint.forward[last + 1 :] if node.op != "placeholder"), None)

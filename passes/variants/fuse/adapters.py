@@ -16,13 +16,13 @@ _NARROWING = 4
 
 
 def find(uses: Uses) -> Iterator[Rewrite]:
-    yield from _round_trips(uses)
-    yield from _scales(uses)
-
-
-def _round_trips(uses: Uses) -> Iterator[Rewrite]:
-    """A cast to a wider type and straight back, which autocast makes of the adapter's own."""
     returned = {*map(uses.root, uses.returned)}
+    yield from _round_trips(uses, returned)
+    yield from _scales(uses, returned)
+
+
+def _round_trips(uses: Uses, returned: set[fx.Node]) -> Iterator[Rewrite]:
+    """A cast to a wider type and straight back, which autocast makes of the adapter's own."""
     for back in (node for node in uses.nodes if is_cast(uses, node) and node not in returned):
         [wide] = back.all_input_nodes
         if not is_cast(uses, wide) or uses.writers[wide] or uses.writers[back]:
@@ -33,9 +33,8 @@ def _round_trips(uses: Uses) -> Iterator[Rewrite]:
             yield functools.partial(_skip, back, source)
 
 
-def _scales(uses: Uses) -> Iterator[Rewrite]:
+def _scales(uses: Uses, returned: set[fx.Node]) -> Iterator[Rewrite]:
     """A gradient times a number, which only narrowing products read. They are scaled instead."""
-    returned = {*map(uses.root, uses.returned)}
     for node in (n for n in uses.joint.backward if n.target is aten.mul.Tensor):
         (source, scale), spec, readers = node.args, uses.spec(node), uses.readers[node]
         if type(scale) is not float or spec.dtype is torch.float16 or uses.spec(source) != spec:  # type: ignore[arg-type]

@@ -68,9 +68,8 @@ def _least_peak(joint: JointGraph) -> int:
         if not operators.has_tag(node.target, torch.Tag.pointwise):  # type: ignore[arg-type]
             roots.update(joint.computations[node].results)
         values = [joint.values[root] for root in roots]
-        return (
-            0 if any(classes & {*v.spec.shape} for v in values) else sum(v.nbytes for v in values)
-        )
+        is_tiled = any(classes & {*value.spec.shape} for value in values)
+        return 0 if is_tiled else sum(value.nbytes for value in values)
 
     needs = (need(node) for node in (*joint.forward, *joint.backward) if node in joint.computations)
     return max(1, 0, *needs, *(joint.values[node].nbytes for node in joint.gradients.values()))

@@ -23,6 +23,8 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default)
 
 @dataclass(frozen=True)
 class Head:
+    """One match of the pattern, which `find` makes."""
+
     site: Site
     linear: fx.Node
     loss: fx.Node
@@ -149,9 +151,8 @@ class _Rewrite:
                 bounds = start, start + step * new.shape[dim], step
                 part = call(aten.clone.default, labels, memory_format=torch.contiguous_format)
                 part = call(aten.view.default, part, new.shape[:-1])
-                ignored = call(
-                    aten.new_full.default, part, old.shape[:-1], self._ignored, dtype=torch.long
-                )
+                full = old.shape[:-1], self._ignored
+                ignored = call(aten.new_full.default, part, *full, dtype=torch.long)
                 labels = call(aten.slice_scatter.default, ignored, part, dim, *bounds)
                 labels = call(aten.view.default, labels, [-1])
         return labels

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from autoremat.ir.edit import Editor, Rewrite
-from autoremat.ir.uses import FLOATS, Uses, is_call, is_cast
+from autoremat.ir.uses import FLOATS, Uses, is_call, is_cast, is_sum
 from autoremat.kernels import ops
-from autoremat.passes.variants.fuse.site import Site, is_sum, operands, site
+from autoremat.passes.variants.fuse.site import Site, operands, site
 from autoremat.values.costed import Pick
 
 aten = torch.ops.aten

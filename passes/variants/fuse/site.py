@@ -8,6 +8,7 @@ hook, a custom function or a `detach` does.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,8 @@ class Sum:
 
 @dataclass(frozen=True)
 class Site:
+    """A group that can be replaced, with its gradients. `site` makes it."""
+
     uses: Uses
     output: fx.Node
     received: fx.Node | None
@@ -71,20 +74,17 @@ class Site:
         received, gradients = self.received, list[Any]()
         editor.before(self.start, lambda: gradients.extend(build(received)))
 
-        def total(index: int, part: Sum) -> Callable[[], fx.Node]:
-            def add_up() -> fx.Node:
-                gradient, spec = gradients[index], self.uses.spec(part.total)
-                for other in part.others[index == 0 and included is not None :]:
-                    gradient = editor.call(aten.add.Tensor, gradient, other)
-                if editor.spec(gradient).dtype == spec.dtype and _is_copied(self.uses, part.total):
-                    return gradient
-                return editor.like(gradient, spec)
-
-            return add_up
+        def add_up(index: int, part: Sum) -> fx.Node:
+            gradient, spec = gradients[index], self.uses.spec(part.total)
+            for other in part.others[index == 0 and included is not None :]:
+                gradient = editor.call(aten.add.Tensor, gradient, other)
+            if editor.spec(gradient).dtype == spec.dtype and _is_copied(self.uses, part.total):
+                return gradient
+            return editor.like(gradient, spec)
 
         for index, part in enumerate(self.sums):
             if part is not None:
-                editor.instead(part.total, total(index, part))
+                editor.instead(part.total, functools.partial(add_up, index, part))
 
 
 def site(
