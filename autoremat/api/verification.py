@@ -15,7 +15,7 @@ from autoremat.compat import dtensors
 from autoremat.compat.patches import confined
 from autoremat.devices.placement import device_of
 from autoremat.engine import patch
-from autoremat.engine.rehearsal.rehearsal import Rehearsal
+from autoremat.engine.rehearsal import Rehearsal
 from autoremat.engine.step import Step
 from autoremat.planning import live
 from autoremat.planning.options import Inputs, split_inputs

@@ -38,7 +38,7 @@ def _native(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _values_only(op: Any, shortcut: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(matrix: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        with live.no_function():
+        with compat.no_torch_function():
             if _is_plain(matrix) and not (matrix.requires_grad and torch.is_grad_enabled()):
                 return shortcut(matrix, *args, **kwargs)
             return _native(op, matrix, *args, **kwargs)
@@ -48,7 +48,7 @@ def _values_only(op: Any, shortcut: Callable[..., Any]) -> Callable[..., Any]:
 
 def _matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
     """A batch of one that needs no gradient is broadcast, and not folded into one product."""
-    with live.no_function():
+    with compat.no_torch_function():
         if left.dim() == 3 == right.dim() and left.shape[0] != right.shape[0]:
             if left.shape[0] == 1 and not left.requires_grad and _is_plain(left):
                 left = left.expand(right.shape[0], -1, -1)

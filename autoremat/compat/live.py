@@ -48,7 +48,6 @@ class QuickMode(Unwrapped):
 
 
 no_dispatch = torch._C._DisableTorchDispatch
-no_function = torch._C.DisableTorchFunction
 running_node = torch._C._current_autograd_node
 backward_number = torch._C._current_graph_task_id
 """Of the backward pass that this thread is in, or -1."""

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from autoremat import compat
 from autoremat.compat import accumulation_hooks, live
 from autoremat.compat.gathering import FreedWeight, WeightGatherer, without_modes
 from autoremat.compat.patches import patched
@@ -65,7 +66,7 @@ class Zero3(WeightGatherer):
         self, fetch: Callable[..., None], coordinator: Any, module: nn.Module, /, **how: Any
     ) -> None:
         without_modes(fetch, coordinator, module, **how)
-        with live.no_function():
+        with compat.no_torch_function():
             for weight in module.parameters(recurse=getattr(module, "_z3_leaf", False)):
                 if _is_plain(weight):
                     self._seen[weight] = weight.untyped_storage()
@@ -108,7 +109,7 @@ def _is_plain(weight: Any) -> bool:
 
 
 def _gather(weight: Any, storage: torch.UntypedStorage) -> None:
-    with live.no_dispatch(), live.no_function(), torch.no_grad():
+    with live.no_dispatch(), compat.no_torch_function(), torch.no_grad():
         shard = weight.ds_tensor.to(storage.device)
         storage.resize_(shard.nbytes * dist.get_world_size(weight.ds_process_group))
         whole = shard.new_empty(0).set_(storage)

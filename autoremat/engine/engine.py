@@ -27,7 +27,7 @@ from autoremat.engine.fallback import Fallback
 from autoremat.engine.ledger import Ledger
 from autoremat.engine.open_step import OpenStep, Part, StepsByThread, room_for_constants
 from autoremat.engine.recipes import Recipes
-from autoremat.engine.rehearsal.rehearsal import Rehearsal
+from autoremat.engine.rehearsal import Rehearsal
 from autoremat.engine.scope import Scope
 from autoremat.engine.sharing import Sharing
 from autoremat.engine.taping import Taping

@@ -62,7 +62,7 @@ def counted(ledger: Ledger, func: Any, args: Sequence[Any], kwargs: dict[str, An
         return func(*args, **kwargs)
     with patches.plain_composites(), ledger:
         returned = func(*args, **kwargs)
-    with live.no_function():
+    with compat.no_torch_function():
         todo = [tensor.grad_fn for tensor in leaves(returned, torch.Tensor)]
     while todo:  # Back to the outputs, since a custom function makes its node unseen.
         node = todo.pop()

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from autoremat import compat
 from autoremat.compat import dtensors, live
 from autoremat.devices import Device, beside
 from autoremat.devices.homes import residents
 from autoremat.ir import operators
 from autoremat.ir.spec import substitute
-from autoremat.passes.lowering.lower import loop_scalars
+from autoremat.passes.lowering.reserves import loop_scalars
 from autoremat.runtime.program import ProgramRun
 from autoremat.runtime.tape import demands
 from autoremat.runtime.tape.notes import Storage, dense_parts
@@ -169,7 +170,7 @@ class Ledger(live.QuickMode, live.Transparent):
             return NotImplemented  # The subclass comes back with its plain tensors.
         if demands.traits(func).is_free:
             return func(*args, **kwargs)
-        with live.no_function():
+        with compat.no_torch_function():
             given = dense_parts((args, kwargs))
             for weight in (x for x in given if x.requires_grad and live.is_weight(x)):
                 self._weights[id(weight.untyped_storage())] = weight.nbytes

@@ -24,7 +24,7 @@ from autoremat.engine.ledger import Ledger
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs
 from autoremat.passes.capture.captures import Match
-from autoremat.passes.lowering.lower import loss_room
+from autoremat.passes.lowering.reserves import loss_room
 from autoremat.planning.plan import Plan
 from autoremat.runtime.program import ProgramRun
 from autoremat.runtime.tape.notes import gone

@@ -22,7 +22,7 @@ from autoremat.ir.seeds import Seeds
 from autoremat.passes.capture.capture import Capture
 from autoremat.passes.capture.captures import Match
 from autoremat.passes.emit.rewrite import Program
-from autoremat.passes.lowering.lower import without_outside_loss
+from autoremat.passes.lowering.reserves import without_outside_loss
 from autoremat.planner.simulator import simulate
 from autoremat.planning import ranges
 from autoremat.planning.job import Allowance, Job, Loss

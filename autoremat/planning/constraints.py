@@ -12,7 +12,8 @@ import torch
 from autoremat.ir import operators
 from autoremat.ir.graph import JointGraph
 from autoremat.passes.lowering import updates
-from autoremat.passes.lowering.lower import Lowered, larger_outside_loss, without_outside_loss
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.lowering.reserves import larger_outside_loss, without_outside_loss
 from autoremat.passes.variants.changes import Variant
 from autoremat.planner.constraints import Reserve
 from autoremat.planner.problem import Problem

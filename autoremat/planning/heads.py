@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autoremat.ir.graph import Head
 from autoremat.passes.capture.captures import Match
-from autoremat.passes.lowering.lower import RECIPES
+from autoremat.passes.lowering.reserves import RECIPES
 from autoremat.planning.candidates import Candidates
 from autoremat.planning.job import Job
 from autoremat.planning.programs import joint_at

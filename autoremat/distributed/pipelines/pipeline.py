@@ -14,7 +14,8 @@ from torch import nn
 
 from autoremat.distributed.pipelines import step_memory
 from autoremat.distributed.pipelines.step_memory import Caps, Footprint, StepMemory, TracedChunk
-from autoremat.passes.lowering.lower import Lowered, without_outside_loss
+from autoremat.passes.lowering.lower import Lowered
+from autoremat.passes.lowering.reserves import without_outside_loss
 from autoremat.planner.problem import Problem, Schedule, Storage
 from autoremat.planner.simulator import simulate
 from autoremat.planner.solver import InfeasibleError, peak_floor

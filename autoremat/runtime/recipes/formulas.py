@@ -14,7 +14,7 @@ from autoremat.ir.graph import Head
 from autoremat.ir.seeds import Autocast, autocast_as, autocast_state
 from autoremat.ir.spec import Spec, leaves, substitute
 from autoremat.passes.capture.piece import Signature
-from autoremat.passes.lowering.lower import recipe_room
+from autoremat.passes.lowering.reserves import recipe_room
 
 
 class Leaf:

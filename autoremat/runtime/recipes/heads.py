@@ -17,7 +17,7 @@ from autoremat.ir.graph import Head
 from autoremat.ir.spec import Spec, leaves, substitute
 from autoremat.passes.capture import sources
 from autoremat.passes.capture.piece import Slot
-from autoremat.passes.lowering.lower import loss_room
+from autoremat.passes.lowering.reserves import loss_room
 from autoremat.runtime.recipes.formulas import Formula, Leaf, Runner
 from autoremat.runtime.recipes.recipe import Recipe, pending_recipe
 from autoremat.stream.heads import Deferred

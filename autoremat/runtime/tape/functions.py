@@ -48,7 +48,7 @@ def apply(
             watcher.trusted -= is_trusted
     # Its forward may use torch.func, which refuses saved-tensor hooks.
     with live.without_hooks(hooks) as had_hooks:
-        with watcher.lock, live.no_function():
+        with watcher.lock, compat.no_torch_function():
             call = watcher.inside = _FunctionCall(watcher, function, args, kwargs)
             watcher.versions.on_unseen = call.born if live.is_compiled(function) else None
         returned = None
@@ -57,7 +57,7 @@ def apply(
             return returned
         finally:
             watcher.inside = watcher.versions.on_unseen = None
-            with watcher.lock, live.no_function():
+            with watcher.lock, compat.no_torch_function():
                 call.finish(returned, hooks if had_hooks else None)
 
 

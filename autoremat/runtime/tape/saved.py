@@ -31,7 +31,7 @@ class Saved:
         self.value: TapeValue | None = None
         self._leaf: tuple[torch.Tensor, weakref.ref[Storage]] | None = None
         """Autograd saves a leaf itself, and so reads whatever its `data` is set to later."""
-        with watcher.lock, live.no_function():
+        with watcher.lock, compat.no_torch_function():
             value = watcher.versions.value_of(tensor)
             self._version = compat.version(tensor)
             if value is None:
@@ -75,7 +75,7 @@ class Saved:
 
     def unpacked(self) -> torch.Tensor:
         watcher, value = self._watcher, self.value
-        with watcher.lock, live.no_function():
+        with watcher.lock, compat.no_torch_function():
             if compat.version(self.counter) != self._version:
                 shown = self.counter if self._view is None else self._view.on_meta()
                 raise modified_error(shown, self._version, compat.version(self.counter))

@@ -22,7 +22,7 @@ from autoremat.compat.patches import patched, plain_composites
 from autoremat.devices import attention
 from autoremat.ir.spec import leaves
 from autoremat.passes.capture import outputs as model_outputs
-from autoremat.passes.lowering.lower import loop_scalars, loss_room
+from autoremat.passes.lowering.reserves import loop_scalars, loss_room
 from autoremat.runtime.recipes.heads import room_for, sources_of
 from autoremat.runtime.tape import functions
 from autoremat.runtime.tape.notes import Storage, gone
@@ -101,10 +101,10 @@ class Tape:
         with self.watching():
             yield given
             outputs = [*leaves(model_outputs.fields(given[0]) or given[0], torch.Tensor)]
-            with live.no_function():
+            with compat.no_torch_function():
                 for output in outputs:
                     self.watcher.versions.value_of(output)
-        with live.no_function():
+        with compat.no_torch_function():
             self._leave_room(model_outputs.likely_roots(given[0]), self.store.working - before)
             given[0] = hook = self._hook()
             roots = *outputs, *sources_of(outputs), *self._adopted
@@ -160,7 +160,7 @@ class Tape:
                 refills.pop()()
 
         found = leaves(model_outputs.fields(returned) or returned, torch.Tensor) if freed else ()
-        with self.watcher.lock, live.no_function(), live.no_dispatch():
+        with self.watcher.lock, compat.no_torch_function(), live.no_dispatch():
             outputs = [output for output in found if output.grad_fn is not None]
             for storage, refill in freed if outputs else ():
                 self.watcher.versions.let_go(storage, empty := Storage(device=storage.device))
@@ -173,7 +173,7 @@ class Tape:
     ) -> Any:
         inside = self.watcher.inside
         if self.watcher in compat.dispatch_modes() and live.is_dense(tensor):
-            with live.no_function():
+            with compat.no_torch_function():
                 is_foreign = inside is None or not (inside.owns(tensor) or live.is_weight(tensor))
                 if is_foreign and inside is not None:
                     inside.refuse()
@@ -251,7 +251,7 @@ class Tape:
 
     def _hook_new_nodes(self, gradients: Sequence[torch.Tensor | None], _: Any) -> None:
         """Of a backward pass that makes a graph. Its thread numbers the nodes in its own way."""
-        with live.no_function(), live.no_dispatch():
+        with compat.no_torch_function(), live.no_dispatch():
             following: list[Any] = [node for node, _ in live.running_node().next_functions]
             for node, gradient in zip(following, gradients, strict=True):
                 if gradient is not None and self._mark not in node.metadata:

@@ -163,7 +163,7 @@ class Versions:
 
     def expose(self, tensor: torch.Tensor) -> None:
         """Code that is not seen may write to the tensor's memory, now or later."""
-        with self.lock, live.no_function():
+        with self.lock, compat.no_torch_function():
             value = self.value_of(tensor)
             if value is None or value.is_exposed or live.is_weight(tensor):
                 return
@@ -191,12 +191,12 @@ class Versions:
                     value.parcel.drop()
                 counters = (block.tensor(), *(saver.counter for saver in _savers(value)))
                 counter = next((tensor for tensor in counters if tensor is not None), None)
-                with live.no_dispatch(), live.no_function():
+                with live.no_dispatch(), compat.no_torch_function():
                     value.link = gone if counter is None else Escaped(storage, counter)
 
     def count_gradients(self, gradients: Any, name: str = "gradient") -> None:
         """Those that were made unwatched, as by code outside the model."""
-        with self.lock, live.no_function():
+        with self.lock, compat.no_torch_function():
             for part in notes.dense_parts(gradients):
                 if id(storage := part.untyped_storage()) not in self.store.blocks:
                     block = self.store.track(storage)

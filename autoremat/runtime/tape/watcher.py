@@ -78,7 +78,7 @@ class Watcher(live.QuickMode, live.Transparent):
         if types and any(map(live.has_own_dispatch, types)):
             return NotImplemented  # The subclass comes back with its plain tensors.
         kind = traits(func)
-        with live.no_function():
+        with compat.no_torch_function():
             call = args, kwargs or {}
             if kind.is_free:
                 if kind.reshapes:
@@ -210,7 +210,7 @@ class Watcher(live.QuickMode, live.Transparent):
         if self._sensitive is None:
             return
         (result, nbytes, pool), self._sensitive = self._sensitive, None
-        with live.no_function():
+        with compat.no_torch_function():
             node = base_of(result).grad_fn
         if node is not None:
             self._leave_unwatched(node, nbytes, pool)

@@ -1,1 +1,0 @@
-"""Real steps that leave no trace."""
