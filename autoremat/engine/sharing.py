@@ -153,7 +153,7 @@ class Sharing:
         if key not in self._missed:
             return False
         own, history = self.plain(match).peak, job.history
-        share = max(job.options.limit.amount * own, history.largest_share)
+        share = max(int(job.options.limit.amount * own), history.largest_share)
         least = max(minimum * min(own / peak, 1) for peak, minimum in self._missed[key])
         return least > _FAR_ABOVE * share
 

@@ -14,8 +14,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -56,12 +57,12 @@ def named(finder: Finder, names: Collection[str]) -> list[Span]:
     """The spans with these names. Where two would overlap, the earlier search wins."""
     taken, found = Taken(), list[Span]()
     widths = [int(_kind(name)) for name in names if is_after_a_product(name)]
-    searches = (
+    searches: tuple[tuple[Callable[[Finder, Taken], Iterable[Span]], bool], ...] = (
         (along_samples, SAMPLES in names),
         (along_queries, MASKS in names),
         (along_heads, any(name.endswith(HEADS) for name in names)),
         (along_experts, any(name.endswith(EXPERTS) for name in names)),
-        (lambda *given: after_products(*given, narrowest=min(widths)), bool(widths)),
+        (functools.partial(after_products, narrowest=min(widths, default=0)), bool(widths)),
         (around_sums, SUMS in names),
         (around_casts, CASTS in names),
     )
