@@ -8,18 +8,16 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from autoremat.planner.constraints import Move, Reserve
 from autoremat.planner.problem import Problem, Runs, Schedule, runs_of
 from autoremat.planner.search import greedy, order, pools
 from autoremat.planner.search.clock import Clock
 from autoremat.planner.search.lowest import lowest
-from autoremat.planner.search.offloaded import Offloaded
 from autoremat.planner.search.offloading import Offloading
-from autoremat.planner.search.search import Searches, timeline_of
-from autoremat.planner.search.timeline import Tables, Timeline
-from autoremat.planner.search.weights import Weights, without_stays
+from autoremat.planner.search.search import Searches
+from autoremat.planner.search.timeline import Tables
+from autoremat.planner.search.weights import Weights
 from autoremat.planner.simulator import ScheduleError, simulate
 
 Spares = Callable[[], Iterable[Schedule]]
@@ -103,17 +101,18 @@ def solve(
         ScheduleError: The dropped storages cannot be recomputed within the windows.
     """
     if problem.link and problem.link.weights:
-        settings: Any = {"gap": gap, "reorder": reorder, "is_brief": is_brief, "tick": tick}
-        search = functools.partial(solve, time_limit=time_limit, **settings)
+        search = functools.partial(
+            solve, time_limit=time_limit, gap=gap, reorder=reorder, is_brief=is_brief, tick=tick
+        )
         return _with_weights(problem, budget, search, start)
     clock = Clock(time_limit, tick)
     if problem.windows:
-        simulate(dataclasses.replace(problem, caps=()), required(problem))
+        simulate(problem.alike(caps=()), required(problem))
     linked = Offloading(problem, clock, gap, reorder) if problem.link else None
     known = [start] if start else []
     if linked is None and start:
         simulate(_uncapped(problem, budget), start)
-    least = min((peak for peak, _ in _valid(problem, known)), default=math.inf)
+    least = min((each.peak for each in _valid(problem, known)), default=math.inf)
     if budget is None or least > budget:
         peak, schedule = (
             linked.lowest(budget or 0, is_brief)
@@ -132,16 +131,7 @@ def solve(
         linked.refine(budget)
         schedule, bound = linked.best, linked.bound
     else:
-        parts, found = pools.split(_uncapped(problem, budget)), []
-        for done, part in enumerate(parts):
-            terms = budget, clock.share(1 / (len(parts) - done)), gap
-            own = [pools.part_of(runs_of(each), part) for each in known]
-            is_whole = len(parts) == 1
-            found.append(
-                _fastest(part, *terms, reorder and is_whole, own, spares if is_whole else tuple)
-            )
-        schedules, bounds, greedy_costs = zip(*found, strict=True)
-        schedule, bound, greedy_cost = pools.merged(schedules), sum(bounds), sum(greedy_costs)
+        schedule, bound, greedy_cost = _fastest(problem, budget, clock, gap, reorder, known, spares)
     run = simulate(problem, schedule)
     if run.peak > budget:
         raise AssertionError(f"the search took a peak of {run.peak} to be within {budget}")
@@ -155,10 +145,12 @@ def _with_weights(
     """The search gets less than the budget if it can do with that, to leave room for fetches."""
     weights = Weights(problem)
     if budget is not None:
-        plain = Solution.of(problem, weights.all_staying(required(weights.priced)), budget)
+        stays = (Move("stay", storage) for storage in weights.sizes)
+        plain = Solution.of(problem, (*stays, *required(weights.priced)), budget)
         if plain.peak <= budget:
             return dataclasses.replace(plain, lower_bound=plain.added_cost)
-    search = functools.partial(search, weights.priced, start=without_stays(start))
+    all_fetched = tuple(e for e in start if not (isinstance(e, Move) and e.kind == "stay"))
+    search = functools.partial(search, weights.priced, start=all_fetched)
     buffer = 0 if budget is None else weights.buffer(budget - peak_floor(weights.priced))
     try:
         found = search(budget and budget - buffer)
@@ -168,10 +160,10 @@ def _with_weights(
         found = search(budget, start=error.schedule)
     budget = budget or found.budget
     schedules = weights.timed(found.schedule, budget, buffer), *[start] * bool(start)
-    fitting = (schedule for peak, schedule in _valid(problem, schedules) if peak <= budget)
-    best = min((Solution.of(problem, s, budget) for s in fitting), key=lambda s: s.added_cost)
+    fitting = (each for each in _valid(problem, schedules) if each.peak <= budget)
+    best = min(fitting, key=lambda each: each.added_cost)
     bound = min(weights.least_stall(budget), best.added_cost)
-    return dataclasses.replace(best, lower_bound=bound, finished=found.finished)
+    return dataclasses.replace(best, budget=budget, lower_bound=bound, finished=found.finished)
 
 
 def _lowest(
@@ -192,7 +184,7 @@ def _lowest(
         ]
         best = max(peak for peak, _ in found), pools.merged(runs for _, runs in found)
         others = _valid(uncapped, spares()) if best[0] > enough else ()
-        return min([best, *others], key=lambda pair: pair[0])
+        return min([best, *((s.peak, s.schedule) for s in others)], key=lambda pair: pair[0])
 
     best = within(budget)
     # What a cap leaves depends on the budget, so a minimum has to be tried as one.
@@ -209,18 +201,26 @@ def _fastest(
     clock: Clock,
     gap: float,
     reorder: bool,
-    known: list[Runs],
+    known: list[Schedule],
     spares: Spares,
 ) -> tuple[Runs, float, float]:
     """The schedule, its bound and the greedy's cost. One of the `known` schedules fits."""
-    searches = Searches(problem, budget, clock, gap, reorder, known)
-    greedy_cost = searches.best.cost
-    if gap < math.inf:
-        searches.refine()
-    for peak, spare in () if searches.best.is_near_bound() else _valid(problem, spares()):
-        if peak <= budget and simulate(problem, spare).added_cost < searches.best.cost:
-            searches.offer(runs_of(spare))
-    return searches.best.schedule, searches.best.bound, greedy_cost
+    parts = pools.split(_uncapped(problem, budget))
+    if len(parts) > 1:
+        reorder, spares = False, tuple
+    schedules, bound, greedy_cost = [], 0.0, 0.0
+    for done, part in enumerate(parts):
+        own = [pools.part_of(runs_of(each), part) for each in known]
+        searches = Searches(part, budget, clock.share(1 / (len(parts) - done)), gap, reorder, own)
+        greedy_cost += searches.best.cost
+        if gap < math.inf:
+            searches.refine()
+        for spare in () if searches.best.is_near_bound() else _valid(part, spares()):
+            if spare.peak <= budget and spare.added_cost < searches.best.cost:
+                searches.offer(runs_of(spare.schedule))
+        schedules.append(searches.best.schedule)
+        bound += searches.best.bound
+    return pools.merged(schedules), bound, greedy_cost
 
 
 def _uncapped(problem: Problem, budget: int | None) -> Problem:
@@ -240,18 +240,20 @@ def _uncapped(problem: Problem, budget: int | None) -> Problem:
             if r.pool == op.pool and r.start <= cap.op and (r.stop is None or cap.op <= r.stop)
         )
         reserves.append(Reserve(max(budget - cap.size - own, 0), cap.op, cap.op, "a cap", op.pool))
-    return dataclasses.replace(problem, reserves=tuple(reserves), caps=())
+    return problem.alike(reserves=tuple(reserves), caps=())
 
 
-def _valid(problem: Problem, schedules: Iterable[Schedule]) -> Iterator[tuple[int, Schedule]]:
-    """Those that the simulator passes, with their peaks."""
+def _valid(problem: Problem, schedules: Iterable[Schedule]) -> Iterator[Solution]:
+    """Those that the simulator passes."""
     for schedule in schedules:
         with contextlib.suppress(ScheduleError):
-            yield simulate(problem, schedule).peak, schedule
+            yield Solution.of(problem, schedule, None)
 
 
 def required(problem: Problem) -> Runs:
     """The schedule that reruns only what the dropped storages call for, each just before use."""
+    if not any(storage.dropped for storage in problem.storages):
+        return tuple(range(len(problem.ops)))
     return greedy.start(Tables(problem)).schedule
 
 
@@ -259,7 +261,7 @@ def relaxed(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
     """`schedule`, which fits `budget`, without the reruns that there is room to do without."""
     if problem.link is not None:
         return solve(problem, budget, gap=math.inf, start=schedule).schedule
-    return _edited(problem, schedule, budget, lambda timeline: timeline)
+    return _refitted(problem, schedule, budget, work=0)
 
 
 def tightened(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
@@ -269,27 +271,23 @@ def tightened(problem: Problem, schedule: Schedule, budget: int) -> Schedule:
     """
     if problem.link is not None:
         return schedule
-    clock = Clock(math.inf, work=_WORK_PER_OP * len(problem.ops))
-    fit = functools.partial(greedy.fit, budget=budget, clock=clock, style=greedy.FARSIGHTED)
-    return _edited(problem, schedule, budget, fit)
+    return _refitted(problem, schedule, budget, _WORK_PER_OP * len(problem.ops))
 
 
-def _edited(
-    problem: Problem, schedule: Schedule, budget: int, edit: Callable[[Timeline], Timeline]
-) -> Schedule:
-    runs = runs_of(schedule)
-    first_runs = order.of(runs)
-
-    def of(part: Problem) -> Runs:
-        tables = Tables(order.reordered(_uncapped(part, budget), first_runs))
-        timeline = greedy.relax(edit(timeline_of(tables, pools.part_of(runs, part))), budget)
-        return tuple(first_runs[op] for op in timeline.schedule)
-
-    return pools.merged(map(of, pools.split(problem)))
+def _refitted(problem: Problem, schedule: Schedule, budget: int, work: int) -> Schedule:
+    """Evict for up to so much `work`, and then undo the reruns that are not needed."""
+    runs, clock, found = runs_of(schedule), Clock(math.inf, work=work), []
+    for part in pools.split(problem):
+        tables = Tables(_uncapped(part, budget), order.of(runs))
+        timeline = tables.timeline(pools.part_of(runs, part))
+        timeline = greedy.fit(timeline, budget, clock, greedy.FARSIGHTED) if work else timeline
+        found.append(greedy.relax(timeline, budget).schedule)
+    return pools.merged(found)
 
 
 def peak_floor(problem: Problem) -> int:
     """No schedule with first runs in the problem's order has a lower peak."""
-    if problem.link is not None:
-        return Offloaded.floor(problem)
-    return max(int(Tables(part).floors.max()) for part in pools.split(problem))
+    parts = [Tables(part) for part in pools.split(problem)]
+    for storage in problem.link.storages if problem.link else ():
+        parts[0].evictable[storage] = True  # Offloading frees it as recomputing would.
+    return max(int(tables.floors.max()) for tables in parts)

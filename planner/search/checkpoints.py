@@ -58,17 +58,14 @@ def _cuts(tables: Tables, count: int) -> dict[int, set[int]]:
 
     The cuts lie about equally many bytes apart, each where the least crosses it.
     """
-    turn = tables.problem.boundary
-    spans = {
-        s: (tables.producer[s], max((r for r in tables.readers[s] if r < turn), default=0))
-        for makes in tables.makes[:turn]
-        for s in makes
-    }
-    crossing, saved = np.zeros((2, turn + 1), dtype=np.int64)
-    for storage, (born, last) in spans.items():
-        crossing[born:last] += tables.size[storage]
-        saved[born] += tables.size[storage] * (max(tables.readers[storage], default=-1) >= turn)
-    saved = saved.cumsum()
+    turn, touched, ops = tables.problem.boundary, tables.touches[0], tables.touch_ops
+    last_use = np.full(len(tables.size), -1)
+    np.maximum.at(last_use, touched[ops < turn], ops[ops < turn])
+    storages = np.flatnonzero(last_use >= 0)  # Those of the forward pass.
+    born, last = np.array(tables.producer, int)[storages], last_use[storages]
+    sizes, is_saved = tables.sizes[storages], np.isin(storages, touched[ops >= turn])
+    crossing = (np.bincount(born, sizes, turn + 1) - np.bincount(last, sizes, turn + 1)).cumsum()
+    saved = np.bincount(born, sizes * is_saved, turn + 1).cumsum()
     ends = np.searchsorted(saved, saved[-1] * (np.arange(count) + 1) / (count + 1)).tolist()
     reach = turn // (2 * count + 2) + 1
     nearby = (range(max(end - reach, 0), min(end + reach, turn)) for end in ends)
@@ -77,7 +74,8 @@ def _cuts(tables: Tables, count: int) -> dict[int, set[int]]:
         for near, end in zip(nearby, ends, strict=True)
     )
     cuts: dict[int, set[int]] = {place: set() for place in places}
-    for storage, (born, last) in spans.items():
-        for place in places[bisect.bisect_left(places, born) : bisect.bisect_left(places, last)]:
-            cuts[place].add(storage)
+    firsts, stops = np.searchsorted(places, born), np.searchsorted(places, last)
+    for at in np.flatnonzero(firsts < stops):
+        for place in places[firsts[at] : stops[at]]:
+            cuts[place].add(int(storages[at]))
     return cuts

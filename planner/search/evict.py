@@ -27,6 +27,24 @@ _BYTE_COST = 1e-18
 
 
 @dataclass(frozen=True)
+class Style:
+    """No one way to weigh evictions is best on every graph, so the search tries a few."""
+
+    reach: float
+    """From 0 to 1: how much to favour evictions that also relieve other peaks."""
+    wary: bool
+    """Whether to expect a peak in every layer. If so, reruns that two layers need count twice."""
+    costs: Sequence[float] | None = None
+    """Seconds by operator to go by, in place of the true ones."""
+    spared: Collection[int] = ()
+    """Storages that are not to be evicted."""
+    patience: int = 60
+    """Rounds of eviction without less overflow, after which the budget counts as out of reach."""
+    ceiling: float = math.inf
+    """Added seconds at which to give up."""
+
+
+@dataclass(frozen=True)
 class _Eviction:
     """One way to evict a storage, and its seconds per byte freed."""
 
@@ -49,24 +67,22 @@ class Evictor:
     def __init__(
         self,
         timeline: Timeline,
-        peak: int,
-        barriers: Sequence[int],
         budget: int,
-        reach: float,
-        costs: Sequence[float],
+        style: Style,
+        stages: Collection[int],
         tries: Counter[tuple[int, int]],
-        spared: Collection[int],
         clock: Clock,
     ) -> None:
-        self._clock, self._has_expired = clock, False
+        """The first runs of `stages` are barriers. `tries` counts evictions over all rounds."""
         self._timeline, self._tables = timeline, timeline.tables
+        self._style, self._costs = style, style.costs or timeline.tables.cost
+        self._tries, self._clock, self._has_expired = tries, clock, False
         self._span = len(self._tables.cost) + 1
-        self._peak = peak
-        barriers = [*barriers, timeline.boundary] if self._tables.dropped else barriers
+        self._peak = peak = int(timeline.memory.argmax())
+        self.stage, self._excess = int(timeline.stage[peak]), timeline.peak - budget
+        barriers = timeline.first[[*stages]].tolist()
+        barriers += [timeline.boundary] if self._tables.dropped else []
         self._barriers = sorted({peak, *(p for p in barriers if p > peak), len(timeline.runs)})
-        self._excess = int(timeline.memory[peak]) - budget
-        self._spared, self._costs = spared, costs
-        self._reach, self._tries, self._stage = reach, tries, int(timeline.stage[peak])
         self._over = np.cumsum(np.maximum(timeline.memory - budget, 0))
         self._all_events = ((timeline.position + 1) * self._span - 1) * 2 + timeline.made
         self._events: dict[int, list[int]] = {}
@@ -89,7 +105,7 @@ class Evictor:
                 heapq.heappush(heap, (eviction.ratio, -eviction.before, storage))
                 continue
             self._apply(eviction)
-            self._tries[self._stage, storage] += 1
+            self._tries[self.stage, storage] += 1
             # What is now rerun or held makes its other readers cheaper to evict.
             near = {s for op in eviction.runs for s in (*tables.reads[op], *tables.makes[op])}
             readers = {op for s in near for op in tables.readers[s][:8]}
@@ -100,8 +116,7 @@ class Evictor:
         return self._edited() if self._added else None
 
     def _offer(self, heap: list[tuple[float, int, int]], storage: int) -> None:
-        eviction = self._best_eviction(storage)
-        if eviction is not None:
+        if eviction := self._best_eviction(storage):
             heapq.heappush(heap, (eviction.ratio, -eviction.before, storage))
 
     def _events_of(self, storage: int) -> list[int]:
@@ -125,12 +140,9 @@ class Evictor:
 
     def _best_eviction(self, storage: int) -> _Eviction | None:
         tables = self._tables
-        idle = (
-            self._idle(storage)
-            if tables.evictable[storage] and storage not in self._spared
-            else None
-        )
-        if idle is None or self._has_expired or self._tries[self._stage, storage] >= _MOST_TRIES:
+        may_go = tables.evictable[storage] and storage not in self._style.spared
+        idle = self._idle(storage) if may_go else None
+        if idle is None or self._has_expired or self._tries[self.stage, storage] >= _MOST_TRIES:
             return None
         since, before = idle
         if not self._may_rerun(tables.producer[storage], before):
@@ -143,7 +155,7 @@ class Evictor:
         if not gain:
             return None
         relief = (self._over[before - 1] - self._over[max(since - 1, 0)] + 1) / self._over[-1]
-        return self._cheapest_cut(storage, before, gain, float(relief) ** self._reach)
+        return self._cheapest_cut(storage, before, gain, float(relief) ** self._style.reach)
 
     def _cheapest_cut(
         self, storage: int, before: int, gain: int, weight: float

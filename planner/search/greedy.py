@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from autoremat.planner.search.clock import Clock
-from autoremat.planner.search.evict import Evictor
+from autoremat.planner.search.evict import Evictor, Style
 from autoremat.planner.search.timeline import Tables, Timeline, by_peak
 
 _MAX_GROWTH = 8
 """A schedule may be this many times as long as the graph; nesting has no other limit."""
 _LONG, _FAR = 2000, 8
+
+PLAIN, WARY, FARSIGHTED = Style(0.0, False), Style(0.0, True), Style(0.5, True)
 
 
 def start(tables: Tables) -> Timeline:
@@ -28,53 +28,24 @@ def start(tables: Tables) -> Timeline:
     return from_residents(tables, {boundary: made - tables.dropped})
 
 
-@dataclass(frozen=True)
-class Style:
-    """No one way to weigh evictions is best on every graph, so the search tries a few."""
-
-    reach: float
-    """From 0 to 1: how much to favour evictions that also relieve other peaks."""
-    wary: bool
-    """Whether to expect a peak in every layer. If so, reruns that two layers need count twice."""
-    costs: Sequence[float] | None = None
-    """Seconds by operator to go by, in place of the true ones."""
-    patience: int = 60
-    """Rounds of eviction without less overflow, after which the budget counts as out of reach."""
-    ceiling: float = math.inf
-    """Added seconds at which to give up."""
+def fit(timeline: Timeline, budget: int, clock: Clock, style: Style) -> Timeline:
+    """Evict until `budget` is met, and return the lowest schedule seen."""
+    return min(itertools.chain([timeline], evictions(timeline, budget, clock, style)), key=by_peak)
 
 
-PLAIN, WARY, FARSIGHTED = Style(0.0, False), Style(0.0, True), Style(0.5, True)
-
-
-def fit(
-    timeline: Timeline, budget: int, clock: Clock, style: Style, spared: Collection[int] = ()
-) -> Timeline:
-    """Evict until `budget` is met, sparing some storages, and return the lowest schedule seen."""
-    steps = evictions(timeline, budget, clock, style, spared)
-    return min(itertools.chain([timeline], steps), key=by_peak)
-
-
-def evictions(
-    timeline: Timeline, budget: int, clock: Clock, style: Style, spared: Collection[int] = ()
-) -> Iterator[Timeline]:
+def evictions(timeline: Timeline, budget: int, clock: Clock, style: Style) -> Iterator[Timeline]:
     """The schedule after each round of evictions at its peak, if that is within its windows."""
     longest = _MAX_GROWTH * len(timeline.tables.cost) + 64
-    costs = style.costs or timeline.tables.cost
     tries: Counter[tuple[int, int]] = Counter()
     stages = set(timeline.tables.heavy if style.wary else ())
     least_overflow, stalled = None, 0
     while timeline.peak > budget and stalled < style.patience and not clock.expired():
-        peak = int(timeline.memory.argmax())
-        barriers = timeline.first[sorted(stages)].tolist()
-        evictor = Evictor(
-            timeline, peak, barriers, budget, style.reach, costs, tries, spared, clock
-        )
+        evictor = Evictor(timeline, budget, style, stages, tries, clock)
         lowered = evictor.lower()
         if lowered is None or len(lowered.runs) > longest or lowered.cost > style.ceiling:
             return
         clock.spend(len(lowered.runs) // 2)
-        stages.add(int(timeline.stage[peak]))
+        stages.add(evictor.stage)
         timeline = lowered
         if timeline.is_allowed:
             yield timeline
@@ -87,14 +58,12 @@ def evictions(
 
 def relax(timeline: Timeline, budget: int) -> Timeline:
     """Undo the recomputations, dearest per byte first, whose results there is room to keep."""
-    while True:
-        undone = _undoable(timeline, budget)
-        if not undone:
-            return timeline
+    while undone := _undoable(timeline, budget):
         relaxed = Timeline(timeline.tables, np.delete(timeline.runs, undone)).pruned()
         if not relaxed.fits(budget):
-            return timeline
+            break
         timeline = relaxed
+    return timeline
 
 
 def _undoable(timeline: Timeline, budget: int) -> list[int]:
@@ -151,7 +120,7 @@ def from_residents(tables: Tables, residents: Mapping[int, Collection[int]]) -> 
         if op in residents:
             supply([*reads, *residents[op]])
             present = {*reads, *residents[op]}
-        else:
+        elif not present.issuperset(reads):
             supply(reads)
         runs.append(op)
         present.update(tables.makes[op])

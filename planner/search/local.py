@@ -6,7 +6,6 @@ Near the minimum this finds better schedules than the integer program does in th
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import random
 from collections.abc import Collection, Iterator
@@ -15,6 +14,7 @@ import numpy as np
 
 from autoremat.planner.search import greedy, shifts
 from autoremat.planner.search.clock import Clock
+from autoremat.planner.search.evict import Style
 from autoremat.planner.search.timeline import Ints, Timeline
 
 _WORK = 300_000
@@ -54,8 +54,8 @@ def improvements(
         style = rng.choice((greedy.PLAIN, greedy.WARY, greedy.FARSIGHTED))
         noise = np.random.default_rng(rng.getrandbits(32)).normal(0, _NOISE, len(tables.cost))
         costs = (tables.costs * np.exp(noise)).tolist() if rng.random() < 0.5 else None
-        style = dataclasses.replace(style, costs=costs, patience=_PATIENCE, ceiling=2 * best.cost)
-        changed = greedy.fit(changed, budget, clock, style, spared)
+        style = Style(style.reach, style.wary, costs, spared, _PATIENCE, ceiling=2 * best.cost)
+        changed = greedy.fit(changed, budget, clock, style)
         if not changed.fits(budget):
             continue
         changed = greedy.relax(changed, budget)

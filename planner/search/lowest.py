@@ -7,13 +7,13 @@ it is at least the lowest peak of the series.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Generator, Iterator
 
 from autoremat.planner.problem import Problem, Runs
 from autoremat.planner.search import checkpoints, exact, greedy, order, shifts
 from autoremat.planner.search.clock import Clock
+from autoremat.planner.search.evict import Style
 from autoremat.planner.search.timeline import Tables, Timeline, by_peak
 
 _RESOLUTION = 0.005
@@ -37,12 +37,12 @@ def lowest(
     On a long graph, a search that `is_brief` ends early in the series.
     """
     search = _Lowest(problem, clock, is_brief and len(problem.ops) > _LONG)
-    for first_runs, timeline in search.series(reorder):
+    for timeline in search.series(reorder):
         if timeline.peak < search.peak:
-            search.peak, best = timeline.peak, tuple(first_runs[op] for op in timeline.schedule)
+            search.peak, best = timeline.peak, timeline
         if search.peak <= enough:
             break
-    return int(search.peak), best
+    return best.peak, best.schedule
 
 
 class _Lowest:
@@ -50,40 +50,40 @@ class _Lowest:
 
     def __init__(self, problem: Problem, clock: Clock, is_brief: bool) -> None:
         size = [storage.size for storage in problem.storages]
-        traffic = (1.0 + sum(size[s] for s in (*op.reads, *op.makes)) for op in problem.ops)
-        ops = (dataclasses.replace(op, cost=c) for op, c in zip(problem.ops, traffic, strict=True))
-        self._problem, self._clock = dataclasses.replace(problem, ops=tuple(ops)), clock
+        self._cost = [1.0 + sum([size[s] for s in (*op.reads, *op.makes)]) for op in problem.ops]
+        """The bytes that each operator touches stand in for its seconds."""
+        self._problem, self._clock = problem, clock
         self._work = min(_LEAST_WORK + _WORK_PER_OP * len(problem.ops), _MOST_WORK)
         self._work_left = _BRIEF_WORK if is_brief else _DESCENTS * self._work
         self._is_brief = is_brief
         self.peak = math.inf
 
-    def series(self, reorder: bool) -> Iterator[tuple[Runs, Timeline]]:
-        """Each schedule comes with the order that it is numbered in. The quick ones are first."""
+    def series(self, reorder: bool) -> Iterator[Timeline]:
+        """The quick schedules are first."""
         problem = self._problem
-        given, tables = tuple(range(len(problem.ops))), Tables(problem)
-        yield given, greedy.start(tables)
-        for nested in (False, True):
-            yield from ((given, each) for each in checkpoints.schedules(tables, nested=nested))
+        given = Tables(problem, cost=self._cost)
+        yield greedy.start(given)
+        yield from checkpoints.schedules(given, nested=False)
+        yield from checkpoints.schedules(given, nested=True)
 
-        orders = [order.freeing_first(problem), given] if reorder else [given]
-        tabled = {o: tables if o == given else Tables(order.reordered(problem, o)) for o in orders}
-        for first_runs, own in sorted(tabled.items(), key=lambda item: item[1].floors.max()):
-            yield from ((first_runs, each) for each in self._bisection(own))
+        orders = {given.first_runs: given}
+        if reorder and (first_runs := order.freeing_first(problem)) not in orders:
+            orders = {first_runs: Tables(problem, first_runs, self._cost)} | orders
+        for tables in sorted(orders.values(), key=lambda tables: tables.floors.max()):
+            yield from self._bisection(tables)
         if order.has_choice(problem) and not self._is_brief:
-            aim, clock = int(_LOWER * tables.unplanned.max()), self._clock.untimed()
-            first_runs = shifts.low_order(tables, aim, clock) if reorder else given
-            own = Tables(order.reordered(problem, first_runs))
-            if first_runs not in tabled:
-                tabled[first_runs] = own
-                yield from ((first_runs, each) for each in self._bisection(own))
+            aim, clock = int(_LOWER * given.unplanned.max()), self._clock.untimed()
+            first_runs = shifts.low_order(given, aim, clock) if reorder else given.first_runs
+            if first_runs not in orders:
+                orders[first_runs] = Tables(problem, first_runs, self._cost)
+                yield from self._bisection(orders[first_runs])
             if self._work_left <= 0:
-                yield from ((first_runs, each) for each in self._small_steps(own))
-        for first_runs, own in tabled.items() if len(given) <= exact.MOST_OPS else ():
-            if own.floors.max() < self.peak and (
-                found := exact.lowest(own, int(self.peak) - 1, self._clock.untimed())
+                yield from self._small_steps(orders[first_runs])
+        for tables in orders.values() if len(problem.ops) <= exact.MOST_OPS else ():
+            if tables.floors.max() < self.peak and (
+                found := exact.lowest(tables, int(self.peak) - 1, self._clock.untimed())
             ):
-                yield first_runs, found
+                yield found
 
     def _small_steps(self, tables: Tables) -> Iterator[Timeline]:
         """For a graph of many branches, whose floor is so far away that aiming at it is futile."""
@@ -120,7 +120,7 @@ class _Lowest:
             target = best.peak - math.ceil((best.peak - out_of_reach) / (4 if is_far else 2))
 
     def _descent(
-        self, origin: Timeline, best: Timeline, target: int, style: greedy.Style
+        self, origin: Timeline, best: Timeline, target: int, style: Style
     ) -> Generator[Timeline, None, Timeline]:
         """Returns the lowest of the schedules on its way and `best`."""
         work, found = self._clock.untimed(min(self._work, self._work_left)), best

@@ -18,7 +18,6 @@ import numpy as np
 from autoremat.planner.constraints import Move, Window
 from autoremat.planner.problem import Op, Problem, Runs, Schedule, Storage
 from autoremat.planner.search import order
-from autoremat.planner.search.timeline import Tables
 from autoremat.planner.simulator import simulate
 
 _PRICE = 0.02
@@ -58,15 +57,6 @@ class Offloaded:
         self.problem = problem.constrained(windows=[window]) if fetches else problem
         self._own = {new: old for old, new in numbers.items()}
 
-    @staticmethod
-    def floor(linked: Problem) -> int:
-        """As `peak_floor`. Whatever can be offloaded counts as if it could be recomputed."""
-        assert linked.link is not None
-        tables = Tables(linked)
-        for storage in linked.link.storages:
-            tables.evictable[storage] = True
-        return int(tables.floors.max())
-
     def schedule(self, runs: Runs, budget: int) -> Schedule:
         """The linked problem's schedule for one of `problem` that fits `budget`."""
         own = tuple(self._own[number] for number in runs if number in self._own)
@@ -89,7 +79,7 @@ def _timed(problem: Problem, runs: Runs, storages: Collection[int], budget: int)
     free = tuple(
         dataclasses.replace(s, dropped=False) if s.dropped else s for s in problem.storages
     )
-    kept = simulate(dataclasses.replace(problem, storages=free), runs)
+    kept = simulate(problem.alike(storages=free), runs)
     room = budget - np.array([run.during for run in kept.runs])
     turn, touches = runs.index(problem.boundary), collections.defaultdict(list)
     for position, number in enumerate(runs):

@@ -2,8 +2,8 @@
 
 The integer program proposes which storages to offload, and so do evenly spaced checkpoints, which
 hold up better near the least peak: alone, and beside the results that are dearest to make again.
-Each proposal is a problem without a link, which the greedy
-solves, and the simulator then prices its stalls. The best one gets the whole search.
+Each proposal is a problem without a link, which the greedy solves, and the simulator then prices
+its stalls. The best one gets the whole search.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _TINY = 12
 """Up to so many operators, the search for the least peak also offloads each storage alone."""
 _SEARCH = 0.85
 """The share of the time that is not kept for the bound."""
-_TRIFLE = 1 / 4096
+_TOO_SMALL = 1 / 4096
 """A storage below this share of the largest one is not worth a copy."""
 _SMALL, _FOR_THE_SMALL = 1 / 32, 1 / 8
 """Of the largest storage, and the share of a pool that those below it may have."""
@@ -64,7 +64,9 @@ class Offloading:
         self._attempts: list[_Attempt] = []
         self._lowest: tuple[Offloaded, Runs] | None = None
         largest = max((self._tables.size[s] for s in self._link.storages), default=0)
-        self._worthwhile = {s for s in self._link.storages if self._size([s]) > _TRIFLE * largest}
+        self._worthwhile = {
+            s for s in self._link.storages if self._size([s]) > _TOO_SMALL * largest
+        }
 
     def lowest(self, enough: int, is_brief: bool) -> tuple[int, Schedule]:
         """As `lowest.lowest`, with `_leanest` offloaded and then with nothing."""
@@ -114,7 +116,7 @@ class Offloading:
         if self._gap == math.inf or not self.cost:
             return
         self._prove(budget)
-        self._against_stalls(budget)
+        self._reduce_stalls(budget)
         self._prove(budget)
         ranked = sorted(self._attempts, key=lambda attempt: attempt.cost)
         plain = (a for a in ranked[1:] if not a.offloaded.storages and a.cost < _CLOSE * self.cost)
@@ -196,7 +198,8 @@ class Offloading:
         search = Searches(offloaded.problem, *terms, known).best
         if search.schedule:
             cost = self._offer(offloaded.schedule(search.schedule, budget), budget)
-            self._attempts += [_Attempt(offloaded, search, cost)] * (cost < math.inf)
+            if cost < math.inf:
+                self._attempts.append(_Attempt(offloaded, search, cost))
 
     def _offer(self, schedule: Schedule, budget: int) -> float:
         try:
@@ -207,7 +210,7 @@ class Offloading:
             self.best, self.cost = schedule, run.added_cost
         return run.added_cost if run.peak <= budget else math.inf
 
-    def _against_stalls(self, budget: int) -> None:
+    def _reduce_stalls(self, budget: int) -> None:
         """A plan that fills the budget has no room for the copies that are under way."""
         offloading = [attempt for attempt in self._attempts if attempt.offloaded.storages]
         stalls = sum(run.stall for run in simulate(self._problem, self.best).runs)
@@ -220,7 +223,7 @@ class Offloading:
         self._attempt(best.offloaded, budget, largest)
         for share in (0.8, 0.5):
             link = dataclasses.replace(self._link, speed=share * self._link.speed)
-            tables = Tables(dataclasses.replace(self._problem, link=link))
+            tables = Tables(self._problem.alike(link=link))
             points = {int(tables.unplanned.argmax())}
             program = PointProgram(tables, budget - largest, integral=False)
             self._attempt(Offloaded(self._problem, self._rounded(program, points)), budget)
@@ -229,7 +232,7 @@ class Offloading:
         """For the best schedule's order of first runs."""
         first_runs = order.of(runs_of(self.best))
         if first_runs != self._proved_order:
-            tables = Tables(order.reordered(self._problem, first_runs))
+            tables = Tables(self._problem, first_runs)
             points, is_small = {int(tables.unplanned.argmax())}, len(first_runs) < 200
             program = PointProgram(tables, budget, integral=is_small)
             proposal = program.solve(points, self._whole, self._gap / 4)

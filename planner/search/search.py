@@ -25,6 +25,7 @@ import numpy as np
 from autoremat.planner.problem import Problem, Runs
 from autoremat.planner.search import checkpoints, exact, greedy, local, order, shifts
 from autoremat.planner.search.clock import Clock
+from autoremat.planner.search.evict import Style
 from autoremat.planner.search.ilp import PointProgram, Proposal
 from autoremat.planner.search.timeline import Ints, Tables, Timeline, by_peak, summits
 
@@ -55,7 +56,7 @@ it may cost before that, over the best."""
 
 
 class Search:
-    """The best schedule so far for `problem`, and the bound, in the order `first_runs`."""
+    """The best schedule so far for `problem`, and the bound, in one order of first runs."""
 
     def __init__(
         self, problem: Problem, first_runs: Runs, budget: int, clock: Clock, gap: float
@@ -68,8 +69,7 @@ class Search:
         self._renumber(first_runs)
 
     def _renumber(self, first_runs: Runs) -> None:
-        self.first_runs, self.bound = first_runs, 0.0
-        self.tables = Tables(order.reordered(self._problem, first_runs))
+        self.tables, self.bound = Tables(self._problem, first_runs), 0.0
         self._start = greedy.start(self.tables)
         self._worst = {int(self._start.stage[self._start.memory.argmax()])}
 
@@ -80,12 +80,12 @@ class Search:
     @property
     def schedule(self) -> Runs:
         """In the problem's own numbers. Empty if none has been found."""
-        return tuple(self.first_runs[op] for op in self._best.schedule) if self._best else ()
+        return self._best.schedule if self._best else ()
 
     @property
     def is_roomy(self) -> bool:
         """Whether a large graph fits so easily that another style or order is not worth a try."""
-        if self._best is None or len(self.first_runs) < _LARGE_GRAPH:
+        if self._best is None or len(self._problem.ops) < _LARGE_GRAPH:
             return False
         is_nested = np.bincount(self._best.runs).max() > 2
         return not is_nested and self._budget > _ROOMY * self.tables.floors.max()
@@ -107,7 +107,7 @@ class Search:
 
     def offer(self, schedule: Runs) -> None:
         """`schedule` is in the problem's own numbers. One that fits is taken without any time."""
-        self._repair(timeline_of(self.tables, schedule), greedy.WARY, self._clock)
+        self._repair(self.tables.timeline(schedule), greedy.WARY, self._clock)
 
     def refine(self, reorder: bool, rival: float = math.inf) -> None:
         """Steps 2 to 7, until the bound shows that `rival` seconds cannot be beaten."""
@@ -133,7 +133,7 @@ class Search:
         self._propose(self._worst, _LARGEST_INTEGRAL, integral=True)
         yield
         yield from self._tighten_bound(unplanned)
-        telling = self._proof[0] or self._worst
+        bounding = self._proof[0] or self._worst
         yield from self._grow(self._worst, integral=False)
         if self._best is not None:
             may_reorder = reorder and self.cost > _FAR * self.bound
@@ -142,27 +142,27 @@ class Search:
                 self._best = better
                 if self.is_near_bound():
                     break
-            before, telling = self.bound, self._follow_order(self._best, telling)
+            before, bounding = self.bound, self._follow_order(self._best, bounding)
             yield
             if _FAR * self.bound < before:
                 yield from self._grow(self._worst, integral=False)
-        yield from self._grow(telling, integral=True)
-        is_small = len(self.first_runs) <= exact.MOST_OPS
+        yield from self._grow(bounding, integral=True)
+        is_small = len(self._problem.ops) <= exact.MOST_OPS
         if is_small and (found := exact.cheapest(self.tables, self._budget, self._clock)):
             self._repair(found, greedy.WARY, self._clock)
 
     def _follow_order(self, best: Timeline, points: set[int]) -> set[int]:
         """Number the operators as `best` runs them, and bound that order. Renumbers `points`."""
         schedule, numbers = self.schedule, best.first.argsort().argsort().tolist()
-        if order.of(schedule) != self.first_runs:
+        if order.of(schedule) != self.tables.first_runs:
             self._renumber(order.of(schedule))
-            self._best = timeline_of(self.tables, schedule)
+            self._best = self.tables.timeline(schedule)
             proved, integral = self._proof
             self._solve(self._worst, math.inf)
             self._solve({numbers[point] for point in proved}, math.inf, integral=integral)
         return {numbers[point] for point in points}
 
-    def _repair(self, timeline: Timeline, style: greedy.Style, clock: Clock) -> None:
+    def _repair(self, timeline: Timeline, style: Style, clock: Clock) -> None:
         """Make `timeline` fit, and keep it if it is the best so far."""
         style = dataclasses.replace(style, ceiling=_HOPELESS * self.cost)
         timeline = greedy.fit(timeline, self._budget, clock, style)
@@ -188,12 +188,11 @@ class Search:
         if proposal is None:
             return None
         self._prices = proposal.prices if depth else self._prices
-        tried: dict[Runs, Timeline] = {}
+        tried: dict[bytes, Timeline] = {}
         for threshold, styles, margin in _ROUNDINGS:
             timeline = greedy.from_residents(self.tables, proposal.rounded(threshold))
-            for style in (
-                styles if tried.setdefault(timeline.schedule, timeline) is timeline else ()
-            ):
+            is_new = tried.setdefault(timeline.runs.tobytes(), timeline) is timeline
+            for style in styles if is_new else ():
                 if timeline.cost < margin * self.cost and not self.is_near_bound():
                     self._repair(timeline, style, self._clock)
             if self.is_near_bound() or self._clock.expired():
@@ -247,7 +246,7 @@ class Searches:
     ) -> None:
         self._new = functools.partial(Search, problem, budget=budget, clock=clock, gap=gap)
         self._problem, self._budget, self._clock, self._reorder = problem, budget, clock, reorder
-        self._all: list[Search] = []
+        self._all: dict[Runs, Search] = {}
         early = clock.share(1 / 2)
         self._given = self._search(tuple(range(len(problem.ops))), early)
         if self._given.cost:
@@ -258,7 +257,7 @@ class Searches:
 
     @property
     def best(self) -> Search:
-        return min(self._all, key=lambda search: search.cost)
+        return min(self._all.values(), key=lambda search: search.cost)
 
     def offer(self, schedule: Runs) -> None:
         self._search(order.of(schedule), None).offer(schedule)
@@ -284,15 +283,8 @@ class Searches:
 
     def _search(self, first_runs: Runs, clock: Clock | None) -> Search:
         """A new one runs the greedy, if it gets a clock for that."""
-        search = next((each for each in self._all if each.first_runs == first_runs), None)
-        if search is None:
-            self._all.append(search := self._new(first_runs))
+        if first_runs not in self._all:
+            self._all[first_runs] = self._new(first_runs)
             if clock is not None:
-                search.run_greedy(clock)
-        return search
-
-
-def timeline_of(tables: Tables, schedule: Runs) -> Timeline:
-    """`tables` is for the problem reordered to the first runs of `schedule`."""
-    numbers = {op: number for number, op in enumerate(order.of(schedule))}
-    return Timeline(tables, [numbers[op] for op in schedule]).pruned()
+                self._all[first_runs].run_greedy(clock)
+        return self._all[first_runs]

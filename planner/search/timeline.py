@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,24 +10,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autoremat.planner.problem import Problem, Runs
+from autoremat.planner.search import order
 
 Ints = NDArray[np.int64]
 
+by_peak = operator.attrgetter("peak")
 _NEIGHBOURS = 12
 
 
 class Tables:
-    """A problem in flat form. Held storages are left out of `reads` and `makes`."""
+    """A problem in flat form. Held storages are left out of `reads` and `makes`.
 
-    def __init__(self, problem: Problem) -> None:
+    Operators are numbered by their places in `first_runs`, which is the given order by default.
+    A `cost` replaces their seconds.
+    """
+
+    def __init__(
+        self, problem: Problem, first_runs: Runs = (), cost: Sequence[float] | None = None
+    ) -> None:
+        self.first_runs = first_runs or tuple(range(len(problem.ops)))
+        self.problem = problem = order.reordered(problem, self.first_runs)
         ops, storages = problem.ops, problem.storages
-        self.problem = problem
-        self.cost = [op.cost for op in ops]
+        self.cost = [cost[n] for n in self.first_runs] if cost else [op.cost for op in ops]
         self.size = [storage.size for storage in storages]
         self.producer = problem.producer
-        self.reads = [tuple(s for s in op.reads if not storages[s].held) for op in ops]
-        self.makes = [tuple(s for s in op.makes if not storages[s].held) for op in ops]
-        self.reuses = [tuple(s for s in op.reuses if not storages[s].held) for op in ops]
+        held = {number for number, storage in enumerate(storages) if storage.held}
+        self.reads = [_without(op.reads, held) for op in ops]
+        self.makes = [_without(op.makes, held) for op in ops]
+        self.reuses = [_without(op.reuses, held) for op in ops]
         self.evictable = [ops[number].recomputable for number in self.producer]
         self.dropped = {number for number, storage in enumerate(storages) if storage.dropped}
         self.readers: list[list[int]] = [[] for _ in storages]
@@ -47,44 +58,40 @@ class Tables:
         """What is reserved during each first run."""
         self.window, self.is_open = _openings(problem)
         """`is_open[window[op], stage]` says whether `op` may rerun after the first run `stage`."""
-        self.held_made = _ints(
-            [sum(self.size[s] for s in op.makes if storages[s].held) for op in ops]
-        )
-        touches = [
-            (storage, storage in self.makes[number], storage in self.reuses[number])
-            for number in range(len(ops))
-            for storage in (*self.reads[number], *self.makes[number])
-        ]
-        self.touches = np.array(touches, dtype=np.int64).reshape(-1, 3).T.copy()
-        self.touch_count = _ints(
-            [len(r) + len(m) for r, m in zip(self.reads, self.makes, strict=True)]
-        )
+        self.held_made = np.zeros(len(ops), dtype=np.int64)
+        for storage in held:
+            self.held_made[self.producer[storage]] += self.size[storage]
+        # Each touch is three numbers: a storage, whether it is made, and whether it may be reused.
+        touches: list[int] = []
+        for reads, makes, reuses in zip(self.reads, self.makes, self.reuses, strict=True):
+            for storage in (*reads, *makes):
+                touches += storage, storage in makes, storage in reuses
+        self.touches = _ints(touches).reshape(-1, 3).T.copy()
+        self.touch_count = _ints([*map(len, self.reads)]) + _ints([*map(len, self.makes)])
+        self.touch_ops = np.repeat(np.arange(len(ops)), self.touch_count)
         self.touch_start = np.cumsum(self.touch_count) - self.touch_count
 
     @cached_property
     def floors(self) -> Ints:
         """For each operator, the bytes that its first run needs under any schedule."""
-        change = np.zeros(len(self.cost) + 1, dtype=np.int64)
+        change = [0] * (len(self.cost) + 1)
         for storage, readers in enumerate(self.readers):
             if readers and not self.evictable[storage]:
                 change[self.producer[storage] + 1] += self.size[storage]
                 change[readers[-1] + 1] -= self.size[storage]
-        own = [
-            sum(self.size[s] for s in self.makes[number])
-            + sum(self.size[s] for s in reads if self.evictable[s])
-            - max(
-                (
-                    self.size[s]
-                    for s in self.reuses[number]
-                    if self.evictable[s] or self.readers[s][-1] == number
-                ),
-                default=0,
-            )
-            for number, reads in enumerate(self.reads)
-        ]
-        return (
-            np.cumsum(change[:-1] + self.held_made) + self.workspaces + self.reserved + _ints(own)
-        )
+        storages, is_made, _ = self.touches
+        counted = self.sizes[storages] * (is_made | np.array(self.evictable, bool)[storages])
+        floors = np.cumsum(change[:-1] + self.held_made) + self.workspaces + self.reserved
+        np.add.at(floors, self.touch_ops, counted)
+        for op, reuses in enumerate(self.reuses):
+            if free := [s for s in reuses if self.evictable[s] or self.readers[s][-1] == op]:
+                floors[op] -= max(self.size[storage] for storage in free)
+        return floors
+
+    def timeline(self, schedule: Runs) -> Timeline:
+        """`schedule` is in the problem's own numbers."""
+        numbers = {op: number for number, op in enumerate(self.first_runs)}
+        return Timeline(self, [numbers[op] for op in schedule]).pruned()
 
     @cached_property
     def sources(self) -> list[set[int]]:
@@ -157,7 +164,8 @@ class Timeline:
 
     @property
     def schedule(self) -> Runs:
-        return tuple(self.runs.tolist())
+        """In the problem's own numbers."""
+        return tuple(self.tables.first_runs[op] for op in self.runs.tolist())
 
     @cached_property
     def touch_bounds(self) -> list[int]:
@@ -181,10 +189,6 @@ class Timeline:
         return Timeline(self.tables, runs[::-1])
 
 
-def by_peak(timeline: Timeline) -> int:
-    return timeline.peak
-
-
 def _openings(problem: Problem) -> tuple[Ints, NDArray[np.bool_]]:
     """Operators that have the same windows share a row."""
     rows = np.zeros((len(problem.windows), len(problem.ops)), dtype=bool)
@@ -203,6 +207,10 @@ def summits(profile: Ints, radius: int) -> list[int]:
     padded = np.pad(profile, radius, constant_values=-1)
     windows = np.lib.stride_tricks.sliding_window_view(padded, 2 * radius + 1)
     return np.flatnonzero(windows.argmax(axis=1) == radius).tolist()
+
+
+def _without(storages: tuple[int, ...], held: set[int]) -> tuple[int, ...]:
+    return storages if held.isdisjoint(storages) else tuple(s for s in storages if s not in held)
 
 
 def _ints(values: Sequence[int]) -> Ints:

@@ -41,8 +41,8 @@ class Weights:
     def __init__(self, problem: Problem) -> None:
         link = problem.link
         assert link is not None
-        self._problem, self._sizes = problem, {s: problem.storages[s].size for s in link.weights}
-        seconds = {problem.producer[s]: link.seconds(size) for s, size in self._sizes.items()}
+        self._problem, self.sizes = problem, {s: problem.storages[s].size for s in link.weights}
+        seconds = {problem.producer[s]: link.seconds(size) for s, size in self.sizes.items()}
         load = 2 * sum(seconds.values()) / (problem.step_cost or 1)
         # Where the link takes longer than the operators, it is their recomputation that hides.
         price = min(max(load, load**2, _LEAST_PRICE), 1 / _LEAST_PRICE)
@@ -51,22 +51,19 @@ class Weights:
             for number, op in enumerate(problem.ops)
         )
         rest = dataclasses.replace(link, weights=()) if link.storages else None
-        self.priced = dataclasses.replace(problem, ops=tuple(ops), link=rest)
+        self.priced = problem.alike(ops=tuple(ops), link=rest)
 
     def buffer(self, spare: int) -> int:
         """The bytes to leave for fetches that are under way, of `spare` above the least peak."""
-        read = (sum(self._sizes.get(s, 0) for s in op.reads) for op in self._problem.ops)
+        read = (sum(self.sizes.get(s, 0) for s in op.reads) for op in self._problem.ops)
         usual = np.quantile([size for size in read if size] or [0], _USUAL)
         return int(min(2 * usual, max(spare, 0) / 3))
 
     def least_stall(self, budget: int) -> float:
         """The link has to carry at least the weights that do not fit, once."""
         assert self._problem.link is not None
-        seconds = (sum(self._sizes.values()) - budget) / self._problem.link.speed
+        seconds = (sum(self.sizes.values()) - budget) / self._problem.link.speed
         return max(seconds - self._problem.step_cost, 0.0)
-
-    def all_staying(self, schedule: Schedule) -> Schedule:
-        return (*(Move("stay", storage) for storage in self._sizes), *schedule)
 
     def timed(self, schedule: Schedule, budget: int, buffer: int) -> Schedule:
         """For a schedule of `priced` that fits `budget`."""
@@ -78,7 +75,7 @@ class Weights:
         latest, gone, left = 1, dict[int, int](), set[int]()
         # They share one queue, so they start in the order that they are needed.
         for storage, start, stop in (visit for visit in visits if visit.storage not in staying):
-            size = self._sizes[storage]
+            size = self.sizes[storage]
             latest = min(max(latest, gone.get(storage, 0), (turn + 1) * (start > turn)), start)
             tight = np.flatnonzero(room[latest:start] < size)
             latest += int(tight[-1]) + 1 if len(tight) else 0
@@ -99,8 +96,8 @@ class Weights:
     def _visits(self, runs: Sequence[Run]) -> list[_Visit]:
         starts, visits = dict[int, int](), list[_Visit]()
         for at, run in enumerate(runs):
-            starts |= {s: at for s in self._problem.ops[run.op].makes if s in self._sizes}
-            visits += (_Visit(s, starts[s], at) for s in run.frees if s in self._sizes)
+            starts |= {s: at for s in self._problem.ops[run.op].makes if s in self.sizes}
+            visits += (_Visit(s, starts[s], at) for s in run.frees if s in self.sizes)
         return sorted(visits, key=lambda visit: visit.start)
 
     def _staying(
@@ -114,7 +111,7 @@ class Weights:
         left = budget - 2 * sum(storage.size for storage in self._problem.storages if storage.held)
         staying = set()
         for storage in sorted(own, key=lambda s: sum(v.start - v.stop for v in own[s])):
-            size = self._sizes[storage]
+            size = self.sizes[storage]
             more = np.full(len(room), size)
             for _, start, stop in own[storage]:
                 more[start : stop + 1] = 0
@@ -123,7 +120,3 @@ class Weights:
                 left -= size
                 staying.add(storage)
         return staying
-
-
-def without_stays(schedule: Schedule) -> Schedule:
-    return tuple(e for e in schedule if not (isinstance(e, Move) and e.kind == "stay"))
