@@ -20,18 +20,16 @@ aten = torch.ops.aten
 
 _PLAIN_ATTENTION = functional.scaled_dot_product_attention
 _LARGEST_FLASH_HEAD = 256
-_AUTOCAST_TO_FP32 = frozenset(
-    (
-        *("__pow__", "cumprod", "cumsum", "exp", "expm1", "group_norm", "layer_norm", "log"),
-        *("log1p", "log_softmax", "logsumexp", "norm", "normalize", "pow", "reciprocal"),
-        *("rms_norm", "rsqrt", "softmax", "softplus", "sum"),
-    )
-)
+_AUTOCAST_TO_FP32 = {
+    *("__pow__", "cumprod", "cumsum", "exp", "expm1", "group_norm", "layer_norm", "log"),
+    *("log1p", "log_softmax", "logsumexp", "norm", "normalize", "pow", "reciprocal"),
+    *("rms_norm", "rsqrt", "softmax", "softplus", "sum"),
+}
 """By CUDA's autocast, and not by the CPU's."""
 
 
 @contextlib.contextmanager
-def cuda_operators(capability: float = 8.0) -> Iterator[None]:
+def cuda_operators(capability: float) -> Iterator[None]:
     # The mode does not see the calls inside torch's own Python functions, so replace the name too.
     name = "scaled_dot_product_attention"
     attention = functools.partial(directly, functools.partial(_attention, capability))
@@ -44,10 +42,7 @@ class _AsCuda(TorchFunctionMode):
 
     def __init__(self, attention: Callable[..., Any]) -> None:
         super().__init__()
-        self._substitutes: dict[Any, Any] = {
-            _PLAIN_ATTENTION: attention,
-            functional.dropout: _dropout,
-        }
+        self._swaps: dict[Any, Any] = {_PLAIN_ATTENTION: attention, functional.dropout: _dropout}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -56,7 +51,7 @@ class _AsCuda(TorchFunctionMode):
         is_widened = getattr(func, "__name__", "") in _AUTOCAST_TO_FP32
         if is_widened and torch.is_autocast_enabled("cpu") and kwargs.get("dtype") is None:
             args, kwargs = substitute((tuple(args), kwargs), torch.Tensor, _widened)
-        return self._substitutes.get(func, func)(*args, **kwargs)
+        return self._swaps.get(func, func)(*args, **kwargs)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -66,14 +66,12 @@ def _rounding(_: str) -> Rounding:
     settings = memory.settings()
     # torch reports neither of these two, and they outlast the text that set them.
     slacks = _values("max_non_split_rounding_mb") + _values("large_segment_size_mb")
+    divisions = settings["roundup_power2_divisions"]
     return Rounding(
         settings["expandable_segments"],
-        tuple(
-            n
-            for _, n in sorted((int(k), n) for k, n in settings["roundup_power2_divisions"].items())
-        ),
+        tuple(divisions[size] for size in sorted(divisions, key=int)),
         settings["max_split_size"] if settings["max_split_size"] > 0 else None,
-        max(_LARGE_SEGMENT_MIB, 0, *map(int, slacks)) * _MIB,
+        max([_LARGE_SEGMENT_MIB, *map(int, slacks)]) * _MIB,
     )
 
 

@@ -26,7 +26,8 @@ class Home:
             self._anchor = torch.empty(0, device=shelf.place)
         """Stands for the bytes where a dispatch mode sees a fetch. Its version counts writes."""
         _homes[id(self)] = self
-        residents(shelf.place).note(shelf, self.extent.size)
+        shelves = residents(shelf.place).shelves
+        shelves[shelf] = max(shelves.get(shelf, 0), self.extent.size)
 
     @property
     def on_host(self) -> Tensor:
@@ -121,9 +122,6 @@ class Residents:
     @property
     def nbytes(self) -> int:
         return sum(home.extent.size for home in self._copies)
-
-    def note(self, shelf: Pool, nbytes: int) -> None:
-        self.shelves[shelf] = max(self.shelves.get(shelf, 0), nbytes)
 
     def get(self, home: Home) -> Tensor | None:
         if (found := self._copies.pop(home, None)) is not None:

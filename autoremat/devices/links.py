@@ -15,31 +15,22 @@ import torch.distributed as dist
 
 from autoremat import compat
 from autoremat.compat import process_groups
-from autoremat.ir import collectives
-from autoremat.ir.collectives import (
-    all_gather,
-    all_reduce,
-    all_to_all,
-    reduce_scatter,
-    shard,
-    transfer,
-    transpose_shards,
-    unshard,
-)
+from autoremat.ir import collectives, operators
 from autoremat.ir.spec import Call, Outcome, Result
 
 if TYPE_CHECKING:
     from autoremat.devices.device import Device
 
 _IMAGINED = "imagined "
+_COPIED_BY_GLOO = "all_gather", "unshard", "reduce_scatter"
 _SMALL_PROBE, _LARGEST_PROBE, _PROBE_REPEATS = 64, 1 << 25, 3
 _ON_A_HOST, _NETWORK = 8, 50e9
 """Assumed: a larger group spans hosts, whose cards each have 400 Gbit/s."""
 
 
 @dataclass(frozen=True)
-class Link:
-    """What a ring of `size` ranks achieves."""
+class Ring:
+    """The speed of a group of `size` ranks, as assumed or measured."""
 
     size: int
     latency: float
@@ -52,23 +43,23 @@ class Link:
         return self.latency + nbytes * (self.size - 1) / self.size / self.bandwidth
 
 
-_measured: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
+_measured: weakref.WeakKeyDictionary[Any, Ring] = weakref.WeakKeyDictionary()
 
 
-def assumed_link(size: int, device: Device) -> Link:
+def assumed_link(size: int, device: Device) -> Ring:
     card = device.prices.hardware
     bandwidth = card.interconnect or card.link
-    return Link(size, device.latency, min(bandwidth, _NETWORK) if size > _ON_A_HOST else bandwidth)
+    return Ring(size, device.latency, min(bandwidth, _NETWORK) if size > _ON_A_HOST else bandwidth)
 
 
-def imagined(link: Link) -> str:
+def imagined(link: Ring) -> str:
     """The name of a group that can be planned for and never run."""
     return _IMAGINED + json.dumps(astuple(link))
 
 
-def link_of(group: str, device: Device) -> Link:
+def link_of(group: str, device: Device) -> Ring:
     if group.startswith(_IMAGINED):
-        return Link(*json.loads(group.removeprefix(_IMAGINED)))
+        return Ring(*json.loads(group.removeprefix(_IMAGINED)))
     found = process_groups.resolve(group)
     return _measured.get(found) or assumed_link(found.size(), device)
 
@@ -93,51 +84,47 @@ def measure_link(group: Any, nbytes: int, device: Device) -> None:
         # A probe that is mostly latency says nothing about the bandwidth.
         assumed = assumed_link(group.size(), device).bandwidth
         bandwidth = sent / (large - latency) if large > 2 * latency else assumed
-        _measured[group] = Link(group.size(), latency, bandwidth)
+        _measured[group] = Ring(group.size(), latency, bandwidth)
 
 
 def outcome(call: Call, device: Device) -> Outcome:
     """What `call` returns and costs on `device`, without running it."""
-    op, given = call.op, call.operands[0].spec
-    spec = given.contiguous(_shape(op, given.shape, call.args, device))
-    copies = [] if given.is_contiguous else [given.nbytes]
-    if op is shard:
+    name, given, args = operators.name(call.op), call.operands[0].spec, call.args
+    spec = given.contiguous(_shape(name, given.shape, args, device))
+    if name == "shard":
         return Outcome(Result(spec, spec.nbytes), device.prices.traffic(2 * spec.nbytes))
-    if op is unshard:
-        spec = spec._replace(stride=tuple(call.args[2]))
-    if op is transfer:
-        moves, me = json.loads(call.args[-1])["moves"], dist.get_rank()
+    if name == "unshard":
+        spec = spec._replace(stride=tuple(args[2]))
+    if name == "transfer":
+        moves, me = json.loads(args[-1])["moves"], dist.get_rank()
         sizes = (size for a, b, *_, size in moves if (a == me) != (b == me))
         copies = [math.prod(size) * given.dtype.itemsize for size in sizes]
         seconds = device.latency + sum(copies) / assumed_link(2, device).bandwidth
     else:
-        link, largest = link_of(call.args[-1], device), max(given.nbytes, spec.nbytes)
-        is_sum = op is all_reduce or (op is reduce_scatter and device.is_host)
-        seconds = link.seconds(largest * (2 if is_sum else 1))
-        copies += (
-            [largest] if device.is_host and op in (all_gather, unshard, reduce_scatter) else []
-        )
-        copies += [largest] * 3 if op is transpose_shards else []
+        largest = max(given.nbytes, spec.nbytes)
+        is_sum = name == "all_reduce" or (name == "reduce_scatter" and device.is_host)
+        seconds = link_of(args[-1], device).seconds(largest * (2 if is_sum else 1))
+        copies = [] if given.is_contiguous else [given.nbytes]
+        copies += [largest] if device.is_host and name in _COPIED_BY_GLOO else []
+        copies += [largest] * 3 if name == "transpose_shards" else []
     workspace = sum(device.footprint(nbytes) for nbytes in copies)
     return Outcome(Result(spec, spec.nbytes), seconds, workspace)
 
 
-def _shape(
-    op: object, given: Sequence[int], args: Sequence[Any], device: Device
-) -> tuple[int, ...]:
+def _shape(name: str, given: Sequence[int], args: Sequence[Any], device: Device) -> list[int]:
     shape = list(given)
-    if op in (transfer, unshard):
+    if name in ("transfer", "unshard"):
         shape = list(args[1])
-    elif op is shard:
+    elif name == "shard":
         shape = [math.prod(shape) // args[2]]
-    elif op is all_gather:
+    elif name == "all_gather":
         shape[:1] = [args[1] * (shape[0] if shape else 1)]
-    elif op is reduce_scatter:
+    elif name == "reduce_scatter":
         shape[0] //= args[2]
-    elif op is all_to_all:
+    elif name == "all_to_all":
         shape[0] = sum(args[1])
-    elif op is transpose_shards:
+    elif name == "transpose_shards":
         size = link_of(args[-1], device).size
         shape[args[1]] *= size
         shape[args[2]] //= size
-    return tuple(shape)
+    return shape

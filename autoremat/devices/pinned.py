@@ -59,10 +59,10 @@ class PinnedArena(Arena):
                 "memory. The results are the same, but those copies will not overlap with compute.",
                 stacklevel=1,
             )
-        if not self.can_pin:
+        if self.can_pin:
+            self._registered.append(block)
+        else:
             self._pageable += nbytes
-            return block
-        self._registered.append(block)
         return block
 
 
@@ -154,9 +154,9 @@ def _streams(place: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]
 
 def _unpin(blocks: list[torch.Tensor], place: torch.device, process: int) -> None:
     if os.getpid() != process:  # A forked process lacks the pages, and may use their addresses.
-        return _never_unmapped.extend(blocks)
+        _never_unmapped.extend(blocks)
+        return
     for stream in _streams(place) if blocks else ():
         stream.synchronize()
     while blocks:
         memory.unpin(blocks.pop(), place)
-    return None

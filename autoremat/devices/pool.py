@@ -145,15 +145,10 @@ class Parcel:
         self._nbytes, self._place = storage.nbytes(), storage.device
         self._failure: OSError | None = None
         self._held: torch.UntypedStorage | None = None
-        self._extents: list[Extent] = []
         self._wait: Wait | None = None
-        self._incoming: torch.UntypedStorage | None = None
+        self._extents: list[Extent] = []  # For `__del__`, if the pool has no room.
         self._extents = pool.take(self._nbytes)
         self._start(storage, is_out=True)
-
-    @property
-    def is_coming(self) -> bool:
-        return self._incoming is not None
 
     def drop(self) -> None:
         """Wait for the copy that is under way, and let go of the device's memory.
@@ -165,19 +160,18 @@ class Parcel:
                 self._wait()
         except OSError as error:
             self._failure = error.with_traceback(None)
-        self._wait = self._held = self._incoming = None
+        self._wait, self._held, self.is_coming = None, None, False
 
     def fetch(self) -> torch.UntypedStorage:
         """Its contents are not there before `take`."""
         self._finish()
         storage = torch.empty(self._nbytes, dtype=torch.uint8, device=self._place).untyped_storage()
         self._start(storage, is_out=False)
-        self._incoming = storage
         return storage
 
     def take(self) -> torch.UntypedStorage:
-        storage = self._incoming
-        assert storage is not None
+        storage = self._held
+        assert self.is_coming and storage is not None
         self._finish()
         return storage
 
@@ -194,6 +188,7 @@ class Parcel:
     def _start(self, storage: torch.UntypedStorage, is_out: bool) -> None:
         self._held = storage
         self._wait = self._pool.copy(storage, self._extents, is_out=is_out)
+        self.is_coming = not is_out
 
 
 def send(pool: Pool, tensor: torch.Tensor) -> Parcel:

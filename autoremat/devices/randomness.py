@@ -99,8 +99,7 @@ def draw(
     A thread that loads data may draw from the host's generator at any moment. So `op` draws from a
     copy, and `source` follows that copy unless it has moved on meanwhile.
     """
-    private = _with_generator(op, len(args)) if _is_shared(source, kwargs) else None
-    if private is None:
+    if (private := _with_generator(source, op, args, kwargs)) is None:
         return op(*args, **kwargs)
     before, copy = fingerprint(saved), saved.clone_state()
     returned = private(*args, **kwargs | {"generator": copy})
@@ -125,19 +124,24 @@ def replay(
             "draw the same ones twice. Give a budget or a policy that keeps its result, or run "
             "this step outside torch.cuda.graph."
         )
-    if _is_shared(source, kwargs) and (private := _with_generator(op, len(args))) is not None:
+    if (private := _with_generator(source, op, args, kwargs)) is not None:
         return private(*args, **kwargs | {"generator": saved.clone_state()})
     with kept(source):
         source.set_state(saved.get_state())
         return op(*args, **kwargs)
 
 
-def _is_shared(source: torch.Generator, kwargs: dict[str, Any]) -> bool:
-    return source.device.type == "cpu" and kwargs.get("generator") is None
+def _with_generator(source: torch.Generator, op: Any, args: Any, kwargs: Any) -> Any:
+    """If `op` would draw from the host's shared generator, its overload that takes another."""
+    is_aten = isinstance(op, compat.OpOverload) and op.namespace == "aten"
+    is_shared = source.device.type == "cpu" and kwargs.get("generator") is None
+    return _overload_with_generator(op, len(args)) if is_aten and is_shared else None
 
 
 @functools.lru_cache(maxsize=256)
 def _overload_with_generator(op: compat.OpOverload, count: int) -> compat.OpOverload | None:
+    """The generator has to be a keyword, and not among the `count` positional arguments."""
+
     def inputs(each: compat.OpOverload) -> list[tuple[str, str]]:
         arguments = compat.schema(each).arguments
         return [(a.name, str(a.type)) for a in arguments if a.name != "generator"]
@@ -147,9 +151,3 @@ def _overload_with_generator(op: compat.OpOverload, count: int) -> compat.OpOver
         if inputs(other) == inputs(op) and any(a.name == "generator" for a in later):
             return other
     return None
-
-
-def _with_generator(op: Callable[..., Any], count: int) -> Callable[..., Any] | None:
-    """The same operator with a keyword for a generator, which is not among `count` arguments."""
-    is_aten = isinstance(op, compat.OpOverload) and op.namespace == "aten"
-    return _overload_with_generator(op, count) if is_aten else None
