@@ -315,6 +315,7 @@ class Scope(Handler):
                 hooks.free = True  # Only so can it fit. The backward pass will show.
                 return self._plan(key, match, nbytes, job, cut, coming)
             if self._refuses(error, key, match, job, cut):
+                step.has_warned = True  # The error says it all.
                 raise
             if is_first_share:
                 sharing.note_missed_share(key, match, error.minimum - step.ledger.held_bytes())

@@ -303,11 +303,12 @@ def test_no_operator_writes_over_a_copy_that_stays(tmp_path):
             assert torch.equal(model(torch.ones(2, 64)), plain(torch.ones(2, 64)))
 
 
-def test_a_refusal_names_park_where_weights_are_the_cause():
+def test_a_refusal_names_park_where_weights_are_the_cause(recwarn):
     model = autoremat.optimize(llama(), autoremat.Budget(total="2MiB"), time_limit=QUICK)
     with pytest.raises(autoremat.BudgetError, match=r"autoremat\.park"):
         step(model)
     assert whole_peak(autoremat.park(model, "cpu")) <= 2 << 20
+    assert not [each for each in recwarn if each.category is autoremat.BudgetWarning]
 
 
 def test_too_little_room_is_refused_before_anything_moves(tmp_path, monkeypatch):
