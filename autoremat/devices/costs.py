@@ -195,11 +195,16 @@ def _inferred(call: Call, timed: _Timed) -> Outcome | None:
 
 
 def _result(call: Call, like: Result) -> Result:
-    """By its meta kernel. An elementwise one is slow Python, and broadcasting tells as much."""
-    if like.operand is not None or not operators.has_tag(call.op, torch.Tag.pointwise):
+    """By its meta kernel, which for an elementwise call is slow Python.
+
+    Row-major operands give a row-major result. For others its layout may depend on the sizes.
+    """
+    specs = [operand.spec for operand in call.operands]
+    is_row_major = all(spec.stride == spec.contiguous().stride for spec in specs)
+    is_new = like.operand is None and "memory_format" not in call.kwargs
+    if not (is_new and is_row_major and operators.has_tag(call.op, torch.Tag.pointwise)):
         return on_meta(call, like.spec.device)[2]  # type: ignore[no-any-return]
-    shape = np.broadcast_shapes(*(operand.spec.shape for operand in call.operands))
-    spec = like.spec._replace(shape=shape, stride=Layout.of(like.spec).strides_for(shape))
+    spec = like.spec.contiguous(np.broadcast_shapes(*(spec.shape for spec in specs)))
     return Result(spec, spec.nbytes)
 
 

@@ -321,6 +321,7 @@ class Scope(Handler):
                 sharing.note_missed_share(key, match, error.minimum - step.ledger.held_bytes())
         if step.ledger.budget is None and not step.parts:
             step.ledger.budget = int(job.options.limit.amount * sharing.plain(match).peak)
+            job.history.largest_share = max(job.history.largest_share, step.ledger.budget)
         # There is no room for what may follow. The ledger counts what does.
         least = dataclasses.replace(job, allowance=Allowance(None), is_loss_seen=True)
         return sharing.plan(key, match, nbytes, least, step, True, coming)

@@ -7,7 +7,6 @@ is missing or wrong, the earlier pieces let go of what they can recompute.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -36,6 +35,7 @@ _COMPILED_AT = 3
 MARGIN = 256
 """One part in so many of the budget is left at a cut, for small things such as metrics."""
 _MOST_FORECASTS = 1024
+_MOST_MISSES = 8
 _FAR_ABOVE = 1.1
 
 
@@ -68,8 +68,8 @@ class Sharing:
         self._forecasts: dict[Hashable, Forecast] = {}
         self._least: dict[Hashable, float] = {}
         """For the pieces that have found too little room: their minimum, over their size."""
-        self._missed: dict[Hashable, list[tuple[int, int]]] = collections.defaultdict(list)
-        """For those that have missed a share: their unplanned peak and their minimum, each time."""
+        self._missed: dict[Hashable, list[tuple[int, int]]] = {}
+        """For those that have missed a share: the latest unplanned peaks, each with its minimum."""
 
     def plan_alone(self, match: Match, job: Job) -> Plan | None:
         """None for a sharded model in which nothing needs a gradient."""
@@ -146,7 +146,8 @@ class Sharing:
                     raise
 
     def note_missed_share(self, key: Hashable, match: Match, minimum: int) -> None:
-        self._missed[key].append((self.plain(match).peak, minimum))
+        earlier = self._missed.get(key, [])[1 - _MOST_MISSES :]
+        self._missed[key] = [*earlier, (self.plain(match).peak, minimum)]
 
     def will_miss_share(self, key: Hashable, match: Match, job: Job) -> bool:
         """Whether its minimum at another size shows that a search would be in vain at this one."""

@@ -191,8 +191,7 @@ def overwritable(call: Call, returns: Any) -> list[int]:
     """The operands that an elementwise call could write its result over."""
     if not isinstance(returns, Result) or returns.operand is not None:
         return []
-    is_elementwise = has_tag(call.op, torch.Tag.pointwise) or call.op is aten.zeros_like.default
-    if not is_elementwise or not returns.spec.numel:
+    if not (has_tag(call.op, torch.Tag.pointwise) or _may_zero(call)) or not returns.spec.numel:
         return []
     if returns.spec.dtype.is_complex:  # A product's loop fuses its terms only if nothing overlaps.
         return []
@@ -202,6 +201,13 @@ def overwritable(call: Call, returns: Any) -> list[int]:
         if operand.spec._replace(offset=0) == returns.spec
         and all(o.storage != operand.storage or o.spec == operand.spec for o in call.operands)
     ]
+
+
+def _may_zero(call: Call) -> bool:
+    """Not a real tensor, which would have to be copied to try that."""
+    if call.op is not aten.zeros_like.default or call.kwargs.get("pin_memory"):
+        return False
+    return call.operands[0].value is None and call.operands[0].resident is None
 
 
 def overwriting(

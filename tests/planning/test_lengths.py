@@ -200,6 +200,21 @@ def test_a_product_into_a_slice_of_a_buffer_is_not_run_for_a_new_length(monkeypa
     assert not {torch.ops.aten.mm.out, torch.ops.aten.copy_.default}.intersection(runs)
 
 
+def test_a_layout_that_turns_with_the_length_is_followed():
+    """Windows have two equal strides, so their sizes decide the order of an elementwise result."""
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            windows = (x * self.bias).unfold(1, 16, 1).sin()
+            doubled = windows.contiguous().mul_(2)
+            return (windows * doubled).mean()
+
+    model, plain = twins(Model(1, 1), "8MB", exact=True)
+    for length in (40, 44, 25, 26):
+        step = functools.partial(train_step, inputs=(torch.randn(3, length),))
+        assert_same(outcome(model, step), outcome(plain, step))
+
+
 def test_the_buffer_of_a_transposed_copy_counts_from_the_size_that_needs_one():
     class Model(torch.nn.Linear):
         def forward(self, x):

@@ -6,7 +6,7 @@ from torch import nn
 
 import autoremat
 
-from helpers import assert_same, outcome, train_step, twins
+from helpers import assert_same, outcome, peak, train_step, twins
 
 
 class Viewing(nn.Module):
@@ -51,3 +51,14 @@ def test_zeros_are_written_over_the_tensor_that_they_are_like():
     step = functools.partial(train_step, inputs=(torch.randn(32, 64),))
     assert_same(outcome(model, step), outcome(plain, step))
     assert "aten.zero_" in autoremat.report(model).fx_code()
+
+
+def test_a_weight_is_not_copied_to_try_that(empty_cache):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) + torch.zeros_like(self.table).mean()).mean()
+
+    model = Model(8, 8)
+    model.table = nn.Parameter(torch.ones(1 << 20), requires_grad=False)
+    autoremat.optimize(model, 5_000_000)
+    assert peak(model, functools.partial(train_step, inputs=(torch.randn(4, 8),))) <= 5_000_000
