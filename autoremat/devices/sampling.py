@@ -141,7 +141,7 @@ class Sampler:
     A share or "min" is not known until the graph is. Without a `room`, it stays within what the
     calls so far have shown that any plan needs. `may_fuse` is whether a plan may use tiles, and it
     may be expected to cut a call into so many `parts`. What `recall` knows is not measured.
-    One that `is_brief` takes a sample of any large elementwise call on the host, to save time.
+    One that `is_brief` takes a sample of any large elementwise call or sum on the host.
     """
 
     def __init__(
@@ -212,7 +212,7 @@ class Sampler:
                 return Outcome(on_meta(call, place)[2])
         if (outcome := self._recall(call)) is None:
             room = self._room_beside(step, is_less)
-            if self._is_brief and operators.has_tag(call.op, torch.Tag.pointwise):
+            if self._is_brief and _only_streams(call):
                 room = min(room, _BRIEF_BYTES)
             cut = _best_cut(call, room) if is_less or self._may_fuse else None
             if cut and (outcome := self._sampled(cut, room)):
@@ -297,6 +297,12 @@ class Sampler:
 
     def _mapping(self, returns: object) -> float:
         return sum(map(self._device.mapping_seconds, _made(returns)))
+
+
+def _only_streams(call: Call) -> bool:
+    """Whether its time is that of one pass over its operands."""
+    is_named = operators.name(call.op) in ("amax", "sum", "zeros_like")
+    return is_named or operators.has_tag(call.op, torch.Tag.pointwise)
 
 
 def _made(returns: object) -> list[int]:
