@@ -318,9 +318,9 @@ class Scope(Handler):
                 step.has_warned = True  # The error says it all.
                 raise
             if is_first_share:
-                sharing.note_missed_share(key, match, error.minimum - step.ledger.held_bytes())
+                sharing.note_missed_share(key, match, job, error.minimum - step.ledger.held_bytes())
         if step.ledger.budget is None and not step.parts:
-            step.ledger.budget = int(job.options.limit.amount * sharing.plain(match).peak)
+            step.ledger.budget = sharing.share(match, job)
             job.history.largest_share = max(job.history.largest_share, step.ledger.budget)
         # There is no room for what may follow. The ledger counts what does.
         least = dataclasses.replace(job, allowance=Allowance(None), is_loss_seen=True)

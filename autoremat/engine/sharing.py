@@ -69,7 +69,7 @@ class Sharing:
         self._least: dict[Hashable, float] = {}
         """For the pieces that have found too little room: their minimum, over their size."""
         self._missed: dict[Hashable, list[tuple[int, int]]] = {}
-        """For those that have missed a share: the latest unplanned peaks, each with its minimum."""
+        """For those that have missed their share: the last few such shares, each with the minimum."""
 
     def plan_alone(self, match: Match, job: Job) -> Plan | None:
         """None for a sharded model in which nothing needs a gradient."""
@@ -145,18 +145,23 @@ class Sharing:
                 if not step.ledger.shed():
                     raise
 
-    def note_missed_share(self, key: Hashable, match: Match, minimum: int) -> None:
-        earlier = self._missed.get(key, [])[1 - _MOST_MISSES :]
-        self._missed[key] = [*earlier, (self.plain(match).peak, minimum)]
+    def share(self, match: Match, job: Job) -> int:
+        """The bytes that a share comes to for this piece alone."""
+        seeds = job.history.seeds_of(match.capture)
+        return int(job.options.limit.amount * self.plain(match, seeds).peak)
+
+    def note_missed_share(self, key: Hashable, match: Match, job: Job, minimum: int) -> None:
+        misses = self._missed.setdefault((key, job.history.seeds_of(match.capture)), [])
+        misses[:] = [*misses[1 - _MOST_MISSES :], (self.share(match, job), minimum)]
 
     def will_miss_share(self, key: Hashable, match: Match, job: Job) -> bool:
         """Whether its minimum at another size shows that a search would be in vain at this one."""
-        if key not in self._missed:
+        misses = self._missed.get((key, job.history.seeds_of(match.capture)))
+        if not misses:
             return False
-        own, history = self.plain(match).peak, job.history
-        share = max(int(job.options.limit.amount * own), history.largest_share)
-        least = max(minimum * min(own / peak, 1) for peak, minimum in self._missed[key])
-        return least > _FAR_ABOVE * share
+        own = self.share(match, job)
+        least = max(minimum * min(own / max(share, 1), 1) for share, minimum in misses)
+        return least > _FAR_ABOVE * max(own, job.history.largest_share)
 
     def is_followed(self, key: Hashable) -> bool:
         """Whether anything came between this piece and its backward in the last step."""
