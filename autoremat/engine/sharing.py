@@ -69,7 +69,7 @@ class Sharing:
         self._least: dict[Hashable, float] = {}
         """For the pieces that have found too little room: their minimum, over their size."""
         self._missed: dict[Hashable, list[tuple[int, int]]] = {}
-        """For those that have missed their share: the last few such shares, each with the minimum."""
+        """For those that have missed their share: the last few shares, each with the minimum."""
 
     def plan_alone(self, match: Match, job: Job) -> Plan | None:
         """None for a sharded model in which nothing needs a gradient."""
