@@ -18,8 +18,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from autoremat import compat
+from autoremat import cache, compat
 from autoremat.compat.compiling import Compiled
+from autoremat.devices import costs
 from autoremat.ir.spec import Call, Operand, Probe, Spec
 from autoremat.passes.emit import layouts, segments
 from autoremat.passes.emit.rewrite import Fused
@@ -250,6 +251,17 @@ class Fuser:
         return known[-1]
 
     def _share(
+        self, kernel: _Kernel, segment: Segment, plain: Segment, runs: Sequence[Run]
+    ) -> float:
+        """Kept on disk, or a second run might pick other segments and have to compile those."""
+        if not self._trial.has_fresh_results(segment, kernel.code):
+            return math.inf
+        key = f"{costs.machine(self.lowered.device)}{segment.key}{self.shapes.sizes}"
+        if (share := cache.load("segments", key)) is None:
+            cache.store("segments", key, share := self._timed_share(kernel, segment, plain, runs))
+        return float(share)
+
+    def _timed_share(
         self, kernel: _Kernel, segment: Segment, plain: Segment, runs: Sequence[Run]
     ) -> float:
         """`plain` is timed beside it if there is room, as a machine's speed drifts."""

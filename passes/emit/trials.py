@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,12 +34,14 @@ class Trial:
     """By name, how to borrow each of the step's inputs that is there anyway."""
 
     @_for_real()
-    def seconds(self, segment: Segment, code: Compiled) -> float:
-        """Infinite unless its results are fresh."""
+    def has_fresh_results(self, segment: Segment, code: Compiled) -> bool:
+        """This is the code's first run, in which Triton tunes its kernels."""
         given = self._given(segment)
-        # Not timed, since Triton tunes its kernels in their first run.
-        if not _are_apart([*given[: len(segment.takes)], *code([*given])]):
-            return math.inf
+        return _are_apart([*given[: len(segment.takes)], *code([*given])])
+
+    @_for_real()
+    def seconds(self, segment: Segment, code: Compiled) -> float:
+        given = self._given(segment)
         return least_seconds(lambda: code([*given]), self._device(segment))
 
     @_for_real()

@@ -64,7 +64,9 @@ def test_layers_are_compiled_whole_and_repeated_ones_once(compiled):
 
 
 @pytest.mark.parametrize(("seconds", "is_used"), [(50.0, True), (200.0, False)])
-def test_a_segment_is_judged_by_its_operators_timed_beside_it(monkeypatch, seconds, is_used):
+def test_a_segment_is_judged_by_its_operators_timed_beside_it(
+    monkeypatch, empty_cache, seconds, is_used
+):
     """As on a machine that has become far slower since the operators were priced."""
     monkeypatch.setattr(inductor, "_is_faster", IS_FASTER)
     monkeypatch.setattr(Trial, "plain_seconds", lambda *_: 100.0)
@@ -73,6 +75,11 @@ def test_a_segment_is_judged_by_its_operators_timed_beside_it(monkeypatch, secon
     train_step(model, (torch.randn(512, 32),))
     report = autoremat.report(model)
     assert ("run_fused" in report.fx_code()) == is_used == (report.saving > 0.4)
+
+    monkeypatch.setattr(Trial, "seconds", None)  # A second run goes by the first one's timings.
+    again = autoremat.optimize(layers(), "8 MiB", compile=True)
+    train_step(again, (torch.randn(512, 32),))
+    assert ("run_fused" in autoremat.report(again).fx_code()) == is_used
 
 
 def test_changing_lengths_compile_twice(compiled):
@@ -167,7 +174,9 @@ def test_statistics_and_draws_are_those_of_plain_pytorch():
         check(model, plain, torch.randn(4, 4, 16, 16), seed)
 
 
-def test_the_predicted_time_counts_what_the_segments_were_measured_to_take(monkeypatch):
+def test_the_predicted_time_counts_what_the_segments_were_measured_to_take(
+    monkeypatch, empty_cache
+):
     monkeypatch.setattr(Trial, "seconds", lambda *_: 1e-12)
     report = check(*twins(layers(), "8 MiB", compile=True), torch.randn(512, 32))
     assert 0 < 1 + report.overhead - report.saving < 0.3
